@@ -1,0 +1,1 @@
+"""Run one batch: on the CPU, on CUDA or on a simulated device."""

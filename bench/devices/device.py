@@ -1,0 +1,22 @@
+"""What the serving loop needs of a device."""
+
+from typing import Protocol
+
+from bench.workload.layout import Signature
+
+
+class Device(Protocol):
+    name: str  # such as cpu, cuda:0 or sim
+    description: str
+    signature: Signature
+    inputs: memoryview  # the bytes of the next batch's states; allocated once
+
+    def run(self, count: int) -> tuple[memoryview, int, int]:
+        """Run the first `count` states.
+
+        Returns the replies' bytes, which last until the next call, and the host's clock at the
+        model's start and end.
+        """
+
+    def padded(self, count: int) -> int:
+        """How many rows really run for a batch of `count`."""

@@ -1,0 +1,34 @@
+"""The ways a command ends early, each with its exit code."""
+
+
+class BenchError(Exception):
+    """A failure whose message says all that the user needs."""
+
+    exit_code = 1
+
+
+class RunFailed(BenchError):
+    """A process died, hung or raised, or a result could not be written."""
+
+
+class PeerLost(RunFailed):
+    """Another process stopped answering: a consequence, whose cause lies elsewhere."""
+
+
+class BadInput(BenchError):
+    """A setting, file or machine that cannot work."""
+
+    exit_code = 2
+
+
+class Interrupted(BenchError):
+    """Ctrl-C or SIGTERM."""
+
+    exit_code = 130
+
+
+class Stop(BaseException):
+    """Raised by a worker's `infer` when the run is over.
+
+    Like `KeyboardInterrupt`, it passes through `except Exception`.
+    """

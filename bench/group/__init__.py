@@ -1,0 +1,1 @@
+"""Form, watch and end the processes of a run."""

@@ -1,0 +1,1 @@
+"""Tables, JSON, the Chrome trace and the HTML report."""

@@ -1,0 +1,16 @@
+"""The stated limits. Input beyond one is refused before it costs memory or time."""
+
+PROCESSES = 512
+POINTS = 1_000
+REPEATS = 1_000
+SLOTS = 65_536  # requests in flight, over all observers
+REQUEST_BYTES = 256 << 20
+SLOT_BYTES = 8 << 30  # states in flight, over all observers
+REQUESTS = 20_000_000  # recorded in one point; about 150 bytes of events each
+RATE = 10_000_000
+YAML_BYTES = 1 << 20
+YAML_DEPTH = 20
+YAML_NODES = 100_000  # after aliases are expanded
+
+# TensorPipe's shared-memory wire spins a thread in each process and holds 42 files a peer.
+RPC_SHM_PROCESSES = 18

@@ -1,0 +1,93 @@
+"""Checks that concern several settings at once."""
+
+import math
+
+import numpy as np
+
+from bench.errors import BadInput
+from bench.plan import limits
+from bench.plan.settings import Options, Point
+from bench.plan.values import BUILT_IN_MODELS, split_devices
+
+
+def check(point: Point, options: Options) -> None:
+    _check_processes(point)
+    _check_workload(point)
+    _check_sizes(point)
+    slowest_ms = max(point.think_ms * point.states_per_request, point.max_wait_ms * point.served)
+    if slowest_ms >= options.timeout_s * 1000:
+        raise BadInput(
+            f"a request would think or wait for {slowest_ms:g} ms, which counts as a hang; "
+            f"raise --timeout_s above {options.timeout_s:g}"
+        )
+
+
+def check_bytes(point: Point, size: int, what: str = "state") -> None:
+    """Hold the bytes of one state, or of one reply, against the limits."""
+    request = size * point.states_per_request
+    if request > limits.REQUEST_BYTES:
+        raise BadInput(
+            f"{point.states_per_request:,} {what}(s) of {size:,} bytes pass the limit of "
+            f"{limits.REQUEST_BYTES >> 20} MiB a request; lower --state_size or "
+            "--states_per_request"
+        )
+    total = request * point.in_flight * point.observers
+    if total > limits.SLOT_BYTES:
+        raise BadInput(
+            f"the {what}s in flight would take {total / 2**30:,.1f} GiB, past the limit of "
+            f"{limits.SLOT_BYTES >> 30} GiB; lower --in_flight or --states_per_request"
+        )
+
+
+def _check_processes(point: Point) -> None:
+    if point.world_size > limits.PROCESSES:
+        raise BadInput(f"{point.world_size} processes pass the limit of {limits.PROCESSES}")
+    if point.observers < (point.agents if point.served else 1):
+        raise BadInput(
+            f"world_size {point.world_size} leaves {max(point.observers, 0)} observer(s) for "
+            f"{point.agents} agents; each agent needs at least one"
+        )
+    if not point.served:
+        return
+    devices = split_devices(point.device)
+    if len(devices) not in (1, point.agents):
+        raise BadInput(f"--device names {len(devices)} devices, but --agents is {point.agents}")
+    if point.cuda_graphs and not all(name.startswith(("cuda", "auto")) for name in devices):
+        raise BadInput(f"--cuda_graphs True needs a CUDA device, not {point.device}")
+    if point.batch and point.max_batch and point.max_batch < point.states_per_request:
+        raise BadInput(
+            f"--max_batch {point.max_batch} is below --states_per_request "
+            f"{point.states_per_request}, and a request is never split"
+        )
+
+
+def _check_workload(point: Point) -> None:
+    if point.worker:
+        clashes = {"--rate": point.rate, "--env": point.env, "--in_flight": point.in_flight > 1}
+        for flag, given in clashes.items():
+            if given:
+                raise BadInput(f"--worker runs your own blocking loop, so it cannot take {flag}")
+    if point.model == "tower" and len(point.shape) != 3 and not point.env:
+        raise BadInput(f"--model tower needs a --state_size like 17-19-19, not {point.state_size}")
+
+
+def check_sweep(points: tuple[Point, ...], options: Options) -> None:
+    """Refuse a setting that no point of the sweep would use."""
+    if options.model_args and all(point.model in BUILT_IN_MODELS for point in points):
+        raise BadInput("--model_args is for your own model; name it with --model FILE.py:NAME")
+    graphed = [point for point in points if point.cuda_graphs]
+    if graphed and all(point.device_of(0) == "cpu" for point in graphed):
+        raise BadInput("--cuda_graphs True with --transport local needs --device cuda")
+
+
+def _check_sizes(point: Point) -> None:
+    slots = point.observers * point.in_flight
+    if slots > limits.SLOTS:
+        raise BadInput(f"{slots:,} requests in flight pass the limit of {limits.SLOTS:,}")
+    check_bytes(point, math.prod(point.shape) * np.dtype(point.state_dtype).itemsize)
+    requests = point.observers * point.episodes * point.steps
+    if point.duration_s is None and requests > limits.REQUESTS:
+        raise BadInput(
+            f"{requests:,} requests in one point pass the limit of {limits.REQUESTS:,}; "
+            "lower --episodes or --steps, and use --repeats"
+        )

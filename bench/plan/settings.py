@@ -1,0 +1,219 @@
+"""The one table of settings, from which flags, YAML keys, help, checks and sweeps all come."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from bench.errors import BadInput
+from bench.plan import limits
+from bench.plan import values as v
+
+PROCESSES, BATCHING, MODEL, DEVICE = "processes", "batching", "model", "device"
+LOAD, LENGTH, RUN = "what observers do", "how long", "the run (never swept)"
+TRANSPORTS = ("rpc", "rpc_shm", "rpc_tcp", "tcp", "shm", "local")
+DTYPES = ("float32", "float64", "float16", "uint8", "int8", "int16", "int32", "int64", "bool")
+DAY_S = 86_400
+
+
+def _is(default: Any, parse: Callable[[str], Any], group: str, text: str, shown: str = "") -> Any:
+    """A row of the table. `shown` describes a default that depends on other settings."""
+    shown = shown or ("none" if default is None else v.to_text(default))
+    return field(
+        default=default, metadata={"parse": parse, "group": group, "help": text, "shown": shown}
+    )
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Point:
+    """One combination of the settings that can be swept."""
+
+    world_size: int = _is(
+        10, v.whole(3, limits.PROCESSES, " (a coordinator, an agent and at least one observer)"),
+        PROCESSES, "processes in all: 1 + agents + observers")
+    observers: int = _is(
+        8, v.whole(1, limits.PROCESSES - 2), PROCESSES,
+        "observer processes; an alternative to world_size")
+    agents: int = _is(
+        1, v.whole(1, 64), PROCESSES, "agent processes, each with its own device")
+    transport: str = _is(
+        "rpc", v.choice(*TRANSPORTS), PROCESSES,
+        "how requests travel: rpc, rpc_shm, rpc_tcp, tcp, shm, or local for no server")
+    batch: bool = _is(
+        True, v.boolean, BATCHING, "False runs one request a batch")
+    max_batch: int | None = _is(
+        None, v.whole(1, 1 << 24), BATCHING, "most states in a batch", "all in flight")
+    max_wait_ms: float = _is(
+        10.0, v.number(0, DAY_S), BATCHING,
+        "longest wait for a batch to fill; 0 takes what is there")
+    model: str = _is(
+        "mlp", v.model, MODEL, "mlp, tower, noop, FILE.py:NAME or MODULE:NAME")
+    state_size: str = _is(
+        "10-20-10", v.shape, MODEL, "shape of one state")
+    state_dtype: str = _is(
+        "float32", v.choice(*DTYPES), MODEL, "NumPy dtype of a state")
+    nlayers: int = _is(
+        5, v.whole(0, 10_000), MODEL, "layers after the first (mlp), or residual blocks (tower)")
+    out_features: int = _is(
+        10, v.whole(1, 1 << 20), MODEL, "number of actions")
+    width: int = _is(
+        10, v.whole(1, 1 << 20), MODEL, "hidden units (mlp) or channels (tower)", "out_features")
+    device: str = _is(
+        "auto", v.device, DEVICE,
+        "auto, cpu, cuda, cuda:N or sim:FILE, or one for each agent joined by +")
+    precision: str = _is(
+        "fp32", v.choice("fp32", "fp16", "bf16"), DEVICE, "fp32, fp16 or bf16")
+    cuda_graphs: bool = _is(
+        False, v.boolean, DEVICE, "replay a CUDA graph for each padded batch size")
+    threads: int = _is(
+        1, v.whole(1, 1024), DEVICE, "torch threads in each process that runs the model")
+    think_ms: float = _is(
+        0.0, v.number(0, DAY_S), LOAD, "work for each state before it is sent")
+    think: str = _is(
+        "spin", v.choice("spin", "sleep"), LOAD, "whether thinking uses the CPU (spin) or sleeps")
+    in_flight: int = _is(
+        1, v.whole(1, limits.SLOTS), LOAD, "independent games an observer plays",
+        "1, or 64 with rate")
+    states_per_request: int = _is(
+        1, v.whole(1, 1 << 20), LOAD, "states in a request; for a worker, the most")
+    rate: float | None = _is(
+        None, v.number(0.001, limits.RATE), LOAD, "open loop: requests a second, in total")
+    arrivals: str = _is(
+        "poisson", v.choice("poisson", "even"), LOAD, "spacing of an open loop: poisson or even")
+    env: str | None = _is(
+        None, v.plain, LOAD, "a gymnasium environment to step, such as CartPole-v1")
+    worker: str | None = _is(
+        None, v.reference, LOAD, "your own loop: FILE.py:NAME or MODULE:NAME")
+    episodes: int = _is(
+        10, v.whole(1, limits.REQUESTS), LENGTH, "measured episodes for each observer")
+    steps: int = _is(
+        100, v.whole(1, limits.REQUESTS), LENGTH, "requests in an episode")
+    duration_s: float | None = _is(
+        None, v.number(0.001, DAY_S), LENGTH, "measure this long, instead of episodes x steps")
+    warmup_s: float = _is(
+        0.5, v.number(0, DAY_S), LENGTH, "unmeasured load before the window")
+    seed: int = _is(
+        0, v.whole(0, 2**32 - 1), LENGTH, "seeds weights, states, sampling and arrivals")
+
+    @property
+    def served(self) -> bool:
+        return self.transport != "local"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(int(size) for size in self.state_size.split("-"))
+
+    @property
+    def agent_names(self) -> list[str]:
+        if not self.served:
+            return []
+        return ["agent"] if self.agents == 1 else [f"agent{k + 1}" for k in range(self.agents)]
+
+    @property
+    def observer_names(self) -> list[str]:
+        return [f"observer{rank}" for rank in range(1 + self.agents, self.world_size)]
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        """Every process by name. With `local`, the agents' ranks stay empty."""
+        agents = {name: 1 + k for k, name in enumerate(self.agent_names)}
+        observers = {name: 1 + self.agents + i for i, name in enumerate(self.observer_names)}
+        return {"coordinator": 0, **agents, **observers}
+
+    def observers_of(self, agent: int) -> list[str]:
+        return self.observer_names[agent :: self.agents]
+
+    def supply(self, agent: int = 0) -> int:
+        """The most states that can be in flight to one agent."""
+        return len(self.observers_of(agent)) * self.in_flight * self.states_per_request
+
+    def batch_limit(self, agent: int = 0) -> int:
+        """The most states that one batch can hold."""
+        if not self.served:
+            return self.in_flight * self.states_per_request
+        if not self.batch:
+            return self.states_per_request
+        return min(self.supply(agent), self.max_batch or self.supply(agent))
+
+    def device_of(self, index: int) -> str:
+        """The device of the nth agent, or with `local` of the nth observer."""
+        devices = v.split_devices(self.device)
+        name = devices[index % len(devices)]
+        return name if self.served or name.startswith("cuda") else "cpu"
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings that hold for a whole run."""
+
+    master_addr: str = _is(
+        "127.0.0.1", v.plain, RUN, "where a local launch meets; torchrun's address wins")
+    master_port: int | None = _is(
+        None, v.whole(1, 65_535), RUN, "its port", "29501, or a free one")
+    config: str | None = _is(
+        None, v.plain, RUN, "a YAML file of settings, or a shipped scenario's name")
+    model_args: dict[str, Any] | None = _is(  # noqa: RUF009
+        None, v.json_object, RUN, "keyword arguments for your model, as JSON")
+    repeats: int = _is(
+        1, v.whole(1, limits.REPEATS), RUN, "runs of each point, interleaved, in fresh processes")
+    timeout_s: float = _is(
+        60.0, v.number(1, DAY_S), RUN, "how long a process may make no progress")
+    run_dir: str | None = _is(
+        None, v.plain, RUN, "a new folder for all outputs", "reports/TIMESTAMP")
+    output_file_path: str = _is(
+        "benchmark_report.json", v.plain, RUN, "where a copy of report.json goes")
+    trace_requests: int = _is(
+        5000, v.whole(0, limits.REQUESTS), RUN, "requests of each point to show in the trace")
+    profile: bool = _is(
+        False, v.boolean, RUN, "add a separate pass under torch.profiler")
+    clock_skew_s: float = _is(
+        0.0, v.number(0, DAY_S), RUN,
+        "add rank x this, and some drift, to each clock, to watch the correction work")
+# fmt: on
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    parse: Callable[[str], Any]
+    group: str
+    help: str
+    shown: str
+    sweeps: bool
+
+    def read(self, text: str, where: str = "") -> Any:
+        """Parse one value. `where` names its origin if that is not a flag."""
+        try:
+            if not text.strip():
+                raise ValueError("the value is empty")
+            return self.parse(text.strip())
+        except ValueError as error:
+            shown = text if len(text) < 200 else text[:200] + "..."
+            raise BadInput(f"{where or '--'}{self.name} {shown!r}: {error}") from None
+
+
+SETTINGS = {
+    row.name: Setting(row.name, sweeps=table is Point, **row.metadata)
+    for table in (Point, Options)
+    for row in fields(table)
+}
+DEFAULT_PORT = 29501
+
+
+def lookup(key: str, where: str = "") -> Setting:
+    name = key.replace("-", "_")
+    if name in SETTINGS:
+        return SETTINGS[name]
+    near = difflib.get_close_matches(name.lower().strip("_")[:100], SETTINGS, n=1, cutoff=0.5)
+    hint = f"did you mean {near[0]}?" if near else "see --help"
+    raise BadInput(f"{where}unknown setting {key[:100]!r}; {hint}")
+
+
+def restore(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Check values that were saved as JSON, by the parsers that first made them."""
+    return {
+        name: lookup(name).read(v.to_text(value))
+        for name, value in saved.items()
+        if value is not None
+    }

@@ -1,0 +1,111 @@
+"""Merge flags, YAML and defaults, and expand a sweep into validated points."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from bench.errors import BadInput
+from bench.plan import limits, rules
+from bench.plan.config import read_config
+from bench.plan.settings import SETTINGS, Options, Point, lookup, restore
+from bench.plan.values import to_text
+
+ALTERNATIVES = [({"world_size"}, {"observers"}), ({"duration_s"}, {"episodes", "steps"})]
+Chosen = dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    points: tuple[Point, ...]
+    swept: tuple[str, ...]
+    options: Options
+    warnings: tuple[str, ...] = ()
+
+    def label(self, index: int) -> str:
+        point = self.points[index]
+        return " ".join(f"{name}={to_text(getattr(point, name))}" for name in self.swept)
+
+    def to_json(self) -> dict[str, Any]:
+        points = [asdict(point) for point in self.points]
+        return {"options": asdict(self.options), "swept": list(self.swept), "points": points}
+
+    @staticmethod
+    def from_json(saved: Mapping[str, Any]) -> "Plan":
+        points = tuple(Point(**restore(point)) for point in saved["points"])
+        swept = tuple(lookup(name).name for name in saved["swept"])
+        if not points or not all(SETTINGS[name].sweeps for name in swept):
+            raise ValueError("it names no points, or sweeps what cannot be swept")
+        return Plan(points, swept, Options(**restore(saved["options"])))
+
+
+def make_plan(flags: Mapping[str, str], defaults: Mapping[str, str] | None = None) -> Plan:
+    """Flags beat the YAML file, which beats `defaults`, which beat the table's."""
+    given = _parse(flags)
+    layers = [_parse(defaults or {})]
+    if "config" in given:
+        layers.append(read_config(given["config"][0]))
+    chosen: Chosen = {}
+    for layer in [*layers, given]:
+        chosen = _overlay(chosen, layer)
+
+    options = Options(**{k: values[0] for k, values in chosen.items() if not SETTINGS[k].sweeps})
+    axes = {name: chosen[name] for name in SETTINGS if name in chosen and SETTINGS[name].sweeps}
+    count = math.prod(len(values) for values in axes.values())
+    if count > limits.POINTS:
+        raise BadInput(f"the sweep has {count:,} points, past the limit of {limits.POINTS:,}")
+    points = tuple(_point(dict(zip(axes, row))) for row in itertools.product(*axes.values()))
+    swept = tuple(name for name, values in axes.items() if len(values) > 1)
+    return checked(Plan(points, swept, options, _warnings(axes)))
+
+
+def checked(plan: Plan) -> Plan:
+    for index, point in enumerate(plan.points):
+        try:
+            rules.check(point, plan.options)
+        except BadInput as error:
+            raise BadInput(f"at {plan.label(index)}: {error}" if plan.swept else error) from None
+    rules.check_sweep(plan.points, plan.options)
+    return plan
+
+
+def _parse(flags: Mapping[str, str]) -> Chosen:
+    parsed = {}
+    for key, text in flags.items():
+        setting = lookup(key)
+        parts = text.split(",") if setting.sweeps else [text]
+        parsed[setting.name] = [setting.read(part) for part in parts]
+    return parsed
+
+
+def _overlay(below: Chosen, above: Chosen) -> Chosen:
+    dropped: set[str] = set()
+    for one, other in ALTERNATIVES:
+        if one & above.keys() and other & above.keys():
+            first, second = min(one), min(other & above.keys())
+            raise BadInput(f"{first} and {second} are alternatives; give one of them")
+        dropped |= other if one & above.keys() else one if other & above.keys() else set()
+    return {name: values for name, values in below.items() if name not in dropped} | above
+
+
+def _point(values: dict[str, Any]) -> Point:
+    """Fill in the defaults that follow from other settings."""
+    leaders = 1 + values.get("agents", Point.agents)
+    if "observers" in values:
+        values["world_size"] = leaders + values["observers"]
+    else:
+        values["observers"] = values.get("world_size", Point.world_size) - leaders
+    values.setdefault("width", values.get("out_features", Point.out_features))
+    values.setdefault("in_flight", 64 if "rate" in values else 1)
+    return Point(**values)
+
+
+def _warnings(axes: Chosen) -> tuple[str, ...]:
+    sizes = axes.get("state_size", [])
+    if len(sizes) < 2 or any("-" in size for size in sizes):
+        return ()
+    return (
+        f"--state_size {','.join(sizes)} runs as a sweep of {len(sizes)} sizes; "
+        f"one shape is written {'-'.join(sizes)}",
+    )

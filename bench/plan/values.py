@@ -1,0 +1,137 @@
+"""Parsers from a setting's text to its value. Each raises ValueError with what it expects."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from bench.plan import limits
+
+TRUE = ("yes", "true", "t", "y", "on", "1")
+FALSE = ("no", "false", "f", "n", "off", "0")
+BUILT_IN_MODELS = ("mlp", "tower", "noop")
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in TRUE + FALSE:
+        raise ValueError(f"expected one of {'/'.join(TRUE)} or {'/'.join(FALSE)}")
+    return text.lower() in TRUE
+
+
+def _float(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def whole(low: int, high: int, why: str = "") -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        value = _float(text)
+        if not (low <= value <= high and value.is_integer()):
+            raise ValueError(f"expected a whole number from {low:,} to {high:,}{why}")
+        return int(value)
+
+    return parse
+
+
+def number(low: float, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        value = _float(text)
+        if not low <= value <= high:
+            raise ValueError(f"expected a finite number from {low:g} to {high:,.0f}")
+        return value
+
+    return parse
+
+
+def choice(*names: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in names:
+            raise ValueError(f"expected one of {', '.join(names)}")
+        return text.lower()
+
+    return parse
+
+
+def plain(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("expected text without a NUL character")
+    return text
+
+
+def shape(text: str) -> str:
+    parts = text.split("-")
+    if len(parts) > 16 or not all(re.fullmatch(r"0*[1-9][0-9]{0,9}", part) for part in parts):
+        raise ValueError("expected up to 16 positive sizes joined by '-', such as 10-20-10")
+    return "-".join(str(int(part)) for part in parts)
+
+
+def reference(text: str) -> str:
+    source, _, name = plain(text).rpartition(":")
+    is_module = all(part.isidentifier() for part in source.split("."))
+    if not (name.isidentifier() and (source.endswith(".py") or is_module)):
+        raise ValueError("expected FILE.py:NAME or MODULE:NAME")
+    return text
+
+
+def model(text: str) -> str:
+    if text.lower() in BUILT_IN_MODELS:
+        return text.lower()
+    try:
+        return reference(text)
+    except ValueError:
+        raise ValueError("expected mlp, tower, noop, FILE.py:NAME or MODULE:NAME") from None
+
+
+def split_devices(text: str) -> list[str]:
+    """Split at each '+' that starts a device, so that a file's name may hold one."""
+    return re.split(r"\+(?=auto|cpu|cuda|sim:)", text, flags=re.IGNORECASE)
+
+
+def device(text: str) -> str:
+    parts = []
+    for part in split_devices(plain(text)):
+        if part.lower().startswith("sim:") and part[4:]:
+            parts.append("sim:" + part[4:])
+        elif re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?", part.lower()):
+            parts.append(part.lower())
+        else:
+            raise ValueError("expected auto, cpu, cuda, cuda:N or sim:FILE, or several joined by +")
+    return "+".join(parts)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+        json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"expected JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise ValueError('expected a JSON object, such as {"checkpoint": "best.pt"}')
+    return value
+
+
+def sizes(text: str) -> list[int]:
+    parse = whole(1, limits.SLOTS * 16)
+    return sorted({parse(part.strip()) for part in text.split(",")})
+
+
+def share(text: str) -> float:
+    """`10%` or `0.1`."""
+    value = _float(text[:-1]) / 100 if text.endswith("%") else _float(text)
+    if not 0 <= value < 1:
+        raise ValueError("expected a share below 100%, such as 10% or 0.1")
+    return value
+
+
+def to_text(value: object) -> str:
+    """The text that parses back to `value`."""
+    if isinstance(value, dict):
+        return json.dumps(value)
+    if isinstance(value, list | tuple | range):
+        return ",".join(to_text(item) for item in value)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)

@@ -1,0 +1,1 @@
+"""What the coordinator, the agents and the observers do."""

@@ -1,0 +1,84 @@
+"""A process's clock, and the fit that maps it onto the reference clock."""
+
+import contextlib
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+Clock = Callable[[], int]
+WORST_DRIFT = 200e-6  # two clocks, each off by 100 ppm
+
+
+class SkewedClock:
+    """`--clock_skew_s`: a clock that is rank x skew ahead, and drifts by up to 100 ppm."""
+
+    def __init__(self, rank: int, skew_s: float) -> None:
+        self._ahead_ns = round(rank * skew_s * 1e9)
+        self._drift = (rank % 5 + 1) * 20e-6 * (-1) ** rank
+        self.restart_drift()
+
+    def restart_drift(self) -> None:
+        """Called at the first probe, so that the offset reported there is known in advance."""
+        self._origin_ns = time.perf_counter_ns()
+
+    def __call__(self) -> int:
+        now = time.perf_counter_ns()
+        return now + self._ahead_ns + int((now - self._origin_ns) * self._drift)
+
+
+def clock_host() -> str:
+    """Equal for processes that can share a monotonic clock."""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()}/{boot[:8]}"
+    return socket.gethostname()
+
+
+@dataclass(frozen=True)
+class ClockFit:
+    """How far a clock is ahead of the reference, at the tightest probe of each round."""
+
+    at_ns: tuple[int, ...] = (0,)
+    offsets_ns: tuple[int, ...] = (0,)
+    bound_ns: int = 0
+    round_trip_ns: int = 0
+    shared: bool = True
+
+    @property
+    def drift(self) -> float:
+        """Seconds gained a second."""
+        span = self.at_ns[-1] - self.at_ns[0]
+        return (self.offsets_ns[-1] - self.offsets_ns[0]) / span if span else 0.0
+
+    def correct(self, stamps: np.ndarray, origin_ns: int) -> np.ndarray:
+        """Reference time since `origin_ns`, in whole nanoseconds held as floats."""
+        start, first = self.at_ns[0], self.offsets_ns[0]
+        # Subtract as integers first: a clock's reading may be too large for a float to hold.
+        corrected = (stamps - (first + origin_ns)).astype(np.float64)
+        if len(self.at_ns) > 1:
+            at = [t - start for t in self.at_ns]
+            gained = [offset - first for offset in self.offsets_ns]
+            corrected -= np.rint(np.interp(stamps - start, at, gained))
+        return corrected
+
+    def bound_over(self, first_ns: int, last_ns: int) -> int:
+        """The bound for stamps in that range, which widens outside the probed stretch."""
+        outside = max(self.at_ns[0] - first_ns, last_ns - self.at_ns[-1], 0)
+        return 0 if self.shared else self.bound_ns + int(outside * WORST_DRIFT)
+
+
+def fit_clock(probes: np.ndarray, same_host: bool) -> ClockFit:
+    """The reference was read between a probe's two stamps, so half the trip bounds the error."""
+    trips = probes["received"] - probes["sent"]
+    order = np.lexsort((trips, probes["round"]))
+    best = order[np.unique(probes["round"][order], return_index=True)[1]]
+    at = probes["sent"][best] + trips[best] // 2
+    offsets, bounds = at - probes["reference"][best], trips[best] // 2 + 2
+    tightest = int(trips.min())
+    if same_host and (np.abs(offsets) <= bounds).all():
+        return ClockFit(round_trip_ns=tightest)
+    return ClockFit(tuple(at.tolist()), tuple(offsets.tolist()), int(bounds.max()), tightest, False)

@@ -1,0 +1,23 @@
+"""From a transport's name to its two ends."""
+
+from typing import Any
+
+from bench.timeline.clock import Clock
+from bench.transports.ends import Client, Server, Slots
+from bench.transports.rpc import RpcClient, RpcServer
+from bench.transports.shm import ShmClient, ShmServer
+from bench.transports.tcp import TcpClient, TcpServer
+
+
+def open_server(transport: str, host: str, slots: Slots, clock: Clock) -> Server:
+    if transport == "tcp":
+        return TcpServer(host, slots, clock)
+    return ShmServer(slots, clock) if transport == "shm" else RpcServer(slots, clock)
+
+
+def open_client(transport: str, address: Any, observer: int, slots: Slots, clock: Clock) -> Client:
+    if transport == "tcp":
+        return TcpClient(address, observer, slots, clock)
+    if transport == "shm":
+        return ShmClient(address, observer, slots, clock)
+    return RpcClient(address, observer, slots, clock)

@@ -1,0 +1,48 @@
+"""`--transport tcp`: states inside the frames, on one host or across several."""
+
+import socket
+from typing import Any
+
+from bench.errors import PeerLost
+from bench.timeline.clock import Clock
+from bench.transports.ends import Slots
+from bench.transports.frames import HEADER, FrameReader
+from bench.transports.stream import HELLO, WELCOME, StreamClient, StreamServer, lost_agent
+
+_CHEAP_TO_COPY = 32_768
+_pack = HEADER.pack
+
+
+class TcpServer(StreamServer):
+    def __init__(self, host: str, slots: Slots, clock: Clock) -> None:
+        super().__init__(socket.create_server((host, 0), backlog=1024), slots, clock)
+
+    def welcome(self, sock: socket.socket, observer: int) -> FrameReader:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.send(WELCOME)
+        return FrameReader(self._slots.games, self._slots.state_bytes, self._slots.most_states)
+
+
+class TcpClient(StreamClient):
+    def __init__(self, address: Any, observer: int, slots: Slots, clock: Clock) -> None:
+        where, token = address
+        try:
+            sock = socket.create_connection(where)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            sock.sendall(HELLO.pack(token, observer))
+            if sock.recv(1) != WELCOME:
+                raise PeerLost("the agent refused the connection")
+        except OSError as error:
+            raise lost_agent(error) from None
+        super().__init__(sock, slots, clock)
+
+    def send(self, game: int, states: bytes) -> None:
+        size = len(states)
+        try:
+            if size < _CHEAP_TO_COPY:
+                self._sock.sendall(_pack(game, size) + states)
+            else:
+                self._sock.sendall(_pack(game, size), socket.MSG_MORE)
+                self._sock.sendall(states)
+        except OSError as error:
+            raise lost_agent(error) from None

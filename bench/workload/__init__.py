@@ -1,0 +1,1 @@
+"""Models, workers, environments and arrival schedules."""

@@ -1,0 +1,64 @@
+"""The built-in models."""
+
+import math
+
+import torch
+from torch import nn
+
+
+class Mlp(nn.Module):
+    """Linear layers with ReLU between, and one sampled action a row."""
+
+    def __init__(self, shape: tuple[int, ...], width: int, nlayers: int, actions: int) -> None:
+        super().__init__()
+        sizes = [math.prod(shape), *[width] * nlayers, actions]
+        self.layers = nn.Sequential(nn.Linear(sizes[0], sizes[1]))
+        for size_in, size_out in zip(sizes[1:], sizes[2:]):
+            self.layers.extend([nn.ReLU(), nn.Linear(size_in, size_out)])
+        self.inputs = sizes[0]
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        flat = states.view(-1, self.inputs)
+        logits = self.layers(flat if flat.is_floating_point() else flat.float())
+        # The Gumbel trick: unlike Categorical, it can be captured in a CUDA graph.
+        return (logits - torch.empty_like(logits).exponential_().log_()).argmax(1)
+
+
+def _convolution(size_in: int, size_out: int, kernel: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(size_in, size_out, kernel, padding=kernel // 2, bias=False),
+        nn.BatchNorm2d(size_out),
+    )
+
+
+class Tower(nn.Module):
+    """An AlphaZero-style residual tower. Returns move probabilities and a value."""
+
+    def __init__(self, shape: tuple[int, ...], width: int, nlayers: int, actions: int) -> None:
+        super().__init__()
+        planes, squares = shape[0], shape[1] * shape[2]
+        self.stem = _convolution(planes, width, 3)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(_convolution(width, width, 3), nn.ReLU(), _convolution(width, width, 3))
+            for _ in range(nlayers)
+        )
+        self.policy = nn.Sequential(
+            _convolution(width, 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(2 * squares, actions)
+        )
+        self.value = nn.Sequential(
+            *(_convolution(width, 1, 1), nn.ReLU(), nn.Flatten()),
+            *(nn.Linear(squares, width), nn.ReLU(), nn.Linear(width, 1), nn.Tanh()),
+        )
+
+    def forward(self, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        x = self.stem(states if states.is_floating_point() else states.float()).relu()
+        for block in self.blocks:
+            x = (x + block(x)).relu()
+        return self.policy(x).softmax(1), self.value(x).squeeze(1)
+
+
+class Noop(nn.Module):
+    """Answers action 0, to show what everything but the model costs."""
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        return torch.zeros(len(states), dtype=torch.int64, device=states.device)
