@@ -32,3 +32,12 @@ class Stop(BaseException):
 
     Like `KeyboardInterrupt`, it passes through `except Exception`.
     """
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Matched by name, to need no torch. Its CPU allocator raises a plain RuntimeError.
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))
+    )

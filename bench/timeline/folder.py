@@ -133,6 +133,15 @@ class RunFolder:
     def has(self, point: int, repeat: int) -> bool:
         return self.raw_path(point, repeat).exists()
 
+    def is_empty(self) -> bool:
+        return not any(self.path.glob("raw/*.npz"))
+
+    def missing(self, points: int, repeats: int, profile: bool) -> list[tuple[int, int]]:
+        """(point, repeat), interleaved so that slow changes of a machine touch all points alike."""
+        passes = [*range(repeats), *[PROFILE_PASS] * profile]
+        groups = ((point, repeat) for repeat in passes for point in range(points))
+        return [group for group in groups if not self.has(*group)]
+
     def save(self, point: int, repeat: int, record: Record) -> None:
         write_atomically(self.raw_path(point, repeat), record.encode())
 

@@ -1,0 +1,145 @@
+"""One group's numbers, in the form that report.json gives them."""
+
+from typing import Any
+
+import numpy as np
+
+from bench.analysis import agent_time, resources
+from bench.analysis.group import Group
+from bench.analysis.stages import Transit, find_transit, stages
+from bench.analysis.statistics import percentiles, summary
+from bench.timeline.tables import CLOSE_REASONS
+
+Result = dict[str, Any]
+AGENT_LATENCY, AGENT_THROUGHPUT = "agent latency (seconds)", "agent throughput"
+OBSERVER_LATENCY, OBSERVER_THROUGHPUT = "observer latency (seconds)", "observer throughput"
+METRICS = (AGENT_LATENCY, AGENT_THROUGHPUT, OBSERVER_LATENCY, OBSERVER_THROUGHPUT)
+_PARTS = 4  # of the window, to see whether the rate held
+
+
+def summarise(group: Group, rate: float | None = None) -> Result:
+    """`rate` is what an open loop offered."""
+    requests, measured = group.requests, group.measured
+    batches = group.batches.take(group.inside(group.batches.closed))
+    window_s = (group.window[1] - group.window[0]) / 1e9
+    answered = group.inside(requests.received)
+    transit = find_transit(group)
+    stage_times, out_of_order = _stages(group, transit)
+    per_agent = [_agent(group, k, transit, bool(rate)) for k in group.agents if group.served]
+
+    def per_s(count: float) -> float | None:
+        return float(count / window_s) if measured.any() else None
+
+    agent_s = (batches.ready - batches.first_read) / 1e9 * (1 if group.served else np.nan)
+    observer_s = (requests.received - requests.due)[measured] / 1e9
+    with np.errstate(divide="ignore"):
+        metrics = (agent_s, batches.states / agent_s, observer_s, 1 / observer_s)
+    reasons = batches.reason[batches.reason >= 0]
+    parts = np.histogram(requests.received[answered], _PARTS, group.window)[0]
+    never_sent = sum(each.meta.get("never_sent", 0) for each in group.processes)
+    return {
+        **{name: percentiles(values) for name, values in zip(METRICS, metrics)},
+        "requests": int(measured.sum()),
+        "window_s": window_s,
+        "requests_per_s": per_s(answered.sum()),
+        "states_per_s": per_s(requests.states[answered].sum()),
+        "quarters_per_s": [per_s(count * _PARTS) for count in parts],
+        "batches": len(batches),
+        "mean_batch": float(batches.states.mean()) if len(batches) else None,
+        "close_reasons": (
+            dict(zip(CLOSE_REASONS, np.bincount(reasons, minlength=len(CLOSE_REASONS)).tolist()))
+            if group.served and len(reasons)
+            else None
+        ),
+        "padding_share": (
+            float(1 - batches.states.sum() / batches.padded.sum()) if len(batches) else None
+        ),
+        "think_s": summary((requests.sent - requests.think_start)[measured] / 1e9),
+        "open_loop": (
+            {"offered_per_s": rate, "achieved_per_s": per_s(answered.sum()), "never_sent": never_sent}
+            if rate
+            else None
+        ),
+        "stages_s": stage_times,
+        **{
+            key: _mean_of([agent[key] for agent in per_agent])
+            for key in ("agent_time", "no_requests_while", "filling_while")
+        },
+        "per_agent": per_agent or None,
+        "cpu": resources.cpu_use(group),
+        "resolved": _resolved(group),
+        "clock": _clock(group) | out_of_order,
+        "notes": sorted({note for each in group.processes for note in each.meta.get("notes", [])}),
+    }
+
+
+def _stages(group: Group, transit: Transit) -> tuple[dict[str, Any], dict[str, int]]:
+    bounds = np.array([each.bound_ns for each in group.processes])
+    # A stage between two processes may be wrong by both their bounds.
+    allowed = bounds[group.requests.observer] + max(bounds[group.agents], default=0)
+    negative, beyond = np.zeros((2, len(group.requests)), bool)
+    times = {}
+    for name, values in stages(group, transit):
+        times[name] = summary(values[group.measured] / 1e9)
+        negative |= values < 0
+        beyond |= values < -allowed
+    counts = {"out_of_order": negative, "out_of_order_beyond_bound": beyond}
+    return times, {key: int(rows[group.measured].sum()) for key, rows in counts.items()}
+
+
+def _agent(group: Group, agent: int, transit: Transit, open_loop: bool) -> dict[str, Any]:
+    process, batches = group.processes[agent], group.batches
+    states = batches.states[(batches.agent == agent) & group.inside(batches.closed)]
+    served = group.inside(group.requests.received) & (group.of_batch(batches.agent) == agent)
+    done = group.requests.states[served].sum() if served.any() else states.sum()
+    time = agent_time.cut_time(group, agent)
+    is_linked = bool(np.isfinite(transit.arrived).any())
+    return {
+        "name": process.name,
+        "device": process.meta["device"],
+        "device_name": process.meta.get("device_description"),
+        "states_per_s": float(done / (group.window[1] - group.window[0]) * 1e9),
+        "mean_batch": float(states.mean()) if len(states) else None,
+        "agent_time": agent_time.shares(group, time),
+        **{
+            key: agent_time.meanwhile(group, agent, waits, transit, open_loop) if is_linked else None
+            for key, waits in (
+                ("no_requests_while", time.no_requests),
+                ("filling_while", time.filling),
+            )
+        },
+        "gpu": resources.gpu_use(group, process),
+    }
+
+
+def _mean_of(rows: list[dict[str, float] | None]) -> dict[str, float] | None:
+    known = [row for row in rows if row]
+    return {key: sum(row[key] for row in known) / len(known) for key in known[0]} if known else None
+
+
+def _resolved(group: Group) -> dict[str, Any]:
+    metas = [group.processes[agent].meta for agent in group.agents]
+
+    def distinct(key: str, joint: str = " + ") -> str | None:
+        return joint.join(dict.fromkeys(meta[key] for meta in metas if meta.get(key))) or None
+
+    return {
+        "transport": group.transport,
+        "device": distinct("device", "+"),
+        "device_name": distinct("device_description"),
+        "simulated": any(meta["device"] == "sim" for meta in metas),
+        "state": distinct("state"),
+        "reply": distinct("reply"),
+        "hosts": sorted({each.meta["host"] for each in group.processes}),
+    }
+
+
+def _clock(group: Group) -> dict[str, Any]:
+    processes = group.processes
+    offsets = {each.name: each.offset_ns for each in processes}
+    return {
+        "worst_bound_s": max(each.bound_ns for each in processes) / 1e9,
+        "offsets_s": {name: None if ns is None else ns / 1e9 for name, ns in offsets.items()},
+        "bounds_s": {e.name: None if e.offset_ns is None else e.bound_ns / 1e9 for e in processes},
+        "drifts_ppm": {e.name: None if e.offset_ns is None else e.drift * 1e6 for e in processes},
+    }

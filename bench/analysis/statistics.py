@@ -1,0 +1,69 @@
+"""Percentiles, and intervals over repeats. Rates and latencies vary by factors, so on logs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+PERCENTILES = (50, 75, 90, 95, 99)
+CONFIDENCE = 0.95
+
+
+def known(values: np.ndarray) -> np.ndarray:
+    missing = ~np.isfinite(values)
+    return values[~missing] if missing.any() else values
+
+
+def percentiles(values: np.ndarray) -> dict[str, float] | None:
+    values = known(values)
+    if not len(values):
+        return None
+    return dict(zip((f"p{p}" for p in PERCENTILES), np.percentile(values, PERCENTILES).tolist()))
+
+
+def summary(values: np.ndarray) -> dict[str, float] | None:
+    values = known(values)
+    if not len(values):
+        return None
+    p50, p95 = np.percentile(values, (50, 95)).tolist()
+    return {"mean": float(values.mean()), "p50": p50, "p95": p95}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`low` and `high` are None when there are too few repeats to tell."""
+
+    value: float
+    low: float | None
+    high: float | None
+
+
+def interval(values: Sequence[float]) -> Estimate:
+    """The geometric mean, with Student's interval."""
+    logs = np.log(values)
+    if len(logs) < 2:
+        return Estimate(values[0], None, None)
+    return _around(logs.mean(), logs.var(ddof=1) / len(logs), len(logs) - 1, 1)
+
+
+def ratio(new: Sequence[float], old: Sequence[float], comparisons: int = 1) -> Estimate:
+    """new / old with Welch's interval, widened so that all `comparisons` hold together."""
+    logs = np.log(new), np.log(old)
+    difference = logs[0].mean() - logs[1].mean()
+    if min(len(new), len(old)) < 2:
+        return Estimate(math.exp(difference), None, None)
+    parts = [max(side.var(ddof=1) / len(side), 1e-30) for side in logs]
+    freedom = sum(parts) ** 2 / sum(part**2 / (len(side) - 1) for part, side in zip(parts, logs))
+    return _around(difference, sum(parts), freedom, comparisons)
+
+
+def critical_t(freedom: float, comparisons: int) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 1 - (1 - CONFIDENCE) / 2 / comparisons))
+
+
+def _around(log_value: float, variance: float, freedom: float, comparisons: int) -> Estimate:
+    half = min(critical_t(freedom, comparisons) * math.sqrt(variance), 100)
+    return Estimate(*(math.exp(log_value + shift) for shift in (0, -half, half)))

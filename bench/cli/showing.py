@@ -1,0 +1,59 @@
+"""The end of every command: write the files, then print."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+from bench.analysis.report import Report
+from bench.errors import BenchError, RunFailed
+from bench.output import publish
+from bench.plan.settings import SETTINGS
+from bench.timeline.folder import check_writable
+
+
+def show(
+    report: Report,
+    folder: Path,
+    copy: Path | None,
+    render: Callable[[Report], str] | None = None,
+    error: BenchError | None = None,
+) -> None:
+    """Raises `error`, or the failure to write, once all that can be saved and said has been.
+
+    Without `render`, prints the tables and where the files are.
+    """
+    where = ""
+    try:
+        where = publish.write_files(report, folder, copy)
+    except RunFailed as failure:
+        error = error or failure
+    text = render(report) if render else f"{publish.render_text(report)}\n\n{where}".strip("\n")
+    say([text])
+    if error:
+        raise error
+
+
+def say(lines: Iterable[str]) -> None:
+    """A reader that has seen enough, as `head` does, changes no exit code."""
+    try:
+        for line in lines:
+            print(line)
+        sys.stdout.flush()
+    except OSError as error:
+        # Or the interpreter would fail again, as it flushes on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if not isinstance(error, BrokenPipeError):
+            raise RunFailed(f"cannot write to stdout: {error.strerror}") from None
+
+
+def json_if(wanted: bool) -> Callable[[Report], str] | None:
+    return publish.render_json if wanted else None
+
+
+def named_copy(flags: Mapping[str, str]) -> Path | None:
+    if "output_file_path" not in flags:
+        return None
+    path = Path(SETTINGS["output_file_path"].read(flags["output_file_path"]))
+    check_writable(path)
+    return path

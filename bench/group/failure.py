@@ -1,0 +1,83 @@
+"""Describe what went wrong in one process, and rank it against what others saw."""
+
+import enum
+import os
+import signal
+import sysconfig
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.errors import BadInput, BenchError, Interrupted, PeerLost, RunFailed, is_out_of_memory
+
+_PACKAGE = str(Path(__file__).resolve().parents[1]) + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+
+
+class Blame(enum.IntEnum):
+    """One fault makes many processes fail. The lowest is the one to report."""
+
+    CAUSE = 0
+    HANG = 1
+    INTERRUPT = 2
+    SIGNALLED = 3  # perhaps by torchrun, because of something else
+    CONSEQUENCE = 4
+
+
+@dataclass(frozen=True)
+class Failure:
+    blame: int
+    text: str
+    detail: str = ""
+    exit_code: int = RunFailed.exit_code
+
+    def error(self, when: str) -> BenchError:
+        kind = next(
+            kind for kind in (RunFailed, BadInput, Interrupted) if kind.exit_code == self.exit_code
+        )
+        separator = "\n" if "\n" in self.detail else " "
+        text = f"{self.text} {when}".strip()
+        return kind(f"{text}:{separator}{self.detail}" if self.detail else text)
+
+
+def from_exception(name: str, error: BaseException) -> Failure:
+    if isinstance(error, BenchError):
+        blame = Blame.CONSEQUENCE if isinstance(error, PeerLost) else Blame.CAUSE
+        return Failure(blame, f"{name} failed", str(error), error.exit_code)
+    summary = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = summary
+    while link:
+        link.stack = users_frames(link.stack)
+        link = link.__cause__ or link.__context__
+    detail = "".join(summary.format()).rstrip()
+    if is_out_of_memory(error):
+        remedy = "\nLower --max_batch, --in_flight or --states_per_request, or try --precision."
+        return Failure(Blame.CAUSE, f"{name} ran out of memory", detail + remedy)
+    return Failure(Blame.CAUSE, f"{name} raised {type(error).__name__}", detail)
+
+
+def from_status(name: str, status: int) -> Failure:
+    code = os.waitstatus_to_exitcode(status)
+    cause = f"signal {-code}" if code < 0 else f"exit code {code}"
+    hint = "if nobody killed it, the host ran out of memory" if code == -signal.SIGKILL else ""
+    return Failure(Blame.CAUSE, f"{name} died ({cause})", hint)
+
+
+def users_frames(stack: traceback.StackSummary) -> traceback.StackSummary:
+    """The stack from the user's first frame on, without ours."""
+    if os.environ.get("ACTORBENCH_TRACEBACK"):
+        return stack
+    kept: list[traceback.FrameSummary] = []
+    for frame in stack:
+        path = os.path.realpath(frame.filename)
+        is_ours = path.startswith(_PACKAGE) and not path.startswith(_PACKAGE + "examples")
+        is_plumbing = (
+            frame.filename.startswith("<")
+            or (path.startswith(_STDLIB) and "site-packages" not in path)
+            or any(f"site-packages{os.sep}{name}{os.sep}" in path for name in ("torch", "numpy"))
+        )
+        if is_ours and frame.name == "run_member":
+            kept.clear()  # what lies above the fork is the launcher's script
+        elif not is_ours and (kept or not is_plumbing):
+            kept.append(frame)
+    return traceback.StackSummary.from_list(kept)

@@ -1,0 +1,61 @@
+"""What a process of ours asks of the operating system."""
+
+import contextlib
+import ctypes
+import resource
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+
+_SET_PDEATHSIG, _SET_NAME, _SET_TIMERSLACK = 1, 15, 29
+
+
+def _prctl(option: int, argument: object) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, argument, 0, 0, 0)
+
+
+def end_with_parent(signum: int) -> None:
+    _prctl(_SET_PDEATHSIG, ctypes.c_ulong(signum))
+
+
+def set_name(name: str) -> None:
+    """What `ps` and `top` show."""
+    _prctl(_SET_NAME, name.encode())
+
+
+def sharpen_timers() -> None:
+    """Linux lets a timed wait run 50 microseconds over, a quarter of `--max_wait_ms 0.2`."""
+    _prctl(_SET_TIMERSLACK, ctypes.c_ulong(1000))
+
+
+def raise_file_limit() -> int:
+    """Raise the soft limit as far as is allowed and useful, and return it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 8192 if hard == resource.RLIM_INFINITY else min(hard, 8192)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+@contextlib.contextmanager
+def noting_signals() -> Iterator[list[str]]:
+    """Collect the names of signals that ask us to end, for a loop to act on when it is ready."""
+    names: list[str] = []
+
+    def note(signum: int, frame: object) -> None:
+        names.append(signal.Signals(signum).name)
+
+    previous = {}
+    if threading.current_thread() is threading.main_thread():
+        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            # Under nohup, SIGHUP is ignored and stays so.
+            if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:
+                previous[signum] = signal.signal(signum, note)
+    try:
+        yield names
+    finally:
+        for signum, handler in previous.items():
+            signal.signal(signum, handler or signal.SIG_DFL)

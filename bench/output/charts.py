@@ -1,0 +1,154 @@
+"""The pictures of report.html that compare points, as SVG."""
+
+import io
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
+
+from bench.analysis.agent_time import SHARES
+from bench.analysis.result import OBSERVER_LATENCY, Result
+from bench.analysis.stages import STAGES
+from bench.analysis.units import duration
+from bench.plan.values import to_text
+
+Chart = tuple[str, str]  # caption, SVG
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+COLOURS = {
+    **{"backlog": "#882255", "to_agent": "#88ccee", "queue": "#ddcc77", "prepare": "#44aa99"},
+    **{"forward": "#117733", "reply": "#cc6677", "to_observer": "#332288", "unread": "#aa4499"},
+    **{"host": "#cc6677", "filling": "#ddcc77", "no_requests": "#cccccc"},
+}
+MOST_IN_LEGEND = 10
+_WIDTH = 9.5
+_LONGEST_LABEL = 44
+
+
+def figure(height: float, columns: int = 1) -> tuple[Figure, Any]:
+    made = Figure((_WIDTH, height), layout="constrained")
+    return made, made.subplots(1, columns)
+
+
+def svg(made: Figure) -> str:
+    text = io.StringIO()
+    made.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def short(text: str, width: int = _LONGEST_LABEL) -> str:
+    text = text.encode(errors="replace").decode()
+    return text if len(text) <= width else f"{text[: width // 3]}...{text[3 - width * 2 // 3 :]}"
+
+
+def point_name(result: Result, swept: list[str]) -> str:
+    return short(f"{result['point']}: " + ", ".join(to_text(result[name]) for name in swept)).rstrip(": ")
+
+
+def scale(axes: Axes, which: str, values: list[float], is_time: bool = False) -> None:
+    """From zero, or logarithmic if the values span more than a factor of 30."""
+    axis = getattr(axes, f"{which}axis")
+    if min(values) > 0 and max(values) / min(values) > 30:
+        getattr(axes, f"set_{which}scale")("log")
+        axis.set_major_locator(LogLocator(subs=(1, 3) if max(values) / min(values) < 1e3 else (1,)))
+        axis.set_minor_formatter(NullFormatter())
+    else:
+        getattr(axes, f"set_{which}lim")(0, max(values) * 1.1 or 1)
+    axis.set_major_formatter(FuncFormatter(lambda v, _: duration(v) if is_time else f"{v:,.10g}"))
+
+
+def sweep_charts(results: list[Result], swept: list[str]) -> Iterator[Chart]:
+    timed = [result for result in results if result[OBSERVER_LATENCY]]
+    if len(timed) > 1:
+        for name in swept:
+            yield f"Throughput and latency against {name}", _against(timed, name, swept)
+    if timed:
+        yield "Latency against throughput", _frontier(timed)
+        names = [point_name(result, swept) for result in timed]
+        means = [{s: t["mean"] for s, t in result["stages_s"].items() if t} for result in timed]
+        yield "Stages of the mean request", _stacked(names, means, STAGES, totals=True)
+    agents = [(result, agent) for result in results for agent in result["per_agent"] or []]
+    if agents:
+        names = [
+            short(agent["name"]) if len(results) == 1 else f"{point_name(result, swept)} {agent['name']}"
+            for result, agent in agents
+        ]
+        shares = [agent["agent_time"] for _, agent in agents]
+        yield "Where each agent's time went", _stacked(names, shares, SHARES, totals=False)
+
+
+def _against(results: list[Result], name: str, swept: list[str]) -> str:
+    made, (left, right) = figure(3.2, 2)
+    values = list(dict.fromkeys(result[name] for result in results))
+    is_number = all(type(value) in (int, float) for value in values)
+    values = sorted(values) if is_number else values
+    series = defaultdict(list)
+    for result in sorted(results, key=lambda result: values.index(result[name])):
+        others = ", ".join(f"{key}={to_text(result[key])}" for key in swept if key != name)
+        series[short(others)].append(result)
+    for title, own in series.items():
+        places = [values.index(result[name]) for result in own]
+        rates = [result["requests_per_s"] for result in own]
+        colour = left.plot(places, rates, "o-", markersize=4, label=title)[0].get_color()
+        for key, style in (("p50", "o-"), ("p95", "^--")):
+            latencies = [result[OBSERVER_LATENCY][key] for result in own]
+            right.plot(places, latencies, style, markersize=4, color=colour)
+    step = -(-len(values) // 10)
+    titles = [short(to_text(value), 20) for value in values][::step]
+    for axes in (left, right):
+        slant = 30 if sum(map(len, titles)) > 45 else 0
+        axes.set_xticks(range(0, len(values), step), titles, rotation=slant)
+        axes.set_xlabel(name)
+    left.set_ylabel("requests/s")
+    right.set_ylabel("latency: p50 solid, p95 dashed")
+    scale(left, "y", [result["requests_per_s"] for result in results])
+    scale(right, "y", [r[OBSERVER_LATENCY][key] for r in results for key in ("p50", "p95")], True)
+    if 1 < len(series) <= MOST_IN_LEGEND:
+        made.legend(loc="outside lower center", ncols=min(len(series), 3 if len(swept) > 2 else 5))
+    return svg(made)
+
+
+def _frontier(results: list[Result]) -> str:
+    made, axes = figure(2.2 if len(results) == 1 else 3.8)
+    rates = [result["requests_per_s"] for result in results]
+    p50, p95 = ([result[OBSERVER_LATENCY][key] for result in results] for key in ("p50", "p95"))
+    axes.vlines(rates, p50, p95, color="#cccccc")
+    axes.plot(rates, p50, "o", label="p50")
+    axes.plot(rates, p95, "^", label="p95")
+    for result, *place in zip(results, rates, p50) if len(results) > 1 else []:
+        axes.annotate(result["point"], place, xytext=(5, -3), textcoords="offset points", size=8)
+    axes.set_xlabel("requests/s" + (" (numbers are points)" if len(results) > 1 else ""))
+    scale(axes, "x", rates)
+    scale(axes, "y", p50 + p95, is_time=True)
+    made.legend(loc="outside right upper")
+    return svg(made)
+
+
+def _stacked(
+    names: list[str], rows: list[dict[str, float]], parts: tuple[str, ...], totals: bool
+) -> str:
+    """Each bar is a whole, since points may differ a thousandfold; `totals` says of how much."""
+    made, axes = figure(0.9 + 0.24 * len(rows))
+    sizes = np.array([[row.get(part) or 0 for part in parts] for row in rows])
+    shares = sizes.clip(0) / np.maximum(sizes.clip(0).sum(1, keepdims=True), 1e-30)
+    for part, widths, ends in zip(parts, shares.T, shares.cumsum(1).T):
+        if widths.any():
+            axes.barh(range(len(rows)), widths, left=ends - widths, color=COLOURS[part], label=part)
+    if totals:
+        for row, total in enumerate(sizes.sum(1)):
+            axes.text(1.01, row, duration(total), va="center")
+    axes.set_yticks(range(len(rows)), names)
+    axes.set(xlim=(0, 1), ylim=(len(rows) - 0.4, -0.6))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    made.legend(loc="outside upper center", ncols=len(parts), columnspacing=1)
+    return svg(made)

@@ -1,0 +1,51 @@
+"""A table of text, and its form on a terminal."""
+
+import textwrap
+from dataclasses import dataclass
+
+from tabulate import tabulate
+
+WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headers: list[str]
+    rows: list[list[str]]
+    labels: int = 1  # the first columns, which name a row; the rest are figures
+
+    def grid(self, style: str = "simple", rows: list[list[str]] | None = None) -> str:
+        align = ["left"] * self.labels + ["right"] * (len(self.headers) - self.labels)
+        return tabulate(
+            self.rows if rows is None else rows,
+            *(self.headers, style),
+            disable_numparse=True,
+            colalign=align if self.rows else None,
+        )
+
+    def excess(self) -> int:
+        return max(len(line) for line in self.grid().splitlines()) - WIDTH
+
+    def text(self) -> str:
+        """The widest naming column gives way if the table would not fit."""
+        rows, excess = self.rows, self.excess()
+        if excess > 0 and rows:
+            widths = [max(len(row[column]) for row in rows) for column in range(self.labels)]
+            column = widths.index(max(widths))
+            rows = [list(row) for row in rows]
+            for row in rows:
+                row[column] = _shorten(row[column], max(max(widths) - excess, 12))
+        return f"{paragraph(self.title)}\n{self.grid(rows=rows)}".lstrip("\n")
+
+
+def _shorten(text: str, width: int) -> str:
+    head = (width - 3) // 2
+    return text if len(text) <= width else f"{text[:head]}...{text[head + 3 - width :]}"
+
+
+def paragraph(text: str, indent: str = "") -> str:
+    """Lines after the first get `indent`."""
+    return textwrap.fill(
+        text, WIDTH, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
+    )

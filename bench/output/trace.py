@@ -1,0 +1,154 @@
+"""trace.json: every point on one corrected timeline, with one process for each rank."""
+
+import itertools
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from bench.analysis.group import Group, Process, Slice
+from bench.analysis.report import Report, View, simulated_devices
+from bench.output.trace_events import Events, lanes
+from bench.timeline.tables import CLOSE_REASONS, PROFILE_KINDS
+
+_RECEIVE_NS = 1000  # an arrow needs a slice to end on, and one that starts after the batch
+_SHORTEST_THINK_NS = 2000
+_PROFILE_TRACKS = dict(zip(PROFILE_KINDS, ("kernels", "copies", "CUDA API", "CPU operators")))
+
+
+def render_trace(report: Report) -> Iterator[str]:
+    events = Events()
+    about = {"simulated": simulated_devices(report.results)}
+    about = {key: value for key, value in about.items() if value}
+    yield f'{{"displayTimeUnit":"ns","otherData":{json.dumps(about)},"traceEvents":[\n'
+    views = sorted([*report.views, *report.profiles], key=lambda view: view.excerpt.wall_ns)
+    end_ns, separator = 0.0, ""
+    for view in views:
+        # Groups never overlap, even if the wall clock stepped between them.
+        events.shift_ns = max(view.excerpt.wall_ns - views[0].excerpt.wall_ns, end_ns)
+        end_ns = events.shift_ns + _length(view.excerpt)
+        lines = _group(events, view)
+        while chunk := list(itertools.islice(lines, 10_000)):
+            yield separator + ",\n".join(chunk)
+            separator = ",\n"
+    yield separator + ",\n".join(events.names()) + "\n]}\n"
+
+
+def _length(group: Group) -> float:
+    return max((each.end or 0 for each in group.processes[0].slices), default=0)
+
+
+def _group(events: Events, view: View) -> Iterator[str]:
+    group = view.excerpt
+    if group.transport:
+        track = events.track("coordinator", "points")
+        yield events.slice(track, view.title, 0, _length(group))
+        yield events.slice(track, "measured window", *view.window)
+    batch_tracks: list[str] = []
+    yield from _batches(events, group, batch_tracks)
+    yield from _requests(events, group, batch_tracks)
+    for index, process in enumerate(group.processes):
+        yield from _slices(events, process, _shown(group, index))
+        for name, (times, values) in process.counters.items():
+            for at, value in zip(times.tolist(), values.tolist()):
+                yield events.counter(process.name, name, at, value)
+        if index in group.agents and group.served:
+            yield from _queue_depth(events, group, index)
+
+
+def _numbered(title: str, lane: int) -> str:
+    return f"{title} ({lane + 1})" if lane else title
+
+
+def _batches(events: Events, group: Group, tracks: list[str]) -> Iterator[str]:
+    tracks += [""] * len(group.batches)
+    for agent in group.agents:
+        process = group.processes[agent]
+        rows = np.flatnonzero(group.batches.agent == agent)
+        own = {name: column[rows].tolist() for name, column in vars(group.batches).items()}
+        device = f"device {process.meta['device']}"
+        if process.meta["device"] == "sim":
+            device = f"simulated {process.meta['device_description']}"
+        places = lanes(own["closed"], own["done"]), lanes(own["forward_start"], own["forward_end"])
+        for i, row in enumerate(rows.tolist()):
+            size = own["states"][i]
+            args = {"states": size, "requests": own["requests"][i]}
+            if own["reason"][i] >= 0:
+                args["reason"] = CLOSE_REASONS[own["reason"][i]]
+            if own["padded"][i] != size:
+                args["padded"] = own["padded"][i]
+            tracks[row] = events.track(process.name, _numbered("batches", places[0][i]))
+            yield events.slice(tracks[row], f"batch of {size}", own["closed"][i], own["done"][i], args)
+            track = events.track(process.name, _numbered(device, places[1][i]))
+            times = own["forward_start"][i], own["forward_end"][i]
+            yield events.slice(track, "forward", *times, {"states": size})
+
+
+def _requests(events: Events, group: Group, batch_tracks: list[str]) -> Iterator[str]:
+    requests, closed = group.requests, group.batches.closed.tolist()
+    seats = np.unique(np.column_stack([requests.observer, requests.game]), axis=0).tolist()
+    has_games = any(game for _, game in seats)
+    tracks = {
+        (observer, game): events.track(
+            group.processes[observer].name, f"requests {game + 1}" if has_games else "requests"
+        )
+        for observer, game in seats
+    }
+    episodes: dict[int, int] = {}
+    names = ("observer", "game", "episode", "batch", "states", "think_start", "due", "sent")
+    columns = (getattr(requests, name).tolist() for name in (*names, "received"))
+    for observer, game, episode, batch, states, think_start, due, sent, received in zip(*columns):
+        track = tracks[observer, game]
+        if group.transport and episode > episodes.get(observer, -1):
+            episodes[observer] = episode
+            yield events.mark(track, f"episode {episode + 1}", sent)
+        if sent - think_start >= _SHORTEST_THINK_NS:
+            yield events.slice(track, "think", think_start, sent)
+        args = {"states": states} if states > 1 else {}
+        if sent > due:
+            args["backlog_us"] = (sent - due) / 1e3
+        yield events.slice(track, "request", sent, received, args)
+        # A clock's error can put a batch outside its request, and then no arrow can be drawn.
+        if batch >= 0 and sent + 1 < closed[batch] < received - _RECEIVE_NS - 1:
+            yield events.slice(track, "receive", received - _RECEIVE_NS, received)
+            yield from events.arrow(
+                (track, sent + 1),
+                (batch_tracks[batch], closed[batch] + 1),
+                (track, received - _RECEIVE_NS // 2),
+            )
+
+
+def _queue_depth(events: Events, group: Group, agent: int) -> Iterator[str]:
+    own = (group.of_batch(group.batches.agent) == agent) & np.isfinite(group.requests.read)
+    times = np.append(group.requests.read[own], group.of_batch(group.batches.closed)[own])
+    moments, which = np.unique(times, return_inverse=True)
+    depths = np.cumsum(np.bincount(which, np.repeat([1, -1], own.sum()), len(moments)))
+    for at, depth in zip(moments.tolist(), depths.tolist()):
+        yield events.counter(group.processes[agent].name, "queue depth", at, depth)
+
+
+def _shown(group: Group, index: int) -> list[Slice]:
+    """The profiler's slices appear only in the batches that the trace shows."""
+    slices = group.processes[index].slices
+    if not (group.transport and index in group.agents):
+        return slices
+    own = group.batches.agent == index
+    first = group.batches.closed[own].min(initial=math.inf)
+    last = group.batches.done[own].max(initial=-math.inf)
+    return [each for each in slices if first <= each.start <= last]
+
+
+def _slices(events: Events, process: Process, slices: list[Slice]) -> Iterator[str]:
+    by_track = defaultdict(list)
+    for each in slices:
+        by_track[_PROFILE_TRACKS.get(each.track, each.track)].append(each)
+    for title, own in by_track.items():
+        ends = [each.start if each.end is None else each.end for each in own]
+        for each, lane in zip(own, lanes([each.start for each in own], ends)):
+            track = events.track(process.name, _numbered(title, lane))
+            if each.end is None:
+                yield events.mark(track, each.name, each.start, each.args)
+            else:
+                yield events.slice(track, each.name, each.start, each.end, each.args)

@@ -1,0 +1,75 @@
+"""Time the model alone at each batch size: back to back, and as an agent serves it."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from bench.devices.choose import place, select
+from bench.errors import BadInput, is_out_of_memory
+from bench.plan import limits
+from bench.plan.settings import Point
+from bench.roles.member import Activity
+from bench.timeline import tables
+from bench.workload.model import Model, load_model
+
+WARM_UP_CALLS, MOST_CALLS, FEWEST_CALLS = 10, 1000, 3
+_BUDGET_NS = 1_000_000_000  # for the warm-up, and for each way of timing, at each size
+_BLOCKS = 10
+
+
+class ForwardTimer:
+    def __init__(self) -> None:
+        self._doing, self._calls = "setting up", 0
+
+    def activity(self) -> Activity:
+        return Activity(self._doing, self._calls)
+
+    def measure(
+        self, point: Point, model_args: dict[str, Any] | None, sizes: list[int]
+    ) -> Iterator[tables.Record]:
+        """Yields all the rows so far after each size, since a later one may end the process."""
+        device = select(point, 0)
+        model, log = load_model(point, model_args, device), tables.Log(tables.TIMINGS)
+        meta: dict[str, Any] = {"state": model.signature.state.describe(), "out_of_memory": None}
+        for size in sizes:
+            self._doing = f"running the model at batch size {size}"
+            try:
+                if size * model.signature.state.nbytes > limits.SLOT_BYTES:
+                    raise MemoryError
+                with torch.inference_mode():
+                    meta |= self._time(model, device, size, point.cuda_graphs, log)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if not len(log):
+                    raise BadInput(f"out of memory at the smallest batch size, {size}") from None
+                yield tables.Record(meta | {"out_of_memory": size}, {"timings": log.table()})
+                return
+            yield tables.Record(meta, {"timings": log.table()})
+
+    def _time(
+        self, model: Model, device: torch.device, size: int, graphs: bool, log: tables.Log
+    ) -> dict[str, str]:
+        placed = place(model, device, [size], graphs, time.perf_counter_ns)
+        warm_up: list[int] = []
+        while len(warm_up) < WARM_UP_CALLS and (len(warm_up) < 2 or sum(warm_up) < _BUDGET_NS):
+            warm_up.append(self._timed(lambda: placed.run(size)))
+        calls = int(np.clip(_BUDGET_NS // min(warm_up), FEWEST_CALLS, MOST_CALLS))
+        blocks = min(_BLOCKS, calls)
+        each = calls // blocks
+        # Alternating blocks and medians, so that a burst of noise distorts neither figure.
+        back_to_back, served = [], []
+        for _ in range(blocks):
+            back_to_back.append(self._timed(lambda: placed.run_back_to_back(size, each)) / each)
+            served += [self._timed(lambda: placed.run(size)) for _ in range(each)]
+        log.add(size, blocks * each, round(np.median(back_to_back)), round(np.median(served)))
+        return {"device": placed.name, "device_description": placed.description}
+
+    def _timed(self, call: Callable[[], object]) -> int:
+        self._calls += 1
+        start_ns = time.perf_counter_ns()
+        call()
+        return time.perf_counter_ns() - start_ns

@@ -1,0 +1,33 @@
+"""`--transport local`: a client with no server, which runs its own requests as one batch."""
+
+import time
+
+from bench.roles.batch_runner import BatchRunner
+from bench.roles.batcher import ALL_IN
+from bench.timeline.clock import Clock
+from bench.transports.ends import Reply, Request
+from bench.workload.layout import Buffer
+
+
+class LocalClient:
+    def __init__(self, runner: BatchRunner, clock: Clock) -> None:
+        self._runner, self._clock = runner, clock
+        self._waiting: list[Request] = []
+        self._replies: list[Reply] = []
+
+    def send(self, game: int, states: bytes) -> None:
+        self._waiting.append((game, states, self._clock()))
+
+    def poll(self, timeout_ns: int | None) -> list[Reply]:
+        if not self._waiting:
+            time.sleep((timeout_ns or 0) / 1e9)
+            return []
+        requests, self._waiting = self._waiting, []
+        self._runner.run(requests, ALL_IN, self._clock(), 0, self._deliver)
+        return self._replies
+
+    def _deliver(self, games: list[int], rows: list[Buffer]) -> list[int]:
+        copies = [bytes(row) for row in rows]
+        now_ns = self._clock()
+        self._replies = [(game, now_ns, row) for game, row in zip(games, copies)]
+        return [now_ns] * len(games)

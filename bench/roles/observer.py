@@ -1,0 +1,183 @@
+"""An observer: sends the load, as a closed loop, an open loop or the user's own worker."""
+
+import contextlib
+import inspect
+import random
+import time
+from concurrent.futures import Future
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from bench.errors import BadInput, Stop
+from bench.roles.batch_runner import BatchRunner
+from bench.roles.control import Job
+from bench.roles.ledger import Ledger
+from bench.roles.local_client import LocalClient
+from bench.roles.member import Activity, Member
+from bench.timeline.clock import Clock
+from bench.timeline.tables import Record
+from bench.transports.choose import open_client
+from bench.transports.ends import Client, Slots
+from bench.workload import user_code
+from bench.workload.arrivals import Schedule
+from bench.workload.games import open_games
+from bench.workload.layout import Buffer, Signature
+from bench.workload.worker import Infer
+
+_LONGEST_POLL_NS = 20_000_000
+
+
+class Observer(Member):
+    INSTANT: ClassVar[set[str]] = {*Member.INSTANT, "finished"}
+
+    def __init__(self, clock: Clock) -> None:
+        super().__init__(clock)
+        self._finished: Future[None] = Future()
+        self._ledger: Ledger | None = None
+        self._is_polling = False
+        self._idle_turns = self._never_sent = 0
+
+    def configure(self, job: Job, index: int, agent: tuple[Any, Slots, Signature] | None) -> None:
+        point = job.point
+        self._job, self._index, self._rank = job, index, 1 + point.agents + index
+        self._client: Client
+        if agent:
+            address, slots, self._signature = agent
+            seat = index // point.agents
+            self._client = open_client(job.transport, address, seat, slots, self._clock)
+        else:
+            self._runner = BatchRunner(job, index, self._clock, job.profile and index == 0)
+            self._signature = self._runner.device.signature
+            self._client = LocalClient(self._runner, self._clock)
+        self._monitor.prepare(point.world_size, self._runner.device.name if self._runner else "")
+        self._rng = np.random.default_rng([point.seed, self._rank])
+        # Forked processes start with the same global generators, which users' code may draw on.
+        seed = int(self._rng.integers(2**31))
+        for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            set_seed(seed)
+        if point.worker:
+            self._play = user_code.resolve(point.worker)
+            try:
+                inspect.signature(self._play).bind(None, rank=0, seed=0)
+            except TypeError as error:
+                raise BadInput(f"{point.worker} must take (infer, *, rank, seed): {error}") from None
+        else:
+            self._next_states = open_games(point, self._signature, self._rng)
+
+    def finished(self) -> Future[None]:
+        return self._finished
+
+    def run(self, start_ns: int) -> None:
+        """Send from `start_ns` on the coordinator's clock until told to stop."""
+        point, start_ns = self._job.point, start_ns + self._ahead_ns
+        ledger = self._ledger = Ledger(
+            point, start_ns, self._job.profile, lambda: self._finished.set_result(None)
+        )
+        time.sleep(max(start_ns - self._clock(), 0) / 1e9)
+        if point.worker:
+            self._run_worker(ledger)
+            return
+        with torch.inference_mode():
+            if point.rate:
+                per_s, phase = point.rate / point.observers, self._index / point.observers
+                self._open_loop(ledger, Schedule(point.arrivals, per_s, start_ns, phase, self._rng))
+            else:
+                self._closed_loop(ledger)
+
+    def _closed_loop(self, ledger: Ledger) -> None:
+        send, poll, clock = self._client.send, self._client.poll, self._clock
+        next_states, log_sent, log_received = self._next_states, ledger.sent, ledger.received
+        playing = self._job.point.in_flight
+        replies: list[tuple[int, int, Any]] = [(game, 0, None) for game in range(playing)]
+        while playing:
+            for game, received, reply in replies:
+                if reply is not None:
+                    log_received(game, received)
+                    if self._stopping:
+                        playing -= 1
+                        continue
+                think_start = clock()
+                states = next_states(game, None if ledger.starts_episode else reply)
+                sent = clock()
+                send(game, states)
+                log_sent(game, think_start, sent, sent)
+            if playing:
+                self._is_polling = True
+                replies = poll(None)
+                self._is_polling = False
+
+    def _open_loop(self, ledger: Ledger, schedule: Schedule) -> None:
+        client, clock, games = self._client, self._clock, self._job.point.in_flight
+        free = list(reversed(range(games)))
+        last_reply: list[Buffer | None] = [None] * games
+        stopped_ns = None
+        while stopped_ns is None or len(free) < games:
+            now = clock()
+            if self._stopping and stopped_ns is None:
+                stopped_ns = now
+            timeout_ns = _LONGEST_POLL_NS
+            if free and stopped_ns is None:
+                if schedule.next_ns <= now:
+                    game = free.pop()
+                    reply = None if ledger.starts_episode else last_reply[game]
+                    states = self._next_states(game, reply)
+                    sent = clock()
+                    client.send(game, states)
+                    # A request's own thinking is no part of its latency.
+                    ledger.sent(game, now, schedule.next_ns + sent - now, sent)
+                    schedule.advance()
+                    continue
+                timeout_ns = min(schedule.next_ns - now, timeout_ns)
+            ledger.passed(now)
+            self._idle_turns += len(free) == games
+            self._is_polling = True
+            for game, received, last_reply[game] in client.poll(timeout_ns):
+                ledger.received(game, received)
+                free.append(game)
+            self._is_polling = False
+        self._never_sent = schedule.count_due(stopped_ns)
+
+    def _run_worker(self, ledger: Ledger) -> None:
+        client, clock, point = self._client, self._clock, self._job.point
+        think_start = clock()
+        # Only the model runs in inference mode: the worker's own torch code is left as it is.
+        poll = client.poll if point.served else torch.inference_mode()(client.poll)
+
+        def exchange(states: bytes) -> Buffer:
+            nonlocal think_start
+            if self._stopping:
+                raise Stop
+            if self._is_polling:
+                raise BadInput("infer was called from two threads at once; use infer.many")
+            self._is_polling = True
+            sent = clock()
+            client.send(0, states)
+            ledger.sent(0, think_start, sent, sent)
+            while not (replies := poll(None)):
+                pass
+            _, think_start, reply = replies[0]
+            ledger.received(0, think_start)
+            self._is_polling = False
+            return reply
+
+        infer = Infer(point, self._signature, exchange)
+        with contextlib.suppress(Stop):
+            while not self._stopping:
+                self._play(infer, rank=self._rank, seed=int(self._rng.integers(2**31)))
+
+    def _load_activity(self) -> Activity:
+        ledger, point = self._ledger, self._job.point
+        step = len(ledger.sends) + len(ledger.receipts) + self._idle_turns if ledger else 0
+        if not self._is_polling:
+            doing = "running its worker, which did not call infer"
+            return Activity(doing if point.worker else "making its next state", step)
+        if point.served:
+            return Activity("waiting for its agent's reply", step, for_others=True)
+        return Activity("running the model", step)
+
+    def _own_record(self) -> Record:
+        assert self._ledger is not None
+        found = {"sends": self._ledger.sends.table(), "receipts": self._ledger.receipts.table()}
+        return Record({"never_sent": self._never_sent}, found)
