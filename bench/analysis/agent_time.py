@@ -7,6 +7,7 @@ import numpy as np
 from bench.analysis.group import Group
 from bench.analysis.intervals import Intervals
 from bench.analysis.stages import Transit
+from bench.timeline.tables import CLOSE_REASONS
 
 SHARES = ("forward", "host", "filling", "no_requests")
 MEANWHILE = ("thinking", "request_in_transit", "reply_in_transit", "not_due")
@@ -22,13 +23,17 @@ class AgentTime:
 def cut_time(group: Group, agent: int) -> AgentTime:
     batches = group.batches.take(group.batches.agent == agent)
     start, end = group.window
-    free = np.append(min(start, batches.first_read[0]) if len(batches) else start, batches.done)
+    first_read = np.fmin(batches.first_read, batches.closed)
+    free = np.maximum.accumulate(np.append(first_read.min(initial=start), batches.done))
     last_free, free = free[-1], free[:-1]
     # Of the time that it was blocked, the part before the batch's first request had none.
     waited = np.clip(batches.waited, 0, np.maximum(batches.closed - free, 0))
-    empty = np.clip(batches.first_read - free, 0, waited)
+    empty = np.clip(first_read - free, 0, waited)
+    # A batch that filled was open only until its last request; waking up after that is own work.
+    has_filled = (batches.reason >= 0) & (batches.reason != CLOSE_REASONS.index("deadline"))
+    open_until = np.where(has_filled, batches.last_read, batches.closed)
     waits = [
-        Intervals(batches.closed - (waited - empty), batches.closed),
+        Intervals(np.maximum(open_until - (waited - empty), free + empty), open_until),
         Intervals(np.append(free, last_free), np.append(free + empty, end)),
     ]
     if other := group.processes[agent].other_work:

@@ -65,7 +65,12 @@ def compare(old: Content, new: Content, tolerance: float) -> Content:
 
 
 def judge(
-    old: list[float], new: list[float], *, higher_is_better: bool, tolerance: float, comparisons: int
+    old: list[float],
+    new: list[float],
+    *,
+    higher_is_better: bool,
+    tolerance: float,
+    comparisons: int,
 ) -> dict[str, Any]:
     if min(*old, *new) <= 0:
         raise ValueError("a rate or latency is not positive")
@@ -127,7 +132,9 @@ def _regression(points: list[dict[str, Any]], tolerance: float) -> str:
         f"and p95 by {worst['observer_p95_s']['ratio'] - 1:+.0%}"
     )
     if grew := worst["grew"]:
-        text += f"; `{grew['stage']}` grew from {duration(grew['old_s'])} to {duration(grew['new_s'])}"
+        text += (
+            f"; `{grew['stage']}` grew from {duration(grew['old_s'])} to {duration(grew['new_s'])}"
+        )
     return text + "."
 
 

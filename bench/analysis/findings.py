@@ -141,7 +141,9 @@ def short_run(result: Result, point: Point | None) -> Finding | None:
     is_enough = requests >= FEWEST_REQUESTS and window_s >= SHORTEST_WINDOW_S
     if not requests or (is_enough and not 0 < batches < FEWEST_BATCHES):
         return None
-    longer = f"Try --duration_s {max(3, math.ceil(window_s * 10))}." if point else "Record for longer."
+    longer = (
+        f"Try --duration_s {max(3, math.ceil(window_s * 10))}." if point else "Record for longer."
+    )
     return "short_run", (
         f"The window holds only {requests:,} requests and {batches:,} batches in "
         f"{duration(window_s)}, so the rate is rough and the high percentiles rest on a few "

@@ -51,6 +51,7 @@ class Batches(Columns):
 
     agent: np.ndarray  # index into the processes
     first_read: np.ndarray
+    last_read: np.ndarray
     closed: np.ndarray
     forward_start: np.ndarray
     forward_end: np.ndarray

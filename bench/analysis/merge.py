@@ -88,7 +88,9 @@ def _batches(table: np.ndarray, served: np.ndarray, correct: Correct) -> Part:
         for name in tables.BATCHES
     }
     firsts = np.cumsum(table["requests"]) - table["requests"]
-    return part | {"first_read": correct(np.minimum.reduceat(served["read"], firsts))}
+    for name, choose in (("first_read", np.minimum), ("last_read", np.maximum)):
+        part[name] = correct(choose.reduceat(served["read"], firsts))
+    return part
 
 
 def _counters(

@@ -51,12 +51,14 @@ def summarise(group: Group, rate: float | None = None) -> Result:
             if group.served and len(reasons)
             else None
         ),
-        "padding_share": (
-            float(1 - batches.states.sum() / batches.padded.sum()) if len(batches) else None
-        ),
+        "padding_share": (float(1 - batches.states.sum() / max(batches.padded.sum(), 1))),
         "think_s": summary((requests.sent - requests.think_start)[measured] / 1e9),
         "open_loop": (
-            {"offered_per_s": rate, "achieved_per_s": per_s(answered.sum()), "never_sent": never_sent}
+            {
+                "offered_per_s": rate,
+                "achieved_per_s": per_s(answered.sum()),
+                "never_sent": never_sent,
+            }
             if rate
             else None
         ),
@@ -102,7 +104,9 @@ def _agent(group: Group, agent: int, transit: Transit, open_loop: bool) -> dict[
         "mean_batch": float(states.mean()) if len(states) else None,
         "agent_time": agent_time.shares(group, time),
         **{
-            key: agent_time.meanwhile(group, agent, waits, transit, open_loop) if is_linked else None
+            key: agent_time.meanwhile(group, agent, waits, transit, open_loop)
+            if is_linked
+            else None
             for key, waits in (
                 ("no_requests_while", time.no_requests),
                 ("filling_while", time.filling),

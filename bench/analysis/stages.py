@@ -38,6 +38,8 @@ def find_transit(group: Group) -> Transit:
                 lay = intervals.meets(sent[own], read[own])
                 usual = _usual(read[own] - sent[own], lay, half_trip)
                 arrived[rows[own][lay]] = np.minimum(read[own], sent[own] + usual)[lay]
+        if not group.transport:
+            continue  # a recording does not say what its observers were doing
         thinking = Intervals(requests.think_start[rows], sent).covered(left[rows], received)
         if thinking.any():
             took = received - left[rows]
@@ -63,7 +65,10 @@ def stages(group: Group, transit: Transit) -> Iterator[tuple[str, np.ndarray]]:
     del started
     yield "reply", requests.replied - ended
     yield "to_observer", transit.delivered - _left_agent(group) if group.served else nothing
-    yield "unread", requests.received - transit.delivered if group.served and not recorded else nothing
+    yield (
+        "unread",
+        requests.received - transit.delivered if group.served and not recorded else nothing,
+    )
 
 
 def _left_agent(group: Group) -> np.ndarray:

@@ -22,7 +22,9 @@ def command(args: argparse.Namespace) -> int:
         say(render_events(read_recordings(folders), args.skip))
         return 0
     text = args.settings.get("trace_requests")
-    report = read(folders, args.skip, None if text is None else SETTINGS["trace_requests"].read(text))
+    report = read(
+        folders, args.skip, None if text is None else SETTINGS["trace_requests"].read(text)
+    )
     if args.csv and "benchmark_results" not in report.content:
         raise BadInput(f"--csv gives a row for each point, and {folders[0]} has no points")
     show(report, folders[0], named_copy(args.settings), _csv if args.csv else json_if(args.json))

@@ -18,7 +18,9 @@ def open_meter(device: str) -> Callable[[], tuple[int, int, int]]:
         uuid = str(torch.cuda.get_device_properties(device).uuid)
         handle = pynvml.nvmlDeviceGetHandleByUUID("GPU-" + uuid.removeprefix("GPU-"))
     except Exception as error:
-        raise LookupError(f"NVML is not available ({error}), so there are no GPU counters") from None
+        raise LookupError(
+            f"NVML is not available ({error}), so there are no GPU counters"
+        ) from None
 
     def read() -> tuple[int, int, int]:
         utilisation = memory = power = UNKNOWN

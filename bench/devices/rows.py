@@ -18,13 +18,18 @@ class Rows:
             dtype, start = getattr(torch, field.dtype), layout.dtype.fields[f"f{index}"][1]  # type: ignore[index]
             end = start + math.prod(field.shape) * dtype.itemsize
             self._fields.append(self.raw[:, start:end].view(dtype).view(capacity, *field.shape))
+        self._views: dict[int, tuple[torch.Tensor, torch.Size]] = {}
         self._targets: dict[int, list[torch.Tensor]] = {}
 
     def read(self, count: int) -> list[torch.Tensor]:
         """Contiguous, as a model expects. A lone field needs no copy for that."""
-        if len(self._fields) == 1:
-            return [self._fields[0][:count]]
-        return [field[:count].contiguous() for field in self._fields]
+        if len(self._fields) > 1:
+            return [field[:count].contiguous() for field in self._fields]
+        view, shape = self._views.get(count, (None, None))
+        if view is None or view.shape != shape:  # a model may reshape its input in place
+            view = self._fields[0][:count]
+            self._views[count] = view, view.shape
+        return [view]
 
     def write(self, count: int, tensors: list[torch.Tensor]) -> None:
         targets = self._targets.get(count)

@@ -88,7 +88,11 @@ class Keeper:
             return
         if pid == 0:
             try:
-                for sock in (ours, self._supervisor.sock, *(c.channel.sock for c in self._children)):
+                for sock in (
+                    ours,
+                    self._supervisor.sock,
+                    *(c.channel.sock for c in self._children),
+                ):
                     sock.close()
                 run_member(seat, Channel(theirs))
             finally:

@@ -40,7 +40,9 @@ def run_member(seat: Seat, keeper: Channel) -> NoReturn:
 
 
 def _detach(seat: Seat) -> None:
-    os.setsid()  # so that the keeper can end whatever the user's code starts, too
+    # A process group, so that the keeper can end whatever the user's code starts. Not a session:
+    # Linux shares the cores between sessions, and a thread that spins cannot yield across them.
+    os.setpgid(0, 0)
     process.end_with_parent(signal.SIGKILL)
     process.set_name(seat.name)
     process.sharpen_timers()

@@ -14,6 +14,7 @@ from bench.group.links import Link
 from bench.group.seat import Seat
 from bench.group.survey import Host
 from bench.plan.settings import Options
+from bench.timeline.machine import usable_cores
 
 _TURN_S = 0.1
 _GRACE_S = 1.5  # for a cause to surface after its consequence
@@ -62,6 +63,10 @@ class Supervisor:
     def start(self, seat: Seat) -> None:
         link = self._links[seat.rank % len(self._links)]
         link.members.append(seat.name)
+        # torchrun gives each rank a session, and Linux may share the cores between sessions. The
+        # shm wire's spinning threads then cannot yield, which makes a crowded host 4 times slower.
+        if seat.shm_wire and len(seat.members) > usable_cores():
+            link = self._links[0]
         link.channel.send("start", seat=asdict(seat))
 
     def expect(self, kind: str) -> Message:

@@ -52,7 +52,9 @@ def short(text: str, width: int = _LONGEST_LABEL) -> str:
 
 
 def point_name(result: Result, swept: list[str]) -> str:
-    return short(f"{result['point']}: " + ", ".join(to_text(result[name]) for name in swept)).rstrip(": ")
+    return short(
+        f"{result['point']}: " + ", ".join(to_text(result[name]) for name in swept)
+    ).rstrip(": ")
 
 
 def scale(axes: Axes, which: str, values: list[float], is_time: bool = False) -> None:
@@ -80,7 +82,9 @@ def sweep_charts(results: list[Result], swept: list[str]) -> Iterator[Chart]:
     agents = [(result, agent) for result in results for agent in result["per_agent"] or []]
     if agents:
         names = [
-            short(agent["name"]) if len(results) == 1 else f"{point_name(result, swept)} {agent['name']}"
+            short(agent["name"])
+            if len(results) == 1
+            else f"{point_name(result, swept)} {agent['name']}"
             for result, agent in agents
         ]
         shares = [agent["agent_time"] for _, agent in agents]

@@ -91,7 +91,9 @@ def _open_loop(result: Result) -> list[list[str]]:
     load = result["open_loop"]
     if not load:
         return []
-    return [[number(load["offered_per_s"]), number(load["achieved_per_s"]), f"{load['never_sent']:,}"]]
+    return [
+        [number(load["offered_per_s"]), number(load["achieved_per_s"]), f"{load['never_sent']:,}"]
+    ]
 
 
 def _metrics(result: Result) -> list[list[str]]:
@@ -154,10 +156,17 @@ def _profile(result: Result, where: str) -> list[Table]:
             title += f"; a kernel ran for {percent(found['kernel_share'])} of the time"
         rows = [
             [
-                *(row["name"], percent(row["share"]), duration(row["total_s"]), f"{row['calls']:,}"),
+                *(
+                    row["name"],
+                    percent(row["share"]),
+                    duration(row["total_s"]),
+                    f"{row['calls']:,}",
+                ),
                 *(duration(row[name]) for name in ("mean_s", "min_s", "max_s")),
             ]
             for row in found[key]
         ]
-        tables.append(Table(title, ["name", "share", "total", "calls", "average", "min", "max"], rows))
+        tables.append(
+            Table(title, ["name", "share", "total", "calls", "average", "min", "max"], rows)
+        )
     return tables

@@ -80,7 +80,9 @@ def _batches(events: Events, group: Group, tracks: list[str]) -> Iterator[str]:
             if own["padded"][i] != size:
                 args["padded"] = own["padded"][i]
             tracks[row] = events.track(process.name, _numbered("batches", places[0][i]))
-            yield events.slice(tracks[row], f"batch of {size}", own["closed"][i], own["done"][i], args)
+            yield events.slice(
+                tracks[row], f"batch of {size}", own["closed"][i], own["done"][i], args
+            )
             track = events.track(process.name, _numbered(device, places[1][i]))
             times = own["forward_start"][i], own["forward_end"][i]
             yield events.slice(track, "forward", *times, {"states": size})

@@ -12,7 +12,9 @@ Content = dict[str, Any]
 def render_forward(content: Content) -> str:
     found = content["forward"]
     keys = ("us_per_call", "us_per_state", "speedup", "served_us", "served_us_per_state")
-    rows = [[f"{row['batch_size']:,}", *(number(row[key]) for key in keys)] for row in found["rows"]]
+    rows = [
+        [f"{row['batch_size']:,}", *(number(row[key]) for key in keys)] for row in found["rows"]
+    ]
     headers = ["batch", "us/call", "us/state", "speed-up", "served us/call", "served us/state"]
     parts = [Table(found["name"], headers, rows, 0).text()]
     if found["out_of_memory_at"]:
@@ -31,7 +33,9 @@ def advice_table(advice: Content) -> Table:
         ]
         for row in advice["rows"]
     ]
-    return Table("", ["the model runs", "you change", "states/s", "ratio", "interval", "batch"], rows, 2)
+    return Table(
+        "", ["the model runs", "you change", "states/s", "ratio", "interval", "batch"], rows, 2
+    )
 
 
 def advice_reasons(advice: Content) -> list[str]:
@@ -60,7 +64,8 @@ def render_comparison(content: Content, markdown: bool = False) -> str:
                 [
                     *(point["label"], title, show(found["old"]), show(found["new"])),
                     f"{found['ratio'] - 1:+.1%}",
-                    " to ".join(f"{bound - 1:+.0%}" for bound in found["interval"] or []) or MISSING,
+                    " to ".join(f"{bound - 1:+.0%}" for bound in found["interval"] or [])
+                    or MISSING,
                     found["verdict"],
                 ]
             )
@@ -77,7 +82,9 @@ def render_comparison(content: Content, markdown: bool = False) -> str:
     notes += [f"Differs: {difference}" for difference in content["differences"]]
     notes += [f"Not compared: {label}" for label in content["unmatched"]]
     if markdown:
-        table = Table("", headers, [[_escape(cell) for cell in row] for row in rows], 2).grid("pipe")
+        table = Table("", headers, [[_escape(cell) for cell in row] for row in rows], 2).grid(
+            "pipe"
+        )
         verdict, _, rest = _escape(content["text"]).partition(":")
         parts = [f"**{verdict}**:{rest}", table, "\n".join(f"- {_escape(note)}" for note in notes)]
     else:

@@ -36,7 +36,9 @@ class Coordinator:
         monitor.prepare(point.world_size, "")
 
         self._enter("configure")
-        doors = self._await((name, call(name, "configure", job, k)) for k, name in enumerate(agents))
+        doors = self._await(
+            (name, call(name, "configure", job, k)) for k, name in enumerate(agents)
+        )
         serving = [(name, call(name, "serve")) for name in agents]
         self._await(
             (name, call(name, "configure", job, i, doors[i % len(doors)] if doors else None))

@@ -62,7 +62,9 @@ class Observer(Member):
             try:
                 inspect.signature(self._play).bind(None, rank=0, seed=0)
             except TypeError as error:
-                raise BadInput(f"{point.worker} must take (infer, *, rank, seed): {error}") from None
+                raise BadInput(
+                    f"{point.worker} must take (infer, *, rank, seed): {error}"
+                ) from None
         else:
             self._next_states = open_games(point, self._signature, self._rng)
 

@@ -1,1 +1,5 @@
-"""Recorder."""
+"""The recorder for your own program, and the formats and clocks that the benchmark shares."""
+
+from bench.timeline.recorder import batch, flush, mark, received, request, span, start, stop
+
+__all__ = ["batch", "flush", "mark", "received", "request", "span", "start", "stop"]

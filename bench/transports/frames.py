@@ -27,9 +27,16 @@ class FrameReader:
         self._slots = slots
         self._parts: list[Buffer] = []
         self._lacking = 0
-        self.most_in_flight = games * (_HEADER_BYTES + (0 if slots else self._most_bytes))
+        self._full_frame = _HEADER_BYTES + (0 if slots else self._most_bytes)
+        self.most_in_flight = games * self._full_frame
 
     def feed(self, data: bytes) -> list[tuple[int, Buffer]]:
+        if len(data) == self._full_frame and not self._parts:  # by far the commonest read
+            game, length = _unpack(data)
+            if length == self._most_bytes and game < self._games:
+                return [
+                    (game, self._slots[game] if self._slots else memoryview(data)[_HEADER_BYTES:])
+                ]
         if self._parts:
             self._parts.append(data)
             self._lacking -= len(data)

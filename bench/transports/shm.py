@@ -21,10 +21,11 @@ _pack = HEADER.pack
 
 def _map_slots(fd: int, slots: Slots) -> list[memoryview]:
     """One observer's slots, in memory of its own."""
-    stride = -(-slots.state_bytes * slots.most_states // _CACHE_LINE) * _CACHE_LINE
+    size = slots.state_bytes * slots.most_states
+    stride = -(-size // _CACHE_LINE) * _CACHE_LINE
     os.ftruncate(fd, stride * slots.games)
     memory = memoryview(mmap.mmap(fd, stride * slots.games))
-    return [memory[game * stride : (game + 1) * stride] for game in range(slots.games)]
+    return [memory[game * stride : game * stride + size] for game in range(slots.games)]
 
 
 class ShmServer(StreamServer):

@@ -11,6 +11,7 @@ from bench.workload.layout import Buffer, Signature
 
 # From a game and its last reply, or None at the start of an episode, to its next request.
 NextStates = Callable[[int, Buffer | None], bytes]
+_PREEMPTED_NS = 20_000
 
 
 def think(point: Point, states: int) -> None:
@@ -19,9 +20,14 @@ def think(point: Point, states: int) -> None:
     if point.think == "sleep":
         time.sleep(duration_ns / 1e9)
         return
-    until = time.thread_time_ns() + duration_ns
-    while time.thread_time_ns() < until:
-        pass
+    # Reading the thread's own CPU clock invites the scheduler in, which would put all of a crowded
+    # host's waiting into the thinking. So count the wall clock's steps, without its jumps.
+    last_ns = time.perf_counter_ns()
+    while duration_ns > 0:
+        now_ns = time.perf_counter_ns()
+        if now_ns - last_ns < _PREEMPTED_NS:
+            duration_ns -= now_ns - last_ns
+        last_ns = now_ns
 
 
 def open_games(point: Point, signature: Signature, rng: np.random.Generator) -> NextStates:

@@ -1,0 +1,10 @@
+# Published by github.com/sebastianrcnt/coolrl-lost-cities: back-to-back calls, without copies.
+# A whole one-row call with its copies took 181 us there, so this curve flatters a server.
+name: RTX 3090, MLP 365-512-512-512-22 (published back-to-back times)
+forward_us:
+  1: 80
+  4: 81
+  16: 91
+  64: 94
+  256: 88
+  1024: 162

@@ -1,0 +1,195 @@
+"""The speed benchmark: actorbench beside its baselines, in alternating runs.
+
+    python tools/speed.py [transports] [shapes] [start] [analysis] [recorder] [--rounds 5]
+
+Run it on a quiet machine, and compare figures only within one run.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+from recorder_cost import measure_recorder
+from tabulate import tabulate
+
+from bench.analysis.units import number
+from bench.timeline.folder import RunFolder
+from bench.timeline.machine import describe
+
+TOOLS = Path(__file__).resolve().parent
+Cases = dict[str, Callable[[], float]]
+Samples = dict[str, list[float]]
+# A case, what it is divided by (if anything), and the target.
+Target = tuple[str, str | None, str]
+
+
+def launch(folder: str, *flags: object) -> list[str]:
+    words = [*flags, "--run_dir", folder, "--output_file_path", os.devnull, "--json"]
+    return [sys.executable, "-m", "bench", *map(str, words)]
+
+
+def output_of(command: list[str]) -> Any:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
+    return json.loads(done.stdout[done.stdout.index("{") :])
+
+
+def ours(seconds: float, flags: str) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        content = output_of(launch(folder, "--duration_s", seconds, *flags.split()))
+    return float(content["benchmark_results"][0]["states_per_s"])
+
+
+def baseline(seconds: float, script: str, *words: str) -> float:
+    command = [sys.executable, str(TOOLS / script), *words, "--seconds", str(seconds)]
+    return float(output_of(command)["requests_per_s"])
+
+
+def alternate(cases: Cases, rounds: int) -> Samples:
+    samples: Samples = {name: [] for name in cases}
+    for _ in range(rounds):
+        for name, case in cases.items():
+            samples[name].append(case())
+    return samples
+
+
+def transports(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
+    """Requests/s at the default point."""
+    cases: Cases = {}
+    targets: list[Target] = []
+    for name, target in (("rpc", ">= 0.95"), ("tcp", ">= 0.85"), ("shm", ">= 0.85")):
+        cases[name] = partial(ours, seconds, f"--transport {name}")
+        cases[f"bare {name}"] = partial(baseline, seconds, "bare_loop.py", name)
+        targets.append((name, f"bare {name}", target))
+    if importlib.util.find_spec("torchrl"):
+        cases["torchrl"] = partial(baseline, seconds, "torchrl_server.py")
+        targets += [
+            (n, "torchrl", t) for n, t in (("rpc", "> 1"), ("tcp", ">= 6.5"), ("shm", ">= 6.5"))
+        ]
+    return alternate(cases, rounds), targets
+
+
+def shapes(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
+    """States/s with large states, many observers and many states a request."""
+    pairs = [
+        ("--transport shm --state_size 4-84-84", "--transport tcp --state_size 4-84-84", ">= 1.3"),
+        ("--transport tcp --observers 64", "--transport tcp --observers 8", ">= 1"),
+        (
+            "--transport tcp --state_size 64 --states_per_request 128",
+            "--transport tcp --state_size 64",
+            ">= 40",
+        ),
+    ]
+    cases: Cases = {flags: partial(ours, seconds, flags) for pair in pairs for flags in pair[:2]}
+    memory = "largest PSS of 64 observers' group, MB"
+    cases[memory] = partial(largest_pss_mb, seconds)
+    return alternate(cases, rounds), [*pairs, (memory, None, "<= 60")]
+
+
+def largest_pss_mb(seconds: float) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ("--transport", "tcp", "--observers", 64, "--duration_s", seconds)
+        launcher = psutil.Popen(
+            launch(folder, *flags), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        largest = 0
+        while launcher.poll() is None:
+            time.sleep(1)
+            try:
+                members = [p for p in launcher.children(True) if p.name() != "keeper"]
+                largest = max([largest, *(member.memory_full_info().pss for member in members)])
+            except psutil.Error:
+                continue
+    return largest / 1e6
+
+
+def start(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
+    """Seconds from the command's start."""
+
+    def import_torch() -> float:
+        began = time.time()
+        subprocess.run([sys.executable, "-c", "import torch"], check=True)
+        return time.time() - began
+
+    def first_request() -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            began = time.time()
+            output_of(launch(folder, "--duration_s", 0.1))
+            record = RunFolder(Path(folder)).load(0, 0)
+        sent = min(t["sent"].min() for name, t in record.tables.items() if name.endswith("sends"))
+        return float(record.meta["wall_ns"] + sent - record.meta["phases"][0][1]) / 1e9 - began
+
+    cases = {"first request": first_request, "import torch": import_torch}
+    return alternate(cases, rounds), [("first request", "import torch", "<= 2")]
+
+
+def analysis(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
+    """Seconds and MB of `report`, with all its outputs."""
+    samples: Samples = {}
+    for title, steps in (("100,000", 1250), ("1,000,000", 12_500)):
+        with tempfile.TemporaryDirectory() as folder:
+            load = ("--transport", "tcp", "--state_size", 8, "--model", "noop", "--warmup_s", 0)
+            output_of(launch(folder, *load, "--steps", steps))
+            for _ in range(rounds):
+                began = time.time()
+                command = [sys.executable, "-m", "bench", "report", folder]
+                usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)[2]
+                samples.setdefault(f"{title} requests, s", []).append(time.time() - began)
+                samples.setdefault(f"{title} requests, MB", []).append(usage.ru_maxrss * 1024 / 1e6)
+    return samples, [
+        ("1,000,000 requests, s", None, "<= 5"),
+        ("1,000,000 requests, MB", None, "<= 600"),
+        ("1,000,000 requests, s", "100,000 requests, s", "<= 10"),
+    ]
+
+
+def recorder(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
+    """Nanoseconds a call."""
+    limits = {"mark": 2, "span": 5, "mark before start": 1, "span before start": 2.5}
+    targets: list[Target] = [(name, "plain append", f"<= {most}") for name, most in limits.items()]
+    return measure_recorder(rounds), targets
+
+
+def show(samples: Samples, targets: list[Target]) -> None:
+    rows = [[name, *map(number, (median(v), min(v), max(v)))] for name, v in samples.items()]
+    print(tabulate(rows, ["case", "median", "least", "most"], disable_numparse=True), end="\n\n")
+    for name, divisor, target in targets:
+        # Within each round, since a shared machine's speed changes from one round to the next.
+        divisors = samples[divisor] if divisor else [1.0] * len(samples[name])
+        value = median(a / b for a, b in zip(samples[name], divisors))
+        sign, bound = target.split()
+        is_met = value <= float(bound) if sign == "<=" else value >= float(bound)
+        title = f"{name} / {divisor}" if divisor else name
+        print(f"{'met   ' if is_met else 'MISSED'} {number(value)} (target {target}): {title}")
+    print(flush=True)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (transports, shapes, start, analysis, recorder)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=3)
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"there is no part {unknown.pop()}")
+    print(describe(), end="\n\n")
+    for name in args.parts or parts:
+        print(f"== {name}: {parts[name].__doc__}", flush=True)
+        show(*parts[name](args.rounds, args.seconds))
+
+
+if __name__ == "__main__":
+    main()
