@@ -35,7 +35,7 @@ class Node:
 
         column = max(np.flatnonzero(self.board[-1] == 0).tolist(), key=promise)
         if column not in self.children:
-            board, row = self.board.copy(), np.count_nonzero(self.board[:, column])
+            board, row = self.board.copy(), int(np.count_nonzero(self.board[:, column]))
             board[row, column] = 1
             self.children[column] = Node(-board, wins(board, row, column))
         return self.children[column]

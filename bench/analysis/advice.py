@@ -3,6 +3,7 @@
 import json
 import shlex
 from dataclasses import asdict, replace
+from statistics import geometric_mean
 from typing import Any
 
 from bench.analysis.limit import SATURATED, cpu_share
@@ -60,11 +61,11 @@ def _row(point: Point, result: Result, base: Point, baseline: Result, comparison
     return {
         "point": result["point"],
         "setup": ", ".join(parts),
-        "states_per_s": result["states_per_s"],
+        "states_per_s": geometric_mean(rates[0]),
         "ratio": estimate.value,
         "interval": [estimate.low, estimate.high] if has_interval else None,
         "mean_batch": result["mean_batch"],
-        "change": " + ".join(changes) or "nothing",
+        "change": "both" if len(changes) > 1 else "".join(changes) or "nothing",
     }
 
 
@@ -79,7 +80,7 @@ def _sentence(verdict: str, server: Row, best: Row, results: list[Result]) -> st
         f"{opening[verdict]}: for the workers as they are, the best server{where} runs at "
         f"{number(server['ratio'])} times the rate of a model in each worker ({spread})."
     )
-    if "interleave" in best["change"]:
+    if best["change"] in ("interleave games", "both"):
         text += f" If they can be rewritten, `{best['setup']}` gives {number(best['ratio'])} times."
     return text
 

@@ -1,7 +1,7 @@
 """Did it get slower? A loss beyond the tolerance is established, ruled out, or neither."""
 
 import math
-from statistics import median
+from statistics import geometric_mean, median
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ METRICS = {"requests_per_s": True, "observer_p95_s": False}
 def compare(old: Content, new: Content, tolerance: float) -> Content:
     pairs, unmatched = matching.match(old, new)
     comparisons = len(pairs) * len(METRICS)
-    points = []
+    points: list[dict[str, Any]] = []
     for before, after in pairs:
         metrics = {
             name: judge(
@@ -85,8 +85,8 @@ def judge(
         else:
             needed = _repeats_needed(old, new, abs(math.log(estimate.value / edge)), comparisons)
     return {
-        "old": median(old),
-        "new": median(new),
+        "old": geometric_mean(old),
+        "new": geometric_mean(new),
         "repeats": [len(old), len(new)],
         "ratio": estimate.value,
         "interval": bounds,

@@ -103,9 +103,9 @@ def waiting_to_fill(result: Result, point: Point | None) -> Finding | None:
     if wait_s * timed_out < WAITING_SHARE * latency_s:
         return None
     return "waiting_to_fill", (
-        f"{percent(timed_out)} of batches waited out --max_wait_ms {point.max_wait_ms:g}, at a mean "
-        f"size of {number(result['mean_batch'])}. That is about {duration(wait_s * timed_out)} of "
-        f"the mean latency of {duration(latency_s)}. Try --max_wait_ms 0."
+        f"{percent(timed_out)} of batches waited out --max_wait_ms {point.max_wait_ms:g}, at a "
+        f"mean size of {number(result['mean_batch'])}. That is about {duration(wait_s * timed_out)}"
+        f" of the mean latency of {duration(latency_s)}. Try --max_wait_ms 0."
     )
 
 
@@ -183,8 +183,8 @@ def clock_uncertain(result: Result, point: Point | None) -> Finding | None:
     name = min(transits, key=transits.__getitem__)
     return "clock_uncertain", (
         f"The clocks are known to within {duration(bound_s)}, which rivals `{name}` at "
-        f"{duration(transits[name])}. Read to_agent and to_observer as a sum, which is exact, as is "
-        f"the latency of {duration(result[OBSERVER_LATENCY]['p50'])}."
+        f"{duration(transits[name])}. Read to_agent and to_observer as a sum, which is exact, "
+        f"as is the latency of {duration(result[OBSERVER_LATENCY]['p50'])}."
     )
 
 

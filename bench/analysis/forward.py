@@ -36,7 +36,7 @@ def analyse_forward(run: SavedRun) -> Report:
         name = f"{meta['device_description']}, {model} on {meta['state']}, {how}"
         resolved = {"device": meta["device"], "device_name": meta["device_description"]}
         out_of_memory = meta["out_of_memory"]
-    content = asdict(point) | {
+    content: dict[str, Any] = asdict(point) | {
         "format": FORMAT,
         "command": "forward",
         "run_dir": str(run.folder.path),

@@ -93,7 +93,8 @@ def _transport(result: Result, point: Point | None, share: str) -> Finding:
         remedy = f"Try {direct}fewer, larger requests (--states_per_request {more})."
     return "transport_bound", (
         f"The transport limits the rate: for {share} of its time the agent waits for requests and "
-        f"replies in transit ({there} there and {back} back, at p50), and the device idles. {remedy}"
+        f"replies in transit ({there} there and {back} back, at p50), and the device idles. "
+        + remedy
     )
 
 

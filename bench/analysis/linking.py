@@ -80,9 +80,17 @@ def _requests(processes: list[Recording], skip: int) -> tuple[Requests, ByKey]:
             rows.append((index, game, 0 if is_kept else -1, think_start, event.start, event.end))
     observer, game_of, episode, think, sent, received = np.array(rows).reshape(-1, 6).T
     requests = Requests(
-        *(column.astype(int) for column in (observer, game_of, episode)),
-        *(np.full(len(rows), -1), np.ones(len(rows)), think, sent, sent),
-        *(np.full(len(rows), np.nan), np.full(len(rows), np.nan), received),
+        observer=observer.astype(int),
+        game=game_of.astype(int),
+        episode=episode.astype(int),
+        batch=np.full(len(rows), -1),
+        states=np.ones(len(rows)),
+        think_start=think,
+        due=sent,
+        sent=sent,
+        read=np.full(len(rows), np.nan),
+        replied=np.full(len(rows), np.nan),
+        received=received,
     )
     return requests, sends
 
@@ -103,8 +111,18 @@ def _batches(processes: list[Recording]) -> tuple[Batches, ByKey]:
             rows.append((index, *times, count, states if type(states) is int else count))
     agent, closed, start, end, done, requests, states = np.array(rows).reshape(-1, 7).T
     batches = Batches(
-        *(agent.astype(int), np.full(len(rows), np.nan), np.full(len(rows), np.nan)),
-        *(closed, start, end, done, done, np.full(len(rows), np.inf)),
-        *(requests.astype(int), states.astype(int), states.astype(int), np.full(len(rows), -1)),
+        agent=agent.astype(int),
+        first_read=np.full(len(rows), np.nan),
+        last_read=np.full(len(rows), np.nan),
+        closed=closed,
+        forward_start=start,
+        forward_end=end,
+        ready=done,
+        done=done,
+        waited=np.full(len(rows), np.inf),  # all the time between batches
+        requests=requests.astype(int),
+        states=states.astype(int),
+        padded=states.astype(int),
+        reason=np.full(len(rows), -1),
     )
     return batches, members

@@ -77,7 +77,8 @@ def _nearest(before: dict[Key, list[Result]], after: dict[Key, list[Result]]) ->
     if not (before and after):
         return f": {'NEW' if before else 'OLD'} has no finished point"
     first = next(iter(after))
-    gaps = (
-        [f"{n} ({a} against {b})" for (n, a), (_, b) in zip(key, first) if a != b] for key in before
-    )
-    return f"; the nearest differ in {', '.join(min(gaps, key=len))}"
+    gaps = [
+        [f"{name} ({a} against {b})" for (name, a), (_, b) in zip(key, first) if a != b]
+        for key in before
+    ]
+    return f"; the nearest differ in {', '.join(sorted(gaps, key=len)[0])}"

@@ -1,5 +1,6 @@
 """Correct the clocks of one saved group, and join each request to its batch."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 
@@ -112,7 +113,7 @@ def _phases(record: Record) -> list[Slice]:
     origin_ns = phases[0][1]
     return [
         Slice("phases", name, start - origin_ns, end - origin_ns)
-        for (name, start), (_, end) in zip(phases, phases[1:])
+        for (name, start), (_, end) in itertools.pairwise(phases)
     ]
 
 

@@ -64,7 +64,7 @@ def read_recordings(folders: list[Path]) -> Recordings:
             for f, fit in zip(files, placed)
         )
     uses = Counter(file.about["name"] for file in files)
-    processes = []
+    processes: list[Recording] = []
     for file, fit, place in zip(files, fits, placed):
         with reading(file.path):
             about, events = file.about, _events(file, place, origin_ns)

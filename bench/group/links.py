@@ -53,7 +53,8 @@ class Door:
         self._size = world.size
 
     def admit(self) -> list[Link]:
-        ready = select.select([self._listener, *self._strangers], [], [], 0)[0]
+        watched: list[socket.socket | Channel] = [self._listener, *self._strangers]
+        ready = select.select(watched, [], [], 0)[0]
         if self._listener in ready:
             with contextlib.suppress(OSError):
                 self._strangers.append(Channel(self._listener.accept()[0]))

@@ -57,10 +57,8 @@ def describe_host(files: list[str], cwd: str | None, problem: str | None) -> Hos
         if torch.backends.cuda.is_built():
             gpus = _in_child(torch.cuda.device_count)
     missing = [file for file in files if not os.path.isfile(file)]
-    return Host(
-        *(socket.gethostname(), network.place(), sys.platform, problem),
-        *(version, cuda, gpus, process.raise_file_limit(), missing),
-    )
+    name, place, limit = socket.gethostname(), network.place(), process.raise_file_limit()
+    return Host(name, place, sys.platform, problem, version, cuda, gpus, limit, missing)
 
 
 def _in_child(count: Callable[[], int]) -> int:

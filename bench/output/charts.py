@@ -84,7 +84,7 @@ def sweep_charts(results: list[Result], swept: list[str]) -> Iterator[Chart]:
         names = [
             short(agent["name"])
             if len(results) == 1
-            else f"{point_name(result, swept)} {agent['name']}"
+            else f"{point_name(result, swept)} ({agent['name']})"
             for result, agent in agents
         ]
         shares = [agent["agent_time"] for _, agent in agents]

@@ -13,7 +13,7 @@ from bench.analysis.report import Report, View, simulated_devices
 from bench.output.trace_events import Events, lanes
 from bench.timeline.tables import CLOSE_REASONS, PROFILE_KINDS
 
-_RECEIVE_NS = 1000  # an arrow needs a slice to end on, and one that starts after the batch
+_TIP_NS = 1000  # an arrow leaves a slice's end and meets a start, so each tip has a short slice
 _SHORTEST_THINK_NS = 2000
 _PROFILE_TRACKS = dict(zip(PROFILE_KINDS, ("kernels", "copies", "CUDA API", "CPU operators")))
 
@@ -42,6 +42,8 @@ def _length(group: Group) -> float:
 
 def _group(events: Events, view: View) -> Iterator[str]:
     group = view.excerpt
+    for process in group.processes:
+        events.pid(process.name)
     if group.transport:
         track = events.track("coordinator", "points")
         yield events.slice(track, view.title, 0, _length(group))
@@ -113,12 +115,13 @@ def _requests(events: Events, group: Group, batch_tracks: list[str]) -> Iterator
             args["backlog_us"] = (sent - due) / 1e3
         yield events.slice(track, "request", sent, received, args)
         # A clock's error can put a batch outside its request, and then no arrow can be drawn.
-        if batch >= 0 and sent + 1 < closed[batch] < received - _RECEIVE_NS - 1:
-            yield events.slice(track, "receive", received - _RECEIVE_NS, received)
+        if batch >= 0 and sent + _TIP_NS < closed[batch] < received - _TIP_NS - 1:
+            yield events.slice(track, "send request", sent, sent + _TIP_NS)
+            yield events.slice(track, "receive reply", received - _TIP_NS, received)
             yield from events.arrow(
-                (track, sent + 1),
+                (track, sent + _TIP_NS // 2),
                 (batch_tracks[batch], closed[batch] + 1),
-                (track, received - _RECEIVE_NS // 2),
+                (track, received - _TIP_NS // 2),
             )
 
 

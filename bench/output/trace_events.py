@@ -41,7 +41,7 @@ class Events:
     def track(self, process: str, title: str) -> str:
         """The pid and tid of a track. Perfetto sorts tracks in the order of their first use."""
         if (process, title) not in self._tracks:
-            place = f'"pid":{self._pid(process)},"tid":{10_000 + len(self._tracks)}'
+            place = f'"pid":{self.pid(process)},"tid":{10_000 + len(self._tracks)}'
             self._tracks[process, title] = place
             self._name("thread_name", place, title)
         return self._tracks[process, title]
@@ -56,7 +56,7 @@ class Events:
         return f'{{"ph":"i","s":"t","name":{_json(name)},{track},{self._at(at)}{more}}}'
 
     def counter(self, process: str, name: str, at: float, value: float) -> str:
-        place = f'"pid":{self._pid(process)},{self._at(at)}'
+        place = f'"pid":{self.pid(process)},{self._at(at)}'
         return f'{{"ph":"C","name":{_json(name)},{place},"args":{{"":{value:.6g}}}}}'
 
     def arrow(self, *stops: tuple[str, float]) -> Iterator[str]:
@@ -73,9 +73,10 @@ class Events:
     def _at(self, ns: float) -> str:
         return f'"ts":{(ns + self.shift_ns) / 1e3:.3f}'
 
-    def _pid(self, process: str) -> int:
+    def pid(self, process: str) -> int:
+        """100 + the order of first use, which is mostly the rank: Perfetto keeps 0 for itself."""
         if process not in self._pids:
-            self._pids[process] = len(self._pids) + 1
+            self._pids[process] = 100 + len(self._pids)
             self._name("process_name", f'"pid":{self._pids[process]}', process)
         return self._pids[process]
 

@@ -108,7 +108,7 @@ def _encode(events: list[Event], probes: list[tuple[int, ...]], about: dict[str,
 
 
 def key_text(key: Any) -> str:
-    """Equal for keys that the wire may have changed: a tuple into a list, or an int into NumPy's."""
+    """Equal for keys that the wire may have changed: a tuple into a list, say."""
     value = plain(key, limited=False)
     return value if isinstance(value, str) else json.dumps(value)
 

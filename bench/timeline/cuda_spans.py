@@ -34,7 +34,7 @@ class CudaSpans:
             self.finished += 1
 
     def resolve(self, wait: bool) -> list[Event]:
-        """The spans that the device has passed, on the host's clock. `wait` is for the last call."""
+        """The spans that the device has passed, on the host's clock. The last call waits."""
         passed = []
         for _ in range(len(self._pending)):
             entry = self._pending.popleft()

@@ -103,6 +103,17 @@ class Span:
         return functools.update_wrapper(wrapper, function)  # type: ignore[return-value]
 
 
+class _PlainSpan(Span):
+    """A span with only a name, which is the commonest, spared two fields."""
+
+    __slots__ = ()
+    kind, args = SPAN, None
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        if (events := _events) is not None:
+            events.append((SPAN, self.name, self.start_ns, perf_counter_ns(), get_ident(), None))
+
+
 class _Unrecorded(Span):
     __slots__ = ()
     # Built-in callables that accept these arguments and return something false: they cost a
@@ -133,8 +144,8 @@ def span(name: str, /, device: object = None, idle: bool = False, **args: Any) -
     if args or idle or device is not None:
         return _open(IDLE_SPAN if idle else SPAN, name, _with_device(args, device))
     if _session:
-        made = Span()
-        made.kind, made.name, made.args = SPAN, name, None
+        made = _PlainSpan()
+        made.name = name
         return made
     try:
         return _plain_unrecorded[name]

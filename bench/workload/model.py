@@ -133,7 +133,8 @@ def _reply_layout(output: Any, size: int, reduced: bool) -> Layout:
         name = "the model's output" + ("" if key is None else f" {key!r}")
         if not isinstance(value, torch.Tensor):
             raise BadInput(
-                f"{name} is {type(value).__name__}; return a tensor, or a flat tuple or dict of them"
+                f"{name} is {type(value).__name__}; "
+                "return a tensor, or a flat tuple or dict of them"
             )
         if value.shape[:1] != (size,) or not value.numel():
             raise BadInput(

@@ -1,5 +1,6 @@
 """The built-in models."""
 
+import itertools
 import math
 
 import torch
@@ -13,7 +14,7 @@ class Mlp(nn.Module):
         super().__init__()
         sizes = [math.prod(shape), *[width] * nlayers, actions]
         self.layers = nn.Sequential(nn.Linear(sizes[0], sizes[1]))
-        for size_in, size_out in zip(sizes[1:], sizes[2:]):
+        for size_in, size_out in itertools.pairwise(sizes[1:]):
             self.layers.extend([nn.ReLU(), nn.Linear(size_in, size_out)])
         self.inputs = sizes[0]
 

@@ -1,0 +1,30 @@
+import threading
+import time
+
+from bench.analysis.merge import merge
+from bench.analysis.result import summarise
+from bench.plan.sweep import make_plan
+from bench.roles.agent import Agent
+from bench.roles.control import Job
+from bench.roles.coordinator import Coordinator
+from bench.roles.observer import Observer
+
+
+class Threads:
+    """Control without torch RPC, which the roles must not depend on."""
+
+    def __init__(self, point):
+        self.members = {name: Observer(time.perf_counter_ns) for name in point.observer_names}
+        self.members["agent"] = Agent(time.perf_counter_ns, "127.0.0.1")
+        for member in self.members.values():
+            threading.Thread(target=member.work, daemon=True).start()
+
+    def call(self, name, method, *args):
+        return self.members[name].submit(method, args)
+
+
+def test_a_whole_point_in_one_process():
+    flags = {"observers": "2", "episodes": "3", "steps": "4", "warmup_s": "0", "device": "cpu"}
+    point = make_plan(flags).points[0]
+    record = Coordinator(Threads(point), "127.0.0.1").measure(Job(point, "tcp", None, {}, False))
+    assert summarise(merge(record, point))["requests"] == 24

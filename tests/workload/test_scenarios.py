@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+from bench.plan import shipped
+from examples import alphazero
+from tests.launching import QUICK, USERS, measure
+
+
+@pytest.mark.parametrize("name", shipped.names(shipped.SCENARIOS))
+def test_each_scenario_runs(name):
+    done = measure("--config", name, *QUICK, "--observers", 2)
+    assert done.report()["complete"] and {result["requests"] for result in done.results()} == {40}
+    if name == "cartpole":
+        assert done.results()[0]["resolved"]["state"] == "float32[4]"
+    if name == "alphazero":
+        assert len(set(done.group().requests.states)) > 1
+
+
+def test_the_tree_search_finds_a_win():
+    class Uniform:
+        max_states = 4
+
+        def many(self, states):
+            return [(np.full(7, 1 / 7), 0.0) for _ in states]
+
+    board = np.zeros((6, 7), np.int8)
+    board[:3, 5], board[0, :3] = 1, [-1, 0, -1]
+    root = alphazero.Node(board)
+    alphazero.search(root, Uniform())
+    assert max(root.children, key=lambda column: root.children[column].visits) == 5
+
+
+def test_a_misshapen_state_shows_both_shapes():
+    done = measure("--worker", f"{USERS}:misshapen_worker", "--observers", 2, code=2)
+    (error,) = done.errors
+    assert "(3, 4)" in error and "(10, 20, 10)" in error and not (done.cwd / "run").exists()
+
+
+def test_a_worker_s_thinking_is_measured_and_its_prints_stay_out_of_the_results():
+    done = measure("--worker", f"{USERS}:chatty_worker", "--observers", 2, *QUICK)
+    assert done.results()[0]["think_s"]["p50"] >= 0.002
+    assert "own line" in done.err and "own line" not in done.out
