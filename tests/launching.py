@@ -56,7 +56,7 @@ def sim(folder, ms, name=None):
 
 def site(folder, code):
     """An environment in which every Python process runs `code` first."""
-    place = Path(folder) / f"site-{uuid.uuid4().hex[:6]}"
+    place = Path(folder).resolve() / f"site-{uuid.uuid4().hex[:6]}"
     place.mkdir()
     (place / "sitecustomize.py").write_text(code)
     return {"PYTHONPATH": str(place)}

@@ -114,7 +114,7 @@ def _stages(result: Result) -> list[list[str]]:
 
 def _stage_means(result: Result) -> list[list[str]]:
     stages = [*(result["stages_s"][name] for name in STAGES), result["think_s"]]
-    return [[duration(times["mean"]).replace(" ", "") if times else MISSING for times in stages]]
+    return [[duration(times["mean"]) if times else MISSING for times in stages]]
 
 
 def _agents(result: Result) -> list[list[str]]:

@@ -1,7 +1,7 @@
 """A table of text, and its form on a terminal."""
 
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tabulate import tabulate
 
@@ -15,14 +15,21 @@ class Table:
     rows: list[list[str]]
     labels: int = 1  # the first columns, which name a row; the rest are figures
 
-    def grid(self, style: str = "simple", rows: list[list[str]] | None = None) -> str:
-        align = ["left"] * self.labels + ["right"] * (len(self.headers) - self.labels)
+    def markdown(self) -> str:
         return tabulate(
-            self.rows if rows is None else rows,
-            *(self.headers, style),
-            disable_numparse=True,
-            colalign=align if self.rows else None,
+            self.rows, self.headers, "pipe", disable_numparse=True, colalign=self._sides()
         )
+
+    def grid(self) -> str:
+        # As a row, since tabulate pads headers by two columns each.
+        rows = [self.headers, *self.rows]
+        top, header, *body, _ = tabulate(rows, disable_numparse=True, colalign=self._sides()).split(
+            "\n"
+        )
+        return "\n".join([header, top, *body])
+
+    def _sides(self) -> list[str]:
+        return ["left"] * self.labels + ["right"] * (len(self.headers) - self.labels)
 
     def excess(self) -> int:
         return max(len(line) for line in self.grid().splitlines()) - WIDTH
@@ -30,13 +37,13 @@ class Table:
     def text(self) -> str:
         """The widest naming column gives way if the table would not fit."""
         rows, excess = self.rows, self.excess()
-        if excess > 0 and rows:
+        if excess > 0 and rows and self.labels:
             widths = [max(len(row[column]) for row in rows) for column in range(self.labels)]
             column = widths.index(max(widths))
             rows = [list(row) for row in rows]
             for row in rows:
                 row[column] = _shorten(row[column], max(max(widths) - excess, 12))
-        return f"{paragraph(self.title)}\n{self.grid(rows=rows)}".lstrip("\n")
+        return f"{paragraph(self.title)}\n{replace(self, rows=rows).grid()}".lstrip("\n")
 
 
 def _shorten(text: str, width: int) -> str:

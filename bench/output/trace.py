@@ -107,7 +107,8 @@ def _requests(events: Events, group: Group, batch_tracks: list[str]) -> Iterator
         track = tracks[observer, game]
         if group.transport and episode > episodes.get(observer, -1):
             episodes[observer] = episode
-            yield events.mark(track, f"episode {episode + 1}", sent)
+            # Past the tip, or Perfetto would hang the arrow on this mark.
+            yield events.mark(track, f"episode {episode + 1}", sent + _TIP_NS + 1)
         if sent - think_start >= _SHORTEST_THINK_NS:
             yield events.slice(track, "think", think_start, sent)
         args = {"states": states} if states > 1 else {}

@@ -82,9 +82,7 @@ def render_comparison(content: Content, markdown: bool = False) -> str:
     notes += [f"Differs: {difference}" for difference in content["differences"]]
     notes += [f"Not compared: {label}" for label in content["unmatched"]]
     if markdown:
-        table = Table("", headers, [[_escape(cell) for cell in row] for row in rows], 2).grid(
-            "pipe"
-        )
+        table = Table("", headers, [[_escape(cell) for cell in row] for row in rows], 2).markdown()
         verdict, _, rest = _escape(content["text"]).partition(":")
         parts = [f"**{verdict}**:{rest}", table, "\n".join(f"- {_escape(note)}" for note in notes)]
     else:

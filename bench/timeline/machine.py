@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import platform
+import socket
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ def usable_cores() -> float:
 
 def describe() -> dict[str, Any]:
     return {
-        "host": platform.node(),
+        "host": socket.gethostname(),
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "cpu": cpu_name(),
         "cores": usable_cores(),

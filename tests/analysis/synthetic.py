@@ -1,0 +1,41 @@
+"""Groups whose every stamp is known, made without processes."""
+
+import numpy as np
+
+from bench.analysis.group import Batches, Group, Process, Requests
+from bench.timeline.tables import CLOSE_REASONS
+
+US = 1000
+
+
+def lockstep(
+    *,
+    think=0,
+    there=20,
+    wait=0,
+    prepare=5,
+    forward=100,
+    reply=5,
+    back=20,
+    rounds=2000,
+    reason="all_in",
+):
+    """Four observers in step with one agent. Times are microseconds; `forward` may be an array."""
+    steps = np.broadcast_arrays(think, there, wait, prepare, forward, reply, back, np.zeros(rounds))
+    ends = np.cumsum(np.column_stack(steps[:-1]) * US, dtype=float).reshape(rounds, -1)
+    sent, read, closed, started, ended, replied, received = ends.T
+    count = np.full(rounds, 4)
+    batches = Batches(
+        *(np.zeros(rounds, int), read, read, closed, started, ended, ended, replied),
+        closed - np.append(0, replied[:-1]),
+        *(count, count, count, np.full(rounds, CLOSE_REASONS.index(reason))),
+    )
+    stamps = (sent - think * US, sent, sent, read, replied, received)
+    requests = Requests(
+        *(np.repeat(np.arange(1, 5), rounds), *np.zeros((2, 4 * rounds), int)),
+        *(np.tile(np.arange(rounds), 4), np.ones(4 * rounds, int)),
+        *(np.tile(stamp, 4) for stamp in stamps),
+    )
+    agent = Process("agent", {"host": "h", "device": "cpu", "device_description": "a CPU"})
+    observers = [Process(f"observer{n}", {"host": "h"}) for n in range(2, 6)]
+    return Group([agent, *observers], requests, batches, 0, "tcp")

@@ -1,0 +1,126 @@
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from bench.analysis.findings import find
+from bench.analysis.group import Slice
+from bench.analysis.profile import summarise_profile
+from bench.analysis.result import summarise
+from bench.plan.settings import Point
+from tests.analysis.synthetic import lockstep
+from tests.launching import codes, measure, sim
+
+POINT = Point(observers=4, world_size=6, transport="tcp")
+
+
+def found(result=None, point=POINT, **stamps):
+    return [
+        finding["code"] for finding in find(summarise(lockstep(**stamps)) | (result or {}), point)
+    ]
+
+
+def cpu(used):
+    return {"cpu": {"host": "h", "cores": 2, "used": used}}
+
+
+def load(offered):
+    return {"open_loop": {"offered_per_s": offered, "achieved_per_s": 1000, "never_sent": 5}}
+
+
+def agents(*busy):
+    shares = ({"forward": share, "host": 0} for share in busy)
+    return {"per_agent": [{"name": f"a{k}", "agent_time": each} for k, each in enumerate(shares)]}
+
+
+def bound(seconds):
+    return {"clock": {"offsets_s": {"agent": 5}, "worst_bound_s": seconds}}
+
+
+def profile(launch_us, kernel_us):
+    group = lockstep(rounds=10)
+    for start in group.batches.forward_start:
+        group.processes[0].slices.extend(
+            [
+                Slice("api", "cudaLaunchKernel", start, start + launch_us * 1000),
+                Slice("api", "cudaStreamSynchronize", start + 70_000, start + 100_000),
+                Slice("kernel", "gemm", start, start + kernel_us * 1000),
+            ]
+        )
+    return {"profile": summarise_profile(group)}
+
+
+def test_a_plain_run_has_only_its_limit():
+    assert found() == ["device_bound"]
+
+
+SLOWING = np.linspace(100, 140, 2000).round()
+
+
+@pytest.mark.parametrize(
+    ("code", "provoked", "spared"),
+    [
+        ("device_bound", {}, {"there": 200}),
+        ("agent_bound", {"reply": 150}, {"reply": 50}),
+        ("transport_bound", {"back": 150}, {"back": 50}),
+        ("observer_bound", {"think": 150}, {"think": 50}),
+        (
+            "observer_bound",
+            {"think": 150, "back": 200, "result": cpu(2)},
+            {"think": 150, "back": 200},
+        ),
+        (
+            "batch_cannot_fill",
+            {"point": replace(POINT, max_batch=5)},
+            {"point": replace(POINT, max_batch=4)},
+        ),
+        ("waiting_to_fill", {"wait": 10_000, "reason": "deadline"}, {"wait": 10_000}),
+        (
+            "waiting_to_fill",
+            {"wait": 300, "reason": "deadline"},
+            {"wait": 30, "reason": "deadline"},
+        ),
+        ("agents_unbalanced", {"result": agents(0.95, 0.2)}, {"result": agents(0.95, 0.7)}),
+        ("launch_bound", {"result": profile(48, 34)}, {"result": profile(20, 34)}),
+        ("overloaded", {"result": load(1500)}, {"result": load(1020)}),
+        ("cpu_saturated", {"result": cpu(1.9)}, {"result": cpu(1.2)}),
+        ("unstable", {"forward": SLOWING}, {"forward": 100 + SLOWING // 10}),
+        ("short_run", {"rounds": 30, "forward": 10_000}, {"rounds": 60, "forward": 10_000}),
+        ("short_run", {"rounds": 1000}, {}),
+        ("clock_uncertain", {"result": bound(15e-6)}, {"result": bound(2e-6)}),
+    ],
+)
+def test_each_code_is_provoked_and_spared(code, provoked, spared):
+    assert code in found(**provoked) and code not in found(**spared)
+
+
+BASE = ("--observers", 3, "--duration_s", 0.5, "--warmup_s", 0.1)
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("agent_bound", "--model noop --transport tcp --state_size 1 --in_flight 64 --batch False"),
+        ("transport_bound", "--model noop --transport rpc_tcp"),
+        ("observer_bound", "--think_ms 5 --think sleep --transport tcp"),
+    ],
+)
+def test_real_processes_provoke_each_limit(code, words):
+    """The five-millisecond device's test provokes device_bound."""
+    done = measure(*BASE, *words.split())
+    assert codes(done.results()[0])[0] == code and f"- {code}: " in done.out
+
+
+def test_following_a_remedy_helps_a_simulated_device(tmp_path):
+    words = ["--device", sim(tmp_path, 3), "--transport", "tcp", "--max_batch", 12, *BASE]
+    (before,) = measure(*words).results()
+    (text,) = (f["text"] for f in before["findings"] if f["code"] == "batch_cannot_fill")
+    (tmp_path / "after").mkdir()
+    (after,) = measure(
+        *words, *re.search(r"(--in_flight) (\d+)", text).groups(), cwd="after"
+    ).results()
+    assert after["mean_batch"] == pytest.approx(12, abs=0.5) and "batch_cannot_fill" not in codes(
+        after
+    )
+    assert after["states_per_s"] > 2 * before["states_per_s"]

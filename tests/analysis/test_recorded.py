@@ -1,0 +1,120 @@
+import subprocess
+import sys
+
+import pytest
+
+import bench
+from bench import timeline
+from bench.timeline import recorder
+from tests.browser import perfetto
+from tests.launching import LOCAL, ROOT, codes, launch
+
+MS = 10**6
+
+
+@pytest.fixture
+def at(monkeypatch):
+    """Set the recorder's clock, in milliseconds."""
+    now = [0]
+    timeline.start("p", folder="tl")
+    origin = recorder.perf_counter_ns()
+    monkeypatch.setattr(recorder, "perf_counter_ns", lambda: origin + now[0] * MS)
+    yield lambda ms: now.__setitem__(0, ms)
+    timeline.stop()
+
+
+def loaded(**how):
+    timeline.stop()
+    return bench.load("tl", **how)
+
+
+def exchange(at, start, key, served=True, receipt=True):
+    at(start)
+    with timeline.request(key):
+        if served:
+            at(start + 1)
+            if receipt:
+                timeline.received(list(key))
+            at(start + 3)
+            with timeline.batch([key], states=6):
+                at(start + 7)
+        at(start + 8)
+
+
+def test_a_reused_key_links_each_send_to_its_own_batch(at):
+    for start in range(0, 50, 10):
+        exchange(at, start, ("w", 1), served=start != 10)
+    result = loaded()["benchmark_results"][0]
+    stages = {
+        name: times and round(times["p95"] * 1000, 6) for name, times in result["stages_s"].items()
+    }
+    assert list(stages.values()) == [None, 1, 2, None, 4, None, 1, None]
+    assert (
+        result["requests"] == 5
+        and result["mean_batch"] == 6
+        and "1 request(s)" in result["notes"][0]
+    )
+    assert result["close_reasons"] is result["agent_time"]["host"] is result["cpu"] is None
+
+
+def test_what_was_not_recorded_is_null(at):
+    exchange(at, 0, ("w", 1), receipt=False)
+    result = loaded()["benchmark_results"][0]
+    assert result["stages_s"]["queue"] is result["agent_time"]["filling"] is None
+    assert result["agent latency (seconds)"] is None and result["agent_time"]["forward"] == 0.5
+
+
+def test_a_span_around_everything_is_no_cause_of_idleness(at):
+    with timeline.span("whole"):
+        for start in range(0, 90, 30):
+            exchange(at, start, ("w", 1))
+            with timeline.span("train"):
+                at(start + 29)
+    result = loaded()["benchmark_results"][0]
+    assert [span["name"] for span in result["idle_spans"]] == ["train"]
+    assert result["agent_time"]["host"] == pytest.approx(42 / 68)
+
+
+def test_a_loop_s_durations_gaps_and_idle_time(at):
+    for iteration, start in enumerate((0, 100, 110, 120)):
+        at(start)
+        with timeline.span("wait", idle=True, iteration=iteration):
+            at(start + 3)
+        at(start + 4)
+        with timeline.span("work"):
+            at(start + 10)
+    spans = loaded(skip=1)["spans"]
+    wait, work = spans["names"]
+    assert (work["count"], work["duration_s"]["max"], work["gap_s"]["mean"]) == (3, 0.006, 0.001)
+    assert wait["gap_s"]["max"] == 0.09
+    assert list(spans["iterations"][0].values()) == [
+        "p",
+        3,
+        *map(pytest.approx, (0.01, 0.007, 0.003)),
+    ]
+
+
+def test_the_self_play_example():
+    launch("tl", launcher=[sys.executable, ROOT / "examples/recorded_self_play.py"])
+    done = launch("report", "tl")
+    (result,) = done.results("tl")
+    assert (
+        result["requests"] == 2000 and result["clock"]["out_of_order"] == 0 and not result["notes"]
+    )
+    assert "idle_in_span" in codes(result) and "`train` in server" in done.out
+    assert perfetto("tl/trace.json", "select count(*) as n from flow") == [[{"n": 4000}]]
+    with subprocess.Popen(
+        [*LOCAL, "report", "tl", "--events"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as dump:
+        assert dump.stdout.readline().startswith(b"time_s")
+        dump.stdout.close()
+        assert dump.stderr.read() == b"" and dump.wait() == 0
+
+
+def test_the_pipeline_example():
+    launch("tl", launcher=[sys.executable, ROOT / "examples/recorded_pipeline.py"])
+    done = launch("report", "tl", "--skip", 3)
+    spans = done.report("tl")["spans"]
+    assert {row["count"] for row in spans["names"]} == {27} and len(spans["iterations"]) == 2
+    assert done.results("tl")[0]["requests_per_s"] is None and "backward" in done.out
+    assert perfetto("tl/trace.json", "select count(*) as n from slice") == [[{"n": 270}]]

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bench.analysis.group import Slice
+from bench.analysis.intervals import Intervals
+from bench.analysis.profile import self_times
+from bench.analysis.repeats import combine
+from bench.analysis.result import summarise
+from bench.analysis.units import duration, number
+from tests.analysis.synthetic import lockstep
+
+
+def test_known_stamps_give_known_figures():
+    result = summarise(
+        lockstep(
+            think=300,
+            there=60,
+            wait=200,
+            prepare=10,
+            forward=350,
+            reply=40,
+            back=40,
+            reason="deadline",
+        )
+    )
+    stages = {name: round(times["mean"] * 1e6) for name, times in result["stages_s"].items()}
+    assert list(stages.values()) == [0, 60, 200, 10, 350, 40, 40, 0]
+    assert result["requests_per_s"] == pytest.approx(4000, rel=1e-3)
+    assert result["agent latency (seconds)"]["p50"] == pytest.approx(560e-6)
+    assert result["agent throughput"]["p50"] == pytest.approx(4 / 560e-6)
+    assert list(result["agent_time"].values()) == pytest.approx([0.35, 0.05, 0.2, 0.4], abs=1e-3)
+    assert list(result["no_requests_while"].values()) == pytest.approx(
+        [0.3, 0.06, 0.04, 0], abs=1e-3
+    )
+
+
+def test_waking_after_a_batch_has_filled_is_the_agent_s_own_time():
+    assert summarise(lockstep(wait=50))["agent_time"]["filling"] == 0
+
+
+def test_a_negative_stage_is_counted_and_never_clamped():
+    result = summarise(lockstep(there=-3, rounds=10))
+    assert result["stages_s"]["to_agent"]["p50"] == pytest.approx(-3e-6)
+    assert result["clock"]["out_of_order"] == 40
+
+
+def test_repeats_give_the_median_and_an_interval():
+    combined = combine([summarise(lockstep(forward=us, rounds=50)) for us in (950, 450, 1950)])
+    rates = combined["per_repeat"]["requests_per_s"]
+    assert rates["values"] == pytest.approx([4000, 8000, 2000])
+    assert combined["requests_per_s"] == pytest.approx(4000)
+    assert rates["interval"] == pytest.approx(
+        4000 * 2 ** (np.array([-1, 1]) * 4.3027 / 3**0.5), 1e-3
+    )
+
+
+SPANS = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=6)
+
+
+@given(SPANS, SPANS)
+def test_intervals_agree_with_sets(first, second):
+    one, other = (Intervals(*np.array(spans, float).reshape(-1, 2).T) for spans in (first, second))
+    a, b = ({t for span in spans for t in range(*span)} for spans in (first, second))
+    assert (one.total, one.shared_with(other), one.without(other).total) == (
+        *(len(a), len(a & b), len(a - b)),
+    )
+
+
+def test_an_operator_s_own_time_leaves_out_its_children():
+    spans = [(0, 100), (0, 30), (10, 20), (50, 60), (100, 110)]
+    assert self_times([Slice("operator", "x", *span) for span in spans]) == [60, 20, 10, 10, 10]
+
+
+def test_units_keep_three_digits():
+    assert [duration(s) for s in (1.234e-7, 9.9996e-4, 0.01234, 75)] == [
+        *("0.123 us", "1.000 ms", "12.3 ms", "75.0 s")
+    ]
+    assert [number(n) for n in (0, 7.996, 12345.6, None)] == ["0", "8.00", "12,346", "-"]

@@ -1,0 +1,156 @@
+"""The main job, under both launchers."""
+
+import contextlib
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+import termios
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bench.analysis.result import METRICS
+from bench.analysis.stages import find_transit, stages
+from tests.browser import perfetto
+from tests.launching import LOCAL, QUICK, USERS, Launch, launch, measure, site, torchrun
+
+NO_TORCH = "import sys\nsys.modules['torch'] = None"
+
+
+@pytest.fixture(scope="module", params=["local", "torchrun"])
+def sweep(request, tmp_path_factory):
+    """Each worker asserts that its replies are its own."""
+    return measure(
+        *("--world_size", "4,5", "--batch", "True,False", "--clock_skew_s", 5, *QUICK),
+        *("--model", f"{USERS}:echo", "--worker", f"{USERS}:check_echo"),
+        launcher=LOCAL if request.param == "local" else torchrun(5),
+        cwd=tmp_path_factory.mktemp(request.param),
+    )
+
+
+def test_the_counts_are_exact(sweep):
+    rows = [(r["world_size"], r["batch"], r["requests"]) for r in sweep.results()]
+    assert rows == [(4, True, 40), (4, False, 40), (5, True, 60), (5, False, 60)]
+    assert [result["mean_batch"] for result in sweep.results()][1::2] == [1, 1]
+    spare = 1 if "torchrun" in sweep.cwd.name else 0
+    assert [result["resolved"]["spare_ranks"] for result in sweep.results()] == [spare] * 2 + [
+        0
+    ] * 2
+
+
+def test_stages_add_up_and_the_figures_are_numpy_s(sweep):
+    for index, result in enumerate(sweep.results()):
+        group = sweep.group(index)
+        requests, measured = group.requests, group.requests.episode >= 0
+        latency = requests.received - requests.due
+        assert np.array_equal(sum(v for _, v in stages(group, find_transit(group))), latency)
+        for name, value in result["observer latency (seconds)"].items():
+            assert value == pytest.approx(np.percentile(latency[measured], int(name[1:])) / 1e9)
+        start, end = requests.sent[measured].min(), requests.received[measured].max()
+        replies = ((requests.received >= start) & (requests.received <= end)).sum()
+        assert result["requests_per_s"] == pytest.approx(replies / (end - start) * 1e9)
+
+
+def test_every_offset_is_recovered_within_its_bound(sweep):
+    for result in sweep.results():
+        clock = result["clock"]
+        assert 0 < clock["worst_bound_s"] < 0.005 and clock["out_of_order_beyond_bound"] == 0
+        for rank, (name, offset) in enumerate(clock["offsets_s"].items()):
+            assert abs(offset - 5 * rank) <= clock["bounds_s"][name] + 1e-6
+
+
+def test_the_terminal_shows_results_on_stdout_and_only_progress_on_stderr(sweep):
+    assert [line.split()[:2] for line in sweep.err.splitlines()] == [
+        ["point", f"{n}/4"] for n in (1, 2, 3, 4)
+    ]
+    assert "requests/s" in sweep.out.splitlines()[1] and sweep.out.count("Percentiles") == 1
+    assert max(map(len, sweep.out.splitlines())) <= 100
+    assert json.loads((sweep.cwd / "benchmark_report.json").read_text()) == sweep.report()
+
+
+def test_report_rebuilds_every_output_without_torch(sweep, tmp_path):
+    shutil.copytree(sweep.cwd / "run/raw", "run/raw")
+    shutil.copy(sweep.cwd / "run/run.json", "run")
+    again = launch("report", "run", env=site(tmp_path, NO_TORCH))
+    assert again.report() == sweep.report() and Path("run/report.html").exists()
+    assert Path("run/trace.json").read_bytes() == (sweep.cwd / "run/trace.json").read_bytes()
+
+
+def test_a_command_for_pytorch_s_benchmark_with_a_profile_and_its_trace():
+    done = launch(
+        *("--world_size=3,4", "--master_addr=localhost", "--batch=yes", "--state_size=4-5"),
+        *("--nlayers=2", "--out-features=3", "--output_file_path=own.json", "--run_dir=run"),
+        *(*QUICK, "--profile", "--in_flight", 2, "--trace_requests", 15),
+    )
+    content = json.loads(Path("own.json").read_text())
+    assert (content["x_axis_name"], content["state_size"], content["nlayers"]) == (
+        "world_size",
+        "4-5",
+        2,
+    )
+    assert (content["master_port"], content["batch"], content["out_features"]) == (29501, True, 3)
+    for result, size in zip(content["benchmark_results"], (3, 4), strict=True):
+        assert result["world_size"] == size and result["requests"] == 20 * (size - 2)
+        assert all({"p50", "p75", "p90", "p95"} <= result[metric].keys() for metric in METRICS)
+        assert "aten::addmm" in [row["name"] for row in result["profile"]["cpu_operators"]]
+        assert result["profile"]["kernel_share"] is None
+    assert "CPU operators" in done.out
+    arrows, stray, requests, counters = perfetto(
+        "run/trace.json",
+        """select distinct a.name glob 'batch*' as from_batch, b.name glob 'batch*' as to_batch,
+           iif(a.name glob 'batch*', b.name, a.name) as other from flow
+           join slice a on a.id = slice_out join slice b on b.id = slice_in order by 1""",
+        """select count(*) as n, sum(not exists (select 1 from slice b where b.name glob 'batch*'
+           and b.ts <= o.ts and o.ts + o.dur <= b.ts + b.dur)) as outside
+           from slice o where name = 'aten::addmm'""",
+        "select count(*) as n from slice where name = 'request'",
+        "select distinct trim(name) as name from process_counter_track order by 1",
+    )
+    assert [list(row.values()) for row in arrows] == [
+        [0, 1, "send request"],
+        [1, 0, "receive reply"],
+    ]
+    assert stray[0]["n"] > 0 == stray[0]["outside"] and requests == [{"n": 60}]
+    assert {"CPU (cores)", "queue depth"} <= {row["name"] for row in counters}
+
+
+def test_a_terminal_gets_a_bar():
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
+    shown = b""
+    with Launch("--observers", 1, *QUICK, stderr=theirs) as run:
+        os.close(theirs)
+        with contextlib.suppress(OSError):
+            while data := os.read(ours, 4096):
+                shown += data
+        run.finish()
+    assert b"%|" in shown and b"point 1/1" in shown
+
+
+@pytest.mark.parametrize("words", [["--help"], ["--version"], ["advise", "--help"]])
+def test_help_needs_no_torch(words, tmp_path):
+    out = launch(*words, env=site(tmp_path, NO_TORCH)).out
+    assert out.startswith("actorbench 0") or ("(default: 10)" in out and "examples:" in out)
+
+
+def test_run_and_load_work_twice_in_one_interpreter_and_from_a_thread():
+    code = """
+import bench, concurrent.futures, sys
+quick = dict(episodes=1, steps=5, warmup_s=0, observers=1)
+first = bench.run(**quick, batch=[True, False])
+pool = concurrent.futures.ThreadPoolExecutor()
+second = pool.submit(bench.run, **quick, transport="shm").result()
+assert [len(each["benchmark_results"]) for each in (first, second)] == [2, 1]
+assert bench.load(first["run_dir"]) == first and bench.load(second["run_dir"]) == second
+assert "torch" not in sys.modules
+try:
+    bench.run(world_size=2)
+except bench.BadInput:
+    print("refused")
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "refused\n", done.stderr

@@ -1,0 +1,126 @@
+"""Two hosts, as two network namespaces with their own names, folders and clocks."""
+
+import contextlib
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+
+from bench.timeline.folder import RunFolder
+from tests.launching import QUICK, Launch, codes, need, site, torchrun, until
+
+AHEAD_NS, DRIFT = 3 * 3600 * 10**9, 100e-6
+
+
+def ip(words):
+    subprocess.run(["ip", *words.split()], check=True, capture_output=True)
+
+
+class Hosts:
+    def __init__(self, stack, delay_ms=0):
+        self.names = a, b = [f"ab{uuid.uuid4().hex[:8]}" for _ in range(2)]
+        self._stack = stack
+        can = shutil.which("ip") and not subprocess.run(["ip", "netns", "add", a]).returncode
+        need(can, "network namespaces")
+        stack.callback(ip, f"netns del {a}")
+        ip(f"netns add {b}")
+        stack.callback(ip, f"netns del {b}")
+        if delay_ms:
+            script = Path(__file__).with_name("delay_link.py")
+            words = ["ip", "netns", "exec", a, sys.executable, script, a, b, str(delay_ms)]
+            relay = stack.enter_context(subprocess.Popen(words, stdout=subprocess.PIPE))
+            stack.callback(relay.kill)
+            relay.stdout.readline()
+            ip(f"-n {a} link set {b} netns {b}")
+        else:
+            ip(f"-n {a} link add {a} type veth peer name {b} netns {b}")
+        for number, name in enumerate(self.names, 1):
+            ip(f"-n {name} addr add 10.77.0.{number}/24 dev {name}")
+            ip(f"-n {name} link set {name} up")
+            ip(f"-n {name} link set lo up")
+            Path(f"host{number}").mkdir()
+
+    def launch(self, *words):
+        """Ranks 0 and 1 are on host1, and ranks 2 and 3 on host2."""
+        self.origin_ns, runs = time.perf_counter_ns(), []
+        skew = (
+            "real = time.perf_counter_ns\ndef skewed():\n now = real()\n"
+            f" return now + {AHEAD_NS} + int((now - {self.origin_ns}) * {DRIFT})\n"
+            "time.perf_counter_ns = skewed"
+        )
+        for node, name in enumerate(self.names):
+            own = ("--nnodes", 2, "--node-rank", node, "--master-addr", "10.77.0.1")
+            host = f"host{node + 1}"
+            code = f"import socket, time\nsocket.gethostname = lambda: {host!r}\n" + skew * node
+            launcher = ["ip", "netns", "exec", name, *torchrun(2, *own, "--master-port", 29500)]
+            run = Launch(
+                *words, "--run_dir", "run", launcher=launcher, cwd=host, env=site(".", code)
+            )
+            runs.append(self._stack.enter_context(run))
+        return runs
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+def test_a_clock_that_is_hours_off_and_drifts_is_corrected(stack):
+    hosts = Hosts(stack)
+    first, second = hosts.launch("--transport", "rpc,tcp", "--duration_s", 2, "--think_ms", 1)
+    first.finish(), second.finish()
+    assert second.out == "" and not (second.cwd / "run").exists()
+    for index, result in enumerate(first.results()):
+        clock, record = result["clock"], RunFolder(first.cwd / "run").load(index, 0)
+        assert result["resolved"]["hosts"] == ["host1", "host2"]
+        assert result["resolved"]["transport"] == ("rpc_tcp", "tcp")[index]
+        assert clock["offsets_s"]["agent"] == 0 and clock["out_of_order_beyond_bound"] == 0
+        for name in ("observer2", "observer3"):
+            probes = record.tables[f"{name}/probes"]
+            probes = probes[probes["round"] == 0]
+            at_ns = probes["reference"][(probes["received"] - probes["sent"]).argmin()]
+            truth_s = (AHEAD_NS + (at_ns - hosts.origin_ns) * DRIFT) / 1e9
+            assert abs(clock["offsets_s"][name] - truth_s) <= clock["bounds_s"][name] < 0.001
+            assert abs(clock["drifts_ppm"][name] - 100) <= clock["bounds_s"][name] * 1e6
+
+
+def test_cutting_the_link_ends_the_run_on_both_hosts(stack):
+    hosts = Hosts(stack)
+    first, second = hosts.launch("--transport", "tcp", "--duration_s", 600)
+    second.named("observer3")
+    time.sleep(2)
+    ip(f"-n {hosts.names[0]} link set {hosts.names[0]} down")
+    until(lambda: first.errors and second.errors, 10)
+    assert "host2" in first.errors[0] and "cut off" in second.errors[0]
+    first.finish(1), second.finish(1)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--transport", "local", "--model", "net.py:net"], "host host2 has no file net.py"),
+        pytest.param(["--transport", "shm"], "needs one host", marks=pytest.mark.soak),
+    ],
+)
+def test_what_cannot_work_across_hosts_is_refused_on_both(words, cause, stack):
+    hosts = Hosts(stack)
+    Path("host1/net.py").write_text("import torch\nnet = torch.nn.Identity")
+    for run in hosts.launch(*words, *QUICK):
+        assert cause in run.finish(1).errors[0]
+
+
+@pytest.mark.soak
+def test_a_link_s_delay_shows_in_transit_and_widens_the_bound(stack):
+    first, second = Hosts(stack, delay_ms=5).launch("--transport", "rpc,tcp", "--duration_s", 2)
+    first.finish(), second.finish()
+    for result in first.results():
+        assert all(
+            0.0045 < result["stages_s"][name]["p50"] < 0.008 for name in ("to_agent", "to_observer")
+        )
+        assert 0.005 <= result["clock"]["worst_bound_s"] < 0.008
+        assert "clock_uncertain" in codes(result)
