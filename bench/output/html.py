@@ -26,7 +26,7 @@ def render_html(report: Report) -> str:
             *charts.sweep_charts(results, content["swept"]),
             *view_charts.view_charts(report.views, names),
         ]
-    headline, details = sweep_text.tables(content)
+    headline, details = sweep_text.tables(content, narrow=False)
     advice = content.get("advice")
     settings = {name: content[name] for name in SETTINGS if content.get(name) is not None}
     template = resources.files("bench.output").joinpath("report.html").read_text("utf-8")

@@ -20,8 +20,8 @@ def label(content: Content, result: Result) -> str:
     return " ".join(f"{name}={to_text(result[name])}" for name in content["swept"])
 
 
-def headline(content: Content) -> list[Table]:
-    """The first table, after a legend if the swept settings do not fit beside it."""
+def headline(content: Content, narrow: bool) -> list[Table]:
+    """The first table, and a legend if the swept settings do not fit into a `narrow` terminal."""
     results, swept = content["benchmark_results"], content["swept"]
     columns: dict[str, Callable[[Result], str]] = {
         "requests/s": lambda result: number(result["requests_per_s"])
@@ -38,7 +38,7 @@ def headline(content: Content) -> list[Table]:
         title += " (medians of the repeats)"
     rows = [name + row for name, row in zip(names, figures)]
     whole = Table(title, ["point", *swept, *columns], rows, 1 + len(swept))
-    if whole.excess() <= 0:
+    if not narrow or whole.excess() <= 0:
         return [whole]
     legend = [[str(result["point"]), label(content, result)] for result in results]
     return [

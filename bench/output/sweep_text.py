@@ -10,18 +10,18 @@ from bench.output.table import Table, paragraph
 Content = dict[str, Any]
 
 
-def tables(content: Content) -> tuple[list[Table], list[Table]]:
+def tables(content: Content, narrow: bool) -> tuple[list[Table], list[Table]]:
     """The headline, and the rest."""
     results = content["benchmark_results"]
     has_serving = any(result["requests"] or result["batches"] for result in results)
     spans = span_tables.tables(content["spans"]) if content.get("spans") else []
     if not has_serving:
         return [], spans
-    return sweep_tables.headline(content), sweep_tables.details(content) + spans
+    return sweep_tables.headline(content, narrow), sweep_tables.details(content) + spans
 
 
 def render(content: Content) -> str:
-    headline, details = tables(content)
+    headline, details = tables(content, narrow=True)
     parts = [table.text() for table in headline]
     parts.append("\n".join(paragraph(line) for line in conditions(content)))
     parts += [table.text() for table in details]

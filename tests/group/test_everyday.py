@@ -33,7 +33,7 @@ def test_two_runs_at_once_listen_on_loopback_only():
                 for connection in process.net_connections()
                 if connection.status == psutil.CONN_LISTEN
             ]
-            return len(addresses) >= 21  # of each run: gloo and RPC x 4, the store and the clock
+            return len(addresses) >= 13  # each run has RPC x 4, a store and a clock; one has tcp
 
         until(listening)
         assert set(addresses) == {"127.0.0.1"}
