@@ -8,6 +8,8 @@ import time
 import numpy as np
 import torch
 
+import bench
+
 
 class Module(torch.nn.Module):
     def __init__(self, forward):
@@ -138,3 +140,13 @@ def chatty_worker(infer, *, rank, seed):
     print("a worker's own line")
     time.sleep(0.002)
     infer(np.zeros((10, 20, 10)))
+
+
+def slow_starter(infer, *, rank, seed):
+    time.sleep(rank / 4)
+    while True:
+        chatty_worker(infer, rank=rank, seed=seed)
+
+
+def quitting_worker(infer, *, rank, seed):
+    raise bench.Stop

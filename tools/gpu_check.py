@@ -143,7 +143,7 @@ def main() -> int:
         title = check.__name__.replace("_", " ")
         try:
             print(f"ok      {title}: {check()}", flush=True)
-        except (AssertionError, RuntimeError, bench.BenchError) as error:
+        except Exception as error:
             print(f"FAILED  {title}: {error}", flush=True)
             failures += 1
     figures()

@@ -35,6 +35,9 @@ def advise(plan: Plan, results: list[Result]) -> dict[str, Any] | None:
     return {
         "verdict": verdict,
         "text": _sentence(verdict, rows[server["point"]], best, results),
+        "caution": next(
+            (f["text"] for r in results for f in r["findings"] if f["code"] == "short_run"), None
+        ),
         "rows": list(rows.values()),
         "why": _why(baseline, server),
         **_ceiling(base, baseline),

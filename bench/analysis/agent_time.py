@@ -6,7 +6,7 @@ import numpy as np
 
 from bench.analysis.group import Group
 from bench.analysis.intervals import Intervals
-from bench.analysis.stages import Transit
+from bench.analysis.stages import Transit, by_observer
 from bench.timeline.tables import CLOSE_REASONS
 
 SHARES = ("forward", "host", "filling", "no_requests")
@@ -50,23 +50,30 @@ def shares(group: Group, time: AgentTime) -> dict[str, float]:
 
 
 def meanwhile(
-    group: Group, agent: int, waits: Intervals, transit: Transit, open_loop: bool
-) -> dict[str, float]:
-    """Shares of the window that add up to `waits`, by how long requests spent in each state."""
-    requests = group.requests
-    own: np.ndarray | slice = slice(None)
-    if len(group.agents) > 1:
-        own = group.of_batch(group.batches.agent) == agent
+    group: Group, agent: int, time: AgentTime, transit: Transit, open_loop: bool
+) -> list[dict[str, float]]:
+    """`no_requests` and `filling`, each split by what the agent's observers were doing.
 
-    def during(starts: np.ndarray, ends: np.ndarray) -> float:
-        return float(waits.covered(starts[own], ends[own]).sum())
-
+    An observer with several games is in the first of the states that any of them is in.
+    """
+    requests, waits = group.requests, (time.no_requests, time.filling)
+    is_own = group.of_batch(group.batches.agent) == agent
     left = requests.replied if group.transport else group.of_batch(group.batches.done)
-    weights = [
-        during(requests.think_start, requests.sent) + during(transit.delivered, requests.received),
-        during(requests.sent, transit.arrived),
-        during(left, transit.delivered),
+    states = [
+        (requests.think_start, requests.sent),
+        (requests.sent, transit.arrived),
+        (left, transit.delivered),
     ]
-    weights.append(max(waits.total - sum(weights), 0) if open_loop else 0)
-    scale = waits.total / (group.window[1] - group.window[0]) / (sum(weights) or 1)
-    return {name: weight * scale for name, weight in zip(MEANWHILE, weights)}
+    so_far = np.zeros((len(waits), len(states)))
+    for _, rows in by_observer(group):
+        rows, union = rows[is_own[rows]], Intervals(np.zeros(0), np.zeros(0))
+        for state, (starts, ends) in enumerate(states):
+            union = union.joined(starts[rows], ends[rows])
+            so_far[:, state] += [wait.shared_with(union) for wait in waits]
+    splits = []
+    for wait, own in zip(waits, so_far):
+        not_due = max(wait.total - own[-1], 0) if open_loop else 0
+        weights = np.append(np.diff(own, prepend=0), not_due).clip(0)
+        scale = wait.total / (group.window[1] - group.window[0]) / (weights.sum() or 1)
+        splits.append(dict(zip(MEANWHILE, (weights * scale).tolist())))
+    return splits

@@ -32,7 +32,11 @@ def overloaded(result: Result, point: Point | None) -> Finding | None:
         return None
     expected = load["offered_per_s"] * result["window_s"]
     margin = 0.05 + _chance(expected, point) + 1 / max(expected, 1)
-    if load["achieved_per_s"] >= load["offered_per_s"] * (1 - margin):
+    # A mild overload hides in that margin, but its queue grows all the time.
+    quarters = load["quarters_p50_s"]
+    growth_s = quarters[-1] - quarters[0] if quarters == sorted(quarters) else 0
+    is_growing = growth_s > max(0.02 * result["window_s"], quarters[0] / 2, 0.02)
+    if load["achieved_per_s"] >= load["offered_per_s"] * (1 - margin) and not is_growing:
         return None
     return "overloaded", (
         f"Only {number(load['achieved_per_s'])} of the {number(load['offered_per_s'])} requests/s "

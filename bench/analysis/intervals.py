@@ -19,6 +19,9 @@ class Intervals:
         self._edges = np.column_stack([self.starts, self.ends]).ravel()
         self._so_far = np.column_stack([after - lengths, after]).ravel()
 
+    def joined(self, starts: np.ndarray, ends: np.ndarray) -> "Intervals":
+        return Intervals(np.append(self.starts, starts), np.append(self.ends, ends))
+
     def within(self, start: float, end: float) -> "Intervals":
         return Intervals(np.maximum(self.starts, start), np.minimum(self.ends, end))
 
@@ -41,5 +44,5 @@ class Intervals:
         # The gaps of (our gaps and the other's intervals) are what remains.
         gaps = np.append(-np.inf, self.ends), np.append(self.starts, np.inf)
         with np.errstate(invalid="ignore"):
-            rest = Intervals(np.append(gaps[0], other.starts), np.append(gaps[1], other.ends))
+            rest = other.joined(*gaps)
         return Intervals(rest.ends[:-1], rest.starts[1:])

@@ -24,7 +24,7 @@ def find_limit(result: Result, point: Point | None) -> Finding | None:
     if point and not point.served:
         return _local_limit(result, point)
     time = result["agent_time"]
-    if not time:
+    if not (time and result["stages_s"]["to_observer"]):
         return None
     thinking = waiting(result, "thinking")
     transit = waiting(result, "request_in_transit", "reply_in_transit")
@@ -105,10 +105,11 @@ def _observers(result: Result, point: Point | None, share: str) -> Finding:
         remedy = "The cores are full, so only more cores or cheaper thinking will help."
     else:
         remedy = f"Try --observers {point.observers * 2}, while there are free cores."
+    forward = result["agent_time"]["forward"]
     return "observer_bound", (
         f"The observers limit the rate: for {share} of its time the agent waits while they think "
         f"({duration(result['think_s']['mean'])} a request), so a faster device would gain at most "
-        f"{percent(result['agent_time']['forward'])}. {remedy}"
+        f"{percent(forward / (1 - forward))}. {remedy}"
     )
 
 

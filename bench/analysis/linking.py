@@ -1,5 +1,6 @@
 """Link recorded requests, receipts and batches by their keys."""
 
+import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,7 +18,10 @@ ByKey = dict[str, list[tuple[float, float, int]]]
 
 def link(processes: list[Recording], skip: int) -> tuple[Requests, Batches]:
     requests, sends = _requests(processes, skip)
-    batches, members = _batches(processes)
+    # With requests, they alone set the window, and need their batches whatever is skipped.
+    batches, members = _batches(processes, 0 if len(requests) else skip)
+    start, end = _recorded_by_all(processes)
+    requests.episode[(requests.sent < start) | (requests.sent > end)] = -1
     receipts: ByKey = defaultdict(list)
     for process in processes:
         for event in process.events:
@@ -44,23 +48,41 @@ def link(processes: list[Recording], skip: int) -> tuple[Requests, Batches]:
     return requests, batches
 
 
+def _recorded_by_all(processes: list[Recording]) -> tuple[float, float]:
+    """Where a process dropped its events, or a server was killed, nothing can be measured."""
+    start, ends = -math.inf, []
+    for process in processes:
+        kinds = {event.kind for event in process.events}
+        if process.dropped and kinds & {tables.REQUEST, tables.BATCH}:
+            start = max(start, process.events[0].start)
+        if tables.BATCH in kinds:
+            ends.append(max(event.end for event in process.events) + 2 * process.bound_ns)
+    is_corrected = all(process.fit for process in processes)
+    return (start, max(ends, default=math.inf)) if is_corrected else (-math.inf, math.inf)
+
+
 def _pairs(
     outer: list[tuple[float, float, int]],
     inner: list[tuple[float, float, int]],
     is_whole: bool,
     slack: float,
 ) -> Iterator[tuple[tuple[float, float, int], float, int]]:
-    """The nth with the nth; if some are missing, each with the first that starts inside it."""
+    """The nth with the nth; if some are missing, each inner one with the one that it is in."""
     if is_whole and len(outer) == len(inner):
         yield from ((each, start, row) for each, (start, _, row) in zip(outer, inner))
         return
-    at = 0
-    for each in outer:
-        while at < len(inner) and inner[at][0] < each[0] - slack:
-            at += 1
-        if at < len(inner) and inner[at][0] <= each[1] + slack:
-            yield each, inner[at][0], inner[at][2]
-            at += 1
+    starts = [start for start, _, _ in outer]
+    best: dict[int, tuple[float, float, int]] = {}
+    for time, _, row in inner:
+        after = bisect.bisect_right(starts, time)
+        distance, place = min(
+            (max(outer[at][0] - time, time - outer[at][1], 0), at)
+            for at in (after - 1, after)
+            if 0 <= at < len(outer)
+        )
+        if distance <= slack and (place not in best or distance < best[place][0]):
+            best[place] = distance, time, row
+    yield from ((outer[place], time, row) for place, (_, time, row) in best.items())
 
 
 def _requests(processes: list[Recording], skip: int) -> tuple[Requests, ByKey]:
@@ -95,13 +117,13 @@ def _requests(processes: list[Recording], skip: int) -> tuple[Requests, ByKey]:
     return requests, sends
 
 
-def _batches(processes: list[Recording]) -> tuple[Batches, ByKey]:
+def _batches(processes: list[Recording], skip: int) -> tuple[Batches, ByKey]:
     rows: list[tuple[float, ...]] = []
     members: ByKey = defaultdict(list)
     for index, process in enumerate(processes):
         on_device = {e.host_start: e for e in process.events if e.kind == tables.DEVICE_BATCH}
-        for event in process.events:
-            if event.kind != tables.BATCH:
+        for event, (_, is_kept) in zip(process.events, number(process.events, skip)):
+            if event.kind != tables.BATCH or not is_kept:
                 continue
             for key in event.keys:
                 members[key].append((event.start, event.end, len(rows)))

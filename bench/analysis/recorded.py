@@ -14,6 +14,7 @@ from bench.analysis.linking import link
 from bench.analysis.recordings import ON_DEVICE, Recording, Recordings
 from bench.analysis.report import Report, View
 from bench.analysis.result import Result, summarise
+from bench.errors import BadInput
 from bench.timeline import tables
 from bench.timeline.folder import FORMAT
 
@@ -25,6 +26,8 @@ _SHARE_OF_IDLE, _CEASED = 0.15, 0.2
 def analyse_recordings(found: Recordings, skip: int, trace_requests: int | None) -> Report:
     processes = [_process(each) for each in found.processes]
     group = Group(processes, *link(found.processes, skip), found.wall_ns, None)
+    if skip and len(group.requests) and not group.measured.any():
+        raise BadInput(f"--skip {skip} leaves no request")
     result = {"point": 1, **summarise(group), "padding_share": None, "profile": None}
     _blank_unrecorded(result, group)
     result["idle_spans"] = _idle_spans(group, found.processes)

@@ -74,7 +74,9 @@ def read_recordings(folders: list[Path]) -> Recordings:
             if name in (each.name for each in processes):
                 name += f" {about['id']}"
             dropped = max(about["total"] - len(events), 0)
-            bound_ns = fit.bound_over(about["started_ns"], about["flushed_ns"]) if fit else 0
+            stamps = np.concatenate([chunk.tables["events"]["start"] for chunk in file.chunks])
+            stamps = stamps[-len(events) :] if events else np.array([about["flushed_ns"]])
+            bound_ns = fit.bound_over(int(stamps.min()), int(stamps.max())) if fit else 0
         if dropped:
             notes.append(f"{name} dropped {dropped:,} of its {about['total']:,} events.")
         processes.append(Recording(name, about, events, dropped, fit, bound_ns))
@@ -107,6 +109,9 @@ def _read_files(folders: list[Path], notes: list[str]) -> list[_File]:
 def _latest_run(files: list[_File], notes: list[str]) -> list[_File]:
     """Running a program again into one folder must not pool the two runs."""
     stale: set[Path] = set()
+    listeners = [file.about for file in files if file.about["listens"]]
+    latest = max(listeners, key=lambda about: about["started_wall_ns"], default=None)
+    reference_ns = latest["started_ns"] if latest else np.inf
     by_host = defaultdict(list)
     for file in sorted(files, key=lambda file: file.about["started_wall_ns"]):
         by_host[file.about["host"]].append(file)
@@ -123,7 +128,9 @@ def _latest_run(files: list[_File], notes: list[str]) -> list[_File]:
         later: set[str] = set()
         for run in reversed(runs):
             names = {file.about["name"] for file in run}
-            stale |= {file.path for file in run if names & later}
+            # Workers that are restarted all probe the one reference.
+            is_current = any((file.probes["reference"] >= reference_ns).any() for file in run)
+            stale |= {file.path for file in run if names & later and not is_current}
             later |= names
     if stale:
         notes.append(f"{len(stale)} recording(s) of an earlier run of the program were left out.")

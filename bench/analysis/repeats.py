@@ -18,6 +18,16 @@ def combine(results: list[Result]) -> Result:
             combined[key] = {name: median(row[name] for row in rows) for name in rows[0]}
     if combined["open_loop"]:
         combined["open_loop"] |= {"achieved_per_s": combined["requests_per_s"]}
+    # One bad repeat must show, whichever is the median.
+    clocks = [result["clock"] for result in results]
+    combined["clock"] = combined["clock"] | {
+        "worst_bound_s": max(clock["worst_bound_s"] for clock in clocks),
+        **{
+            key: sum(c[key] for c in clocks)
+            for key in ("out_of_order", "out_of_order_beyond_bound")
+        },
+    }
+    combined["notes"] = sorted({note for result in results for note in result["notes"]})
     combined["per_repeat"] = {
         "requests_per_s": _spread([result["requests_per_s"] for result in results]),
         "states_per_s": _spread([result["states_per_s"] for result in results]),

@@ -1,5 +1,6 @@
 """One group's numbers, in the form that report.json gives them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,8 @@ def summarise(group: Group, rate: float | None = None) -> Result:
     answered = group.inside(requests.received)
     transit = find_transit(group)
     stage_times, out_of_order = _stages(group, transit)
-    per_agent = [_agent(group, k, transit, bool(rate)) for k in group.agents if group.served]
+    agents = group.agents if group.served and window_s else []
+    per_agent = [_agent(group, agent, transit, bool(rate)) for agent in agents]
 
     def per_s(count: float) -> float | None:
         return float(count / window_s) if measured.any() else None
@@ -36,7 +38,6 @@ def summarise(group: Group, rate: float | None = None) -> Result:
         metrics = (agent_s, batches.states / agent_s, observer_s, 1 / observer_s)
     reasons = batches.reason[batches.reason >= 0]
     parts = np.histogram(requests.received[answered], _PARTS, group.window)[0]
-    never_sent = sum(each.meta.get("never_sent", 0) for each in group.processes)
     return {
         **{name: percentiles(values) for name, values in zip(METRICS, metrics)},
         "requests": int(measured.sum()),
@@ -53,15 +54,7 @@ def summarise(group: Group, rate: float | None = None) -> Result:
         ),
         "padding_share": (float(1 - batches.states.sum() / max(batches.padded.sum(), 1))),
         "think_s": summary((requests.sent - requests.think_start)[measured] / 1e9),
-        "open_loop": (
-            {
-                "offered_per_s": rate,
-                "achieved_per_s": per_s(answered.sum()),
-                "never_sent": never_sent,
-            }
-            if rate
-            else None
-        ),
+        "open_loop": _open_loop(group, rate, per_s(answered.sum())) if rate else None,
         "stages_s": stage_times,
         **{
             key: _mean_of([agent[key] for agent in per_agent])
@@ -72,6 +65,18 @@ def summarise(group: Group, rate: float | None = None) -> Result:
         "resolved": _resolved(group),
         "clock": _clock(group) | out_of_order,
         "notes": sorted({note for each in group.processes for note in each.meta.get("notes", [])}),
+    }
+
+
+def _open_loop(group: Group, rate: float, achieved: float | None) -> dict[str, Any]:
+    requests, measured = group.requests, group.measured
+    latency = (requests.received - requests.due)[measured][np.argsort(requests.sent[measured])]
+    quarters = [part for part in np.array_split(latency / 1e9, _PARTS) if len(part)]
+    return {
+        "offered_per_s": rate,
+        "achieved_per_s": achieved,
+        "never_sent": sum(each.meta.get("never_sent", 0) for each in group.processes),
+        "quarters_p50_s": [float(np.median(part)) for part in quarters],
     }
 
 
@@ -95,7 +100,9 @@ def _agent(group: Group, agent: int, transit: Transit, open_loop: bool) -> dict[
     served = group.inside(group.requests.received) & (group.of_batch(batches.agent) == agent)
     done = group.requests.states[served].sum() if served.any() else states.sum()
     time = agent_time.cut_time(group, agent)
-    is_linked = bool(np.isfinite(transit.arrived).any())
+    splits: Sequence[dict[str, float] | None] = (None, None)
+    if np.isfinite(transit.arrived).any():
+        splits = agent_time.meanwhile(group, agent, time, transit, open_loop)
     return {
         "name": process.name,
         "device": process.meta["device"],
@@ -103,15 +110,8 @@ def _agent(group: Group, agent: int, transit: Transit, open_loop: bool) -> dict[
         "states_per_s": float(done / (group.window[1] - group.window[0]) * 1e9),
         "mean_batch": float(states.mean()) if len(states) else None,
         "agent_time": agent_time.shares(group, time),
-        **{
-            key: agent_time.meanwhile(group, agent, waits, transit, open_loop)
-            if is_linked
-            else None
-            for key, waits in (
-                ("no_requests_while", time.no_requests),
-                ("filling_while", time.filling),
-            )
-        },
+        "no_requests_while": splits[0],
+        "filling_while": splits[1],
         "gpu": resources.gpu_use(group, process),
     }
 

@@ -24,6 +24,10 @@ class SavedRun:
     about: dict[str, Any]  # started, machine and versions
     extra: dict[str, Any]  # the command's own
 
+    def is_optional(self, index: int) -> bool:
+        """`advise` adds graphs on its own, so a model that cannot be captured is no failure."""
+        return self.command == "advise" and self.plan.points[index].cuda_graphs
+
     @staticmethod
     def begin(
         command: str,

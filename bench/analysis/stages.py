@@ -24,12 +24,12 @@ def find_transit(group: Group) -> Transit:
     requests = group.requests
     arrived, delivered = requests.read.copy(), requests.received.copy()
     if not group.served:
-        return Transit(arrived, delivered)
+        return Transit(arrived, requests.replied)
     agent_of, left = group.of_batch(group.batches.agent), _left_agent(group)
     # RPC's threads read a request while a batch runs; a serving loop cannot.
     loop_reads = not (group.transport or "").startswith("rpc")
     busy = {agent: _busy(group, agent) for agent in group.agents if loop_reads}
-    for observer, rows in _by_observer(group):
+    for observer, rows in by_observer(group):
         sent, read, received = requests.sent[rows], requests.read[rows], requests.received[rows]
         trips = [group.processes[index].round_trip_ns for index in (observer, *group.agents)]
         half_trip = max(trips) / 2
@@ -65,10 +65,7 @@ def stages(group: Group, transit: Transit) -> Iterator[tuple[str, np.ndarray]]:
     del started
     yield "reply", requests.replied - ended
     yield "to_observer", transit.delivered - _left_agent(group) if group.served else nothing
-    yield (
-        "unread",
-        requests.received - transit.delivered if group.served and not recorded else nothing,
-    )
+    yield "unread", nothing if recorded else requests.received - transit.delivered
 
 
 def _left_agent(group: Group) -> np.ndarray:
@@ -78,13 +75,14 @@ def _left_agent(group: Group) -> np.ndarray:
 
 def _busy(group: Group, agent: int) -> Intervals:
     own = group.batches.agent == agent
-    starts, ends = group.batches.closed[own], group.batches.done[own]
-    if other := group.processes[agent].other_work:
-        starts, ends = np.append(starts, other.starts), np.append(ends, other.ends)
-    return Intervals(starts, ends)
+    batches, other = (
+        (group.batches.closed[own], group.batches.done[own]),
+        group.processes[agent].other_work,
+    )
+    return other.joined(*batches) if other else Intervals(*batches)
 
 
-def _by_observer(group: Group) -> Iterator[tuple[int, np.ndarray]]:
+def by_observer(group: Group) -> Iterator[tuple[int, np.ndarray]]:
     observer = group.requests.observer
     order = np.argsort(observer, kind="stable")
     indexes, firsts = np.unique(observer[order], return_index=True)

@@ -32,20 +32,21 @@ def analyse(run: SavedRun) -> Report:
         for repeat in range(options.repeats):
             if run.folder.has(index, repeat):
                 with reading(run.folder.raw_path(index, repeat)):
-                    group, spare_ranks = _load(run, index, repeat)
+                    group, launch = _load(run, index, repeat)
                     each.append(summarise(group, point.rate))
                     if len(each) == 1:
                         views.append(View.of(title, group, shown))
                 del group
         if not each:
             continue
-        result = repeats.combine(each) | {"profile": None}
+        result: Result = repeats.combine(each) | {"profile": None}
         if run.folder.has(index, PROFILE_PASS):
             with reading(run.folder.raw_path(index, PROFILE_PASS)):
                 group, _ = _load(run, index, PROFILE_PASS)
                 result["profile"] = summarise_profile(group) if group.measured.any() else None
                 profiles.append(View.of(f"{title} (profile pass)", group, shown))
-        _add_settings(result, run, index, spare_ranks, views[-1])
+        _add_settings(result, run, index, views[-1])
+        result["resolved"] |= launch
         result["findings"] = findings.find(result, point)
         own = {name: value for name, value in settings[index].items() if name not in fixed}
         results.append({"point": index + 1, **own, **result})
@@ -58,7 +59,7 @@ def analyse(run: SavedRun) -> Report:
         "format": FORMAT,
         "command": run.command,
         "swept": list(plan.swept),
-        "complete": not run.folder.missing(len(plan.points), options.repeats, options.profile),
+        "complete": _is_complete(run),
         "planned_points": len(plan.points),
         **run.about,
         "benchmark_results": results,
@@ -66,14 +67,22 @@ def analyse(run: SavedRun) -> Report:
     return Report(content, views, profiles)
 
 
-def _load(run: SavedRun, index: int, repeat: int) -> tuple[Group, int]:
+def _is_complete(run: SavedRun) -> bool:
+    plan = run.plan
+    missing = run.folder.missing(len(plan.points), plan.options.repeats, plan.options.profile)
+    return all(run.is_optional(index) and not run.folder.has(index, 0) for index, _ in missing)
+
+
+def _load(run: SavedRun, index: int, repeat: int) -> tuple[Group, dict[str, Any]]:
     record = run.folder.load(index, repeat)
-    return merge(record, run.plan.points[index]), record.meta["spare_ranks"]
+    host, port = record.meta["store"]
+    launch = {"spare_ranks": record.meta["spare_ranks"], "master_addr": host, "master_port": port}
+    return merge(record, run.plan.points[index]), launch
 
 
-def _add_settings(result: Result, run: SavedRun, index: int, spare_ranks: int, view: View) -> None:
+def _add_settings(result: Result, run: SavedRun, index: int, view: View) -> None:
     point = run.plan.points[index]
-    result["resolved"] |= {"max_batch": point.batch_limit(), "spare_ranks": spare_ranks}
+    result["resolved"]["max_batch"] = point.batch_limit()
     if not point.cuda_graphs or "cuda" not in result["resolved"]["device"]:
         result["padding_share"] = None
     largest = max(view.batch_sizes[0].tolist(), default=0)

@@ -119,8 +119,7 @@ def _measure_groups(supervisor: Supervisor, run: SavedRun) -> None:
     graphs_fail = False
     with contextlib.closing(announced(plan, groups)) as each:
         for group in each:
-            # `advise` adds graphs on its own, so a model that cannot be captured is no failure.
-            is_optional = run.command == "advise" and plan.points[group[0]].cuda_graphs
+            is_optional = run.is_optional(group[0])
             if is_optional and graphs_fail:
                 continue
             try:

@@ -68,7 +68,8 @@ class Keeper:
 
     def _obey(self, message: Message) -> None:
         if message["kind"] == "survey":
-            host = survey.describe_host(message["files"], message["cwd"], self._problem)
+            files, cwd = message["files"], message["cwd"]
+            host = survey.describe_host(files, cwd, self._problem, self._supervisor.beat)
             self._supervisor.send("surveyed", host=asdict(host))
         elif message["kind"] == "start":
             self._start(Seat(**message["seat"]))
@@ -136,7 +137,7 @@ class Keeper:
             with contextlib.suppress(OSError):
                 if not os.waitpid(child.pid, os.WNOHANG)[0]:
                     os.kill(child.pid, signal.SIGKILL)  # it may not lead its own group yet
-                    os.waitpid(child.pid, 0)
+                    process.wait_for(child.pid, self._supervisor.beat)
             child.channel.sock.close()
         self._children = []
 

@@ -67,14 +67,15 @@ def _follow(seat: Seat, watchdog: Watchdog) -> None:
 def _coordinate(seat: Seat, task: dict[str, Any], watchdog: Watchdog, keeper: Channel) -> None:
     address = network.use_interface(seat.address)
     listener = network.listen_for_group(address, task["port"])
-    keeper.send("store", address=listener.getsockname())
+    store = listener.getsockname()
+    keeper.send("store", address=store)
     coordinator = Coordinator(rpc_group.lead(seat, listener), address)
     watchdog.activity = coordinator.activity
     curves = {name: Curve(**curve) for name, curve in task["curves"].items()}
     point = Point(**task["point"])
     job = Job(point, task["transport"], task["model_args"], curves, task["profile"])
     record = coordinator.measure(job)
-    record.meta["spare_ranks"] = task["spare_ranks"]
+    record.meta.update(spare_ranks=task["spare_ranks"], store=store)
     RunFolder(Path(task["folder"])).save(task["index"], task["repeat"], record)
 
 

@@ -2,13 +2,16 @@
 
 import contextlib
 import ctypes
+import os
 import resource
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
 _SET_PDEATHSIG, _SET_NAME, _SET_TIMERSLACK = 1, 15, 29
+_LONGEST_EXIT_S = 60
 
 
 def _prctl(option: int, argument: object) -> None:
@@ -38,6 +41,18 @@ def raise_file_limit() -> int:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def wait_for(pid: int, meanwhile: Callable[[], None]) -> int | None:
+    """A child's exit code, or None if it is stuck. One that uses a GPU may take many seconds."""
+    deadline_s = time.monotonic() + _LONGEST_EXIT_S
+    while time.monotonic() < deadline_s:
+        done, status = os.waitpid(pid, os.WNOHANG)
+        if done:
+            return os.waitstatus_to_exitcode(status)
+        meanwhile()
+        time.sleep(0.002)
+    return None
 
 
 @contextlib.contextmanager

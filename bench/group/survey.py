@@ -45,7 +45,9 @@ def preload() -> str | None:
     return None
 
 
-def describe_host(files: list[str], cwd: str | None, problem: str | None) -> Host:
+def describe_host(
+    files: list[str], cwd: str | None, problem: str | None, beat: Callable[[], None]
+) -> Host:
     if cwd:
         with contextlib.suppress(OSError):
             os.chdir(cwd)
@@ -55,13 +57,13 @@ def describe_host(files: list[str], cwd: str | None, problem: str | None) -> Hos
 
         version, cuda = str(torch.__version__), torch.version.cuda
         if torch.backends.cuda.is_built():
-            gpus = _in_child(torch.cuda.device_count)
+            gpus = _in_child(torch.cuda.device_count, beat)
     missing = [file for file in files if not os.path.isfile(file)]
     name, place, limit = socket.gethostname(), network.place(), process.raise_file_limit()
     return Host(name, place, sys.platform, problem, version, cuda, gpus, limit, missing)
 
 
-def _in_child(count: Callable[[], int]) -> int:
+def _in_child(count: Callable[[], int], beat: Callable[[], None]) -> int:
     """Even counting GPUs can spoil CUDA for every later fork."""
     pid = os.fork()
     if pid == 0:
@@ -69,7 +71,7 @@ def _in_child(count: Callable[[], int]) -> int:
             os._exit(min(count(), 255))
         finally:
             os._exit(0)
-    return max(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), 0)
+    return max(process.wait_for(pid, beat) or 0, 0)
 
 
 def file_of(reference: str | None) -> str | None:

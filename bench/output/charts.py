@@ -78,7 +78,7 @@ def sweep_charts(results: list[Result], swept: list[str]) -> Iterator[Chart]:
         yield "Latency against throughput", _frontier(timed)
         names = [point_name(result, swept) for result in timed]
         means = [{s: t["mean"] for s, t in result["stages_s"].items() if t} for result in timed]
-        yield "Stages of the mean request", _stacked(names, means, STAGES, totals=True)
+        yield "Recorded stages of the mean request", _stacked(names, means, STAGES, totals=True)
     agents = [(result, agent) for result in results for agent in result["per_agent"] or []]
     if agents:
         names = [
@@ -141,10 +141,15 @@ def _frontier(results: list[Result]) -> str:
 def _stacked(
     names: list[str], rows: list[dict[str, float]], parts: tuple[str, ...], totals: bool
 ) -> str:
-    """Each bar is a whole, since points may differ a thousandfold; `totals` says of how much."""
+    """Each bar is a whole, since points may differ a thousandfold; `totals` says of how much.
+
+    Without `totals` the rows are shares already, and what was not recorded stays blank.
+    """
     made, axes = figure(0.9 + 0.24 * len(rows))
-    sizes = np.array([[row.get(part) or 0 for part in parts] for row in rows])
-    shares = sizes.clip(0) / np.maximum(sizes.clip(0).sum(1, keepdims=True), 1e-30)
+    sizes = np.array([[row.get(part) or 0 for part in parts] for row in rows], float)
+    shares = sizes.clip(0)
+    if totals:
+        shares /= np.maximum(shares.sum(1, keepdims=True), 1e-30)
     for part, widths, ends in zip(parts, shares.T, shares.cumsum(1).T):
         if widths.any():
             axes.barh(range(len(rows)), widths, left=ends - widths, color=COLOURS[part], label=part)

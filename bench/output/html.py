@@ -22,10 +22,10 @@ def render_html(report: Report) -> str:
     names = [charts.point_name(result, content["swept"]) for result in results]
     with matplotlib.rc_context(charts.STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # glyphs that only the browser's fonts have
-        pictures = [
-            *charts.sweep_charts(results, content["swept"]),
-            *view_charts.view_charts(report.views, names),
-        ]
+        across = list(charts.sweep_charts(results, content["swept"]))
+        inside = list(view_charts.view_charts(report.views, names))
+    if content.get("repeats", 1) > 1:
+        inside = [(f"{caption} (first repeat)", picture) for caption, picture in inside]
     headline, details = sweep_text.tables(content, narrow=False)
     advice = content.get("advice")
     settings = {name: content[name] for name in SETTINGS if content.get(name) is not None}
@@ -38,7 +38,7 @@ def render_html(report: Report) -> str:
         advice_reasons=advice and verdict_text.advice_reasons(advice),
         findings=sweep_text.findings(content),
         headline=headline,
-        pictures=pictures,
+        pictures=across + inside,
         details=details,
         footnotes=sweep_text.footnotes(content),
         facts={

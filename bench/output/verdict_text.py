@@ -42,6 +42,7 @@ def advice_reasons(advice: Content) -> list[str]:
     return [
         f"Why: {advice['why']}",
         f"Assumed: {advice['assumed']}",
+        *[f"Caution, for at least one row: {advice['caution']}"] * bool(advice["caution"]),
         f"Not measured: {'; '.join(advice['not_measured'])}.",
     ]
 

@@ -14,7 +14,7 @@ from bench.timeline.clock import clock_host
 from bench.timeline.probes import ClockServer
 from bench.timeline.tables import Record
 
-_START_DELAY_NS = 1_000_000  # for each observer, so that all know the start before it comes
+_START_DELAY_NS = 2_000_000  # for each observer, so that all know the start before it comes
 
 
 class Coordinator:
@@ -48,19 +48,7 @@ class Coordinator:
         self._probe([*agents, *observers], clock_server)
 
         monitor.start()
-        start_ns = self._enter("load") + _START_DELAY_NS * len(observers)
-        finished = [call(name, "finished") for name in observers]
-        running = [(name, call(name, "run", start_ns)) for name in observers]
-        self._activity = None  # the load may last any time; each member watches its own progress
-        for future in finished:
-            future.result()
-
-        self._enter("stop")
-        self._ask(agents, "drain")
-        self._ask(observers, "stop")
-        self._activity = None
-        for _, future in running:
-            future.result()
+        self._load(job)
         self._ask(agents, "stop")
         self._await(serving)
         monitor.stop()
@@ -72,6 +60,28 @@ class Coordinator:
         own = Record({**machine.describe(), "clock_host": clock_host()}, monitor.record().tables)
         self._enter("end")
         return self._merge(job, wall_ns, dict(zip(point.ranks, [own, *records])))
+
+    def _load(self, job: Job) -> None:
+        observers, call = job.point.observer_names, self._control.call
+        start_ns = self._enter("load") + _START_DELAY_NS * len(observers)
+        finished = [call(name, "finished") for name in observers]
+        if not job.point.worker:
+            self._ask(observers, "warm_up_from", start_ns)
+        running = [call(name, "run", start_ns) for name in observers]
+        if job.point.worker:  # which may take any time to set itself up
+            self._outlast([call(name, "started") for name in observers])
+            self._ask(observers, "warm_up_from", time.perf_counter_ns())
+        self._outlast(finished)
+        self._enter("stop")
+        self._ask(job.point.agent_names, "drain")
+        self._ask(observers, "stop")
+        self._outlast(running)
+
+    def _outlast(self, futures: list[Future[Any]]) -> None:
+        """A load may last any time; each member watches its own progress."""
+        self._activity = None
+        for future in futures:
+            future.result()
 
     def _merge(self, job: Job, wall_ns: int, records: dict[str, Record]) -> Record:
         sends = [records[name].tables["sends"] for name in job.point.observer_names]

@@ -15,24 +15,27 @@ _PROFILE_REQUESTS, _PROFILE_NS = 100, 2_000_000_000
 class Ledger:
     """Calls `finish` once, when the last measured request has its reply."""
 
-    def __init__(
-        self, point: Point, start_ns: int, profile: bool, finish: Callable[[], None]
-    ) -> None:
+    def __init__(self, point: Point, profile: bool, finish: Callable[[], None]) -> None:
         self.sends, self.receipts = tables.Log(tables.SENDS), tables.Log(tables.RECEIPTS)
         self.starts_episode = False  # whether the next request does
         self._steps, self._finish = point.steps, finish
-        self._from_ns = start_ns + round(point.warmup_s * 1e9)
-        self._total, self._until_ns = point.episodes * point.steps, _NEVER
+        self._from_ns = self._until_ns = self._duration_ns = _NEVER
+        self._total, self._warmup_ns = point.episodes * point.steps, round(point.warmup_s * 1e9)
         if profile:
             # The profiler keeps every operator of every batch, so its pass is short.
-            self._from_ns, self._until_ns = start_ns, start_ns + _PROFILE_NS
+            self._warmup_ns, self._duration_ns = 0, _PROFILE_NS
             self._total = min(self._total, _PROFILE_REQUESTS * point.in_flight)
         elif point.duration_s is not None:
-            self._total, self._until_ns = _NEVER, self._from_ns + round(point.duration_s * 1e9)
+            self._total, self._duration_ns = _NEVER, round(point.duration_s * 1e9)
         self._is_measured = [False] * point.in_flight
         self._measured = self._unanswered = 0
         self._is_open = True
         self._room = limits.REQUESTS * 2 // point.observers
+
+    def begin(self, start_ns: int) -> None:
+        """Nothing is measured before the warm-up that starts then."""
+        self._until_ns = start_ns + self._warmup_ns + self._duration_ns
+        self._from_ns = start_ns + self._warmup_ns
 
     def sent(self, game: int, think_start: int, due: int, sent: int) -> None:
         episode = UNMEASURED

@@ -27,7 +27,5 @@ class LocalClient:
         return self._replies
 
     def _deliver(self, games: list[int], rows: list[Buffer]) -> list[int]:
-        copies = [bytes(row) for row in rows]
-        now_ns = self._clock()
-        self._replies = [(game, now_ns, row) for game, row in zip(games, copies)]
-        return [now_ns] * len(games)
+        self._replies = [(game, bytes(row)) for game, row in zip(games, rows)]
+        return [self._clock()] * len(games)

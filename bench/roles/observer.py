@@ -30,23 +30,24 @@ _LONGEST_POLL_NS = 20_000_000
 
 
 class Observer(Member):
-    INSTANT: ClassVar[set[str]] = {*Member.INSTANT, "finished"}
+    INSTANT: ClassVar[set[str]] = {*Member.INSTANT, "started", "warm_up_from", "finished"}
 
     def __init__(self, clock: Clock) -> None:
         super().__init__(clock)
+        self._started: Future[None] = Future()
         self._finished: Future[None] = Future()
-        self._ledger: Ledger | None = None
         self._is_polling = False
         self._idle_turns = self._never_sent = 0
 
     def configure(self, job: Job, index: int, agent: tuple[Any, Slots, Signature] | None) -> None:
         point = job.point
         self._job, self._index, self._rank = job, index, 1 + point.agents + index
+        self._ledger = Ledger(point, job.profile, lambda: self._finished.set_result(None))
         self._client: Client
         if agent:
             address, slots, self._signature = agent
             seat = index // point.agents
-            self._client = open_client(job.transport, address, seat, slots, self._clock)
+            self._client = open_client(job.transport, address, seat, slots)
         else:
             self._runner = BatchRunner(job, index, self._clock, job.profile and index == 0)
             self._signature = self._runner.device.signature
@@ -68,15 +69,19 @@ class Observer(Member):
         else:
             self._next_states = open_games(point, self._signature, self._rng)
 
+    def started(self) -> Future[None]:
+        """Done when the worker has sent its first request."""
+        return self._started
+
+    def warm_up_from(self, start_ns: int) -> None:
+        self._ledger.begin(start_ns + self._ahead_ns)
+
     def finished(self) -> Future[None]:
         return self._finished
 
     def run(self, start_ns: int) -> None:
         """Send from `start_ns` on the coordinator's clock until told to stop."""
-        point, start_ns = self._job.point, start_ns + self._ahead_ns
-        ledger = self._ledger = Ledger(
-            point, start_ns, self._job.profile, lambda: self._finished.set_result(None)
-        )
+        point, ledger, start_ns = self._job.point, self._ledger, start_ns + self._ahead_ns
         time.sleep(max(start_ns - self._clock(), 0) / 1e9)
         if point.worker:
             self._run_worker(ledger)
@@ -92,15 +97,16 @@ class Observer(Member):
         send, poll, clock = self._client.send, self._client.poll, self._clock
         next_states, log_sent, log_received = self._next_states, ledger.sent, ledger.received
         playing = self._job.point.in_flight
-        replies: list[tuple[int, int, Any]] = [(game, 0, None) for game in range(playing)]
+        replies: list[tuple[int, Any]] = [(game, None) for game in range(playing)]
         while playing:
-            for game, received, reply in replies:
+            for game, reply in replies:
+                # Stamped here and not when read: it has waited for the games before it.
+                think_start = clock()
                 if reply is not None:
-                    log_received(game, received)
+                    log_received(game, think_start)
                     if self._stopping:
                         playing -= 1
                         continue
-                think_start = clock()
                 states = next_states(game, None if ledger.starts_episode else reply)
                 sent = clock()
                 send(game, states)
@@ -135,20 +141,20 @@ class Observer(Member):
             ledger.passed(now)
             self._idle_turns += len(free) == games
             self._is_polling = True
-            for game, received, last_reply[game] in client.poll(timeout_ns):
-                ledger.received(game, received)
+            for game, last_reply[game] in client.poll(timeout_ns):
+                ledger.received(game, clock())
                 free.append(game)
             self._is_polling = False
         self._never_sent = schedule.count_due(stopped_ns)
 
     def _run_worker(self, ledger: Ledger) -> None:
         client, clock, point = self._client, self._clock, self._job.point
-        think_start = clock()
+        think_start, is_first = clock(), True
         # Only the model runs in inference mode: the worker's own torch code is left as it is.
         poll = client.poll if point.served else torch.inference_mode()(client.poll)
 
         def exchange(states: bytes) -> Buffer:
-            nonlocal think_start
+            nonlocal think_start, is_first
             if self._stopping:
                 raise Stop
             if self._is_polling:
@@ -157,21 +163,26 @@ class Observer(Member):
             sent = clock()
             client.send(0, states)
             ledger.sent(0, think_start, sent, sent)
+            if is_first:
+                is_first = False
+                self._started.set_result(None)
             while not (replies := poll(None)):
                 pass
-            _, think_start, reply = replies[0]
+            think_start = clock()
             ledger.received(0, think_start)
             self._is_polling = False
-            return reply
+            return replies[0][1]
 
         infer = Infer(point, self._signature, exchange)
         with contextlib.suppress(Stop):
             while not self._stopping:
                 self._play(infer, rank=self._rank, seed=int(self._rng.integers(2**31)))
+        if not self._stopping:
+            raise BadInput("the worker raised bench.Stop before the run was over; return instead")
 
     def _load_activity(self) -> Activity:
         ledger, point = self._ledger, self._job.point
-        step = len(ledger.sends) + len(ledger.receipts) + self._idle_turns if ledger else 0
+        step = len(ledger.sends) + len(ledger.receipts) + self._idle_turns
         if not self._is_polling:
             doing = "running its worker, which did not call infer"
             return Activity(doing if point.worker else "making its next state", step)
@@ -180,6 +191,5 @@ class Observer(Member):
         return Activity("running the model", step)
 
     def _own_record(self) -> Record:
-        assert self._ledger is not None
         found = {"sends": self._ledger.sends.table(), "receipts": self._ledger.receipts.table()}
         return Record({"never_sent": self._never_sent}, found)

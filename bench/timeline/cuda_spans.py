@@ -1,7 +1,10 @@
 """Time spans by CUDA events. The user's thread only records them; the flusher reads them later."""
 
+import contextlib
+import ctypes
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +14,24 @@ from bench.timeline.chunks import Event
 
 _MOST_PENDING = 100_000
 _ANCHOR_TRIES = 3
+_LONGEST_FIRING_NS = 20_000  # the rest of a slow anchor is the wait for Python's lock
+_RELAXED_CAPTURE = 2
+
+
+@contextlib.contextmanager
+def _unseen_by_captures() -> Iterator[None]:
+    """By default, reading an event in one thread spoils a graph capture in any other."""
+    try:
+        exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    except (OSError, AttributeError):
+        yield
+        return
+    mode = ctypes.c_int(_RELAXED_CAPTURE)
+    exchange(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))
 
 
 class CudaSpans:
@@ -33,6 +54,7 @@ class CudaSpans:
         else:
             self.finished += 1
 
+    @_unseen_by_captures()
     def resolve(self, wait: bool) -> list[Event]:
         """The spans that the device has passed, on the host's clock. The last call waits."""
         passed = []
@@ -64,16 +86,17 @@ class CudaSpans:
             self._streams[device] = torch.cuda.Stream(device)
         tries = []
         for _ in range(_ANCHOR_TRIES):
+            event = _recorded(self._streams[device])  # the first record also creates it
             before_ns = time.perf_counter_ns()
-            event = _recorded(self._streams[device])
+            event.record(self._streams[device])
             event.synchronize()
             tries.append((time.perf_counter_ns() - before_ns, before_ns, event))
         took_ns, before_ns, event = min(tries, key=lambda each: each[0])
-        at_ns, ns_per_ms = before_ns + took_ns // 2, 1e6
+        at_ns, ns_per_ms = before_ns + min(took_ns // 2, _LONGEST_FIRING_NS), 1e6
         if device in self._anchors:
             last, last_ns = self._anchors[device]
             apart_ms = last.elapsed_time(event)
-            # An anchor that waited for Python's lock would show a drift that no clock has.
+            # A delayed anchor would show a drift that no clock has.
             if apart_ms and abs((at_ns - last_ns) / apart_ms / 1e6 - 1) < 2e-4:
                 ns_per_ms = (at_ns - last_ns) / apart_ms
         self._anchors[device] = event, at_ns

@@ -61,6 +61,7 @@ class Session:
         }
         self._file = chunks.ChunkFile(folder, self._about)
         self._probes: deque[tuple[int, ...]] = deque(maxlen=1000)
+        self._last_probe: list[tuple[int, ...]] = []
         self._rounds = self._taken = self._dropped = self._on_device = 0
         self._cuda: Any = None
         self._is_inherited = False
@@ -136,7 +137,10 @@ class Session:
             except Exception as error:
                 self._warn("cuda", f"cannot read CUDA events ({error}); spans show the host's time")
         probes = [self._probes.popleft() for _ in range(len(self._probes))]
-        if events or probes or (self._file.is_new and not self._is_inherited):
+        if events or probes or ((self._file.is_new or is_last) and not self._is_inherited):
+            # Each chunk repeats the probe before it, since `keep_last` drops the older chunks.
+            probes = self._last_probe + probes
+            self._last_probe = probes[-1:]
             self._file.append(events, probes, self._taken + self._dropped + self._on_device)
 
     def _keep_trimming(self) -> None:

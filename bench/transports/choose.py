@@ -15,9 +15,9 @@ def open_server(transport: str, host: str, slots: Slots, clock: Clock) -> Server
     return ShmServer(slots, clock) if transport == "shm" else RpcServer(slots, clock)
 
 
-def open_client(transport: str, address: Any, observer: int, slots: Slots, clock: Clock) -> Client:
+def open_client(transport: str, address: Any, observer: int, slots: Slots) -> Client:
     if transport == "tcp":
-        return TcpClient(address, observer, slots, clock)
+        return TcpClient(address, observer, slots)
     if transport == "shm":
-        return ShmClient(address, observer, slots, clock)
-    return RpcClient(address, observer, slots, clock)
+        return ShmClient(address, observer, slots)
+    return RpcClient(address, observer, slots)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from bench.workload.layout import Buffer
 
 Request = tuple[int, Buffer, int]  # slot, states, read_ns
-Reply = tuple[int, int, Buffer]  # game, received_ns, reply
+Reply = tuple[int, Buffer]  # game, reply
 
 
 @dataclass(frozen=True)

@@ -71,8 +71,8 @@ class RpcServer:
 
 
 class RpcClient:
-    def __init__(self, address: Any, observer: int, slots: Slots, clock: Clock) -> None:
-        self._agent, self._clock = rpc.get_worker_info(address), clock
+    def __init__(self, address: Any, observer: int, slots: Slots) -> None:
+        self._agent = rpc.get_worker_info(address)
         self._first_slot, self._one_game = observer * slots.games, slots.games == 1
         self._only: Any = None
         self._done: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
@@ -89,13 +89,11 @@ class RpcClient:
         try:
             if only is not None:
                 if timeout_ns is None:
-                    reply = only.wait()
-                    return [(0, self._clock(), reply)]
+                    return [(0, only.wait())]
                 self._watch(0, only)
             done = [self._done.get(timeout=None if timeout_ns is None else timeout_ns / 1e9)]
             done += [self._done.get() for _ in range(self._done.qsize())]
-            received_ns = self._clock()
-            return [(game, received_ns, future.value()) for game, future in done]
+            return [(game, future.value()) for game, future in done]
         except queue.Empty:
             return []
         except RuntimeError as error:

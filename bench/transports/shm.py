@@ -46,7 +46,7 @@ class ShmServer(StreamServer):
 
 
 class ShmClient(StreamClient):
-    def __init__(self, address: Any, observer: int, slots: Slots, clock: Clock) -> None:
+    def __init__(self, address: Any, observer: int, slots: Slots) -> None:
         where, token = address
         sock = socket.socket(socket.AF_UNIX)
         try:
@@ -59,7 +59,7 @@ class ShmClient(StreamClient):
             raise PeerLost("the agent refused the connection")
         self._views = _map_slots(fds[0], slots)
         os.close(fds[0])
-        super().__init__(sock, slots, clock)
+        super().__init__(sock, slots)
 
     def send(self, game: int, states: bytes) -> None:
         size = len(states)

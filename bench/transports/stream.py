@@ -152,9 +152,9 @@ class StreamServer:
 class StreamClient:
     """The reading half of a client; each transport sends in its own way."""
 
-    def __init__(self, sock: socket.socket, slots: Slots, clock: Clock) -> None:
+    def __init__(self, sock: socket.socket, slots: Slots) -> None:
         sock.settimeout(None)
-        self._sock, self._clock = sock, clock
+        self._sock = sock
         reader = FrameReader(slots.games, slots.reply_bytes, slots.most_states)
         self._feed, self._read_bytes = reader.feed, min(reader.most_in_flight, _LONGEST_READ)
 
@@ -166,13 +166,9 @@ class StreamClient:
             data = sock.recv(self._read_bytes)
         except OSError as error:
             raise lost_agent(error) from None
-        received_ns = self._clock()
         if not data:
             raise PeerLost("the agent closed its connection")
-        replies = []
-        for game, reply in self._feed(data):
-            replies.append((game, received_ns, reply))
-        return replies
+        return self._feed(data)
 
 
 def lost_agent(error: OSError) -> PeerLost:

@@ -24,7 +24,7 @@ class TcpServer(StreamServer):
 
 
 class TcpClient(StreamClient):
-    def __init__(self, address: Any, observer: int, slots: Slots, clock: Clock) -> None:
+    def __init__(self, address: Any, observer: int, slots: Slots) -> None:
         where, token = address
         try:
             sock = socket.create_connection(where)
@@ -34,7 +34,7 @@ class TcpClient(StreamClient):
                 raise PeerLost("the agent refused the connection")
         except OSError as error:
             raise lost_agent(error) from None
-        super().__init__(sock, slots, clock)
+        super().__init__(sock, slots)
 
     def send(self, game: int, states: bytes) -> None:
         size = len(states)

@@ -25,8 +25,9 @@ def cpu(used):
     return {"cpu": {"host": "h", "cores": 2, "used": used}}
 
 
-def load(offered):
-    return {"open_loop": {"offered_per_s": offered, "achieved_per_s": 1000, "never_sent": 5}}
+def load(offered, quarters=(0.01, 0.3, 0.02, 0.01)):
+    rates = {"offered_per_s": offered, "achieved_per_s": 1000}
+    return {"open_loop": rates | {"never_sent": 5, "quarters_p50_s": list(quarters)}}
 
 
 def agents(*busy):
@@ -84,6 +85,7 @@ SLOWING = np.linspace(100, 140, 2000).round()
         ("agents_unbalanced", {"result": agents(0.95, 0.2)}, {"result": agents(0.95, 0.7)}),
         ("launch_bound", {"result": profile(48, 34)}, {"result": profile(20, 34)}),
         ("overloaded", {"result": load(1500)}, {"result": load(1020)}),
+        ("overloaded", {"result": load(1040, (0.1, 0.2, 0.3, 0.4))}, {"result": load(1040)}),
         ("cpu_saturated", {"result": cpu(1.9)}, {"result": cpu(1.2)}),
         ("unstable", {"forward": SLOWING}, {"forward": 100 + SLOWING // 10}),
         ("short_run", {"rounds": 30, "forward": 10_000}, {"rounds": 60, "forward": 10_000}),
@@ -124,3 +126,8 @@ def test_following_a_remedy_helps_a_simulated_device(tmp_path):
         after
     )
     assert after["states_per_s"] > 2 * before["states_per_s"]
+
+
+def test_the_gain_of_a_faster_device_is_its_share_of_the_rest():
+    result = summarise(lockstep(think=550, there=0, prepare=0, forward=450, reply=0, back=0))
+    assert "gain at most 82%" in find(result, POINT)[0]["text"]

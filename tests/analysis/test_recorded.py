@@ -5,6 +5,7 @@ import pytest
 
 import bench
 from bench import timeline
+from bench.analysis.linking import _pairs
 from bench.timeline import recorder
 from tests.browser import perfetto
 from tests.launching import LOCAL, ROOT, codes, launch
@@ -55,6 +56,41 @@ def test_a_reused_key_links_each_send_to_its_own_batch(at):
         and "1 request(s)" in result["notes"][0]
     )
     assert result["close_reasons"] is result["agent_time"]["host"] is result["cpu"] is None
+
+
+def test_what_keep_last_dropped_is_outside_the_window(at):
+    for name, keep_last in (("worker", None), ("server", 4)):
+        timeline.start(name, folder="tl", keep_last=keep_last)
+        for start in range(0, 100, 10):
+            at(start + (name == "server"))
+            with timeline.batch([1]) if name == "server" else timeline.request(1):
+                at(start + (9 if name == "server" else 10))
+    result = loaded()["benchmark_results"][0]
+    assert result["requests"] == 3 and result["agent_time"]["forward"] == pytest.approx(0.8)
+
+
+def test_a_clock_bound_does_not_shift_the_pairs():
+    sends = [(start, start + 10, row) for row, start in enumerate((0, 10, 20))]
+    pairs = _pairs(sends, [(11, 0, 1), (21, 0, 2)], is_whole=False, slack=5)
+    assert [(send[2], row) for send, _, row in pairs] == [(1, 1), (2, 2)]
+
+
+def test_batches_with_other_keys_get_a_note_and_skip_applies_to_a_lone_server(at):
+    for start in (0, 10, 20):
+        at(start)
+        with timeline.request(start):
+            at(start + 8)
+            timeline.received(start)
+            with timeline.batch(["other"]):
+                at(start + 9)
+    assert "match no batch" in loaded()["benchmark_results"][0]["notes"][0]
+    timeline.start("p", folder="lone")
+    for start, end in ((0, 50), (50, 51), (52, 53)):
+        at(start)
+        with timeline.batch([1]):
+            at(end)
+    timeline.stop()
+    assert bench.load("lone", skip=1)["benchmark_results"][0]["window_s"] == 0.003
 
 
 def test_what_was_not_recorded_is_null(at):

@@ -36,6 +36,15 @@ def test_known_stamps_give_known_figures():
     )
 
 
+def test_an_observer_that_thinks_while_its_other_games_travel_counts_as_thinking():
+    group = lockstep(think=100, there=300, back=300, rounds=50)
+    requests = group.requests
+    requests.observer[:], requests.game[:] = 1, requests.observer - 1
+    requests.think_start[:50] = requests.sent[:50] - 825_000  # one game is always being thought of
+    split = summarise(group)["no_requests_while"]
+    assert split["thinking"] > 0.8 and split["request_in_transit"] < 0.02
+
+
 def test_waking_after_a_batch_has_filled_is_the_agent_s_own_time():
     assert summarise(lockstep(wait=50))["agent_time"]["filling"] == 0
 

@@ -25,7 +25,7 @@ def result_of(rates, latencies=None, **more):
     p95 = [1 / rate for rate in rates] if latencies is None else list(latencies)
     values = {"requests_per_s": rates, "states_per_s": rates, "observer_p95_s": p95}
     per_repeat = TEMPLATE["per_repeat"] | {key: {"values": each} for key, each in values.items()}
-    return TEMPLATE | {"point": 1, "per_repeat": per_repeat} | more
+    return TEMPLATE | {"point": 1, "findings": [], "per_repeat": per_repeat} | more
 
 
 def report(*results, **settings):

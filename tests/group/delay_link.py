@@ -1,5 +1,6 @@
 """Join two TUN devices, holding each packet for some milliseconds: delay_link.py A B MS."""
 
+import contextlib
 import fcntl
 import os
 import select
@@ -23,7 +24,8 @@ def main(first, second, ms):
             other = ends[1 - ends.index(end)]
             held.append((time.monotonic() + float(ms) / 1000, other, os.read(end, 1 << 16)))
         while held and held[0][0] <= time.monotonic():
-            os.write(*held.popleft()[1:])
+            with contextlib.suppress(OSError):  # the other end is not up yet
+                os.write(*held.popleft()[1:])
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ S = 10**9
 
 def play(point, times):
     finished = []
-    ledger = Ledger(point, 0, False, lambda: finished.append(len(ledger.receipts)))
+    ledger = Ledger(point, False, lambda: finished.append(len(ledger.receipts)))
+    ledger.begin(0)
     for time in times:
         ledger.sent(0, time, time, time)
         ledger.received(0, time + 1)

@@ -119,5 +119,6 @@ def test_thinking_is_no_part_of_latency_and_nothing_spins(tmp_path):
         assert 0.02 <= result["think_s"]["p50"] < 0.03 and result["cpu"]["used"] < 0.5
         if result["in_flight"] == 1:
             assert result["observer latency (seconds)"]["p50"] < 0.01
-        elif result["transport"] != "local":
-            assert result["stages_s"]["to_observer"]["p95"] < 0.01
+        else:  # each game waits for the other's thinking
+            assert 0.015 < result["observer latency (seconds)"]["p75"] < 0.03
+            assert (result["stages_s"]["to_observer"] or {"p95": 0})["p95"] < 0.01

@@ -23,7 +23,7 @@ def while_serving(server, job, *args):
 
 
 def connect(kind, server, observer, address=None):
-    args = (kind, address or server.address, observer, SLOTS, time.perf_counter_ns)
+    args = (kind, address or server.address, observer, SLOTS)
     return while_serving(server, open_client, *args)
 
 
@@ -75,6 +75,6 @@ def test_a_slow_reader_holds_up_nobody_and_loses_nothing(pair):
         replies = []
         while len(replies) < 2:
             replies += slow.poll(None)
-        return [(game, bytes(reply)) for game, _, reply in replies]
+        return [(game, bytes(reply)) for game, reply in replies]
 
     assert while_serving(server, read_both) == [(1, rows[0]), (0, rows[1])]

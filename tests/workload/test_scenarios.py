@@ -36,7 +36,22 @@ def test_a_misshapen_state_shows_both_shapes():
     assert "(3, 4)" in error and "(10, 20, 10)" in error and not (done.cwd / "run").exists()
 
 
-def test_a_worker_s_thinking_is_measured_and_its_prints_stay_out_of_the_results():
-    done = measure("--worker", f"{USERS}:chatty_worker", "--observers", 2, *QUICK)
-    assert done.results()[0]["think_s"]["p50"] >= 0.002
+def test_a_worker_s_set_up_and_prints_stay_out_of_the_results():
+    done = measure(
+        "--worker",
+        f"{USERS}:slow_starter",
+        "--observers",
+        2,
+        "--duration_s",
+        0.2,
+        "--warmup_s",
+        0.1,
+    )
+    (result,) = done.results()
+    assert result["requests"] > 10 and 0.002 <= result["think_s"]["mean"] < 0.02
     assert "own line" in done.err and "own line" not in done.out
+
+
+def test_a_worker_cannot_end_the_run_itself():
+    done = measure("--worker", f"{USERS}:quitting_worker", "--observers", 1, code=2)
+    assert "raised bench.Stop" in done.errors[0]
