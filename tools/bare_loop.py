@@ -37,7 +37,7 @@ class Policy(torch.nn.Module):
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         logits = self.layers(states)
-        return (logits - torch.empty_like(logits).exponential_().log_()).argmax(-1)
+        return torch.rand_like(logits).log_().neg_().log_().sub_(logits).argmin(-1)
 
     def act(self, states: np.ndarray) -> list[int]:
         with torch.inference_mode():

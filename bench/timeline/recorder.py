@@ -139,11 +139,12 @@ class _CudaSpan(Span):
 _plain_unrecorded: dict[str, Span] = {}
 
 
-def span(name: str, /, device: object = None, idle: bool = False, **args: Any) -> Span:
-    """Record a stretch of time. `idle` marks waiting; a CUDA `device` is timed by its events."""
-    if args or idle or device is not None:
-        return _open(IDLE_SPAN if idle else SPAN, name, _with_device(args, device))
-    if _session:
+def span(name: str, /, **args: Any) -> Span:
+    """Record a stretch of time. `idle=True` marks waiting; `device="cuda:0"` times the GPU."""
+    if args:
+        kind, device = IDLE_SPAN if args.pop("idle", False) else SPAN, args.pop("device", None)
+        return _open(kind, name, _with_device(args, device))
+    if _events is not None:
         made = _PlainSpan()
         made.name = name
         return made

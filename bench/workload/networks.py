@@ -21,8 +21,10 @@ class Mlp(nn.Module):
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         flat = states.view(-1, self.inputs)
         logits = self.layers(flat if flat.is_floating_point() else flat.float())
-        # The Gumbel trick: unlike Categorical, it can be captured in a CUDA graph.
-        return (logits - torch.empty_like(logits).exponential_().log_()).argmax(1)
+        # The Gumbel trick: unlike Categorical, it can be captured in a CUDA graph. Uniform noise
+        # costs a CPU less than half of what exponential_ does, on a large batch.
+        noise = torch.rand_like(logits, dtype=torch.float32).log_().neg_().log_()
+        return noise.sub_(logits).argmin(1)
 
 
 def _convolution(size_in: int, size_out: int, kernel: int) -> nn.Sequential:
