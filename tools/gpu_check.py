@@ -39,8 +39,8 @@ def answers(device: Device, count: int) -> np.ndarray:
     states = device.signature.draw(count, np.random.default_rng(count))
     device.inputs[: len(states)] = states
     with torch.inference_mode():
-        outputs = device.run(count)[0]
-    return np.frombuffer(outputs, np.float32)[: count * device.signature.reply.nbytes // 4].copy()
+        device.run(count)
+    return np.frombuffer(bytes(device.outputs[: count * device.signature.reply.nbytes]), np.float32)
 
 
 def outputs_match_the_cpu() -> str:
@@ -63,15 +63,14 @@ def device_stamps_lie_inside_host_stamps() -> str:
         with torch.inference_mode():
             for count in SIZES * 100:
                 before = time.perf_counter_ns()
-                _, start, end = device.run(count)
+                start, end = device.run(count)
                 assert before <= start < end <= time.perf_counter_ns(), f"{graphs=}, batch {count}"
     return "eager and graphed"
 
 
 def graphs_sample_afresh() -> str:
     device = opened(Point(device="cuda", cuda_graphs=True))
-    with torch.inference_mode():
-        drawn = {bytes(device.run(8)[0]) for _ in range(20)}
+    drawn = {answers(device, 8).tobytes() for _ in range(20)}
     assert len(drawn) > 1, "every replay chose the same actions"
     return f"{len(drawn)} different batches of 20"
 

@@ -16,15 +16,15 @@ class CpuDevice:
         self._call, self._clock = model.call, clock
         self._states = Rows(model.signature.state, capacity, torch.device("cpu"))
         self._replies = Rows(model.signature.reply, capacity, torch.device("cpu"))
-        self.inputs, self._outputs = bytes_of(self._states.raw), bytes_of(self._replies.raw)
+        self.inputs, self.outputs = bytes_of(self._states.raw), bytes_of(self._replies.raw)
 
-    def run(self, count: int) -> tuple[memoryview, int, int]:
+    def run(self, count: int) -> tuple[int, int]:
         states = self._states.read(count)
         start_ns = self._clock()
         replies = self._call(states)
         end_ns = self._clock()
         self._replies.write(count, replies)
-        return self._outputs, start_ns, end_ns
+        return start_ns, end_ns
 
     def padded(self, count: int) -> int:
         return count

@@ -33,7 +33,7 @@ class CudaDevice:
         self._replies = Rows(model.signature.reply, capacity, device)
         self._host_states = pinned_like(self._states.raw)
         self._host_replies = pinned_like(self._replies.raw)
-        self.inputs, self._outputs = bytes_of(self._host_states), bytes_of(self._host_replies)
+        self.inputs, self.outputs = bytes_of(self._host_states), bytes_of(self._host_replies)
         self._stream = torch.cuda.current_stream(device)
         self._anchor, self._start, self._end = (
             torch.cuda.Event(enable_timing=True) for _ in range(3)
@@ -43,7 +43,7 @@ class CudaDevice:
         self._graphs: dict[int, Any] = {}
         self._stream.synchronize()
 
-    def run(self, count: int) -> tuple[memoryview, int, int]:
+    def run(self, count: int) -> tuple[int, int]:
         host_states, states, replies, host_replies = self._views(count)
         stream = self._stream
         # The stream is idle, so the anchor fires now. GPU clocks drift: each batch has its own.
@@ -65,7 +65,7 @@ class CudaDevice:
         stream.synchronize()
         start_ns = anchor_ns + int(self._anchor.elapsed_time(self._start) * 1e6)
         end_ns = anchor_ns + int(self._anchor.elapsed_time(self._end) * 1e6)
-        return self._outputs, start_ns, end_ns
+        return start_ns, end_ns
 
     def padded(self, count: int) -> int:
         return self._sizes[bisect.bisect_left(self._sizes, count)] if self._sizes else count

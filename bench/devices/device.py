@@ -10,13 +10,10 @@ class Device(Protocol):
     description: str
     signature: Signature
     inputs: memoryview  # the bytes of the next batch's states; allocated once
+    outputs: memoryview  # the bytes of the last batch's replies; allocated once
 
-    def run(self, count: int) -> tuple[memoryview, int, int]:
-        """Run the first `count` states.
-
-        Returns the replies' bytes, which last until the next call, and the host's clock at the
-        model's start and end.
-        """
+    def run(self, count: int) -> tuple[int, int]:
+        """Run the first `count` states. Returns the host's clock at the model's start and end."""
 
     def padded(self, count: int) -> int:
         """How many rows really run for a batch of `count`."""

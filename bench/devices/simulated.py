@@ -17,15 +17,15 @@ class SimulatedDevice:
         self.description, self.signature = curve.name, signature
         self._curve, self._clock = curve, clock
         self.inputs = memoryview(bytearray(capacity * signature.state.nbytes))
-        self._outputs = memoryview(bytes(capacity * signature.reply.nbytes))
+        self.outputs = memoryview(bytes(capacity * signature.reply.nbytes))
 
-    def run(self, count: int) -> tuple[memoryview, int, int]:
+    def run(self, count: int) -> tuple[int, int]:
         start_ns = self._clock()
         until_ns = start_ns + self._curve.cost_us(count) * 1000
         while (now_ns := self._clock()) < until_ns:
             # Even a sleep of zero releases the GIL, as CUDA's synchronise does while it spins.
             time.sleep(max(until_ns - now_ns - _SLEEP_ERROR_NS, 0) / 1e9)
-        return self._outputs, start_ns, now_ns
+        return start_ns, now_ns
 
     def padded(self, count: int) -> int:
         return count

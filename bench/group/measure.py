@@ -48,7 +48,8 @@ def measure_group(
         Seat(
             *(name, rank, list(ranks), supervisor.address_of(rank), options.timeout_s),
             uses_gpu=name in point.agent_names or (rank > 0 and not is_hidden),
-            shm_wire=transport == "rpc_shm",
+            # Control alone does not earn the coordinator a spinning thread.
+            shm_wire=transport == "rpc_shm" and rank > 0,
             clock_skew_s=options.clock_skew_s,
         )
         for name, rank in ranks.items()

@@ -1,8 +1,10 @@
 """Gather a closed batch, run it, reply and record: for an agent, and for `local` alike."""
 
+from array import array
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from bench.devices.choose import open_device
@@ -32,27 +34,26 @@ class BatchRunner:
     def run(
         self, requests: list[Request], reason: int, closed: int, waited: int, send: SendReplies
     ) -> None:
-        device, state_bytes, reply_bytes = self.device, self._state_bytes, self._reply_bytes
-        inputs, at = device.inputs, 0
-        slots, ends = [], []
-        for slot, states, _ in requests:
-            end = at + len(states)
-            inputs[at:end] = states
-            slots.append(slot)
-            ends.append(end // state_bytes * reply_bytes)
-            at = end
-        count = at // state_bytes
-        outputs, forward_start, forward_end = device.run(count)
+        inputs, state_bytes, reply_bytes = self.device.inputs, self._state_bytes, self._reply_bytes
+        outputs, count = self.device.outputs, 0
+        rows: list[Buffer] = []
+        served: list[int] = []  # the rows of SERVED, one after another
+        for slot, states, read in requests:
+            size = len(states) // state_bytes
+            end = count + size
+            inputs[count * state_bytes : end * state_bytes] = states
+            rows.append(outputs[count * reply_bytes : end * reply_bytes])
+            served += slot, read, size, 0
+            count = end
+        start_ns, end_ns = self.device.run(count)
         ready = self._clock()
-        stamps = send(slots, [outputs[start:end] for start, end in zip([0, *ends], ends)])
-
-        # Recorded last, while the observers are already at work.
-        write, pack = self._served.write, self._served.pack
-        for (slot, states, read), replied in zip(requests, stamps):
-            write(pack(slot, read, len(states) // state_bytes, replied))
-        self._batches.add(
-            *(closed, forward_start, forward_end, ready, self._clock()),
-            *(waited, len(requests), count, device.padded(count), reason),
+        served[3::4] = send(served[::4], rows)
+        # Every step from here on delays an observer that was woken on this core.
+        self._served.write(array("q", served))
+        self._batches.write(
+            self._batches.pack(
+                closed, start_ns, end_ns, ready, self._clock(), waited, len(rows), count, 0, reason
+            )
         )
 
     def record(self) -> tables.Record:
@@ -63,7 +64,10 @@ class BatchRunner:
             "state": device.signature.state.describe(),
             "reply": device.signature.reply.describe(),
         }
-        found = {"served": self._served.table(), "batches": self._batches.table()}
+        batches = self._batches.table().copy()
+        sizes, which = np.unique(batches["states"], return_inverse=True)
+        batches["padded"] = np.array([device.padded(size) for size in sizes.tolist()])[which]
+        found = {"served": self._served.table(), "batches": batches}
         if self._profiler:
             found["profile"], meta["profile_names"] = self._profiler.finish()
         return tables.Record(meta, found)

@@ -18,7 +18,7 @@ WELCOME = b"!"
 _MOST_STRANGERS = 64
 _LONGEST_READ = 1 << 20
 _MS_NS = 1_000_000
-_pack = HEADER.pack
+_pack, _HEADER_BYTES = HEADER.pack, HEADER.size
 
 
 class _Connection:
@@ -157,6 +157,8 @@ class StreamClient:
         self._sock = sock
         reader = FrameReader(slots.games, slots.reply_bytes, slots.most_states)
         self._feed, self._read_bytes = reader.feed, min(reader.most_in_flight, _LONGEST_READ)
+        # With one game, a read of this length can only be its whole reply.
+        self._lone_frame = reader.most_in_flight if slots.games == 1 else -1
 
     def poll(self, timeout_ns: int | None) -> list[Reply]:
         sock = self._sock
@@ -166,6 +168,8 @@ class StreamClient:
             data = sock.recv(self._read_bytes)
         except OSError as error:
             raise lost_agent(error) from None
+        if len(data) == self._lone_frame:
+            return [(0, data[_HEADER_BYTES:])]
         if not data:
             raise PeerLost("the agent closed its connection")
         return self._feed(data)

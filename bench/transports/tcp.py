@@ -1,5 +1,6 @@
 """`--transport tcp`: states inside the frames, on one host or across several."""
 
+import os
 import socket
 from typing import Any
 
@@ -9,7 +10,6 @@ from bench.transports.ends import Slots
 from bench.transports.frames import HEADER, FrameReader
 from bench.transports.stream import HELLO, WELCOME, StreamClient, StreamServer, lost_agent
 
-_CHEAP_TO_COPY = 32_768
 _pack = HEADER.pack
 
 
@@ -35,14 +35,13 @@ class TcpClient(StreamClient):
         except OSError as error:
             raise lost_agent(error) from None
         super().__init__(sock, slots)
+        self._fd = sock.fileno()
 
     def send(self, game: int, states: bytes) -> None:
-        size = len(states)
+        header = _pack(game, len(states))
         try:
-            if size < _CHEAP_TO_COPY:
-                self._sock.sendall(_pack(game, size) + states)
-            else:
-                self._sock.sendall(_pack(game, size), socket.MSG_MORE)
-                self._sock.sendall(states)
+            written = os.writev(self._fd, (header, states))
+            if written < HEADER.size + len(states):  # a signal came between
+                self._sock.sendall((header + states)[written:])
         except OSError as error:
             raise lost_agent(error) from None

@@ -52,7 +52,11 @@ def load_model(point: Point, model_args: dict[str, Any] | None, device: torch.de
         output = run(inputs)
         return [output] if keys[0] is None else [output[key] for key in keys]
 
-    return Model(call, Signature(state, reply, encoded))
+    def call_plain(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [module(*inputs)]
+
+    is_plain = state.form == reply.form == "array" and not is_cast
+    return Model(call_plain if is_plain else call, Signature(state, reply, encoded))
 
 
 def _build(point: Point, model_args: dict[str, Any]) -> tuple[torch.nn.Module, Any]:

@@ -7,20 +7,19 @@ import torch
 from torch import nn
 
 
-class Mlp(nn.Module):
+class Mlp(nn.Sequential):
     """Linear layers with ReLU between, and one sampled action a row."""
 
     def __init__(self, shape: tuple[int, ...], width: int, nlayers: int, actions: int) -> None:
-        super().__init__()
         sizes = [math.prod(shape), *[width] * nlayers, actions]
-        self.layers = nn.Sequential(nn.Linear(sizes[0], sizes[1]))
+        super().__init__(nn.Linear(sizes[0], sizes[1]))
         for size_in, size_out in itertools.pairwise(sizes[1:]):
-            self.layers.extend([nn.ReLU(), nn.Linear(size_in, size_out)])
+            self.append(nn.ReLU()).append(nn.Linear(size_in, size_out))
         self.inputs = sizes[0]
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         flat = states.view(-1, self.inputs)
-        logits = self.layers(flat if flat.is_floating_point() else flat.float())
+        logits = super().forward(flat if flat.is_floating_point() else flat.float())
         # The Gumbel trick: unlike Categorical, it can be captured in a CUDA graph. Uniform noise
         # costs a CPU less than half of what exponential_ does, on a large batch.
         noise = torch.rand_like(logits, dtype=torch.float32).log_().neg_().log_()

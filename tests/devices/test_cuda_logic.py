@@ -40,11 +40,11 @@ def test_a_batch_crosses_and_returns_with_one_synchronise(fake, graphs):
         device.inputs[: len(data)] = data
         fake.calls.clear()
         before = time.perf_counter_ns()
-        outputs, start, end = device.run(count)
+        start, end = device.run(count)
         assert before <= start < end <= time.perf_counter_ns()
         assert fake.calls == [f"replay {padded}"] * graphs + ["synchronize"]
         assert device.padded(count) == (padded if graphs else count)
-        replies = model.signature.reply.decode(outputs)[:count]
+        replies = model.signature.reply.decode(device.outputs)[:count]
         assert [reply["tag"] for reply in replies] == [state["tag"] + 1 for state in states]
 
 

@@ -19,7 +19,8 @@ def opened(model_args=None, **settings):
 
 def answers(device, count):
     with torch.inference_mode():
-        return device.signature.reply.decode(device.run(count)[0])[:count]
+        device.run(count)
+    return device.signature.reply.decode(device.outputs)[:count]
 
 
 def test_the_default_model_has_the_stated_layers():
@@ -30,7 +31,7 @@ def test_the_default_model_has_the_stated_layers():
 def test_each_row_is_sampled_from_its_own_logits():
     torch.manual_seed(0)
     model = Mlp((3,), 3, 0, 3)
-    model.layers[0].weight.data, model.layers[0].bias.data = torch.eye(3), torch.zeros(3)
+    model[0].weight.data, model[0].bias.data = torch.eye(3), torch.zeros(3)
     chances = torch.tensor([[0.7, 0.2, 0.1], [0.1, 0.1, 0.8]])
     actions = model(chances.log().repeat(5000, 1)).view(5000, 2)
     seen = torch.nn.functional.one_hot(actions).float().mean(0)
