@@ -1,6 +1,7 @@
 """Should I build a server? The verdict and its reasons, from the results that `advise` measured."""
 
 import json
+import math
 import shlex
 from dataclasses import asdict, replace
 from statistics import geometric_mean
@@ -30,7 +31,7 @@ def advise(plan: Plan, results: list[Result]) -> dict[str, Any] | None:
     rows = {r["point"]: _row(point, r, base, baseline, len(as_is)) for point, r in pairs}
     server = max(as_is, key=lambda result: rows[result["point"]]["ratio"])
     best = max(rows.values(), key=lambda row: row["ratio"])
-    low, high = rows[server["point"]]["interval"] or (0, float("inf"))
+    low, high = rows[server["point"]]["interval"] or (0, math.inf)
     verdict = "server" if low > 1 else "local" if high < 1 else "tie"
     return {
         "verdict": verdict,
@@ -76,9 +77,10 @@ def _sentence(verdict: str, server: Row, best: Row, results: list[Result]) -> st
     simulated = simulated_devices(results)
     where = f" on the simulated {' and '.join(simulated)}" if simulated else ""
     opening = {"server": "Build a server", "local": "Do not build a server", "tie": "It is a tie"}
-    spread = "one repeat gives no interval"
-    if server["interval"]:
-        spread = " to ".join(number(bound) for bound in server["interval"])
+    low, high = server["interval"] or (0, math.inf)
+    spread = f"{number(low)} to {number(high)}" if high < 100 * low else "no useful interval"
+    if verdict == "tie" and high > 2 * low:
+        opening["tie"] = "Too noisy to call, so raise --repeats or --duration_s"
     text = (
         f"{opening[verdict]}: for the workers as they are, the best server{where} runs at "
         f"{number(server['ratio'])} times the rate of a model in each worker ({spread})."

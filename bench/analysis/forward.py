@@ -35,15 +35,15 @@ def analyse_forward(run: SavedRun) -> Report:
         model = point.model.rpartition("/")[2]
         name = f"{meta['device_description']}, {model} on {meta['state']}, {how}"
         resolved = {"device": meta["device"], "device_name": meta["device_description"]}
-        out_of_memory = meta["out_of_memory"]
+        ends = {"out_of_memory_at": meta["out_of_memory"], "too_slow_at": meta.get("too_slow")}
     content: dict[str, Any] = asdict(point) | {
         "format": FORMAT,
         "command": "forward",
         "run_dir": str(run.folder.path),
-        "complete": bool(out_of_memory) or len(rows) == len(run.extra.get("sizes", [])),
+        "complete": any(ends.values()) or len(rows) == len(run.extra.get("sizes", [])),
         **run.about,
         "resolved": resolved,
-        "forward": {"name": name, "rows": rows, "out_of_memory_at": out_of_memory},
+        "forward": {"name": name, "rows": rows, **ends},
     }
     content["forward"] |= judge(curve_of(content), point)
     return Report(content)
@@ -66,7 +66,10 @@ def judge(curve: Curve, point: Point) -> dict[str, Any]:
     if len(each) == 1:
         verdict = f"Only batch {first:,} was timed, which cannot show whether batching gains."
     elif level == first:
-        verdict = f"Batching beyond {first:,} gains little: at most {LEVEL} times for a state."
+        verdict = (
+            f"Batching gains little or nothing here: at batch {first:,}, a state already costs at "
+            f"most {LEVEL} times the least."
+        )
     elif level == curve.sizes[-1]:
         verdict = f"The gain still grows at the largest size, {level:,}, where {gain}."
     else:
@@ -74,7 +77,7 @@ def judge(curve: Curve, point: Point) -> dict[str, Any]:
     observers = len(point.observers_of(0))
     verdict += f" {observers} observer(s) can have {supply:,} state(s) in flight, which "
     if supply >= level:
-        verdict += "reaches it."
+        verdict += f"reaches batch {level:,}."
     else:
         cost = curve.cost_us(supply) / supply
         needed = -(-level // (observers * point.states_per_request))

@@ -80,7 +80,7 @@ def _coordinate(seat: Seat, task: dict[str, Any], watchdog: Watchdog, keeper: Ch
 
 
 def _time_forward(seat: Seat, task: dict[str, Any], watchdog: Watchdog, keeper: Channel) -> None:
-    timer = ForwardTimer()
+    timer = ForwardTimer(seat.timeout_s)
     watchdog.activity = timer.activity
     for record in timer.measure(Point(**task["point"]), task["model_args"], task["sizes"]):
         RunFolder(Path(task["folder"])).save(0, 0, record)

@@ -19,6 +19,9 @@ def render_forward(content: Content) -> str:
     parts = [Table(found["name"], headers, rows, 0).text()]
     if found["out_of_memory_at"]:
         parts.append(f"Out of memory at batch {found['out_of_memory_at']:,}; the table ends there.")
+    elif found["too_slow_at"]:
+        size = found["too_slow_at"]
+        parts.append(f"The table ends before batch {size:,}, which needs a higher --timeout_s.")
     elif not content["complete"]:
         parts.append("INCOMPLETE: the larger sizes were not timed.")
     return "\n\n".join([*parts, paragraph(found["text"])])
@@ -28,7 +31,7 @@ def advice_table(advice: Content) -> Table:
     rows = [
         [
             *(row["setup"], row["change"], number(row["states_per_s"]), number(row["ratio"])),
-            "-".join(f"{bound:.2f}" for bound in row["interval"] or []) or MISSING,
+            _interval(row["interval"]),
             number(row["mean_batch"]),
         ]
         for row in advice["rows"]
@@ -36,6 +39,12 @@ def advice_table(advice: Content) -> Table:
     return Table(
         "", ["the model runs", "you change", "states/s", "ratio", "interval", "batch"], rows, 2
     )
+
+
+def _interval(bounds: list[float] | None) -> str:
+    if not bounds:
+        return MISSING
+    return "-".join(map(number, bounds)) if bounds[1] < 100 * bounds[0] else "too wide"
 
 
 def advice_reasons(advice: Content) -> list[str]:

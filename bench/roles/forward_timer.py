@@ -21,7 +21,8 @@ _BLOCKS = 10
 
 
 class ForwardTimer:
-    def __init__(self) -> None:
+    def __init__(self, timeout_s: float) -> None:
+        self._longest_call_ns = timeout_s * 1e9 / 4  # well short of what counts as a hang
         self._doing, self._calls = "setting up", 0
 
     def activity(self) -> Activity:
@@ -35,6 +36,10 @@ class ForwardTimer:
         model, log = load_model(point, model_args, device), tables.Log(tables.TIMINGS)
         meta: dict[str, Any] = {"state": model.signature.state.describe(), "out_of_memory": None}
         for size in sizes:
+            last = log.table()[-1:]
+            if any(last["served"] / last["batch_size"] * size > self._longest_call_ns):
+                yield tables.Record(meta | {"too_slow": size}, {"timings": log.table()})
+                return
             self._doing = f"running the model at batch size {size}"
             try:
                 if size * model.signature.state.nbytes > limits.SLOT_BYTES:

@@ -107,6 +107,13 @@ def test_advice_judges_the_workers_as_they_are(gain, verdict):
     assert "9.00 times" in advice["text"] and advice["ceiling_ratio"] is None
 
 
+def test_a_tie_from_noise_says_so():
+    plan = alternatives(make_plan({}), "shm", on_cuda=False)
+    results = [result_of([10, 13], point=1), result_of([300, 301], point=3)]
+    advice = advise(plan, results)
+    assert advice["verdict"] == "tie" and advice["text"].startswith("Too noisy")
+
+
 def test_the_published_curve_needs_more_than_eight_blocking_workers():
     curve = replace(read_curve("rtx3090"), forward_us=[80, 81, 91, 94, 88, 340])
     found = forward.judge(curve, Point())

@@ -25,6 +25,12 @@ def test_forward_ends_its_table_where_memory_does_and_its_curve_replays():
     assert "small_memory" in replay.out and "extrapolated" in replay.out
 
 
+def test_forward_stops_short_of_a_size_that_would_count_as_a_hang():
+    model = ("--model", f"{USERS}:burning", "--model_args", '{"ms": 2}', "--timeout_s", 2)
+    done = launch("forward", *model, "--batch_sizes", "1,1000", "--run_dir", "run")
+    assert done.report()["forward"]["too_slow_at"] == 1000 and done.report()["complete"]
+
+
 def test_advise_says_server_for_a_costly_model_and_runs_only_what_a_worker_allows(tmp_path):
     done = launch(
         *("advise", "--model", f"{USERS}:burning", "--model_args", '{"ms": 30}', *SHORT),
