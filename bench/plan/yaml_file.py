@@ -34,7 +34,9 @@ def load_map(path: Path) -> dict[str, yaml.Node]:
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         reason = str(error).splitlines()[0]
         raise BadInput(f"{path} is not YAML in UTF-8 or UTF-16: {reason}") from None
-    return {} if root is None or root.tag == NULL else entries(root, path)
+    if root is None or root.tag == NULL:
+        raise BadInput(f"{path} is empty")
+    return entries(root, path)
 
 
 def where(node: yaml.Node, path: Path) -> str:

@@ -59,6 +59,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}x]\n"
         ("max_batch: 1\nmax-batch: 2", "line 2: the key max_batch is repeated"),
         ("seed: 1\n\tsteps: 2", "line 2: YAML allows no tab"),
         ("seed:", "line 1: seed '': the value is empty"),
+        ("# nothing", "is empty"),
         ("- seed", "key: value"),
         (BOMB, "100,000 values"),
         ("model_args: &a {x: *a}", "without end"),
