@@ -109,7 +109,7 @@ def test_advice_judges_the_workers_as_they_are(gain, verdict):
 
 def test_a_tie_from_noise_says_so():
     plan = alternatives(make_plan({}), "shm", on_cuda=False)
-    results = [result_of([10, 13], point=1), result_of([300, 301], point=3)]
+    results = [result_of([10, 20], point=1), result_of([300, 301], point=3)]
     advice = advise(plan, results)
     assert advice["verdict"] == "tie" and advice["text"].startswith("Too noisy")
 

@@ -39,7 +39,7 @@ def test_advise_says_server_for_a_costly_model_and_runs_only_what_a_worker_allow
     advice = done.report()["advice"]
     assert advice["verdict"] == "server" and "simulated flat 3 ms" in advice["text"]
     assert {row["change"] for row in advice["rows"]} == {"nothing", "add a server"}
-    assert 8 < advice["ceiling_ratio"] < 20  # about (30 + 2) / 2
+    assert 300 < advice["ceiling_states_per_s"] <= 1000  # two workers that each sleep 2 ms
     assert "your worker's loop blocks" in " ".join(advice["not_measured"])
     assert len(done.out.splitlines()) <= 30
 
