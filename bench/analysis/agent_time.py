@@ -6,7 +6,7 @@ import numpy as np
 
 from bench.analysis.group import Group
 from bench.analysis.intervals import Intervals
-from bench.analysis.stages import Transit, by_observer
+from bench.analysis.stages import Transit, by_observer, left_agent
 from bench.timeline.tables import CLOSE_REASONS
 
 SHARES = ("forward", "host", "filling", "no_requests")
@@ -58,11 +58,10 @@ def meanwhile(
     """
     requests, waits = group.requests, (time.no_requests, time.filling)
     is_own = group.of_batch(group.batches.agent) == agent
-    left = requests.replied if group.transport else group.of_batch(group.batches.done)
     states = [
         (requests.think_start, requests.sent),
         (requests.sent, transit.arrived),
-        (left, transit.delivered),
+        (left_agent(group), transit.delivered),
     ]
     so_far = np.zeros((len(waits), len(states)))
     for _, rows in by_observer(group):

@@ -22,10 +22,10 @@ class Transit:
 
 def find_transit(group: Group) -> Transit:
     requests = group.requests
-    arrived, delivered = requests.read.copy(), requests.received.copy()
     if not group.served:
-        return Transit(arrived, requests.replied)
-    agent_of, left = group.of_batch(group.batches.agent), _left_agent(group)
+        return Transit(requests.read, requests.replied)
+    arrived, delivered = requests.read.copy(), requests.received.copy()
+    agent_of, left = group.of_batch(group.batches.agent), left_agent(group)
     # RPC's threads read a request while a batch runs; a serving loop cannot.
     loop_reads = not (group.transport or "").startswith("rpc")
     busy = {agent: _busy(group, agent) for agent in group.agents if loop_reads}
@@ -64,11 +64,11 @@ def stages(group: Group, transit: Transit) -> Iterator[tuple[str, np.ndarray]]:
     yield "forward", ended - started
     del started
     yield "reply", requests.replied - ended
-    yield "to_observer", transit.delivered - _left_agent(group) if group.served else nothing
+    yield "to_observer", transit.delivered - left_agent(group) if group.served else nothing
     yield "unread", nothing if recorded else requests.received - transit.delivered
 
 
-def _left_agent(group: Group) -> np.ndarray:
+def left_agent(group: Group) -> np.ndarray:
     """A recording has no stamp for the reply, so its way back starts at the batch's end."""
     return group.requests.replied if group.transport else group.of_batch(group.batches.forward_end)
 
