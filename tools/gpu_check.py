@@ -24,7 +24,7 @@ from bench.analysis.recordings import read_recordings
 from bench.devices.choose import open_device
 from bench.devices.device import Device
 from bench.plan.settings import Point
-from bench.timeline import tables
+from bench.store import tables
 
 MLP = Point(model=f"{ROOT}/examples/deep_cfr.py:net", device="cuda", in_flight=32)
 TOWER = Point(model="tower", state_size="2-6-7", width=16, nlayers=2, device="cuda", in_flight=32)

@@ -24,8 +24,8 @@ from recorder_cost import measure_recorder
 from tabulate import tabulate
 
 from bench.analysis.units import number
-from bench.timeline.folder import RunFolder
-from bench.timeline.machine import describe
+from bench.host.machine import describe
+from bench.store.folder import RunFolder
 
 TOOLS = Path(__file__).resolve().parent
 Cases = dict[str, Callable[[], float]]

@@ -7,7 +7,7 @@ import numpy as np
 from bench.analysis.group import Group
 from bench.analysis.intervals import Intervals
 from bench.analysis.stages import Transit, by_observer, left_agent
-from bench.timeline.tables import CLOSE_REASONS
+from bench.store.tables import CLOSE_REASONS
 
 SHARES = ("forward", "host", "filling", "no_requests")
 MEANWHILE = ("thinking", "request_in_transit", "reply_in_transit", "not_due")

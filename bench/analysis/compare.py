@@ -12,7 +12,7 @@ from bench.analysis.report import simulated_devices
 from bench.analysis.result import Result
 from bench.analysis.statistics import critical_t, ratio
 from bench.analysis.units import duration, percent
-from bench.timeline.folder import FORMAT
+from bench.store.folder import FORMAT
 
 REGRESSION, OK, INCONCLUSIVE = "regression", "ok", "inconclusive"
 EXIT_CODES = {OK: 0, REGRESSION: 1, INCONCLUSIVE: 3}

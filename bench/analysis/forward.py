@@ -8,7 +8,7 @@ from bench.analysis.saved_run import SavedRun
 from bench.analysis.units import duration, number
 from bench.plan.curve import Curve
 from bench.plan.settings import Point
-from bench.timeline.folder import FORMAT, reading
+from bench.store.folder import FORMAT, reading
 
 LEVEL = 1.25  # the gain has levelled off where a state costs at most this many times the least
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from bench.analysis.intervals import Intervals
 from bench.analysis.recordings import ON_DEVICE, Event, Recording
-from bench.timeline import tables
+from bench.store import tables
 
 NAMED = (tables.MARK, tables.SPAN, tables.IDLE_SPAN, tables.DEVICE_SPAN)
 

@@ -10,7 +10,7 @@ import numpy as np
 from bench.analysis.group import Batches, Requests
 from bench.analysis.iterations import number
 from bench.analysis.recordings import Event, Recording
-from bench.timeline import tables
+from bench.store import tables
 
 # For each key, a start, an end and the row that it belongs to.
 ByKey = dict[str, list[tuple[float, float, int]]]

@@ -12,7 +12,7 @@ from bench.analysis.report import Report
 from bench.analysis.saved_run import SavedRun
 from bench.analysis.sweep import analyse
 from bench.errors import BadInput
-from bench.timeline.folder import RunFolder, read_json, reading
+from bench.store.folder import RunFolder, read_json, reading
 
 COMPARED = ("old", "new")  # the reports that a comparison's folder keeps in raw/
 

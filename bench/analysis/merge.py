@@ -8,9 +8,9 @@ import numpy as np
 
 from bench.analysis.group import Batches, Group, Process, Requests, Slice
 from bench.plan.settings import Point
-from bench.timeline import tables
-from bench.timeline.clock import ClockFit, fit_clock
-from bench.timeline.tables import Record
+from bench.store import tables
+from bench.store.clock_fit import ClockFit, fit_clock
+from bench.store.tables import Record
 
 Correct = Callable[[np.ndarray], np.ndarray]
 Part = dict[str, np.ndarray]

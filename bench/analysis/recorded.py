@@ -15,8 +15,8 @@ from bench.analysis.recordings import ON_DEVICE, Recording, Recordings
 from bench.analysis.report import Report, View
 from bench.analysis.result import Result, summarise
 from bench.errors import BadInput
-from bench.timeline import tables
-from bench.timeline.folder import FORMAT
+from bench.store import tables
+from bench.store.folder import FORMAT
 
 _TRACE_REQUESTS = 100_000
 # A span explains idle time if it holds this share of it, and batches all but cease during it.

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bench.errors import BadInput
-from bench.timeline import tables
-from bench.timeline.chunks import SUFFIX, read_chunks
-from bench.timeline.clock import ClockFit, fit_clock
-from bench.timeline.folder import reading
-from bench.timeline.tables import Record
+from bench.store import tables
+from bench.store.chunks import SUFFIX, read_chunks
+from bench.store.clock_fit import ClockFit, fit_clock
+from bench.store.folder import reading
+from bench.store.tables import Record
 
 ON_DEVICE = (tables.DEVICE_SPAN, tables.DEVICE_BATCH)
 

@@ -9,7 +9,7 @@ from bench.analysis import agent_time, resources
 from bench.analysis.group import Group
 from bench.analysis.stages import Transit, find_transit, stages
 from bench.analysis.statistics import percentiles, summary
-from bench.timeline.tables import CLOSE_REASONS
+from bench.store.tables import CLOSE_REASONS
 
 Result = dict[str, Any]
 AGENT_LATENCY, AGENT_THROUGHPUT = "agent latency (seconds)", "agent throughput"

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from bench.host import machine
 from bench.plan.curve import Curve
 from bench.plan.sweep import Plan
-from bench.timeline import machine
-from bench.timeline.folder import RunFolder, reading
+from bench.store.folder import RunFolder, reading
 from bench.version import VERSION
 
 

@@ -11,7 +11,7 @@ from bench.analysis.report import Report, View
 from bench.analysis.result import Result, summarise
 from bench.analysis.saved_run import SavedRun
 from bench.plan.settings import DEFAULT_PORT, Options
-from bench.timeline.folder import FORMAT, PROFILE_PASS, reading
+from bench.store.folder import FORMAT, PROFILE_PASS, reading
 
 # With the default --trace_requests, a long sweep shares this many, so that its trace still opens.
 _TRACE_BUDGET = 200_000

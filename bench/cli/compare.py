@@ -9,7 +9,7 @@ from bench.analysis.load import COMPARED, load_results
 from bench.analysis.report import Report
 from bench.cli.showing import json_if, named_copy, show
 from bench.output.verdict_text import render_comparison
-from bench.timeline.folder import RunFolder, reading, write_atomically
+from bench.store.folder import RunFolder, reading, write_atomically
 
 
 def command(args: argparse.Namespace) -> int:

@@ -19,7 +19,7 @@ from bench.group.survey import Host
 from bench.plan.curve import Curve
 from bench.plan.settings import Options
 from bench.plan.sweep import Plan, make_plan
-from bench.timeline.folder import check_writable
+from bench.store.folder import check_writable
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Generator
 
 from bench.plan.sweep import Plan
-from bench.timeline.folder import PROFILE_PASS
+from bench.store.folder import PROFILE_PASS
 
 
 def announced(plan: Plan, groups: list[tuple[int, int]]) -> Generator[tuple[int, int], None, None]:

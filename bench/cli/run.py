@@ -11,10 +11,10 @@ from bench.cli.measuring import Outcome
 from bench.errors import BadInput
 from bench.group import measure
 from bench.group.supervisor import Supervisor
+from bench.host import machine
 from bench.plan.curve import read_curves
 from bench.plan.settings import SETTINGS
-from bench.timeline import machine
-from bench.timeline.folder import check_writable
+from bench.store.folder import check_writable
 
 _FREE_ON_RESUME = ("timeout_s", "master_addr", "master_port", "output_file_path")
 

@@ -9,7 +9,7 @@ from bench.analysis.report import Report
 from bench.errors import BenchError, RunFailed
 from bench.output import publish
 from bench.plan.settings import SETTINGS
-from bench.timeline.folder import check_writable
+from bench.store.folder import check_writable
 
 
 def show(

@@ -9,10 +9,10 @@ from bench.devices.cpu import CpuDevice
 from bench.devices.cuda import CudaDevice, padded_sizes
 from bench.devices.device import Device
 from bench.devices.simulated import SimulatedDevice
+from bench.host.clock import Clock
 from bench.plan import rules
 from bench.plan.curve import Curve
 from bench.plan.settings import Point
-from bench.timeline.clock import Clock
 from bench.workload.model import Model, load_model
 
 

@@ -3,8 +3,8 @@
 import torch
 
 from bench.devices.rows import Rows, bytes_of
-from bench.timeline.clock import Clock
-from bench.timeline.machine import cpu_name
+from bench.host.clock import Clock
+from bench.host.machine import cpu_name
 from bench.workload.model import Model
 
 

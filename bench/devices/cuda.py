@@ -7,7 +7,7 @@ import torch
 
 from bench.devices.rows import Rows, bytes_of
 from bench.errors import BadInput
-from bench.timeline.clock import Clock
+from bench.host.clock import Clock
 from bench.workload.model import Model
 
 WARM_UP_RUNS = 3

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from bench.timeline import tables
-from bench.timeline.clock import Clock
+from bench.host.clock import Clock
+from bench.store import tables
 
 _ANCHOR = "actorbench_anchor"
 _ANCHOR_TRIES = 20

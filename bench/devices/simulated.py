@@ -2,8 +2,8 @@
 
 import time
 
+from bench.host.clock import Clock
 from bench.plan.curve import Curve
-from bench.timeline.clock import Clock
 from bench.workload.layout import Signature
 
 # A sleep overshoots by about this much, which is more than a small model costs on a GPU.

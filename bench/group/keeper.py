@@ -9,10 +9,11 @@ import socket
 import time
 from dataclasses import asdict, dataclass
 
-from bench.group import process, survey
+from bench.group import survey
 from bench.group.channel import SILENCE_S, Channel, Message
 from bench.group.failure import Blame, Failure, from_status
 from bench.group.seat import Seat
+from bench.host import process
 
 _TURN_S = 0.2
 _LONGEST_STOP_S = 3  # a profiler or debugger may stop a process briefly

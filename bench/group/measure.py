@@ -10,7 +10,7 @@ from bench.group.survey import Host
 from bench.plan.curve import Curve
 from bench.plan.settings import Point
 from bench.plan.sweep import Plan
-from bench.timeline.folder import PROFILE_PASS, RunFolder
+from bench.store.folder import PROFILE_PASS, RunFolder
 
 
 def survey_hosts(supervisor: Supervisor, plan: Plan, cwd: str | None = None) -> list[Host]:

@@ -7,10 +7,12 @@ import time
 from pathlib import Path
 from typing import Any, NoReturn
 
-from bench.group import failure, network, process, rpc_group
+from bench.group import failure, network, rpc_group
 from bench.group.channel import Channel
 from bench.group.seat import Seat
 from bench.group.watchdog import Watchdog
+from bench.host import process
+from bench.host.clock import SkewedClock
 from bench.plan.curve import Curve
 from bench.plan.settings import Point
 from bench.roles.agent import Agent
@@ -18,8 +20,7 @@ from bench.roles.control import Job
 from bench.roles.coordinator import Coordinator
 from bench.roles.forward_timer import ForwardTimer
 from bench.roles.observer import Observer
-from bench.timeline.clock import SkewedClock
-from bench.timeline.folder import RunFolder
+from bench.store.folder import RunFolder
 
 
 def run_member(seat: Seat, keeper: Channel) -> NoReturn:

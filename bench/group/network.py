@@ -5,8 +5,8 @@ import os
 import socket
 
 from bench.errors import BadInput
+from bench.host.clock import clock_host
 from bench.plan.settings import DEFAULT_PORT
-from bench.timeline.clock import clock_host
 
 LOOPBACK = "127.0.0.1"
 _VARIABLES = ("TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")

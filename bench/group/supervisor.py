@@ -7,14 +7,15 @@ import time
 from dataclasses import asdict
 
 from bench.errors import BadInput, BenchError, Interrupted
-from bench.group import links, network, process, torchrun
+from bench.group import links, network, torchrun
 from bench.group.channel import SILENCE_S, Message
 from bench.group.failure import Blame, Failure
 from bench.group.links import Link
 from bench.group.seat import Seat
 from bench.group.survey import Host
+from bench.host import process
+from bench.host.machine import usable_cores
 from bench.plan.settings import Options
-from bench.timeline.machine import usable_cores
 
 _TURN_S = 0.1
 _GRACE_S = 1.5  # for a cause to surface after its consequence

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from bench.errors import BadInput
-from bench.group import network, process
+from bench.group import network
+from bench.host import process
 from bench.plan import limits
 from bench.plan.settings import Point
 from bench.plan.sweep import Plan

@@ -13,8 +13,9 @@ from datetime import timedelta
 from typing import Any
 
 from bench.errors import BadInput
-from bench.group import keeper, network, process
+from bench.group import keeper, network
 from bench.group.channel import SILENCE_S, Channel
+from bench.host import process
 from bench.plan.settings import SETTINGS, Options
 
 _meetings = itertools.count()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from bench.analysis.iterations import number, title_of
 from bench.analysis.recordings import Event, Recording, Recordings
 from bench.analysis.units import MISSING
-from bench.timeline import tables
+from bench.store import tables
 
 
 def render_events(found: Recordings, skip: int) -> Iterator[str]:

@@ -9,7 +9,7 @@ from bench.analysis.report import Report
 from bench.output import sweep_text, verdict_text
 from bench.output.html import render_html
 from bench.output.trace import render_trace
-from bench.timeline.folder import write_atomically
+from bench.store.folder import write_atomically
 
 CURVE = "curve.yaml"
 

@@ -11,7 +11,7 @@ import numpy as np
 from bench.analysis.group import Group, Process, Slice
 from bench.analysis.report import Report, View, simulated_devices
 from bench.output.trace_events import Events, lanes
-from bench.timeline.tables import CLOSE_REASONS, PROFILE_KINDS
+from bench.store.tables import CLOSE_REASONS, PROFILE_KINDS
 
 _TIP_NS = 1000  # an arrow leaves a slice's end and meets a start, so each tip has a short slice
 _SHORTEST_THINK_NS = 2000

@@ -4,11 +4,11 @@ from typing import Any, ClassVar
 
 import torch
 
+from bench.host.clock import Clock
 from bench.roles.batch_runner import BatchRunner
 from bench.roles.batcher import Batcher
 from bench.roles.control import Job
 from bench.roles.member import Activity, Member
-from bench.timeline.clock import Clock
 from bench.transports.choose import open_server
 from bench.transports.ends import Slots
 from bench.workload.layout import Signature

@@ -9,9 +9,9 @@ import torch
 
 from bench.devices.choose import open_device
 from bench.devices.profiler import Profiler
+from bench.host.clock import Clock
 from bench.roles.control import Job
-from bench.timeline import tables
-from bench.timeline.clock import Clock
+from bench.store import tables
 from bench.transports.ends import Request
 from bench.workload.layout import Buffer
 

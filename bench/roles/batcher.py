@@ -1,6 +1,6 @@
 """Decide when a batch closes, and which requests it takes. No clock and no I/O."""
 
-from bench.timeline.tables import CLOSE_REASONS
+from bench.store.tables import CLOSE_REASONS
 from bench.transports.ends import Request
 
 ALL_IN, FULL, DEADLINE = (CLOSE_REASONS.index(name) for name in ("all_in", "full", "deadline"))

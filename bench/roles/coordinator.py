@@ -6,13 +6,13 @@ from concurrent.futures import Future
 from typing import Any
 
 from bench.errors import BadInput
+from bench.host import machine
+from bench.host.clock import clock_host
+from bench.host.probes import ClockServer
 from bench.roles.control import Control, Job
 from bench.roles.member import Activity
 from bench.roles.monitor import Monitor
-from bench.timeline import machine
-from bench.timeline.clock import clock_host
-from bench.timeline.probes import ClockServer
-from bench.timeline.tables import Record
+from bench.store.tables import Record
 
 _START_DELAY_NS = 2_000_000  # for each observer, so that all know the start before it comes
 

@@ -12,7 +12,7 @@ from bench.errors import BadInput, is_out_of_memory
 from bench.plan import limits
 from bench.plan.settings import Point
 from bench.roles.member import Activity
-from bench.timeline import tables
+from bench.store import tables
 from bench.workload.model import Model, load_model
 
 WARM_UP_CALLS, MOST_CALLS, FEWEST_CALLS = 10, 1000, 3

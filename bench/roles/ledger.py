@@ -5,7 +5,7 @@ from collections.abc import Callable
 from bench.errors import BadInput
 from bench.plan import limits
 from bench.plan.settings import Point
-from bench.timeline import tables
+from bench.store import tables
 
 UNMEASURED = -1
 _NEVER = 1 << 63

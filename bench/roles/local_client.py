@@ -2,9 +2,9 @@
 
 import time
 
+from bench.host.clock import Clock
 from bench.roles.batch_runner import BatchRunner
 from bench.roles.batcher import ALL_IN
-from bench.timeline.clock import Clock
 from bench.transports.ends import Reply, Request
 from bench.workload.layout import Buffer
 

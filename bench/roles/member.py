@@ -5,11 +5,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from bench.host import machine
+from bench.host.clock import Clock, SkewedClock, clock_host
+from bench.host.probes import probe
 from bench.roles.batch_runner import BatchRunner
 from bench.roles.monitor import Monitor
-from bench.timeline import machine, tables
-from bench.timeline.clock import Clock, SkewedClock, clock_host
-from bench.timeline.probes import probe
+from bench.store import tables
 
 PROBE_TIMEOUT_S = 30
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench.devices import nvml
-from bench.timeline import tables
-from bench.timeline.clock import Clock
+from bench.host.clock import Clock
+from bench.store import tables
 
 
 def _spinner_clocks() -> list[int]:

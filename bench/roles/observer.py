@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from bench.errors import BadInput, Stop
+from bench.host.clock import Clock
 from bench.roles.batch_runner import BatchRunner
 from bench.roles.control import Job
 from bench.roles.ledger import Ledger
 from bench.roles.local_client import LocalClient
 from bench.roles.member import Activity, Member
-from bench.timeline.clock import Clock
-from bench.timeline.tables import Record
+from bench.store.tables import Record
 from bench.transports.choose import open_client
 from bench.transports.ends import Client, Slots
 from bench.workload import user_code

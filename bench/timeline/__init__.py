@@ -1,4 +1,4 @@
-"""The recorder for your own program, and the formats and clocks that the benchmark shares."""
+"""The recorder for your own program."""
 
 from bench.timeline.recorder import batch, flush, mark, received, request, span, start, stop
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from bench.timeline import tables
-from bench.timeline.chunks import Event
+from bench.store import tables
+from bench.store.chunks import Event
 
 _MOST_PENDING = 100_000
 _ANCHOR_TRIES = 3

@@ -1,4 +1,4 @@
-"""The calls that a user's program makes. Each appends one tuple; a `Session` does the rest."""
+"""The calls that a user's program makes. Each appends one tuple; a `Writer` does the rest."""
 
 import atexit
 import functools
@@ -12,15 +12,15 @@ from time import perf_counter_ns
 from typing import Any, TypeVar
 
 from bench.errors import BadInput
-from bench.timeline.chunks import Event
-from bench.timeline.session import Session, parse_address
-from bench.timeline.tables import BATCH, IDLE_SPAN, MARK, RECEIVED, REQUEST, SPAN
+from bench.store.chunks import Event
+from bench.store.tables import BATCH, IDLE_SPAN, MARK, RECEIVED, REQUEST, SPAN
+from bench.timeline.writer import Writer, parse_address
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _MOST_CACHED = 1024
 
-_session: Session | None = None
-# The session's buffer, held here because a global is the quickest thing to reach.
+_writer: Writer | None = None
+# The writer's buffer, held here because a global is the quickest thing to reach.
 _events: deque[Event] | None = None
 
 
@@ -41,21 +41,21 @@ def start(
         raise BadInput(f"keep_last must be a positive whole number, not {keep_last!r}")
     addresses = parse_address("listen", listen), parse_address("connect", connect)
     stop()
-    _use(Session(str(name), Path(folder).absolute(), *addresses, keep_last))
+    _use(Writer(str(name), Path(folder).absolute(), *addresses, keep_last))
 
 
 def flush() -> None:
     """Write what has been recorded now, rather than within a second."""
-    if _session:
-        _session.flush()
+    if _writer:
+        _writer.flush()
 
 
 def stop() -> None:
     """Write the rest and stop recording. A program that ends normally need not call this."""
-    session = _session
+    writer = _writer
     _use(None)
-    if session:
-        session.close()
+    if writer:
+        writer.close()
 
 
 def mark(name: str, /, **args: Any) -> None:
@@ -127,12 +127,12 @@ class _CudaSpan(Span):
 
     def __enter__(self) -> None:
         self.start_ns = perf_counter_ns()
-        self.begun = _session and self.args and _session.begin_on_device(self.args["device"])
+        self.begun = _writer and self.args and _writer.begin_on_device(self.args["device"])
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
-        if _session and self.begun:
+        if _writer and self.begun:
             row = (self.kind, self.name, self.start_ns, get_ident(), self.args)
-            _session.end_on_device(self.begun, row)
+            _writer.end_on_device(self.begun, row)
         super().__exit__(kind, error, trace)
 
 
@@ -163,7 +163,7 @@ def request(key: object, /, **args: Any) -> Span:
 
 def batch(keys: Iterable[object], /, device: object = None, **args: Any) -> Span:
     """In the server: around running these requests. `states=N` if that is not their number."""
-    return _open(BATCH, tuple(keys) if _session else (), _with_device(args, device))
+    return _open(BATCH, tuple(keys) if _writer else (), _with_device(args, device))
 
 
 def _with_device(args: dict[str, Any], device: object) -> dict[str, Any] | None:
@@ -172,19 +172,19 @@ def _with_device(args: dict[str, Any], device: object) -> dict[str, Any] | None:
 
 def _open(kind: int, name: object, args: dict[str, Any] | None) -> Span:
     on_cuda = args and kind != REQUEST and args.get("device", "").startswith("cuda")
-    made = (_CudaSpan if on_cuda else Span)() if _session else _Unrecorded()
+    made = (_CudaSpan if on_cuda else Span)() if _writer else _Unrecorded()
     made.kind, made.name, made.args = kind, name, args
     return made
 
 
-def _use(session: Session | None) -> None:
-    global _session, _events
-    _session, _events = session, session.events if session else None
+def _use(writer: Writer | None) -> None:
+    global _writer, _events
+    _writer, _events = writer, writer.events if writer else None
 
 
 def _after_fork() -> None:
-    if _session:
-        _use(_session.for_child())
+    if _writer:
+        _use(_writer.for_child())
 
 
 atexit.register(stop)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bench.timeline.clock import Clock
+from bench.host.clock import Clock
 from bench.transports.ends import Client, Server, Slots
 from bench.transports.rpc import RpcClient, RpcServer
 from bench.transports.shm import ShmClient, ShmServer

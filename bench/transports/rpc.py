@@ -9,7 +9,7 @@ import torch
 from torch.distributed import rpc
 
 from bench.errors import PeerLost
-from bench.timeline.clock import Clock
+from bench.host.clock import Clock
 from bench.transports.ends import Reply, Request, Slots
 from bench.workload.layout import Buffer
 

@@ -10,7 +10,7 @@ import socket
 from typing import Any
 
 from bench.errors import PeerLost
-from bench.timeline.clock import Clock
+from bench.host.clock import Clock
 from bench.transports.ends import Slots
 from bench.transports.frames import HEADER, FrameReader
 from bench.transports.stream import HELLO, WELCOME, StreamClient, StreamServer, lost_agent

@@ -8,7 +8,7 @@ import struct
 from typing import Any
 
 from bench.errors import PeerLost, RunFailed
-from bench.timeline.clock import Clock
+from bench.host.clock import Clock
 from bench.transports.ends import Reply, Request, Slots
 from bench.transports.frames import HEADER, BadFrame, FrameReader
 from bench.workload.layout import Buffer

@@ -3,7 +3,7 @@
 import numpy as np
 
 from bench.analysis.group import Batches, Group, Process, Requests
-from bench.timeline.tables import CLOSE_REASONS
+from bench.store.tables import CLOSE_REASONS
 
 US = 1000
 

@@ -11,7 +11,7 @@ from bench.devices.choose import select
 from bench.devices.cuda import CudaDevice, padded_sizes
 from bench.errors import BadInput
 from bench.plan.settings import Point
-from bench.timeline import tables
+from bench.store import tables
 from bench.workload.model import Model, load_model
 from tests.devices.fake_cuda import FakeCuda
 from tests.launching import USERS

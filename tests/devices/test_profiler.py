@@ -1,5 +1,5 @@
 from bench.devices.profiler import align
-from bench.timeline.tables import PROFILE_KINDS
+from bench.store.tables import PROFILE_KINDS
 
 
 def test_events_land_on_our_clock_by_the_tightest_anchors():

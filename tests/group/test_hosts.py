@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.timeline.folder import RunFolder
+from bench.store.folder import RunFolder
 from tests.launching import QUICK, Launch, codes, need, site, torchrun, until
 
 AHEAD_NS, DRIFT = 3 * 3600 * 10**9, 100e-6

@@ -14,7 +14,7 @@ from bench.errors import RunFailed
 from bench.output.publish import render_text, write_files
 from bench.output.spreadsheet import render_csv
 from bench.output.trace_events import lanes
-from bench.timeline.folder import write_atomically
+from bench.store.folder import write_atomically
 from tests.launching import ROOT, need
 
 HOSTILE = "=</text><script>window.hacked=1</script>$^$é.py:net"

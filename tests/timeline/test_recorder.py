@@ -12,7 +12,7 @@ import pytest
 import bench
 from bench import timeline
 from bench.analysis.recordings import read_recordings
-from bench.timeline import session
+from bench.timeline import writer
 from tests.launching import ROOT, Launch, free_port, launch, site, until
 
 
@@ -88,8 +88,8 @@ def test_keep_last_keeps_the_newest_in_a_bounded_file():
 
 
 def test_a_full_buffer_drops_the_oldest_and_counts_them(monkeypatch):
-    monkeypatch.setattr(session, "MOST_BUFFERED", 10)
-    monkeypatch.setattr(session, "FLUSH_S", 100)
+    monkeypatch.setattr(writer, "MOST_BUFFERED", 10)
+    monkeypatch.setattr(writer, "FLUSH_S", 100)
     timeline.start("p", folder="tl")
     for number in range(100):
         timeline.mark(str(number))

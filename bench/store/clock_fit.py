@@ -1,41 +1,10 @@
-"""A process's clock, and the fit that maps it onto the reference clock."""
+"""From saved clock probes to a mapping of one process's clock onto the reference clock."""
 
-import contextlib
-import socket
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-Clock = Callable[[], int]
 WORST_DRIFT = 200e-6  # two clocks, each off by 100 ppm
-
-
-class SkewedClock:
-    """`--clock_skew_s`: a clock that is rank x skew ahead, and drifts by up to 100 ppm."""
-
-    def __init__(self, rank: int, skew_s: float) -> None:
-        self._ahead_ns = round(rank * skew_s * 1e9)
-        self._drift = (rank % 5 + 1) * 20e-6 * (-1) ** rank
-        self.restart_drift()
-
-    def restart_drift(self) -> None:
-        """Called at the first probe, so that the offset reported there is known in advance."""
-        self._origin_ns = time.perf_counter_ns()
-
-    def __call__(self) -> int:
-        now = time.perf_counter_ns()
-        return now + self._ahead_ns + int((now - self._origin_ns) * self._drift)
-
-
-def clock_host() -> str:
-    """Equal for processes that can share a monotonic clock."""
-    with contextlib.suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{socket.gethostname()}/{boot[:8]}"
-    return socket.gethostname()
 
 
 @dataclass(frozen=True)

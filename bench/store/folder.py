@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.errors import BadInput, RunFailed
-from bench.timeline.tables import Record
+from bench.store.tables import Record
 
 FORMAT = 1
 PROFILE_PASS = -1  # in place of a repeat's number

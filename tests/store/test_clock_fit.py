@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.timeline import tables
-from bench.timeline.clock import fit_clock
-from bench.timeline.probes import ClockServer, probe
+from bench.host.probes import ClockServer, probe
+from bench.store import tables
+from bench.store.clock_fit import fit_clock
 
 S = 10**9
 DELAYS = st.lists(st.tuples(st.integers(0, 10**7), st.integers(0, 10**7)), min_size=1, max_size=5)

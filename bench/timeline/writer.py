@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from bench.errors import BadInput
-from bench.timeline import chunks
-from bench.timeline.clock import clock_host
-from bench.timeline.probes import ClockServer, probe
+from bench.host.clock import clock_host
+from bench.host.probes import ClockServer, probe
+from bench.store import chunks
 
 Address = tuple[str, int]
 MOST_BUFFERED = 500_000  # events between two flushes; past that, the oldest are dropped
@@ -33,7 +33,7 @@ def parse_address(what: str, value: int | str | None) -> Address | None:
     return host or "127.0.0.1", int(port)
 
 
-class Session:
+class Writer:
     """Whatever goes wrong here gives one warning, and never reaches the user's code."""
 
     def __init__(
@@ -72,15 +72,15 @@ class Session:
             threading.Thread(target=job, name="actorbench recorder", daemon=True).start()
         # multiprocessing's children skip atexit, and forget finalizers made before they start.
         self._close_at_exit()
-        multiprocessing.util.register_after_fork(self, Session._close_at_exit)
+        multiprocessing.util.register_after_fork(self, Writer._close_at_exit)
 
-    def for_child(self) -> "Session":
+    def for_child(self) -> "Writer":
         """After a fork: the parent keeps its file, its events and its port."""
         self._closed = threading.Event()
         self._closed.set()
         if self._server:
             self._server.close_sockets()
-        child = Session(self._name, self._folder, None, None, self._keep_last)
+        child = Writer(self._name, self._folder, None, None, self._keep_last)
         child._is_inherited = True
         return child
 

@@ -7,7 +7,7 @@ import struct
 import threading
 import time
 
-from bench.timeline.clock import Clock
+from bench.host.clock import Clock
 
 _TIME = struct.Struct("<4sq")
 _MAGIC = b"abck"

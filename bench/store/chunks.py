@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from bench.errors import BadInput
-from bench.timeline import tables
-from bench.timeline.folder import FORMAT, check_format, reading, write_atomically
-from bench.timeline.tables import Record
+from bench.store import tables
+from bench.store.folder import FORMAT, check_format, reading, write_atomically
+from bench.store.tables import Record
 
 SUFFIX = ".timeline"
 # Its kind, name (or key, or keys), start, end, thread and arguments.

@@ -1,0 +1,1 @@
+"""What a process can ask of its own host: clocks, cores and the operating system."""
