@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from bench.analysis.merge import merge
-from bench.analysis.saved_run import SavedRun
+from bench.analysis.read.group import merge
+from bench.analysis.read.saved_run import SavedRun
 
 ROOT = Path(__file__).resolve().parents[1]
 USERS = ROOT / "tests" / "users_code.py"

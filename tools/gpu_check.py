@@ -20,10 +20,10 @@ import torch
 
 import bench
 from bench import timeline
-from bench.analysis.recordings import read_recordings
-from bench.devices.choose import open_device
-from bench.devices.device import Device
+from bench.analysis.read.recordings import read_recordings
 from bench.plan.settings import Point
+from bench.roles.device_setup import open_device
+from bench.serving.devices.protocol import Device
 from bench.store import tables
 
 MLP = Point(model=f"{ROOT}/examples/deep_cfr.py:net", device="cuda", in_flight=32)

@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bench.analysis.advice import advise
-from bench.analysis.compare import compare
-from bench.analysis.forward import analyse_forward
+from bench.analysis.read.saved_run import SavedRun
 from bench.analysis.report import Report
-from bench.analysis.saved_run import SavedRun
 from bench.analysis.sweep import analyse
+from bench.analysis.verdicts.advice import advise
+from bench.analysis.verdicts.compare import compare
+from bench.analysis.verdicts.forward import analyse_forward
 from bench.errors import BadInput
 from bench.store.folder import RunFolder, read_json, reading
 

@@ -5,28 +5,28 @@ from typing import Any
 
 import numpy as np
 
-from bench.analysis.group import Group
+from bench.analysis.read.events import Events
 
 _QUANTILES = np.append(np.linspace(0, 0.99, 100), [0.995, 0.999, 1])
 
 
 @dataclass(frozen=True)
 class View:
-    """A small part of one group."""
+    """A small part of one events."""
 
     title: str
-    excerpt: Group
+    excerpt: Events
     window: tuple[float, float]
     latency_s: tuple[np.ndarray, np.ndarray]  # values, and the share of requests up to each
     batch_sizes: tuple[np.ndarray, np.ndarray]  # sizes, and how often each ran
 
     @staticmethod
-    def of(title: str, group: Group, requests: int) -> "View":
-        latency = (group.requests.received - group.requests.due)[group.measured] / 1e9
+    def of(title: str, events: Events, requests: int) -> "View":
+        latency = (events.requests.received - events.requests.due)[events.measured] / 1e9
         shares = _QUANTILES if len(latency) else np.zeros(0)
-        sizes = group.batches.states[group.inside(group.batches.closed)]
+        sizes = events.batches.states[events.inside(events.batches.closed)]
         return View(
-            *(title, group.excerpt(requests), group.window),
+            *(title, events.excerpt(requests), events.window),
             (np.quantile(latency, shares) if len(latency) else shares, shares),
             np.unique(sizes, return_counts=True),
         )

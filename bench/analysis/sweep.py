@@ -3,13 +3,14 @@
 from dataclasses import asdict
 from typing import Any
 
-from bench.analysis import findings, repeats
-from bench.analysis.group import Group
-from bench.analysis.merge import merge
-from bench.analysis.profile import summarise_profile
+from bench.analysis.findings import catalogue
+from bench.analysis.metrics import repeats
+from bench.analysis.metrics.profile import summarise_profile
+from bench.analysis.metrics.summary import Result, summarise
+from bench.analysis.read.events import Events
+from bench.analysis.read.group import merge
+from bench.analysis.read.saved_run import SavedRun
 from bench.analysis.report import Report, View
-from bench.analysis.result import Result, summarise
-from bench.analysis.saved_run import SavedRun
 from bench.plan.settings import DEFAULT_PORT, Options
 from bench.store.folder import FORMAT, PROFILE_PASS, reading
 
@@ -47,7 +48,7 @@ def analyse(run: SavedRun) -> Report:
                 profiles.append(View.of(f"{title} (profile pass)", group, shown))
         _add_settings(result, run, index, views[-1])
         result["resolved"] |= launch
-        result["findings"] = findings.find(result, point)
+        result["findings"] = catalogue.find(result, point)
         own = {name: value for name, value in settings[index].items() if name not in fixed}
         results.append({"point": index + 1, **own, **result})
 
@@ -73,7 +74,7 @@ def _is_complete(run: SavedRun) -> bool:
     return all(run.is_optional(index) and not run.folder.has(index, 0) for index, _ in missing)
 
 
-def _load(run: SavedRun, index: int, repeat: int) -> tuple[Group, dict[str, Any]]:
+def _load(run: SavedRun, index: int, repeat: int) -> tuple[Events, dict[str, Any]]:
     record = run.folder.load(index, repeat)
     host, port = record.meta["store"]
     launch = {"spare_ranks": record.meta["spare_ranks"], "master_addr": host, "master_port": port}

@@ -3,14 +3,14 @@
 import argparse
 from dataclasses import replace
 
-from bench.analysis.saved_run import SavedRun
+from bench.analysis.read.saved_run import SavedRun
 from bench.cli import measuring
-from bench.group import measure
-from bench.group.supervisor import Supervisor
-from bench.group.survey import Host
 from bench.plan import alternatives
 from bench.plan.curve import read_curves
 from bench.plan.settings import Point
+from bench.processes.supervisor import groups
+from bench.processes.supervisor.preflight import Host
+from bench.processes.supervisor.supervisor import Supervisor
 
 
 def command(args: argparse.Namespace) -> int:
@@ -18,7 +18,7 @@ def command(args: argparse.Namespace) -> int:
         given = measuring.plan_for(supervisor, args.settings, alternatives.DEFAULTS)
         workload = alternatives.workload_of(given)
         curves = read_curves((workload,))
-        hosts = measure.survey_hosts(supervisor, replace(given, points=(workload,)))
+        hosts = groups.survey_hosts(supervisor, replace(given, points=(workload,)))
         plan = alternatives.alternatives(given, _direct(workload, hosts), _on_cuda(workload, hosts))
         copy = measuring.copy_path(plan.options, args.settings)
         return measuring.begin_sweep("advise", supervisor, plan, curves, hosts, copy)

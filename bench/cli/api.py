@@ -8,10 +8,10 @@ from bench.analysis.load import load_report
 from bench.cli import measuring, report
 from bench.cli.run import measure_sweep
 from bench.errors import RunFailed
-from bench.group import torchrun
 from bench.output.publish import write_files
 from bench.plan.settings import lookup
 from bench.plan.values import to_text
+from bench.processes import torchrun
 
 
 def run(**settings: Any) -> dict[str, Any]:

@@ -4,10 +4,10 @@ import argparse
 import json
 from pathlib import Path
 
-from bench.analysis.compare import EXIT_CODES, compare
 from bench.analysis.load import COMPARED, load_results
 from bench.analysis.report import Report
-from bench.cli.showing import json_if, named_copy, show
+from bench.analysis.verdicts.compare import EXIT_CODES, compare
+from bench.cli.console import json_if, named_copy, show
 from bench.output.verdict_text import render_comparison
 from bench.store.folder import RunFolder, reading, write_atomically
 

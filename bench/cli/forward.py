@@ -3,11 +3,11 @@
 import argparse
 from dataclasses import replace
 
-from bench.analysis.saved_run import SavedRun
+from bench.analysis.read.saved_run import SavedRun
 from bench.cli import measuring
 from bench.errors import BadInput
-from bench.group import measure, survey
-from bench.group.supervisor import Supervisor
+from bench.processes.supervisor import groups, preflight
+from bench.processes.supervisor.supervisor import Supervisor
 
 # A scenario may sweep these: they change neither the model's cost nor the supply.
 _IRRELEVANT = ("transport", "batch", "max_batch", "max_wait_ms", "think_ms", "think", "rate")
@@ -22,8 +22,8 @@ def command(args: argparse.Namespace) -> int:
         if point.device_of(0).startswith("sim:"):
             raise BadInput("forward measures a real device; a simulated one is its own answer")
         plan = replace(plan, points=(point,), swept=())
-        hosts = measure.survey_hosts(supervisor, plan)
-        survey.check_model_host(point, 0, hosts[0])
+        hosts = groups.survey_hosts(supervisor, plan)
+        preflight.check_model_host(point, 0, hosts[0])
         copy = measuring.copy_path(plan.options, args.settings)
         return measuring.begin("forward", plan, {}, hosts, copy, sizes=args.batch_sizes)
 

@@ -8,8 +8,8 @@ import sys
 
 from bench.cli import flags
 from bench.errors import BenchError, Interrupted
-from bench.group import torchrun
 from bench.host import process
+from bench.processes import torchrun
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from bench.analysis.load import load_report
-from bench.analysis.saved_run import SavedRun
+from bench.analysis.read.saved_run import SavedRun
+from bench.cli.console import json_if, show
 from bench.cli.progress import announced
-from bench.cli.showing import json_if, show
 from bench.errors import BadInput, BenchError
-from bench.group import measure, survey
-from bench.group.supervisor import Supervisor
-from bench.group.survey import Host
 from bench.plan.curve import Curve
 from bench.plan.settings import Options
 from bench.plan.sweep import Plan, make_plan
+from bench.processes.supervisor import groups, preflight
+from bench.processes.supervisor.preflight import Host
+from bench.processes.supervisor.supervisor import Supervisor
 from bench.store.folder import check_writable
 
 
@@ -80,8 +80,8 @@ def begin_sweep(
     hosts: list[Host],
     copy: Path | None,
 ) -> SavedRun:
-    wire = survey.choose_wire(plan, hosts)
-    measure.check_plan(supervisor, plan, hosts, wire)
+    wire = preflight.choose_wire(plan, hosts)
+    groups.check_plan(supervisor, plan, hosts, wire)
     return begin(command, plan, curves, hosts, copy, wire=wire)
 
 
@@ -92,7 +92,7 @@ def supervised(start: Callable[[Supervisor], SavedRun], is_new: bool = True) -> 
         with Supervisor() as supervisor:
             run = start(supervisor)
             if run.command == "forward":
-                measure.time_forward(supervisor, run.plan, run.extra["sizes"], run.folder)
+                groups.time_forward(supervisor, run.plan, run.extra["sizes"], run.folder)
             else:
                 _measure_groups(supervisor, run)
     except BenchError as error:
@@ -115,16 +115,16 @@ def conclude(outcome: Outcome, args: argparse.Namespace) -> int:
 
 def _measure_groups(supervisor: Supervisor, run: SavedRun) -> None:
     plan, options = run.plan, run.plan.options
-    groups = run.folder.missing(len(plan.points), options.repeats, options.profile)
+    missing = run.folder.missing(len(plan.points), options.repeats, options.profile)
     graphs_fail = False
-    with contextlib.closing(announced(plan, groups)) as each:
+    with contextlib.closing(announced(plan, missing)) as each:
         for group in each:
             is_optional = run.is_optional(group[0])
             if is_optional and graphs_fail:
                 continue
             try:
                 wire = run.extra["wire"]
-                measure.measure_group(supervisor, plan, run.curves, wire, run.folder, group)
+                groups.measure_group(supervisor, plan, run.curves, wire, run.folder, group)
             except BadInput as error:
                 if not is_optional:
                     raise

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 
 from bench.analysis.load import is_run_folder, load_report
-from bench.analysis.recorded import analyse_recordings
-from bench.analysis.recordings import read_recordings
+from bench.analysis.read.recordings import read_recordings
+from bench.analysis.recording import analyse_recordings
 from bench.analysis.report import Report
-from bench.cli.showing import json_if, named_copy, say, show
+from bench.cli.console import json_if, named_copy, say, show
 from bench.errors import BadInput
 from bench.output.event_text import render_events
 from bench.output.spreadsheet import render_csv

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from bench.analysis.saved_run import SavedRun
+from bench.analysis.read.saved_run import SavedRun
 from bench.cli import measuring
 from bench.cli.measuring import Outcome
 from bench.errors import BadInput
-from bench.group import measure
-from bench.group.supervisor import Supervisor
 from bench.host import machine
 from bench.plan.curve import read_curves
 from bench.plan.settings import SETTINGS
+from bench.processes.supervisor import groups
+from bench.processes.supervisor.supervisor import Supervisor
 from bench.store.folder import check_writable
 
 _FREE_ON_RESUME = ("timeout_s", "master_addr", "master_port", "output_file_path")
@@ -33,7 +33,7 @@ def measure_sweep(flags: Mapping[str, str], always_copy: bool) -> Outcome:
     def start(supervisor: Supervisor) -> SavedRun:
         plan = measuring.plan_for(supervisor, flags)
         curves = read_curves(plan.points)
-        hosts = measure.survey_hosts(supervisor, plan)
+        hosts = groups.survey_hosts(supervisor, plan)
         copy = measuring.copy_path(plan.options, flags, always_copy)
         return measuring.begin_sweep("run", supervisor, plan, curves, hosts, copy)
 
@@ -54,8 +54,8 @@ def _reopen(supervisor: Supervisor, path: Path, flags: Mapping[str, str]) -> Sav
     plan = replace(run.plan, options=options)
     for output in (Path(options.output_file_path), run.folder.raw_path(0, 0)):
         check_writable(output)
-    hosts = measure.survey_hosts(supervisor, plan, run.cwd)
-    measure.check_plan(supervisor, plan, hosts, run.extra["wire"])
+    hosts = groups.survey_hosts(supervisor, plan, run.cwd)
+    groups.check_plan(supervisor, plan, hosts, run.extra["wire"])
     before = run.about["machine"] | run.about["versions"]
     now = machine.describe() | {"torch": hosts[0].torch}
     for key in ("cpu", "cores", "torch"):

@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
-from bench.analysis.agent_time import SHARES
-from bench.analysis.result import OBSERVER_LATENCY, Result
-from bench.analysis.stages import STAGES
+from bench.analysis.metrics.agent_time import SHARES
+from bench.analysis.metrics.stages import STAGES
+from bench.analysis.metrics.summary import OBSERVER_LATENCY, Result
 from bench.analysis.units import duration
 from bench.plan.values import to_text
 

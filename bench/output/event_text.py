@@ -4,8 +4,8 @@ import heapq
 import json
 from collections.abc import Iterator
 
-from bench.analysis.iterations import number, title_of
-from bench.analysis.recordings import Event, Recording, Recordings
+from bench.analysis.metrics.spans import number, title_of
+from bench.analysis.read.recordings import Event, Recording, Recordings
 from bench.analysis.units import MISSING
 from bench.store import tables
 

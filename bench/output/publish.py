@@ -4,8 +4,8 @@ import json
 import shlex
 from pathlib import Path
 
-from bench.analysis.forward import curve_of
 from bench.analysis.report import Report
+from bench.analysis.verdicts.forward import curve_of
 from bench.output import sweep_text, verdict_text
 from bench.output.html import render_html
 from bench.output.trace import render_trace

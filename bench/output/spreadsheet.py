@@ -4,9 +4,9 @@ import csv
 import io
 from typing import Any
 
-from bench.analysis.agent_time import SHARES
-from bench.analysis.result import AGENT_LATENCY, OBSERVER_LATENCY
-from bench.analysis.stages import STAGES
+from bench.analysis.metrics.agent_time import SHARES
+from bench.analysis.metrics.stages import STAGES
+from bench.analysis.metrics.summary import AGENT_LATENCY, OBSERVER_LATENCY
 from bench.analysis.statistics import PERCENTILES
 from bench.plan.settings import SETTINGS
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from bench.analysis import profile
-from bench.analysis.agent_time import MEANWHILE, SHARES
-from bench.analysis.result import METRICS, OBSERVER_LATENCY, Result
-from bench.analysis.stages import STAGES
+from bench.analysis.metrics import profile
+from bench.analysis.metrics.agent_time import MEANWHILE, SHARES
+from bench.analysis.metrics.stages import STAGES
+from bench.analysis.metrics.summary import METRICS, OBSERVER_LATENCY, Result
 from bench.analysis.units import MISSING, duration, number, percent
 from bench.output.table import Table
 from bench.plan.values import to_text

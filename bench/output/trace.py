@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bench.analysis.group import Group, Process, Slice
+from bench.analysis.read.events import Events, Process, Slice
 from bench.analysis.report import Report, View, simulated_devices
-from bench.output.trace_events import Events, lanes
+from bench.output.trace_events import TraceWriter, lanes
 from bench.store.tables import CLOSE_REASONS, PROFILE_KINDS
 
 _TIP_NS = 1000  # an arrow leaves a slice's end and meets a start, so each tip has a short slice
@@ -19,7 +19,7 @@ _PROFILE_TRACKS = dict(zip(PROFILE_KINDS, ("kernels", "copies", "CUDA API", "CPU
 
 
 def render_trace(report: Report) -> Iterator[str]:
-    events = Events()
+    trace = TraceWriter()
     about = {"simulated": simulated_devices(report.results)}
     about = {key: value for key, value in about.items() if value}
     yield f'{{"displayTimeUnit":"ns","otherData":{json.dumps(about)},"traceEvents":[\n'
@@ -27,49 +27,49 @@ def render_trace(report: Report) -> Iterator[str]:
     end_ns, separator = 0.0, ""
     for view in views:
         # Groups never overlap, even if the wall clock stepped between them.
-        events.shift_ns = max(view.excerpt.wall_ns - views[0].excerpt.wall_ns, end_ns)
-        end_ns = events.shift_ns + _length(view.excerpt)
-        lines = _group(events, view)
+        trace.shift_ns = max(view.excerpt.wall_ns - views[0].excerpt.wall_ns, end_ns)
+        end_ns = trace.shift_ns + _length(view.excerpt)
+        lines = _group(trace, view)
         while chunk := list(itertools.islice(lines, 10_000)):
             yield separator + ",\n".join(chunk)
             separator = ",\n"
-    yield separator + ",\n".join(events.names()) + "\n]}\n"
+    yield separator + ",\n".join(trace.names()) + "\n]}\n"
 
 
-def _length(group: Group) -> float:
-    return max((each.end or 0 for each in group.processes[0].slices), default=0)
+def _length(events: Events) -> float:
+    return max((each.end or 0 for each in events.processes[0].slices), default=0)
 
 
-def _group(events: Events, view: View) -> Iterator[str]:
-    group = view.excerpt
-    for process in group.processes:
-        events.pid(process.name)
-    if group.transport:
-        track = events.track("coordinator", "points")
-        yield events.slice(track, view.title, 0, _length(group))
-        yield events.slice(track, "measured window", *view.window)
+def _group(trace: TraceWriter, view: View) -> Iterator[str]:
+    events = view.excerpt
+    for process in events.processes:
+        trace.pid(process.name)
+    if events.transport:
+        track = trace.track("coordinator", "points")
+        yield trace.slice(track, view.title, 0, _length(events))
+        yield trace.slice(track, "measured window", *view.window)
     batch_tracks: list[str] = []
-    yield from _batches(events, group, batch_tracks)
-    yield from _requests(events, group, batch_tracks)
-    for index, process in enumerate(group.processes):
-        yield from _slices(events, process, _shown(group, index))
+    yield from _batches(trace, events, batch_tracks)
+    yield from _requests(trace, events, batch_tracks)
+    for index, process in enumerate(events.processes):
+        yield from _slices(trace, process, _shown(events, index))
         for name, (times, values) in process.counters.items():
             for at, value in zip(times.tolist(), values.tolist()):
-                yield events.counter(process.name, name, at, value)
-        if index in group.agents and group.served:
-            yield from _queue_depth(events, group, index)
+                yield trace.counter(process.name, name, at, value)
+        if index in events.agents and events.served:
+            yield from _queue_depth(trace, events, index)
 
 
 def _numbered(title: str, lane: int) -> str:
     return f"{title} ({lane + 1})" if lane else title
 
 
-def _batches(events: Events, group: Group, tracks: list[str]) -> Iterator[str]:
-    tracks += [""] * len(group.batches)
-    for agent in group.agents:
-        process = group.processes[agent]
-        rows = np.flatnonzero(group.batches.agent == agent)
-        own = {name: column[rows].tolist() for name, column in vars(group.batches).items()}
+def _batches(trace: TraceWriter, events: Events, tracks: list[str]) -> Iterator[str]:
+    tracks += [""] * len(events.batches)
+    for agent in events.agents:
+        process = events.processes[agent]
+        rows = np.flatnonzero(events.batches.agent == agent)
+        own = {name: column[rows].tolist() for name, column in vars(events.batches).items()}
         device = f"device {process.meta['device']}"
         if process.meta["device"] == "sim":
             device = f"simulated {process.meta['device_description']}"
@@ -81,22 +81,22 @@ def _batches(events: Events, group: Group, tracks: list[str]) -> Iterator[str]:
                 args["reason"] = CLOSE_REASONS[own["reason"][i]]
             if own["padded"][i] != size:
                 args["padded"] = own["padded"][i]
-            tracks[row] = events.track(process.name, _numbered("batches", places[0][i]))
-            yield events.slice(
+            tracks[row] = trace.track(process.name, _numbered("batches", places[0][i]))
+            yield trace.slice(
                 tracks[row], f"batch of {size}", own["closed"][i], own["done"][i], args
             )
-            track = events.track(process.name, _numbered(device, places[1][i]))
+            track = trace.track(process.name, _numbered(device, places[1][i]))
             times = own["forward_start"][i], own["forward_end"][i]
-            yield events.slice(track, "forward", *times, {"states": size})
+            yield trace.slice(track, "forward", *times, {"states": size})
 
 
-def _requests(events: Events, group: Group, batch_tracks: list[str]) -> Iterator[str]:
-    requests, closed = group.requests, group.batches.closed.tolist()
+def _requests(trace: TraceWriter, events: Events, batch_tracks: list[str]) -> Iterator[str]:
+    requests, closed = events.requests, events.batches.closed.tolist()
     seats = np.unique(np.column_stack([requests.observer, requests.game]), axis=0).tolist()
     has_games = any(game for _, game in seats)
     tracks = {
-        (observer, game): events.track(
-            group.processes[observer].name, f"requests {game + 1}" if has_games else "requests"
+        (observer, game): trace.track(
+            events.processes[observer].name, f"requests {game + 1}" if has_games else "requests"
         )
         for observer, game in seats
     }
@@ -105,56 +105,56 @@ def _requests(events: Events, group: Group, batch_tracks: list[str]) -> Iterator
     columns = (getattr(requests, name).tolist() for name in (*names, "received"))
     for observer, game, episode, batch, states, think_start, due, sent, received in zip(*columns):
         track = tracks[observer, game]
-        if group.transport and episode > episodes.get(observer, -1):
+        if events.transport and episode > episodes.get(observer, -1):
             episodes[observer] = episode
             # Past the tip, or Perfetto would hang the arrow on this mark.
-            yield events.mark(track, f"episode {episode + 1}", sent + _TIP_NS + 1)
+            yield trace.mark(track, f"episode {episode + 1}", sent + _TIP_NS + 1)
         if sent - think_start >= _SHORTEST_THINK_NS:
-            yield events.slice(track, "think", think_start, sent)
+            yield trace.slice(track, "think", think_start, sent)
         args = {"states": states} if states > 1 else {}
         if sent > due:
             args["backlog_us"] = (sent - due) / 1e3
-        yield events.slice(track, "request", sent, received, args)
+        yield trace.slice(track, "request", sent, received, args)
         # A clock's error can put a batch outside its request, and then no arrow can be drawn.
         if batch >= 0 and sent + _TIP_NS < closed[batch] < received - _TIP_NS - 1:
-            yield events.slice(track, "send request", sent, sent + _TIP_NS)
-            yield events.slice(track, "receive reply", received - _TIP_NS, received)
-            yield from events.arrow(
+            yield trace.slice(track, "send request", sent, sent + _TIP_NS)
+            yield trace.slice(track, "receive reply", received - _TIP_NS, received)
+            yield from trace.arrow(
                 (track, sent + _TIP_NS // 2),
                 (batch_tracks[batch], closed[batch] + 1),
                 (track, received - _TIP_NS // 2),
             )
 
 
-def _queue_depth(events: Events, group: Group, agent: int) -> Iterator[str]:
-    own = (group.of_batch(group.batches.agent) == agent) & np.isfinite(group.requests.read)
-    times = np.append(group.requests.read[own], group.of_batch(group.batches.closed)[own])
+def _queue_depth(trace: TraceWriter, events: Events, agent: int) -> Iterator[str]:
+    own = (events.of_batch(events.batches.agent) == agent) & np.isfinite(events.requests.read)
+    times = np.append(events.requests.read[own], events.of_batch(events.batches.closed)[own])
     moments, which = np.unique(times, return_inverse=True)
     depths = np.cumsum(np.bincount(which, np.repeat([1, -1], own.sum()), len(moments)))
     for at, depth in zip(moments.tolist(), depths.tolist()):
-        yield events.counter(group.processes[agent].name, "queue depth", at, depth)
+        yield trace.counter(events.processes[agent].name, "queue depth", at, depth)
 
 
-def _shown(group: Group, index: int) -> list[Slice]:
+def _shown(events: Events, index: int) -> list[Slice]:
     """The profiler's slices appear only in the batches that the trace shows."""
-    slices = group.processes[index].slices
-    if not (group.transport and index in group.agents):
+    slices = events.processes[index].slices
+    if not (events.transport and index in events.agents):
         return slices
-    own = group.batches.agent == index
-    first = group.batches.closed[own].min(initial=math.inf)
-    last = group.batches.done[own].max(initial=-math.inf)
+    own = events.batches.agent == index
+    first = events.batches.closed[own].min(initial=math.inf)
+    last = events.batches.done[own].max(initial=-math.inf)
     return [each for each in slices if first <= each.start <= last]
 
 
-def _slices(events: Events, process: Process, slices: list[Slice]) -> Iterator[str]:
+def _slices(trace: TraceWriter, process: Process, slices: list[Slice]) -> Iterator[str]:
     by_track = defaultdict(list)
     for each in slices:
         by_track[_PROFILE_TRACKS.get(each.track, each.track)].append(each)
     for title, own in by_track.items():
         ends = [each.start if each.end is None else each.end for each in own]
         for each, lane in zip(own, lanes([each.start for each in own], ends)):
-            track = events.track(process.name, _numbered(title, lane))
+            track = trace.track(process.name, _numbered(title, lane))
             if each.end is None:
-                yield events.mark(track, each.name, each.start, each.args)
+                yield trace.mark(track, each.name, each.start, each.args)
             else:
-                yield events.slice(track, each.name, each.start, each.end, each.args)
+                yield trace.slice(track, each.name, each.start, each.end, each.args)

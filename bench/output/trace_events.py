@@ -28,7 +28,7 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
-class Events:
+class TraceWriter:
     """Takes nanoseconds from a group's start, which `shift_ns` places on the run's timeline."""
 
     def __init__(self) -> None:

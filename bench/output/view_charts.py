@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from bench.analysis.group import Group
+from bench.analysis.read.events import Events
 from bench.analysis.report import View
 from bench.analysis.units import duration
 from bench.output.charts import COLOURS, MOST_IN_LEGEND, Chart, figure, scale, short, svg
@@ -70,36 +70,36 @@ def _latencies(views: dict[str, View]) -> str:
     return svg(made)
 
 
-def _serving_bars(group: Group) -> _Bars:
-    batches, requests, bars = group.batches, group.requests, _Bars()
+def _serving_bars(events: Events) -> _Bars:
+    batches, requests, bars = events.batches, events.requests, _Bars()
     if not len(batches):
         return bars
-    closed = np.sort(batches.closed)[len(batches) // 2 :][: _BATCHES_SHOWN * len(group.agents)]
+    closed = np.sort(batches.closed)[len(batches) // 2 :][: _BATCHES_SHOWN * len(events.agents)]
     start, end = closed[0], batches.done[batches.closed <= closed[-1]].max()
 
     def add(process: int, kind: str, starts: np.ndarray, ends: np.ndarray) -> None:
         starts, ends = np.maximum(starts, start), np.minimum(ends, end)
         if (seen := ends > starts).any():
-            bars[group.processes[process].name, kind] = list(zip(starts[seen], ends[seen]))
+            bars[events.processes[process].name, kind] = list(zip(starts[seen], ends[seen]))
 
     for observer in np.unique(requests.observer)[:_MOST_ROWS].tolist():
         own = requests.observer == observer
-        if group.served:
+        if events.served:
             add(observer, "request", requests.sent[own], requests.received[own])
         add(observer, "think", requests.think_start[own], requests.sent[own])
-    for agent in group.agents[:_MOST_ROWS]:
+    for agent in events.agents[:_MOST_ROWS]:
         own = batches.agent == agent
         add(agent, "host", batches.closed[own], batches.done[own])
         add(agent, "forward", batches.forward_start[own], batches.forward_end[own])
     return bars
 
 
-def _span_bars(group: Group) -> _Bars:
+def _span_bars(events: Events) -> _Bars:
     spans = sorted(
         (each.start, each.end, process.name, each.name)
-        for process in group.processes[:_MOST_ROWS]
+        for process in events.processes[:_MOST_ROWS]
         for each in process.slices
-        if each.end is not None and not group.transport
+        if each.end is not None and not events.transport
     )
     bars = _Bars()
     for start, end, process, name in spans[len(spans) // 2 :][:_SLICES_SHOWN]:

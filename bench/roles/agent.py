@@ -6,12 +6,12 @@ import torch
 
 from bench.host.clock import Clock
 from bench.roles.batch_runner import BatchRunner
-from bench.roles.batcher import Batcher
-from bench.roles.control import Job
+from bench.roles.job import Job
 from bench.roles.member import Activity, Member
-from bench.transports.choose import open_server
-from bench.transports.ends import Slots
-from bench.workload.layout import Signature
+from bench.serving.batcher import Batcher
+from bench.serving.layout import Signature
+from bench.serving.transports.choose import open_server
+from bench.serving.transports.protocol import Slots
 
 
 class Agent(Member):

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from bench.devices.choose import open_device
-from bench.devices.profiler import Profiler
 from bench.host.clock import Clock
-from bench.roles.control import Job
+from bench.roles.device_setup import open_device
+from bench.roles.job import Job
+from bench.serving.devices.profiler import Profiler
+from bench.serving.layout import Buffer
+from bench.serving.transports.protocol import Request
 from bench.store import tables
-from bench.transports.ends import Request
-from bench.workload.layout import Buffer
 
 SendReplies = Callable[[list[int], list[Buffer]], list[int]]
 

@@ -9,7 +9,7 @@ from bench.errors import BadInput
 from bench.host import machine
 from bench.host.clock import clock_host
 from bench.host.probes import ClockServer
-from bench.roles.control import Control, Job
+from bench.roles.job import Control, Job
 from bench.roles.member import Activity
 from bench.roles.monitor import Monitor
 from bench.store.tables import Record

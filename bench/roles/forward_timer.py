@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from bench.devices.choose import place, select
 from bench.errors import BadInput, is_out_of_memory
 from bench.plan import limits
 from bench.plan.settings import Point
+from bench.roles.device_setup import place, select
 from bench.roles.member import Activity
 from bench.store import tables
-from bench.workload.model import Model, load_model
+from bench.workload.models.load import Model, load_model
 
 WARM_UP_CALLS, MOST_CALLS, FEWEST_CALLS = 10, 1000, 3
 _BUDGET_NS = 1_000_000_000  # for the warm-up, and for each way of timing, at each size

@@ -4,9 +4,9 @@ import time
 
 from bench.host.clock import Clock
 from bench.roles.batch_runner import BatchRunner
-from bench.roles.batcher import ALL_IN
-from bench.transports.ends import Reply, Request
-from bench.workload.layout import Buffer
+from bench.serving.batcher import ALL_IN
+from bench.serving.layout import Buffer
+from bench.serving.transports.protocol import Reply, Request
 
 
 class LocalClient:

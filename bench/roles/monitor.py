@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.devices import nvml
 from bench.host.clock import Clock
+from bench.serving.devices import nvml
 from bench.store import tables
 
 

@@ -13,17 +13,17 @@ import torch
 from bench.errors import BadInput, Stop
 from bench.host.clock import Clock
 from bench.roles.batch_runner import BatchRunner
-from bench.roles.control import Job
-from bench.roles.ledger import Ledger
+from bench.roles.job import Job
 from bench.roles.local_client import LocalClient
 from bench.roles.member import Activity, Member
+from bench.roles.request_log import RequestLog
+from bench.serving.layout import Buffer, Signature
+from bench.serving.transports.choose import open_client
+from bench.serving.transports.protocol import Client, Slots
 from bench.store.tables import Record
-from bench.transports.choose import open_client
-from bench.transports.ends import Client, Slots
 from bench.workload import user_code
 from bench.workload.arrivals import Schedule
 from bench.workload.games import open_games
-from bench.workload.layout import Buffer, Signature
 from bench.workload.worker import Infer
 
 _LONGEST_POLL_NS = 20_000_000
@@ -42,7 +42,7 @@ class Observer(Member):
     def configure(self, job: Job, index: int, agent: tuple[Any, Slots, Signature] | None) -> None:
         point = job.point
         self._job, self._index, self._rank = job, index, 1 + point.agents + index
-        self._ledger = Ledger(point, job.profile, lambda: self._finished.set_result(None))
+        self._log = RequestLog(point, job.profile, lambda: self._finished.set_result(None))
         self._client: Client
         if agent:
             address, slots, self._signature = agent
@@ -74,28 +74,28 @@ class Observer(Member):
         return self._started
 
     def warm_up_from(self, start_ns: int) -> None:
-        self._ledger.begin(start_ns + self._ahead_ns)
+        self._log.begin(start_ns + self._ahead_ns)
 
     def finished(self) -> Future[None]:
         return self._finished
 
     def run(self, start_ns: int) -> None:
         """Send from `start_ns` on the coordinator's clock until told to stop."""
-        point, ledger, start_ns = self._job.point, self._ledger, start_ns + self._ahead_ns
+        point, log, start_ns = self._job.point, self._log, start_ns + self._ahead_ns
         time.sleep(max(start_ns - self._clock(), 0) / 1e9)
         if point.worker:
-            self._run_worker(ledger)
+            self._run_worker(log)
             return
         with torch.inference_mode():
             if point.rate:
                 per_s, phase = point.rate / point.observers, self._index / point.observers
-                self._open_loop(ledger, Schedule(point.arrivals, per_s, start_ns, phase, self._rng))
+                self._open_loop(log, Schedule(point.arrivals, per_s, start_ns, phase, self._rng))
             else:
-                self._closed_loop(ledger)
+                self._closed_loop(log)
 
-    def _closed_loop(self, ledger: Ledger) -> None:
+    def _closed_loop(self, log: RequestLog) -> None:
         send, poll, clock = self._client.send, self._client.poll, self._clock
-        next_states, log_sent, log_received = self._next_states, ledger.sent, ledger.received
+        next_states, log_sent, log_received = self._next_states, log.sent, log.received
         playing = self._job.point.in_flight
         replies: list[tuple[int, Any]] = [(game, None) for game in range(playing)]
         while playing:
@@ -107,7 +107,7 @@ class Observer(Member):
                     if self._stopping:
                         playing -= 1
                         continue
-                states = next_states(game, None if ledger.starts_episode else reply)
+                states = next_states(game, None if log.starts_episode else reply)
                 sent = clock()
                 send(game, states)
                 log_sent(game, think_start, sent, sent)
@@ -116,7 +116,7 @@ class Observer(Member):
                 replies = poll(None)
                 self._is_polling = False
 
-    def _open_loop(self, ledger: Ledger, schedule: Schedule) -> None:
+    def _open_loop(self, log: RequestLog, schedule: Schedule) -> None:
         client, clock, games = self._client, self._clock, self._job.point.in_flight
         free = list(reversed(range(games)))
         last_reply: list[Buffer | None] = [None] * games
@@ -129,25 +129,25 @@ class Observer(Member):
             if free and stopped_ns is None:
                 if schedule.next_ns <= now:
                     game = free.pop()
-                    reply = None if ledger.starts_episode else last_reply[game]
+                    reply = None if log.starts_episode else last_reply[game]
                     states = self._next_states(game, reply)
                     sent = clock()
                     client.send(game, states)
                     # A request's own thinking is no part of its latency.
-                    ledger.sent(game, now, schedule.next_ns + sent - now, sent)
+                    log.sent(game, now, schedule.next_ns + sent - now, sent)
                     schedule.advance()
                     continue
                 timeout_ns = min(schedule.next_ns - now, timeout_ns)
-            ledger.passed(now)
+            log.passed(now)
             self._idle_turns += len(free) == games
             self._is_polling = True
             for game, last_reply[game] in client.poll(timeout_ns):
-                ledger.received(game, clock())
+                log.received(game, clock())
                 free.append(game)
             self._is_polling = False
         self._never_sent = schedule.count_due(stopped_ns)
 
-    def _run_worker(self, ledger: Ledger) -> None:
+    def _run_worker(self, log: RequestLog) -> None:
         client, clock, point = self._client, self._clock, self._job.point
         think_start, is_first = clock(), True
         # Only the model runs in inference mode: the worker's own torch code is left as it is.
@@ -162,14 +162,14 @@ class Observer(Member):
             self._is_polling = True
             sent = clock()
             client.send(0, states)
-            ledger.sent(0, think_start, sent, sent)
+            log.sent(0, think_start, sent, sent)
             if is_first:
                 is_first = False
                 self._started.set_result(None)
             while not (replies := poll(None)):
                 pass
             think_start = clock()
-            ledger.received(0, think_start)
+            log.received(0, think_start)
             self._is_polling = False
             return replies[0][1]
 
@@ -181,8 +181,8 @@ class Observer(Member):
             raise BadInput("the worker raised bench.Stop before the run was over; return instead")
 
     def _load_activity(self) -> Activity:
-        ledger, point = self._ledger, self._job.point
-        step = len(ledger.sends) + len(ledger.receipts) + self._idle_turns
+        log, point = self._log, self._job.point
+        step = len(log.sends) + len(log.receipts) + self._idle_turns
         if not self._is_polling:
             doing = "running its worker, which did not call infer"
             return Activity(doing if point.worker else "making its next state", step)
@@ -191,5 +191,5 @@ class Observer(Member):
         return Activity("running the model", step)
 
     def _own_record(self) -> Record:
-        found = {"sends": self._ledger.sends.table(), "receipts": self._ledger.receipts.table()}
+        found = {"sends": self._log.sends.table(), "receipts": self._log.receipts.table()}
         return Record({"never_sent": self._never_sent}, found)

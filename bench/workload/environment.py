@@ -7,7 +7,7 @@ import numpy as np
 
 from bench.errors import BadInput
 from bench.plan.settings import Point
-from bench.workload.layout import Buffer, Signature
+from bench.serving.layout import Buffer, Signature
 
 
 def _make(point: Point) -> Any:

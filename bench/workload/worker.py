@@ -5,8 +5,8 @@ from typing import Any
 
 from bench.errors import BadInput
 from bench.plan.settings import Point
+from bench.serving.layout import Buffer, Signature
 from bench.workload.games import think
-from bench.workload.layout import Buffer, Signature
 
 
 class Infer:

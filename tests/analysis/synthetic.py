@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bench.analysis.group import Batches, Group, Process, Requests
+from bench.analysis.read.events import Batches, Events, Process, Requests
 from bench.store.tables import CLOSE_REASONS
 
 US = 1000
@@ -38,4 +38,4 @@ def lockstep(
     )
     agent = Process("agent", {"host": "h", "device": "cpu", "device_description": "a CPU"})
     observers = [Process(f"observer{n}", {"host": "h"}) for n in range(2, 6)]
-    return Group([agent, *observers], requests, batches, 0, "tcp")
+    return Events([agent, *observers], requests, batches, 0, "tcp")

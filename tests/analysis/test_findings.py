@@ -4,10 +4,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bench.analysis.findings import find
-from bench.analysis.group import Slice
-from bench.analysis.profile import summarise_profile
-from bench.analysis.result import summarise
+from bench.analysis.findings.catalogue import find
+from bench.analysis.metrics.profile import summarise_profile
+from bench.analysis.metrics.summary import summarise
+from bench.analysis.read.events import Slice
 from bench.plan.settings import Point
 from tests.analysis.synthetic import lockstep
 from tests.launching import codes, measure, sim

@@ -5,7 +5,7 @@ import pytest
 
 import bench
 from bench import timeline
-from bench.analysis.linking import _pairs
+from bench.analysis.read.pairing import _pairs
 from bench.timeline import recorder
 from tests.browser import perfetto
 from tests.launching import LOCAL, ROOT, codes, launch

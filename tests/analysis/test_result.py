@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.analysis.group import Slice
 from bench.analysis.intervals import Intervals
-from bench.analysis.profile import self_times
-from bench.analysis.repeats import combine
-from bench.analysis.result import summarise
+from bench.analysis.metrics.profile import self_times
+from bench.analysis.metrics.repeats import combine
+from bench.analysis.metrics.summary import summarise
+from bench.analysis.read.events import Slice
 from bench.analysis.units import duration, number
 from tests.analysis.synthetic import lockstep
 

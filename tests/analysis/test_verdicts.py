@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from bench.analysis import forward
-from bench.analysis.advice import advise
-from bench.analysis.compare import compare
-from bench.analysis.repeats import combine
-from bench.analysis.result import summarise
+from bench.analysis.metrics.repeats import combine
+from bench.analysis.metrics.summary import summarise
 from bench.analysis.statistics import ratio
+from bench.analysis.verdicts import forward
+from bench.analysis.verdicts.advice import advise
+from bench.analysis.verdicts.compare import compare
 from bench.errors import BadInput
 from bench.plan.alternatives import alternatives
 from bench.plan.curve import read_curve

@@ -62,7 +62,7 @@ def test_the_settings_page_matches_the_table():
 
 def test_every_finding_is_explained():
     folder = Path(findings.__file__).parent
-    source = (folder / "findings.py").read_text() + (folder / "limit.py").read_text()
+    source = (folder / "catalogue.py").read_text() + (folder / "bottleneck.py").read_text()
     codes = set(re.findall(r'return "(\w+)", \(', source))
     assert len(codes) == 14
     assert codes <= set(re.findall(r"`(\w+)`", (ROOT / "docs/numbers.md").read_text()))

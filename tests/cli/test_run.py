@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench.analysis.result import METRICS
-from bench.analysis.stages import find_transit, stages
+from bench.analysis.metrics.stages import find_transit, stages
+from bench.analysis.metrics.summary import METRICS
 from tests.browser import perfetto
 from tests.launching import LOCAL, QUICK, USERS, Launch, launch, measure, site, torchrun
 

@@ -1,12 +1,12 @@
 import threading
 import time
 
-from bench.analysis.merge import merge
-from bench.analysis.result import summarise
+from bench.analysis.metrics.summary import summarise
+from bench.analysis.read.group import merge
 from bench.plan.sweep import make_plan
 from bench.roles.agent import Agent
-from bench.roles.control import Job
 from bench.roles.coordinator import Coordinator
+from bench.roles.job import Job
 from bench.roles.observer import Observer
 
 

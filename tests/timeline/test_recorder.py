@@ -11,7 +11,7 @@ import pytest
 
 import bench
 from bench import timeline
-from bench.analysis.recordings import read_recordings
+from bench.analysis.read.recordings import read_recordings
 from bench.timeline import writer
 from tests.launching import ROOT, Launch, free_port, launch, site, until
 

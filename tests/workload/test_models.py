@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from bench.devices.choose import open_device
 from bench.errors import BadInput, RunFailed
 from bench.plan.settings import DTYPES, Point
-from bench.workload.layout import Layout
-from bench.workload.networks import Mlp
+from bench.roles.device_setup import open_device
+from bench.serving.layout import Layout
+from bench.workload.models.networks import Mlp
 from tests.launching import USERS
 
 

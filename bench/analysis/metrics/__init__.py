@@ -1,0 +1,1 @@
+"""From `Events` to numbers."""

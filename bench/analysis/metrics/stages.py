@@ -1,0 +1,96 @@
+"""Cut each request's latency into stages that add up to it exactly."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from bench.analysis.intervals import Intervals
+from bench.analysis.read.events import Events
+
+STAGES = ("backlog", "to_agent", "queue", "prepare", "forward", "reply", "to_observer", "unread")
+_FEWEST_SAMPLES = 10  # of the usual transit time; the first few requests of a run are slow
+
+
+@dataclass(frozen=True)
+class Transit:
+    """When each request, and each reply, got there. It may have been read only later."""
+
+    arrived: np.ndarray
+    delivered: np.ndarray
+
+
+def find_transit(events: Events) -> Transit:
+    requests = events.requests
+    if not events.served:
+        return Transit(requests.read, requests.replied)
+    arrived, delivered = requests.read.copy(), requests.received.copy()
+    agent_of, left = events.of_batch(events.batches.agent), left_agent(events)
+    # RPC's threads read a request while a batch runs; a serving loop cannot.
+    loop_reads = not (events.transport or "").startswith("rpc")
+    busy = {agent: _busy(events, agent) for agent in events.agents if loop_reads}
+    for observer, rows in by_observer(events):
+        sent, read, received = requests.sent[rows], requests.read[rows], requests.received[rows]
+        trips = [events.processes[index].round_trip_ns for index in (observer, *events.agents)]
+        half_trip = max(trips) / 2
+        for agent, intervals in busy.items():
+            if (own := agent_of[rows] == agent).any():
+                lay = intervals.meets(sent[own], read[own])
+                usual = _usual(read[own] - sent[own], lay, half_trip)
+                arrived[rows[own][lay]] = np.minimum(read[own], sent[own] + usual)[lay]
+        if not events.transport:
+            continue  # a recording does not say what its observers were doing
+        thinking = Intervals(requests.think_start[rows], sent).covered(left[rows], received)
+        if thinking.any():
+            took = received - left[rows]
+            usual = _usual(took, thinking > 0, half_trip)
+            delivered[rows] -= np.fmax(np.minimum(thinking, took - usual), 0)
+    return Transit(arrived, delivered)
+
+
+def stages(events: Events, transit: Transit) -> Iterator[tuple[str, np.ndarray]]:
+    """Each stage of each request, one array at a time. NaN where it does not apply."""
+    requests, batches = events.requests, events.batches
+    nothing = np.full(len(requests), np.nan)
+    recorded = events.transport is None
+    yield "backlog", nothing if recorded else requests.sent - requests.due
+    yield "to_agent", transit.arrived - requests.sent if events.served else nothing
+    closed, started = events.of_batch(batches.closed), events.of_batch(batches.forward_start)
+    yield "queue", closed - (transit.arrived if events.served else requests.sent)
+    # A recorded batch on the host is all `forward`.
+    yield "prepare", nothing if recorded and not np.nansum(started - closed) else started - closed
+    del closed
+    ended = events.of_batch(batches.forward_end)
+    yield "forward", ended - started
+    del started
+    yield "reply", requests.replied - ended
+    yield "to_observer", transit.delivered - left_agent(events) if events.served else nothing
+    yield "unread", nothing if recorded else requests.received - transit.delivered
+
+
+def left_agent(events: Events) -> np.ndarray:
+    """A recording has no stamp for the reply, so its way back starts at the batch's end."""
+    return (
+        events.requests.replied if events.transport else events.of_batch(events.batches.forward_end)
+    )
+
+
+def _busy(events: Events, agent: int) -> Intervals:
+    own = events.batches.agent == agent
+    batches, other = (
+        (events.batches.closed[own], events.batches.done[own]),
+        events.processes[agent].other_work,
+    )
+    return other.joined(*batches) if other else Intervals(*batches)
+
+
+def by_observer(events: Events) -> Iterator[tuple[int, np.ndarray]]:
+    observer = events.requests.observer
+    order = np.argsort(observer, kind="stable")
+    indexes, firsts = np.unique(observer[order], return_index=True)
+    return zip(indexes.tolist(), np.split(order, firsts[1:]))
+
+
+def _usual(took: np.ndarray, was_held: np.ndarray, fallback: float) -> float:
+    clear = took[~was_held & np.isfinite(took)]
+    return round(np.median(clear) if len(clear) >= _FEWEST_SAMPLES else fallback)

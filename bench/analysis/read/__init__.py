@@ -1,0 +1,1 @@
+"""From a run folder, or from recordings, to `Events` on one clock."""

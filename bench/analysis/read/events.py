@@ -1,0 +1,141 @@
+"""What one group did, on one clock: the form that run folders and recordings are both read into.
+
+Times are nanoseconds from the group's start, held as floats; NaN is what was not recorded.
+"""
+
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from bench.analysis.intervals import Intervals
+
+
+class Columns:
+    """A dataclass of arrays of one length."""
+
+    def __len__(self) -> int:
+        return len(next(iter(vars(self).values())))
+
+    def take(self, rows: np.ndarray) -> Self:
+        return type(self)(**{name: column[rows] for name, column in vars(self).items()})
+
+    @classmethod
+    def join(cls, parts: list[dict[str, np.ndarray]]) -> Self:
+        """Empties `parts` as it goes, to halve the peak of memory."""
+        names = [row.name for row in fields(cls)]  # type: ignore[arg-type]
+        if not parts:
+            return cls(**{name: np.zeros(0, int) for name in names})
+        return cls(**{name: np.concatenate([part.pop(name) for part in parts]) for name in names})
+
+
+@dataclass(frozen=True, eq=False)
+class Requests(Columns):
+    observer: np.ndarray  # index into the processes
+    game: np.ndarray
+    episode: np.ndarray  # negative when unmeasured
+    batch: np.ndarray  # index into the batches; negative when unknown
+    states: np.ndarray
+    think_start: np.ndarray
+    due: np.ndarray
+    sent: np.ndarray
+    read: np.ndarray
+    replied: np.ndarray
+    received: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Batches(Columns):
+    """Each agent's are in the order run."""
+
+    agent: np.ndarray  # index into the processes
+    first_read: np.ndarray
+    last_read: np.ndarray
+    closed: np.ndarray
+    forward_start: np.ndarray
+    forward_end: np.ndarray
+    ready: np.ndarray
+    done: np.ndarray
+    waited: np.ndarray
+    requests: np.ndarray
+    states: np.ndarray
+    padded: np.ndarray
+    reason: np.ndarray  # index into CLOSE_REASONS; negative when unknown
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A span or mark of a user's program, an event of the profiler, or a phase of a point."""
+
+    track: str
+    name: str
+    start: float
+    end: float | None  # None for a mark
+    args: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Process:
+    name: str
+    meta: dict[str, Any]
+    offset_ns: int | None = 0  # None when its clock could not be corrected
+    drift: float = 0
+    bound_ns: int = 0
+    round_trip_ns: int = 0
+    counters: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    slices: list[Slice] = field(default_factory=list)
+    other_work: Intervals | None = None  # when a user's server did something else than serve
+
+
+@dataclass(frozen=True, eq=False)
+class Events:
+    processes: list[Process]
+    requests: Requests
+    batches: Batches
+    wall_ns: int
+    transport: str | None  # None for a recording
+
+    @property
+    def served(self) -> bool:
+        return self.transport != "local"
+
+    @cached_property
+    def measured(self) -> np.ndarray:
+        return self.requests.episode >= 0
+
+    @cached_property
+    def window(self) -> tuple[float, float]:
+        """From the first measured send to the last measured reply."""
+        if self.measured.any():
+            sent, received = self.requests.sent, self.requests.received
+            return float(sent[self.measured].min()), float(received[self.measured].max())
+        if len(self.batches):
+            return float(self.batches.closed.min()), float(self.batches.done.max())
+        return 0.0, 0.0
+
+    @cached_property
+    def agents(self) -> list[int]:
+        """The processes that run batches, idle agents included."""
+        return [index for index, each in enumerate(self.processes) if "device" in each.meta]
+
+    def inside(self, times: np.ndarray) -> np.ndarray:
+        return (times >= self.window[0]) & (times <= self.window[1])
+
+    def of_batch(self, column: np.ndarray) -> np.ndarray:
+        """A column of the batches, for each request."""
+        return np.append(column, np.nan)[self.requests.batch]
+
+    def excerpt(self, count: int) -> "Events":
+        """The window's first `count` requests, with their batches."""
+        later = np.flatnonzero(self.requests.sent >= self.window[0])
+        if len(later) > count:
+            later = later[np.argpartition(self.requests.sent[later], count)[:count]]
+        requests = self.requests.take(later[np.argsort(self.requests.sent[later], kind="stable")])
+        kept = np.unique(requests.batch[requests.batch >= 0])
+        if not len(self.requests):
+            kept = np.arange(min(count, len(self.batches)))
+        renumbered = np.where(requests.batch >= 0, np.searchsorted(kept, requests.batch), -1)
+        return replace(
+            self, requests=replace(requests, batch=renumbered), batches=self.batches.take(kept)
+        )

@@ -1,0 +1,1 @@
+"""The answers of `forward`, `advise` and `compare`."""

@@ -1,0 +1,83 @@
+"""Form a torch RPC group, and carry control calls over it."""
+
+import socket
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed
+from torch.distributed import rpc
+
+from bench.errors import PeerLost
+from bench.processes.messages import Seat
+from bench.roles.member import Member
+
+# The watchdog sets the deadlines, since it can say who is late.
+_LONG = timedelta(days=1)
+_member: Member
+
+
+@rpc.functions.async_execution
+def _dispatch(method: str, args: tuple[Any, ...]) -> torch.futures.Future[Any]:
+    answer: torch.futures.Future[Any] = torch.futures.Future()
+    _member.submit(method, args).add_done_callback(lambda done: answer.set_result(done.result()))
+    return answer
+
+
+class RpcControl:
+    def call(self, name: str, method: str, *args: Any) -> Future[Any]:
+        answer: Future[Any] = Future()
+
+        def deliver(done: torch.futures.Future[Any]) -> None:
+            try:
+                answer.set_result(done.value())
+            except Exception as error:
+                cause = str(error).strip().partition("\n")[0]
+                answer.set_exception(PeerLost(f"{name} did not answer `{method}`: {cause}"))
+
+        rpc.rpc_async(name, _dispatch, (method, args), timeout=0).add_done_callback(deliver)
+        return answer
+
+
+def lead(seat: Seat, listener: socket.socket) -> RpcControl:
+    """Torch's store listens on every interface unless it is handed a bound socket."""
+    host, port = listener.getsockname()
+    store = distributed.TCPStore(
+        *(host, port, len(seat.members), True, _LONG),
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    _init(seat, store)
+    return RpcControl()
+
+
+def join(seat: Seat, member: Member) -> None:
+    global _member
+    _member = member  # calls can arrive before `init_rpc` returns
+    assert seat.store is not None
+    host, port = seat.store
+    _init(seat, distributed.TCPStore(host, port, len(seat.members), False, _LONG))
+
+
+def _init(seat: Seat, store: distributed.Store) -> None:
+    rank, size = seat.members.index(seat.name), len(seat.members)
+
+    def hand_over(url: str, **ignored: Any) -> Iterator[tuple[distributed.Store, int, int]]:
+        yield store, rank, size
+
+    distributed.register_rendezvous_handler("actorbench", hand_over)
+    warnings.filterwarnings("ignore", message=".*Backend.*as a ProcessGroup")
+    options = rpc.TensorPipeRpcBackendOptions(
+        num_worker_threads=2,
+        init_method="actorbench://",
+        rpc_timeout=_LONG.total_seconds(),
+        _transports=["shm", "uv"] if seat.shm_wire else ["uv"],
+        _channels=["basic"],
+    )
+    try:
+        rpc.init_rpc(seat.name, rank=rank, world_size=size, rpc_backend_options=options)
+    except RuntimeError as error:
+        raise PeerLost(f"cannot join the group: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,55 @@
+"""A member's own thread that shows it is alive, and notices when it makes no progress."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import NoReturn
+
+from bench.processes.channel import BEAT_S, Channel
+from bench.processes.failure import Blame, Failure, users_frames
+from bench.roles.member import Activity
+
+JOINING = Activity("joining the group", for_others=True)
+_SHORTEST_JOIN_S = 30  # dozens of processes meet on a few cores, whatever --timeout_s says
+_PATIENCE_S = 1  # lets whoever is waited for report its own hang first
+
+
+class Watchdog:
+    def __init__(self, name: str, timeout_s: float, keeper: Channel) -> None:
+        self.activity: Callable[[], Activity | None] = lambda: JOINING
+        self._name, self._timeout_s, self._keeper = name, timeout_s, keeper
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+
+    def fail(self, failure: Failure) -> NoReturn:
+        """RPC's own shutdown hangs once a peer is gone, so a failure ends the process at once."""
+        self._keeper.send("failed", **asdict(failure))
+        os._exit(1)
+
+    def _watch(self) -> None:
+        seen, since_s = None, time.monotonic()
+        while self._keeper.send("beat"):
+            activity = self.activity()
+            if activity is None or activity != seen:
+                seen, since_s = activity, time.monotonic()
+            elif time.monotonic() - since_s >= self._limit_s(activity):
+                self.fail(self._hang(activity))
+            time.sleep(BEAT_S)
+        os._exit(1)
+
+    def _limit_s(self, activity: Activity) -> float:
+        if activity is JOINING:
+            return max(self._timeout_s, _SHORTEST_JOIN_S)
+        return self._timeout_s + _PATIENCE_S * activity.for_others
+
+    def _hang(self, activity: Activity) -> Failure:
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        frames = "".join(users_frames(traceback.extract_stack(frame)).format())
+        return Failure(
+            Blame.CONSEQUENCE if activity.for_others else Blame.HANG,
+            f"{self._name} hung for {self._limit_s(activity):g} s while {activity.doing}",
+            frames + "If it is only slow, raise --timeout_s.",
+        )

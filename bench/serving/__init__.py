@@ -1,0 +1,1 @@
+"""Gather requests into batches, run them and reply. It knows nothing of the benchmark."""

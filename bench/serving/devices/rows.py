@@ -1,0 +1,50 @@
+"""A tensor of raw records, viewed as one tensor for each field."""
+
+import math
+
+import torch
+
+from bench.errors import RunFailed
+from bench.serving.layout import Layout
+
+
+class Rows:
+    """One block of bytes, so that any state or reply crosses to a GPU in a single copy."""
+
+    def __init__(self, layout: Layout, capacity: int, device: torch.device) -> None:
+        self.raw = torch.zeros(capacity, layout.nbytes, dtype=torch.uint8, device=device)
+        self._fields = []
+        for index, field in enumerate(layout.fields):
+            dtype, start = getattr(torch, field.dtype), layout.dtype.fields[f"f{index}"][1]  # type: ignore[index]
+            end = start + math.prod(field.shape) * dtype.itemsize
+            self._fields.append(self.raw[:, start:end].view(dtype).view(capacity, *field.shape))
+        self._views: dict[int, tuple[torch.Tensor, torch.Size]] = {}
+        self._targets: dict[int, list[torch.Tensor]] = {}
+
+    def read(self, count: int) -> list[torch.Tensor]:
+        """Contiguous, as a model expects. A lone field needs no copy for that."""
+        if len(self._fields) > 1:
+            return [field[:count].contiguous() for field in self._fields]
+        view, shape = self._views.get(count, (None, None))
+        if view is None or view.shape != shape:  # a model may reshape its input in place
+            view = self._fields[0][:count]
+            self._views[count] = view, view.shape
+        return [view]
+
+    def write(self, count: int, tensors: list[torch.Tensor]) -> None:
+        targets = self._targets.get(count)
+        if targets is None:
+            targets = self._targets[count] = [field[:count] for field in self._fields]
+        for target, tensor in zip(targets, tensors):
+            # copy_ would broadcast, and hand one observer's answer to another.
+            if tensor.shape != target.shape:
+                raise RunFailed(
+                    f"the model returned shape {tuple(tensor.shape)} for a batch of {count}, "
+                    f"where {tuple(target.shape)} was due"
+                    + ("; does it call squeeze() without a dimension?" if count == 1 else "")
+                )
+            target.copy_(tensor)
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.view(-1).numpy().data

@@ -1,0 +1,31 @@
+"""A device that only takes time: it waits for a cost curve's figure, and answers zeros."""
+
+import time
+
+from bench.host.clock import Clock
+from bench.plan.curve import Curve
+from bench.serving.layout import Signature
+
+# A sleep overshoots by about this much, which is more than a small model costs on a GPU.
+_SLEEP_ERROR_NS = 200_000
+
+
+class SimulatedDevice:
+    name = "sim"
+
+    def __init__(self, curve: Curve, signature: Signature, capacity: int, clock: Clock) -> None:
+        self.description, self.signature = curve.name, signature
+        self._curve, self._clock = curve, clock
+        self.inputs = memoryview(bytearray(capacity * signature.state.nbytes))
+        self.outputs = memoryview(bytes(capacity * signature.reply.nbytes))
+
+    def run(self, count: int) -> tuple[int, int]:
+        start_ns = self._clock()
+        until_ns = start_ns + self._curve.cost_us(count) * 1000
+        while (now_ns := self._clock()) < until_ns:
+            # Even a sleep of zero releases the GIL, as CUDA's synchronise does while it spins.
+            time.sleep(max(until_ns - now_ns - _SLEEP_ERROR_NS, 0) / 1e9)
+        return start_ns, now_ns
+
+    def padded(self, count: int) -> int:
+        return count

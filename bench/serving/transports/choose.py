@@ -1,0 +1,23 @@
+"""From a transport's name to its two ends."""
+
+from typing import Any
+
+from bench.host.clock import Clock
+from bench.serving.transports.protocol import Client, Server, Slots
+from bench.serving.transports.rpc import RpcClient, RpcServer
+from bench.serving.transports.shm import ShmClient, ShmServer
+from bench.serving.transports.tcp import TcpClient, TcpServer
+
+
+def open_server(transport: str, host: str, slots: Slots, clock: Clock) -> Server:
+    if transport == "tcp":
+        return TcpServer(host, slots, clock)
+    return ShmServer(slots, clock) if transport == "shm" else RpcServer(slots, clock)
+
+
+def open_client(transport: str, address: Any, observer: int, slots: Slots) -> Client:
+    if transport == "tcp":
+        return TcpClient(address, observer, slots)
+    if transport == "shm":
+        return ShmClient(address, observer, slots)
+    return RpcClient(address, observer, slots)

@@ -1,0 +1,152 @@
+import resource
+import socket
+from pathlib import Path
+
+import psutil
+import pytest
+from torch.distributed.run import get_args_parser
+
+from bench.cli import flags
+from bench.cli.main import main
+from tests.launching import QUICK, ROOT, Launch, launch, measure, site, torchrun, until
+
+
+def test_32_observers_under_a_low_file_limit():
+    def lower():
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+        )
+
+    (result,) = measure("--observers", 32, *QUICK, preexec_fn=lower).results()
+    assert result["requests"] == 640 and result["resolved"]["transport"] == "rpc_tcp"
+
+
+def test_two_runs_at_once_listen_on_loopback_only():
+    flags = ("--observers", 2, "--duration_s", 2)
+    with Launch(*flags) as one, Launch(*flags, "--transport", "tcp") as other:
+        addresses = []
+
+        def listening():
+            addresses[:] = [
+                connection.laddr.ip
+                for process in one.processes() + other.processes()
+                for connection in process.net_connections()
+                if connection.status == psutil.CONN_LISTEN
+            ]
+            return len(addresses) >= 13  # each run has RPC x 4, a store and a clock; one has tcp
+
+        until(listening)
+        assert set(addresses) == {"127.0.0.1"}
+        one.finish(), other.finish()
+    assert len(list(Path("reports").glob("*/report.html"))) == 2
+
+
+def test_odd_paths_in_an_ascii_locale():
+    folder = Path("mes données")
+    folder.mkdir()
+    (folder / "réseau à moi.py").write_text("import torch\nnet = torch.nn.Identity")
+    done = launch(
+        *("--model", "réseau à moi.py:net", "--run_dir", "é è", "--observers", 1, *QUICK),
+        cwd=folder,
+        env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"},
+    )
+    assert done.results("é è")[0]["requests"] == 20 and (folder / "é è/report.html").exists()
+
+
+def test_every_flag_passes_through_torchrun_s_parser():
+    for command in flags.COMMANDS:
+        for flag in flags.build(command)._option_string_actions:
+            for word in {flag, flag.replace("_", "-")}:
+                given = get_args_parser().parse_args(["launch.py", command, word, "1"])
+                assert given.training_script_args == [command, word, "1"]
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+def test_a_hundred_groups_in_a_row():
+    done = Launch("--repeats", 100, *QUICK, "--run_dir", "run").finish(0, 800)
+    assert len(done.results()[0]["per_repeat"]["requests_per_s"]["values"]) == 100
+    assert len(done.err.splitlines()) == 100
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--world_size", "2"], "at least one observer"),
+        (["--think_ms", "-1"], "think_ms '-1'"),
+        (["--wolrd_size", "4"], "did you mean --world_size"),
+        (["comapre"], "did you mean compare"),
+        (["--device", "sim:absent.yaml"], "no file absent.yaml"),
+        (["--master_addr", "192.0.2.1"], "not this host"),
+        (["--resume", "absent"], "no run folder"),
+        (["--resume", "absent", "--steps", "3"], "cannot take --steps"),
+        (["report", "absent"], "absent is no folder"),
+        (["advise", "--observers", "2,4"], "observers is swept"),
+        (["forward", "--device", "sim:rtx3090"], "real device"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_starts(words, cause, capsys, monkeypatch):
+    monkeypatch.setattr("bench.processes.supervisor.connections.start_keeper", None)
+    monkeypatch.setattr("signal.signal", lambda *args: None)
+    assert main(words) == 2
+    assert cause in capsys.readouterr().err and not list(Path().iterdir())
+
+
+NO_RPC = "import torch.distributed.rpc as rpc\ndel rpc.TensorPipeAgent"
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "cause"),
+    [
+        (["--device", "cuda"], "", "has no GPU"),
+        (["--model", "absent.py:net"], "", f"host {socket.gethostname()} has no file absent.py"),
+        (["--output_file_path", "absent/r.json"], "", "cannot write absent/r.json"),
+        (["--master_port", "BUSY"], "", "Address already in use"),
+        ([], NO_RPC, "without RPC"),
+    ],
+)
+def test_what_the_machine_lacks_is_refused_before_measuring(words, code, cause, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        words = [busy.getsockname()[1] if word == "BUSY" else word for word in words]
+        done = measure(*words, code=2, env=site(tmp_path, code) | {"CUDA_VISIBLE_DEVICES": ""})
+    assert cause in done.errors[0] and not Path("run").exists() and "Traceback" not in done.err
+
+
+def test_an_existing_run_folder_is_never_overwritten():
+    Path("run").mkdir()
+    Path("run/run.json").write_text("mine")
+    assert "not empty" in measure(code=2).errors[0] and Path("run/run.json").read_text() == "mine"
+
+
+def test_too_few_ranks():
+    done = measure("--world_size", "3,4", launcher=torchrun(3), code=1)
+    (error,) = done.errors
+    assert "needs more ranks than torchrun's 3" in error and "exitcode: 2" in done.err
+
+
+def test_refusals_at_the_limits_are_quick_under_a_cap():
+    def cap():
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+        resource.setrlimit(resource.RLIMIT_CPU, (5, 5))
+
+    levels = (f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}x]\n" for i in range(15))
+    Path("bomb.yaml").write_text("a0: &a0 x\n" + "".join(levels))
+    many = ",".join(map(str, range(1, 900)))
+    for words in (
+        ["--config", "bomb.yaml"],
+        ["--config", "/dev/zero"],
+        ["--seed", many, "--steps", many, "--width", many],
+        ["--state_size", "99999-99999-99999"],
+    ):
+        assert "limit" in launch(*words, code=2, preexec_fn=cap).errors[0]
+
+
+def test_only_the_two_seams_import_torch_distributed():
+    users = {
+        path.relative_to(ROOT / "bench").as_posix()
+        for path in (ROOT / "bench").rglob("*.py")
+        if any(words in path.read_text() for words in ("torch.distributed", "import distributed"))
+    }
+    assert {name for name in users if not name.startswith("processes/")} == {
+        "serving/transports/rpc.py"
+    }

@@ -1,0 +1,124 @@
+"""One suite, with real processes, for every way that a request can travel."""
+
+import numpy as np
+import pytest
+
+from bench.analysis.metrics.stages import find_transit, stages
+from tests.launching import QUICK, ROOT, SERVED, USERS, codes, measure, sim
+
+ALL = [*SERVED, "local"]
+EVERY, EVERY_SERVED = (["--transport", ",".join(names)] for names in (ALL, SERVED))
+
+
+@pytest.mark.parametrize("size", [3, 300_000])
+def test_every_worker_gets_its_own_answer_through_bursts(size):
+    """The worker asserts it."""
+    done = measure(
+        *(*EVERY, *QUICK, "--observers", 3, "--states_per_request", 5, "--max_batch", 9),
+        *("--model", f"{USERS}:echo", "--model_args", f'{{"size": {size}}}'),
+        *("--worker", f"{USERS}:check_echo"),
+        env={"ECHO_SIZE": str(size)},
+    )
+    assert [result["requests"] for result in done.results()] == [60] * len(ALL)
+    for index in range(len(ALL)):
+        group = done.group(index)
+        assert set(group.requests.states) == {1, 2, 3, 4, 5} and group.batches.states.max() <= 9
+
+
+def test_every_game_gets_its_own_answer_and_the_stages_add_up():
+    """The environment asserts the first."""
+    done = measure(
+        *(*EVERY, *QUICK, "--observers", 3, "--in_flight", 4, "--states_per_request", 2),
+        *("--model", f"{USERS}:counting", "--env", "tests.counting_env:Counting-v0"),
+        *("--max_batch", 10, "--agents", 2),
+        env={"PYTHONPATH": str(ROOT)},
+    )
+    for index, result in enumerate(done.results()):
+        group = done.group(index)
+        assert result["requests"] == 60 and result["clock"]["out_of_order"] == 0
+        assert result["states_per_s"] == pytest.approx(2 * result["requests_per_s"])
+        total = np.nansum([values for _, values in stages(group, find_transit(group))], axis=0)
+        assert np.array_equal(total, group.requests.received - group.requests.due)
+    local = done.results()[-1]
+    assert local["mean_batch"] == 8 and local["stages_s"]["to_agent"] is None
+    assert local["agent_time"] is local["agent latency (seconds)"] is local["per_agent"] is None
+
+
+def test_eight_processes_fill_a_batch_of_1024():
+    done = measure(
+        *("--transport", "rpc,shm", "--state_size", 8, "--in_flight", 4, *QUICK),
+        *("--states_per_request", 32, "--max_wait_ms", 5000),
+    )
+    assert [result["mean_batch"] for result in done.results()] == [1024, 1024]
+
+
+def test_a_short_wait_is_honoured():
+    """One of two observers thinks at any time, so batches close at the deadline."""
+    done = measure(
+        *(*EVERY_SERVED, "--observers", 2, "--rate", 100, "--arrivals", "even"),
+        *("--max_wait_ms", 0.2, "--model", "noop", "--duration_s", 0.6, "--warmup_s", 0.1),
+    )
+    for index, result in enumerate(done.results()):
+        batches = done.group(index).batches
+        batches = batches.take(batches.closed <= done.group(index).window[1] - 3e7)
+        waits = batches.closed - batches.first_read
+        assert waits.min() >= 200_000 and np.median(waits) < 900_000  # epoll would make it 1 ms
+        assert "overloaded" not in codes(result)
+
+
+def test_a_five_millisecond_device(tmp_path):
+    flags = ("--observers", 4, "--batch", "False", "--duration_s", 0.8, "--warmup_s", 0.2)
+    done = measure(*EVERY_SERVED, *flags, "--device", sim(tmp_path, 5))
+    for result in done.results():
+        times = {name: stage["p50"] * 1000 for name, stage in result["stages_s"].items()}
+        assert 150 < result["requests_per_s"] <= 202
+        assert 5 <= times["forward"] < 5.5 and 12 < times["queue"] < 19 and times["to_agent"] < 2
+        assert result["agent_time"]["forward"] > 0.75 and codes(result)[0] == "device_bound"
+        assert sum(result["agent_time"].values()) == pytest.approx(1)
+        assert result["resolved"]["simulated"]
+    for name in ("report.json", "report.html", "trace.json"):
+        text = (tmp_path / "run" / name).read_text()
+        assert "flat 5 ms" in text and "simulated" in text.lower()
+    assert "Simulated device: flat 5 ms" in done.out
+
+
+def test_an_overloaded_open_loop(tmp_path):
+    done = measure(
+        *(*EVERY_SERVED, "--observers", 4, "--batch", "False", "--device", sim(tmp_path, 5)),
+        *("--rate", 400, "--in_flight", 8, "--duration_s", 1, "--warmup_s", 0.1),
+    )
+    for index, result in enumerate(done.results()):
+        load, group = result["open_loop"], done.group(index)
+        assert load["offered_per_s"] == 400 and 150 < load["achieved_per_s"] <= 202
+        assert load["never_sent"] > 100 and codes(result)[0] == "overloaded"
+        requests = group.requests.take(np.flatnonzero(group.measured))
+        latency = (requests.received - requests.due)[np.argsort(requests.sent)]
+        quarters = [part.mean() for part in np.array_split(latency, 4)]
+        assert quarters == sorted(quarters) and quarters[-1] > 2 * quarters[0]
+
+
+def test_a_slow_agent_does_not_hold_up_a_quick_one(tmp_path):
+    devices = f"{sim(tmp_path, 2)}+{sim(tmp_path, 6)}"
+    done = measure(
+        *(*EVERY_SERVED, "--agents", 2, "--observers", 6, "--device", devices),
+        *("--batch", "False", "--duration_s", 0.8, "--warmup_s", 0.2),
+    )
+    for result in done.results():
+        quick, slow = result["per_agent"]
+        assert (quick["name"], slow["name"]) == ("agent1", "agent2")
+        assert 2 < quick["states_per_s"] / slow["states_per_s"] < 3.5
+
+
+def test_thinking_is_no_part_of_latency_and_nothing_spins(tmp_path):
+    done = measure(
+        *("--transport", "rpc_tcp,tcp,shm,local", "--observers", 1, "--model", "noop"),
+        *("--think_ms", 20, "--think", "sleep", "--in_flight", "1,2", "--max_wait_ms", 0),
+        *("--duration_s", 0.4, "--warmup_s", 0.1),
+    )
+    for result in done.results():
+        assert 0.02 <= result["think_s"]["p50"] < 0.03 and result["cpu"]["used"] < 0.5
+        if result["in_flight"] == 1:
+            assert result["observer latency (seconds)"]["p50"] < 0.01
+        else:  # each game waits for the other's thinking
+            assert 0.015 < result["observer latency (seconds)"]["p75"] < 0.03
+            assert (result["stages_s"]["to_observer"] or {"p95": 0})["p95"] < 0.01
