@@ -12,5 +12,5 @@ __all__ = ["BadInput", "BenchError", "RunFailed", "Stop", "__version__", "load",
 def __getattr__(name: str) -> Any:
     # Resolved on first use, so that `from bench import timeline` stays light.
     if name in ("run", "load"):
-        return getattr(import_module("bench.cli.api"), name)
+        return getattr(import_module("bench.experiment.api"), name)
     raise AttributeError(f"module 'bench' has no attribute {name!r}")

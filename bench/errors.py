@@ -21,6 +21,17 @@ class BadInput(BenchError):
     exit_code = 2
 
 
+class Damaged(BadInput):
+    """A file of ours that cannot be decoded, or whose parts contradict each other."""
+
+    def __init__(self, path: object, cause: object) -> None:
+        super().__init__(f"{path} is damaged: {cause}")
+        self._parts = (str(path), str(cause))
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return Damaged, self._parts
+
+
 class Interrupted(BenchError):
     """Ctrl-C or SIGTERM."""
 

@@ -1,11 +1,94 @@
+import contextlib
+import os
+
 import hypothesis
 import pytest
 
+from bench.plan.settings import Options
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
-pytest.register_assert_rewrite("tests.launching")
+pytest.register_assert_rewrite("tests.launching", "tests.sessions")
+
+# `--device auto` must mean the CPU in every test. The GPU tests start processes with this instead.
+MACHINE_ENVIRONMENT = dict(os.environ)
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def machine_environment():
+    return MACHINE_ENVIRONMENT
+
+
+@pytest.fixture(scope="session")
+def shared_supervisor():
+    from tests.sessions import open_supervisor
+
+    with open_supervisor() as supervisor:
+        yield supervisor
+
+
+@pytest.fixture
+def supervisor(shared_supervisor, tmp_path):
+    """One whose fork server has torch imported already, and works in this test's folder."""
+    shared_supervisor.inspect(Options(), [], str(tmp_path))
+    yield shared_supervisor
+    shared_supervisor.abort_group()
+
+
+@pytest.fixture
+def measure(supervisor):
+    """Takes a command line. The groups are real processes, and all else happens in this one."""
+    from tests.sessions import Measured
+
+    return lambda *words: Measured(supervisor, words)
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs a command that starts no process, and returns what it printed."""
+    from bench.cli.main import main
+
+    monkeypatch.setattr("signal.signal", lambda *args: None)
+
+    def run(*words, code=0):
+        capsys.readouterr()
+        assert main([str(word) for word in words]) == code
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def measuring_command(command, supervisor, monkeypatch):
+    """Like `command`, for any command: those that measure share the tests' fork server."""
+
+    @contextlib.contextmanager
+    def lend():
+        supervisor.inspect(Options(), [], os.getcwd())
+        try:
+            yield supervisor
+        finally:
+            supervisor.abort_group()
+
+    for module in ("outcome", "forward"):
+        monkeypatch.setattr(f"bench.experiment.{module}.Supervisor", lend)
+    return command
+
+
+@pytest.fixture
+def many_files():
+    """Every descriptor that is opened after this has a number that `select.select` refuses."""
+    from bench.host.process import raise_file_limit
+
+    if raise_file_limit() < 2048:
+        pytest.skip("needs a higher limit of open files")
+    held = [os.open(os.devnull, os.O_RDONLY) for _ in range(1024)]
+    yield
+    for descriptor in held:
+        os.close(descriptor)

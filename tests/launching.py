@@ -13,13 +13,15 @@ from pathlib import Path
 import psutil
 import pytest
 
-from bench.analysis.read.group import merge
-from bench.analysis.read.saved_run import SavedRun
+from bench.analysis.read.saved_run import open_run
+from bench.store.folder import RunFolder
+from bench.store.headers import SweepHeader
 
 ROOT = Path(__file__).resolve().parents[1]
 USERS = ROOT / "tests" / "users_code.py"
 LOCAL = [sys.executable, str(ROOT / "launch.py")]
 QUICK = ["--episodes", 2, "--steps", 10, "--warmup_s", 0.05]
+NO_RPC = "import torch.distributed.rpc as rpc\ndel rpc.TensorPipeAgent"
 SERVED = ["rpc_shm", "rpc_tcp", "tcp", "shm"]
 
 
@@ -94,7 +96,7 @@ class Launch:
 
     @property
     def errors(self):
-        return [line for line in self.err.splitlines() if line.startswith("error: ")]
+        return errors_in(self.err)
 
     def processes(self):
         found = []
@@ -121,23 +123,30 @@ class Launch:
         return self
 
     def report(self, folder="run"):
-        return json.loads((self.cwd / folder / "report.json").read_text())
+        return written(self.cwd / folder)
 
     def results(self, folder="run"):
         return self.report(folder)["benchmark_results"]
 
     def group(self, index=0, folder="run"):
-        run = SavedRun.open(self.cwd / folder)
-        return merge(run.folder.load(index, 0), run.plan.points[index])
+        return open_run(RunFolder(self.cwd / folder), SweepHeader).read_events(index, 0)
 
 
 def launch(*words, code=0, **how):
     return Launch(*words, **how).finish(code)
 
 
-def measure(*words, **how):
+def launch_run(*words, **how):
     return launch(*words, "--run_dir", "run", **how)
 
 
 def codes(result):
     return [finding["code"] for finding in result["findings"]]
+
+
+def written(folder):
+    return json.loads(Path(folder, "report.json").read_text())
+
+
+def errors_in(stderr):
+    return [line for line in stderr.splitlines() if line.startswith("error: ")]

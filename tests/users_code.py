@@ -1,7 +1,6 @@
 """Models and workers as users write them, sound and faulty."""
 
 import itertools
-import os
 import sys
 import time
 
@@ -27,10 +26,9 @@ def echo(size=3):
     return Module(forward), example
 
 
-def check_echo(infer, *, rank, seed):
+def check_echo(infer, *, rank, seed, size=3):
     """Bursts of every size; earlier replies must stay as they were."""
     rng, kept = np.random.default_rng(seed), []
-    size = int(os.environ.get("ECHO_SIZE", 3))
     for _ in range(5):
         states = [
             {
@@ -44,6 +42,10 @@ def check_echo(infer, *, rank, seed):
         for state, reply in kept:
             assert reply["tag"] == state["tag"] + 1 and reply["half"] == state["flag"] / 2
             assert np.array_equal(reply["pixels"], state["pixels"][::-1])
+
+
+def check_large_echo(infer, *, rank, seed):
+    check_echo(infer, rank=rank, seed=seed, size=300_000)
 
 
 def counting():

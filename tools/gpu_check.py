@@ -1,6 +1,7 @@
 """Check the CUDA path on a real GPU, and print its figures: python tools/gpu_check.py
 
 It needs only actorbench's dependencies, and takes under five minutes. Exits 1 if a check fails.
+Name checks to run only those.
 """
 
 import sys
@@ -23,7 +24,7 @@ from bench import timeline
 from bench.analysis.read.recordings import read_recordings
 from bench.plan.settings import Point
 from bench.roles.device_setup import open_device
-from bench.serving.devices.protocol import Device
+from bench.serving.devices.protocol import Device, run_batch
 from bench.store import tables
 
 MLP = Point(model=f"{ROOT}/examples/deep_cfr.py:net", device="cuda", in_flight=32)
@@ -37,10 +38,12 @@ def opened(point: Point) -> Device:
 
 def answers(device: Device, count: int) -> np.ndarray:
     states = device.signature.draw(count, np.random.default_rng(count))
-    device.inputs[: len(states)] = states
+    device.buffers[0].states[: len(states)] = states
     with torch.inference_mode():
-        device.run(count)
-    return np.frombuffer(bytes(device.outputs[: count * device.signature.reply.nbytes]), np.float32)
+        run_batch(device, count)
+    return np.frombuffer(
+        bytes(device.buffers[0].replies[: count * device.signature.reply.nbytes]), np.float32
+    )
 
 
 def outputs_match_the_cpu() -> str:
@@ -63,7 +66,7 @@ def device_stamps_lie_inside_host_stamps() -> str:
         with torch.inference_mode():
             for count in SIZES * 100:
                 before = time.perf_counter_ns()
-                start, end = device.run(count)
+                start, end = run_batch(device, count)
                 assert before <= start < end <= time.perf_counter_ns(), f"{graphs=}, batch {count}"
     return "eager and graphed"
 
@@ -113,7 +116,7 @@ def figures() -> None:
         for _ in range(2000):
             for device, own in zip(devices, times):
                 before = time.perf_counter_ns()
-                device.run(256)
+                run_batch(device, 256)
                 own.append(time.perf_counter_ns() - before)
     eager, graphed = (median(own) / 1e3 for own in times)
     print(f"batch 256: eager {eager:.0f} us, graphs {graphed:.0f} us")
@@ -138,14 +141,16 @@ def main() -> int:
         return 2
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     failures = 0
-    for check in CHECKS:
+    by_name = {check.__name__: check for check in CHECKS}
+    for check in [by_name[name] for name in sys.argv[1:]] or CHECKS:
         title = check.__name__.replace("_", " ")
         try:
             print(f"ok      {title}: {check()}", flush=True)
         except Exception as error:
             print(f"FAILED  {title}: {error}", flush=True)
             failures += 1
-    figures()
+    if not sys.argv[1:]:
+        figures()
     return int(failures > 0)
 
 

@@ -108,7 +108,7 @@ def largest_pss_mb(seconds: float) -> float:
         while launcher.poll() is None:
             time.sleep(1)
             try:
-                members = [p for p in launcher.children(True) if p.name() != "keeper"]
+                members = [p for p in launcher.children(True) if p.name() != "fork_server"]
                 largest = max([largest, *(member.memory_full_info().pss for member in members)])
             except psutil.Error:
                 continue
@@ -127,9 +127,9 @@ def start(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
         with tempfile.TemporaryDirectory() as folder:
             began = time.time()
             output_of(launch(folder, "--duration_s", 0.1))
-            record = RunFolder(Path(folder)).load(0, 0)
-        sent = min(t["sent"].min() for name, t in record.tables.items() if name.endswith("sends"))
-        return float(record.meta["wall_ns"] + sent - record.meta["phases"][0][1]) / 1e9 - began
+            group = RunFolder(Path(folder)).load(0, 0)
+        sent = min(t["sent"].min() for name, t in group.tables.items() if name.endswith("sends"))
+        return float(group.header.wall_ns + sent - group.header.phases[0][1]) / 1e9 - began
 
     cases = {"first request": first_request, "import torch": import_torch}
     return alternate(cases, rounds), [("first request", "import torch", "<= 2")]

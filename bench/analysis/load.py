@@ -1,49 +1,75 @@
 """From any folder that actorbench wrote to its report."""
 
-import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from bench.analysis.read.saved_run import SavedRun
-from bench.analysis.report import Report
-from bench.analysis.sweep import analyse
-from bench.analysis.verdicts.advice import advise
+from bench.analysis.read.recordings import read_recordings
+from bench.analysis.read.saved_report import read_saved_report
+from bench.analysis.read.saved_run import open_run
+from bench.analysis.recording import analyse_recordings
+from bench.analysis.report import ComparisonReport, ForwardReport, Report
+from bench.analysis.sweep import Sweep, SweepAnalysis
 from bench.analysis.verdicts.compare import compare
-from bench.analysis.verdicts.forward import analyse_forward
-from bench.errors import BadInput
-from bench.store.folder import RunFolder, read_json, reading
+from bench.analysis.verdicts.forward import judge_timings
+from bench.errors import BadInput, Damaged
+from bench.store import codec
+from bench.store.folder import RunFolder, is_run_folder, read_json
+from bench.store.headers import ComparisonHeader, ForwardHeader, SweepHeader
 
-COMPARED = ("old", "new")  # the reports that a comparison's folder keeps in raw/
+# The commands that measure a sweep, and how each one's folder becomes a report.
+SWEEP_REPORTS: dict[str, Callable[[SweepAnalysis, Sweep], Report]] = {
+    "run": SweepAnalysis.sweep_report,
+    "advise": SweepAnalysis.advice_report,
+}
 
 
-def is_run_folder(path: Path) -> bool:
-    return os.path.exists(RunFolder(path).header_path) or os.path.isdir(path / "raw")
+def load(folders: list[Path], skip: int = 0, trace_requests: int | None = None) -> Report:
+    """One run folder, or any number of folders with recordings."""
+    if not any(map(is_run_folder, folders)):
+        return analyse_recordings(read_recordings(folders), skip, trace_requests)
+    if len(folders) > 1:
+        raise BadInput("report takes one run folder; only recordings merge. Did you mean compare?")
+    if skip:
+        raise BadInput("--skip is for recordings; a run leaves out its own --warmup_s")
+    return load_report(folders[0], trace_requests)
 
 
 def load_report(path: Path, trace_requests: int | None = None) -> Report:
     folder = RunFolder(path)
-    header = folder.read_header()
-    if header.get("command") == "compare":
-        with reading(folder.header_path):
-            old, new = (read_json(path / "raw" / f"{side}.json") for side in COMPARED)
-            return Report(compare(old, new, header["tolerance"]) | {"run_dir": str(path)})
-    run = SavedRun.open(path)
-    if run.command == "forward":
-        return analyse_forward(run)
+    command = str(folder.read_header().get("command"))
+    if command in _OTHER_REPORTS:
+        return _OTHER_REPORTS[command](folder)
+    if command not in SWEEP_REPORTS:
+        raise Damaged(folder.header_path, f"it names the unknown command {command!r}")
+    run = open_run(folder, SweepHeader)
     if trace_requests is not None:
         options = replace(run.plan.options, trace_requests=trace_requests)
         run = replace(run, plan=replace(run.plan, options=options))
-    with reading(path):
-        report = analyse(run)
-        if run.command == "advise":
-            report.content["advice"] = advise(run.plan, report.results)
-    return report
+    return SWEEP_REPORTS[command](SweepAnalysis(), run)
 
 
-def load_results(path: Path) -> dict[str, Any]:
-    """A measured sweep's content, from its run folder or from a copy of its report.json."""
-    content = load_report(path, 0).content if os.path.isdir(path) else read_json(path)
-    if content.get("command") not in ("run", "advise"):
-        raise BadInput(f"{path} holds no results of `run` or `advise`")
-    return content
+def _forward_report(folder: RunFolder) -> ForwardReport:
+    run, timings = open_run(folder, ForwardHeader), folder.load_timings()
+    verdict = judge_timings(timings, run.plan.points[0])
+    had_to_stop = bool(verdict.out_of_memory_at or verdict.too_slow_at)
+    return ForwardReport(
+        run=run,
+        complete=had_to_stop or len(verdict.rows) == len(run.header.extra.sizes),
+        device=timings.header.device,
+        device_name=timings.header.device_description,
+        verdict=verdict,
+    )
+
+
+def _comparison_report(folder: RunFolder) -> ComparisonReport:
+    header = codec.convert(folder.read_header(), ComparisonHeader, folder.header_path)
+    paths = folder.compared_path("old"), folder.compared_path("new")
+    old, new = (read_saved_report(read_json(path), path) for path in paths)
+    return ComparisonReport(folder.path, compare(old, new, header.tolerance))
+
+
+_OTHER_REPORTS: dict[str, Callable[[RunFolder], Report]] = {
+    "forward": _forward_report,
+    "compare": _comparison_report,
+}

@@ -1,58 +1,76 @@
-"""A finished analysis: the content of report.json, and what the pictures need besides."""
+"""A finished analysis, of each kind. `output` turns one into text, JSON, a trace and a page."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Literal
 
-import numpy as np
+from msgspec import Struct
 
-from bench.analysis.read.events import Events
-
-_QUANTILES = np.append(np.linspace(0, 0.99, 100), [0.995, 0.999, 1])
-
-
-@dataclass(frozen=True)
-class View:
-    """A small part of one events."""
-
-    title: str
-    excerpt: Events
-    window: tuple[float, float]
-    latency_s: tuple[np.ndarray, np.ndarray]  # values, and the share of requests up to each
-    batch_sizes: tuple[np.ndarray, np.ndarray]  # sizes, and how often each ran
-
-    @staticmethod
-    def of(title: str, events: Events, requests: int) -> "View":
-        latency = (events.requests.received - events.requests.due)[events.measured] / 1e9
-        shares = _QUANTILES if len(latency) else np.zeros(0)
-        sizes = events.batches.states[events.inside(events.batches.closed)]
-        return View(
-            *(title, events.excerpt(requests), events.window),
-            (np.quantile(latency, shares) if len(latency) else shares, shares),
-            np.unique(sizes, return_counts=True),
-        )
+from bench.analysis.metrics.spans import Spans
+from bench.analysis.read.saved_run import SavedRun
+from bench.analysis.result import PointResult, RecordingResult, Result
+from bench.analysis.verdicts.advice import Advice
+from bench.analysis.verdicts.compare import Comparison
+from bench.analysis.verdicts.forward import ForwardVerdict
+from bench.analysis.view import View
+from bench.store.headers import ForwardHeader, SweepHeader
 
 
-@dataclass(frozen=True)
-class Report:
-    content: dict[str, Any]
-    views: list[View] = field(default_factory=list)  # one for each result
+@dataclass(frozen=True, kw_only=True)
+class ResultsReport:
+    """What a run and a recording have in common."""
+
+    started: str
+    results: Sequence[Result]
+    views: list[View]  # one for each result
     profiles: list[View] = field(default_factory=list)
-
-    @property
-    def results(self) -> list[dict[str, Any]]:
-        return list(self.content["benchmark_results"])
+    swept: tuple[str, ...] = ()
+    repeats: int = 1
 
 
-def simulated_devices(results: list[dict[str, Any]]) -> list[str]:
-    agents = [agent for result in results for agent in result["per_agent"] or []]
-    return list(dict.fromkeys(a["device_name"] for a in agents if a["device"] == "sim"))
+@dataclass(frozen=True, kw_only=True)
+class SweepReport(ResultsReport):
+    run: SavedRun[SweepHeader]
+    results: list[PointResult]
+    complete: bool
 
 
-def distinct_findings(results: list[dict[str, Any]]) -> list[tuple[dict[str, str], list[int]]]:
-    """Each code once, most important first, in its first point's words, with its points."""
-    found: dict[str, tuple[int, dict[str, str], list[int]]] = {}
-    for result in results:
-        for place, finding in enumerate(result["findings"]):
-            found.setdefault(finding["code"], (place, finding, []))[2].append(result["point"])
-    ranked = sorted(found.values(), key=lambda entry: entry[0])
-    return [(finding, points) for _, finding, points in ranked]
+@dataclass(frozen=True, kw_only=True)
+class AdviceReport(SweepReport):
+    advice: Advice | None  # None while too little has been measured
+
+
+class RecordingSummary(Struct, frozen=True, kw_only=True):
+    host: str
+    pid: int
+    name: str
+    events: int
+    dropped: int
+    clock: Literal["corrected", "uncorrected"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordingReport(ResultsReport):
+    results: list[RecordingResult]
+    skip: int
+    recordings: list[RecordingSummary]
+    spans: Spans | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardReport:
+    run: SavedRun[ForwardHeader]
+    complete: bool
+    device: str
+    device_name: str
+    verdict: ForwardVerdict
+
+
+@dataclass(frozen=True)
+class ComparisonReport:
+    folder: Path
+    comparison: Comparison
+
+
+Report = SweepReport | RecordingReport | ForwardReport | ComparisonReport

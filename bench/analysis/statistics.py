@@ -1,10 +1,15 @@
-"""Percentiles, and intervals over repeats. Rates and latencies vary by factors, so on logs."""
+"""Percentiles, and intervals over repeats.
+
+Rates and latencies vary by factors, so their intervals are found on logarithms.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from bench.analysis.result import Percentiles, Times
 
 PERCENTILES = (50, 75, 90, 95, 99)
 CONFIDENCE = 0.95
@@ -15,19 +20,19 @@ def known(values: np.ndarray) -> np.ndarray:
     return values[~missing] if missing.any() else values
 
 
-def percentiles(values: np.ndarray) -> dict[str, float] | None:
+def percentiles(values: np.ndarray) -> Percentiles | None:
     values = known(values)
     if not len(values):
         return None
-    return dict(zip((f"p{p}" for p in PERCENTILES), np.percentile(values, PERCENTILES).tolist()))
+    return Percentiles(*np.percentile(values, PERCENTILES).tolist())
 
 
-def summary(values: np.ndarray) -> dict[str, float] | None:
+def summary(values: np.ndarray) -> Times | None:
     values = known(values)
     if not len(values):
         return None
     p50, p95 = np.percentile(values, (50, 95)).tolist()
-    return {"mean": float(values.mean()), "p50": p50, "p95": p95}
+    return Times(float(values.mean()), p50, p95)
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,10 @@ class Estimate:
     value: float
     low: float | None
     high: float | None
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        return None if self.low is None or self.high is None else (self.low, self.high)
 
 
 def interval(values: Sequence[float]) -> Estimate:

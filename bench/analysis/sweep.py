@@ -1,95 +1,126 @@
 """From a run folder to its report: one result for each point that was measured."""
 
-from dataclasses import asdict
-from typing import Any
+from dataclasses import dataclass, replace
 
-from bench.analysis.findings import catalogue
+from msgspec import structs
+
+from bench.analysis.findings.catalogue import find
+from bench.analysis.findings.evidence import RunEvidence
 from bench.analysis.metrics import repeats
 from bench.analysis.metrics.profile import summarise_profile
-from bench.analysis.metrics.summary import Result, summarise
-from bench.analysis.read.events import Events
-from bench.analysis.read.group import merge
+from bench.analysis.metrics.summary import summarise
 from bench.analysis.read.saved_run import SavedRun
-from bench.analysis.report import Report, View
-from bench.plan.settings import DEFAULT_PORT, Options
-from bench.store.folder import FORMAT, PROFILE_PASS, reading
+from bench.analysis.report import AdviceReport, SweepReport
+from bench.analysis.result import Metrics, PointResult, Profile
+from bench.analysis.verdicts.advice import advise
+from bench.analysis.view import View
+from bench.plan.settings import Options
+from bench.store.folder import PROFILE_PASS, GroupId
+from bench.store.headers import SweepHeader
 
+Sweep = SavedRun[SweepHeader]
 # With the default --trace_requests, a long sweep shares this many, so that its trace still opens.
 _TRACE_BUDGET = 200_000
 
 
-def analyse(run: SavedRun) -> Report:
-    plan, options = run.plan, run.plan.options
-    shown = options.trace_requests
-    if shown == Options.trace_requests:
-        shown = min(shown, _TRACE_BUDGET // len(plan.points))
-    settings = [asdict(point) for point in plan.points]
-    fixed = {k: v for k, v in settings[0].items() if all(row[k] == v for row in settings)}
-    fixed = {name: value for name, value in fixed.items() if name not in plan.swept}
-    results, views, profiles = [], [], []
-    for index, point in enumerate(plan.points):
-        title = f"point {index + 1}" + (f": {plan.label(index)}" if plan.swept else "")
-        each = []
-        for repeat in range(options.repeats):
-            if run.folder.has(index, repeat):
-                with reading(run.folder.raw_path(index, repeat)):
-                    group, launch = _load(run, index, repeat)
-                    each.append(summarise(group, point.rate))
-                    if len(each) == 1:
-                        views.append(View.of(title, group, shown))
-                del group
-        if not each:
-            continue
-        result: Result = repeats.combine(each) | {"profile": None}
-        if run.folder.has(index, PROFILE_PASS):
-            with reading(run.folder.raw_path(index, PROFILE_PASS)):
-                group, _ = _load(run, index, PROFILE_PASS)
-                result["profile"] = summarise_profile(group) if group.measured.any() else None
-                profiles.append(View.of(f"{title} (profile pass)", group, shown))
-        _add_settings(result, run, index, views[-1])
-        result["resolved"] |= launch
-        result["findings"] = catalogue.find(result, point)
-        own = {name: value for name, value in settings[index].items() if name not in fixed}
-        results.append({"point": index + 1, **own, **result})
-
-    content: dict[str, Any] = fixed | asdict(options)
-    content |= {"master_port": options.master_port or DEFAULT_PORT, "run_dir": str(run.folder.path)}
-    if len(plan.swept) == 1:
-        content["x_axis_name"] = plan.swept[0]
-    content |= {
-        "format": FORMAT,
-        "command": run.command,
-        "swept": list(plan.swept),
-        "complete": _is_complete(run),
-        "planned_points": len(plan.points),
-        **run.about,
-        "benchmark_results": results,
-    }
-    return Report(content, views, profiles)
+@dataclass(frozen=True)
+class _Repeat:
+    metrics: Metrics
+    notes: tuple[str, ...]
 
 
-def _is_complete(run: SavedRun) -> bool:
-    plan = run.plan
-    missing = run.folder.missing(len(plan.points), plan.options.repeats, plan.options.profile)
-    return all(run.is_optional(index) and not run.folder.has(index, 0) for index, _ in missing)
+class SweepAnalysis:
+    """Analyses one run folder, which may still be growing. Each saved group is read once."""
+
+    def __init__(self) -> None:
+        self._repeats: dict[GroupId, _Repeat] = {}
+        self._profiles: dict[int, Profile | None] = {}
+        self._views: dict[GroupId, View] = {}
+
+    def result(self, run: Sweep, index: int) -> PointResult:
+        """The point must have been measured at least once."""
+        point = run.plan.points[index]
+        groups = _groups_of(run, index)
+        each = [self._repeat(run, group, is_shown=group == groups[0]) for group in groups]
+        all_metrics = [repeat.metrics for repeat in each]
+        metrics, profile = repeats.combine(all_metrics), self._profile(run, index)
+        notes = sorted({note for repeat in each for note in repeat.notes})
+        return PointResult(
+            **structs.asdict(metrics),
+            point=index + 1,
+            settings=point,
+            notes=notes + _extrapolated(run, index, self._views[groups[0]]),
+            per_repeat=repeats.per_repeat(all_metrics),
+            profile=profile,
+            findings=find(RunEvidence(metrics, point, profile)),
+        )
+
+    def sweep_report(self, run: Sweep) -> SweepReport:
+        plan = run.plan
+        measured = [index for index in range(len(plan.points)) if _groups_of(run, index)]
+        results = [self.result(run, index) for index in measured]
+        profiled = [GroupId(index, PROFILE_PASS) for index in measured if index in self._profiles]
+        left_out = set(run.header.left_out).difference(measured)
+        return SweepReport(
+            run=run,
+            started=run.header.started,
+            swept=plan.swept,
+            repeats=plan.options.repeats,
+            complete=all(group.point in left_out for group in run.missing()),
+            results=results,
+            views=[self._titled(run, _groups_of(run, index)[0]) for index in measured],
+            profiles=[self._titled(run, group) for group in profiled],
+        )
+
+    def advice_report(self, run: Sweep) -> AdviceReport:
+        sweep = self.sweep_report(run)
+        return AdviceReport(**vars(sweep), advice=advise(run.plan, sweep.results))
+
+    def _repeat(self, run: Sweep, group: GroupId, is_shown: bool) -> _Repeat:
+        if group not in self._repeats or (is_shown and group not in self._views):
+            events = run.read_events(*group)
+            self._repeats[group] = _Repeat(summarise(events), events.notes)
+            if is_shown:
+                self._views[group] = View.of("", events, _requests_shown(run))
+        return self._repeats[group]
+
+    def _profile(self, run: Sweep, index: int) -> Profile | None:
+        group = GroupId(index, PROFILE_PASS)
+        if index not in self._profiles and run.folder.has(*group):
+            events = run.read_events(*group)
+            self._views[group] = View.of("", events, _requests_shown(run))
+            self._profiles[index] = summarise_profile(events) if events.measured.any() else None
+        return self._profiles.get(index)
+
+    def _titled(self, run: Sweep, group: GroupId) -> View:
+        """A title is known only at the end, since a later point may add to what is swept."""
+        title = f"point {group.point + 1}"
+        if run.plan.swept:
+            title += f": {run.plan.label(group.point)}"
+        if group.repeat == PROFILE_PASS:
+            title += " (profile pass)"
+        return replace(self._views[group], title=title)
 
 
-def _load(run: SavedRun, index: int, repeat: int) -> tuple[Events, dict[str, Any]]:
-    record = run.folder.load(index, repeat)
-    host, port = record.meta["store"]
-    launch = {"spare_ranks": record.meta["spare_ranks"], "master_addr": host, "master_port": port}
-    return merge(record, run.plan.points[index]), launch
+def _groups_of(run: Sweep, index: int) -> list[GroupId]:
+    measured = run.folder.repeats_of(index, run.plan.options.repeats)
+    return [GroupId(index, repeat) for repeat in measured]
 
 
-def _add_settings(result: Result, run: SavedRun, index: int, view: View) -> None:
-    point = run.plan.points[index]
-    result["resolved"]["max_batch"] = point.batch_limit()
-    if not point.cuda_graphs or "cuda" not in result["resolved"]["device"]:
-        result["padding_share"] = None
-    largest = max(view.batch_sizes[0].tolist(), default=0)
-    for name in dict.fromkeys(point.device_of(k) for k in range(point.agents)):
-        if (curve := run.curves.get(name)) and largest > curve.sizes[-1]:
-            result["notes"].append(
-                f"Batches of up to {largest:,} ran, but the curve of {curve.name} ends at "
-                f"{curve.sizes[-1]:,}; their cost is extrapolated."
-            )
+def _requests_shown(run: Sweep) -> int:
+    wanted = run.plan.options.trace_requests
+    if wanted != Options.trace_requests:
+        return wanted
+    return min(wanted, _TRACE_BUDGET // len(run.plan.points))
+
+
+def _extrapolated(run: Sweep, index: int, view: View) -> list[str]:
+    """A note for each simulated device that ran a batch beyond its curve."""
+    point, largest = run.plan.points[index], max(view.batch_sizes[0].tolist(), default=0)
+    devices = dict.fromkeys(point.device_of(agent) for agent in range(point.agents))
+    return [
+        f"Batches of up to {largest:,} ran, but the curve of {curve.name} ends at "
+        f"{curve.sizes[-1]:,}; their cost is extrapolated."
+        for name in devices
+        if (curve := run.header.curves.get(name)) and largest > curve.sizes[-1]
+    ]

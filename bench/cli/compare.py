@@ -1,30 +1,41 @@
-"""`compare`: judge two runs, and keep both reports beside the verdict."""
+"""`compare`: judge two runs."""
 
 import argparse
-import json
 from pathlib import Path
 
-from bench.analysis.load import COMPARED, load_results
-from bench.analysis.report import Report
-from bench.analysis.verdicts.compare import EXIT_CODES, compare
+from bench.analysis.verdicts.compare import EXIT_CODES
+from bench.cli.command import AddFlag, Command, typed
 from bench.cli.console import json_if, named_copy, show
+from bench.experiment.compare import compare_runs
 from bench.output.verdict_text import render_comparison
-from bench.store.folder import RunFolder, reading, write_atomically
+from bench.plan import values
 
 
-def command(args: argparse.Namespace) -> int:
-    old, new = load_results(Path(args.old)), load_results(Path(args.new))
-    with reading(Path(f"{args.old} or {args.new}")):
-        content = compare(old, new, args.tolerance)
-    copy = named_copy(args.settings)
-    folder = RunFolder.create(args.settings.get("run_dir"))
-    for side, results in zip(COMPARED, (old, new)):
-        write_atomically(folder.path / "raw" / f"{side}.json", json.dumps(results))
-    folder.write_header({"command": "compare", "tolerance": args.tolerance})
-    report = Report(content | {"run_dir": str(folder.path)})
-    show(report, folder.path, copy, _markdown if args.markdown else json_if(args.json))
-    return EXIT_CODES[content["verdict"]]
+def _add_flags(add: AddFlag, add_form: AddFlag) -> None:
+    for side in ("old", "new"):
+        add(side, metavar=side.upper(), help="a run folder, or its report.json")
+    text = "the loss that counts as a regression (default: 10%%)"
+    add("--tolerance", type=typed(values.share), default="10%", metavar="X", help=text)
+    add_form("--markdown", action="store_true", help="print it for a pull request")
 
 
-def _markdown(report: Report) -> str:
-    return render_comparison(report.content, markdown=True)
+def _act(args: argparse.Namespace) -> int:
+    copy, run_dir = named_copy(args.settings), args.settings.get("run_dir")
+    report = compare_runs(Path(args.old), Path(args.new), args.tolerance, run_dir)
+    text = json_if(args.json, report)
+    if args.markdown:
+        text = render_comparison(report.comparison, markdown=True)
+    show(report, report.folder, copy, text)
+    return EXIT_CODES[report.comparison.verdict]
+
+
+COMMAND = Command(
+    name="compare",
+    summary="judge two runs: did it get slower?",
+    examples=["compare reports/before reports/after --tolerance 5% --markdown"],
+    act=_act,
+    add_flags=_add_flags,
+    operands=" OLD NEW",
+    measures=False,
+    settings=("run_dir", "output_file_path"),
+)

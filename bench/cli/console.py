@@ -2,33 +2,42 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from bench.analysis.report import Report
 from bench.errors import BenchError, RunFailed
+from bench.experiment.outcome import Outcome
 from bench.output import publish
+from bench.output.report_json import render_json
 from bench.plan.settings import SETTINGS
-from bench.store.folder import check_writable
+from bench.store.files import check_writable
+
+
+def conclude(outcome: Outcome, as_json: bool) -> int:
+    text = json_if(as_json, outcome.report)
+    show(outcome.report, outcome.folder, outcome.copy, text, outcome.error)
+    return 0
 
 
 def show(
     report: Report,
     folder: Path,
     copy: Path | None,
-    render: Callable[[Report], str] | None = None,
+    text: str | None = None,
     error: BenchError | None = None,
 ) -> None:
     """Raises `error`, or the failure to write, once all that can be saved and said has been.
 
-    Without `render`, prints the tables and where the files are.
+    Without `text`, prints the tables and where the files are.
     """
     where = ""
     try:
         where = publish.write_files(report, folder, copy)
     except RunFailed as failure:
         error = error or failure
-    text = render(report) if render else f"{publish.render_text(report)}\n\n{where}".strip("\n")
+    if text is None:
+        text = f"{publish.render_text(report)}\n\n{where}".strip("\n")
     say([text])
     if error:
         raise error
@@ -47,8 +56,8 @@ def say(lines: Iterable[str]) -> None:
             raise RunFailed(f"cannot write to stdout: {error.strerror}") from None
 
 
-def json_if(wanted: bool) -> Callable[[Report], str] | None:
-    return publish.render_json if wanted else None
+def json_if(wanted: bool, report: Report) -> str | None:
+    return render_json(report) if wanted else None
 
 
 def named_copy(flags: Mapping[str, str]) -> Path | None:

@@ -2,34 +2,17 @@
 
 import argparse
 import difflib
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from bench.cli import advise, compare, forward, report, run
+from bench.cli.command import Command
 from bench.errors import BadInput
 from bench.plan import values
-from bench.plan.alternatives import DEFAULTS
 from bench.plan.settings import SETTINGS
 from bench.version import VERSION
 
-COMMANDS = {
-    "run": "measure a point or a sweep (the default)",
-    "report": "rebuild all outputs from a run folder, or from recordings of your own program",
-    "forward": "time the model alone across batch sizes: is batching worth anything?",
-    "advise": "measure with and without a server: should I build one?",
-    "compare": "judge two runs: did it get slower?",
-}
-MEASURING = ("run", "forward", "advise")
-_EXAMPLES = {
-    "run": [
-        "--world_size 4,10 --batch True,False",
-        "--transport rpc,tcp,shm,local --model net.py:make --repeats 5",
-        "--config deep_cfr --device sim:rtx3090",
-    ],
-    "report": ["report reports/20260101-120000 --csv", "report host1/tl host2/tl --skip 5"],
-    "forward": ["forward --model tower --state_size 17-9-9 --width 64 --observers 16"],
-    "advise": ["advise --model net.py:make --observers 16 --think_ms 0.2"],
-    "compare": ["compare reports/before reports/after --tolerance 5% --markdown"],
-}
+COMMANDS = {each.COMMAND.name: each.COMMAND for each in (run, report, forward, advise, compare)}
+DEFAULT = run.COMMAND
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,96 +20,58 @@ class _Parser(argparse.ArgumentParser):
         raise BadInput(f"{message}; see --help")
 
 
-def parse(argv: list[str]) -> argparse.Namespace:
-    """`settings` holds the text of each setting that was given."""
-    command, words = "run", argv
+def parse(argv: list[str]) -> tuple[Command, argparse.Namespace]:
+    """The namespace's `settings` holds the text of each setting that was given."""
+    command, words = DEFAULT, argv
     if argv and not argv[0].startswith("-"):
-        command, words = argv[0], argv[1:]
-        if command not in COMMANDS:
-            raise BadInput(f"unknown command {command!r}; {_hint(command, list(COMMANDS))}")
+        if argv[0] not in COMMANDS:
+            raise BadInput(f"unknown command {argv[0]!r}; {_hint(argv[0], list(COMMANDS))}")
+        command, words = COMMANDS[argv[0]], argv[1:]
     parser = build(command)
     args, unknown = parser.parse_known_args([_underscored(word) for word in words])
     if unknown:
         word, known = unknown[0].partition("=")[0], list(parser._option_string_actions)
-        raise BadInput(f"{command} does not take {word}; {_hint(word, known)}")
-    args.command = command
+        raise BadInput(f"{command.name} does not take {word}; {_hint(word, known)}")
     args.settings = {name: text for name, text in vars(args).items() if name in SETTINGS}
-    return args
+    return command, args
 
 
-def build(command: str) -> argparse.ArgumentParser:
-    description = COMMANDS[command]
-    if command == "run":
-        listed = "\n".join(f"  {name:<9}{job}" for name, job in COMMANDS.items())
+def build(command: Command) -> argparse.ArgumentParser:
+    usage, description = f"{command.name}{command.operands}", command.summary
+    if command is DEFAULT:
+        listed = "\n".join(f"  {each.name:<9}{each.summary}" for each in COMMANDS.values())
+        usage = "[COMMAND]"
         description = (
             f"Measure batched inference for RL and self-play.\n\ncommands:\n{listed}\n\n"
             "Commas make a sweep, and several swept flags give their product."
         )
-    operands = {"run": "", "report": " DIR...", "compare": " OLD NEW"}.get(command, "")
     parser = _Parser(
         prog="actorbench",
-        usage=f"actorbench {'[COMMAND]' if command == 'run' else command}{operands} [flags]",
+        usage=f"actorbench {usage} [flags]",
         description=description,
-        epilog="\n".join(["examples:", *(f"  actorbench {line}" for line in _EXAMPLES[command])]),
+        epilog="\n".join(["examples:", *(f"  actorbench {line}" for line in command.examples)]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"actorbench {VERSION}")
-    _add_own_flags(parser, command)
-    names = {"report": ["trace_requests"], "compare": ["run_dir"]}.get(command)
-    groups: dict[str, Any] = {}
-    for name in SETTINGS if names is None else [*names, "output_file_path"]:
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--json", action="store_true", help="print report.json instead of tables")
+    command.add_flags(parser.add_argument, forms.add_argument)
+    groups: dict[str, argparse._ArgumentGroup] = {}
+    for name in command.settings:
         setting = SETTINGS[name]
         if setting.group not in groups:
             groups[setting.group] = parser.add_argument_group(setting.group)
         is_switch = setting.parse is values.boolean
         groups[setting.group].add_argument(
             f"--{name}",
-            help=f"{setting.help} (default: {_default(command, name)})",
+            help=f"{setting.help} (default: {command.defaults.get(name, setting.shown)})",
             default=argparse.SUPPRESS,
             metavar="BOOL" if is_switch else "X",
-            **({"nargs": "?", "const": "True"} if is_switch else {}),
+            nargs="?" if is_switch else None,
+            const="True" if is_switch else None,
         )
     return parser
-
-
-def _add_own_flags(parser: argparse.ArgumentParser, command: str) -> None:
-    add, forms = parser.add_argument, parser.add_mutually_exclusive_group()
-    forms.add_argument("--json", action="store_true", help="print report.json instead of tables")
-    if command == "run":
-        add("--resume", metavar="DIR", help="measure what an unfinished run folder lacks")
-    elif command == "report":
-        add("folders", nargs="+", metavar="DIR", help="the outputs go into the first")
-        forms.add_argument("--csv", action="store_true", help="print one row for each point")
-        forms.add_argument("--events", action="store_true", help="print every recorded event")
-        text = "leave out each recorded process's first N iterations (default: 0)"
-        add("--skip", type=_typed(values.whole(0, 10**9)), default=0, metavar="N", help=text)
-    elif command == "forward":
-        sizes = "1,4,16,64,256,1024"
-        text = f"the sizes to time (default: {sizes})"
-        add("--batch_sizes", type=_typed(values.sizes), default=sizes, metavar="N,N", help=text)
-    elif command == "compare":
-        for side in ("old", "new"):
-            add(side, metavar=side.upper(), help="a run folder, or its report.json")
-        text = "the loss that counts as a regression (default: 10%%)"
-        add("--tolerance", type=_typed(values.share), default="10%", metavar="X", help=text)
-        forms.add_argument("--markdown", action="store_true", help="print it for a pull request")
-
-
-def _default(command: str, name: str) -> str:
-    if name == "output_file_path" and command != "run":
-        return "none"
-    return DEFAULTS.get(name, SETTINGS[name].shown) if command == "advise" else SETTINGS[name].shown
-
-
-def _typed(parse_value: Callable[[str], Any]) -> Callable[[str], Any]:
-    def read(text: str) -> Any:
-        try:
-            return parse_value(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
-
-    return read
 
 
 def _underscored(word: str) -> str:

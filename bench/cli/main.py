@@ -1,13 +1,14 @@
 """The entry point: parse, hand over to a command, and turn any failure into one message."""
 
 import contextlib
-import importlib
 import io
 import signal
 import sys
+import traceback
 
 from bench.cli import flags
 from bench.errors import BenchError, Interrupted
+from bench.experiment import other_ranks
 from bench.host import process
 from bench.processes import torchrun
 
@@ -25,21 +26,29 @@ def main(argv: list[str] | None = None) -> int:
     # When a rank fails, torchrun signals the others; rank 0 still has a report to write.
     with process.noting_signals() if world else contextlib.nullcontext():
         try:
-            args = flags.parse(argv)
-            return int(importlib.import_module(f"bench.cli.{args.command}").command(args))
+            command, args = flags.parse(argv)
+            return command.act(args)
         except BenchError as error:
             print(f"error: {error}", file=sys.stderr)
             return error.exit_code
         except KeyboardInterrupt:
             print("error: interrupted", file=sys.stderr)
             return Interrupted.exit_code
+        except Exception as error:
+            traceback.print_exc()
+            print(
+                f"error: a bug in actorbench ({type(error).__name__}, above), and no fault of your "
+                "input. Whatever was measured is kept in its run folder.",
+                file=sys.stderr,
+            )
+            return BenchError.exit_code
 
 
 def _follow(world: torchrun.World, argv: list[str]) -> int:
     """Only rank 0 prints. It needs the other ranks only for a command that measures."""
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            args = flags.parse(argv)
+            command, args = flags.parse(argv)
     except SystemExit:
         return 0
     except BenchError as error:
@@ -47,4 +56,6 @@ def _follow(world: torchrun.World, argv: list[str]) -> int:
             return 0
         print(f"error: {error}", file=sys.stderr)
         return error.exit_code
-    return torchrun.keep(world, args.settings) if args.command in flags.MEASURING else 0
+    if not command.measures:
+        return 0
+    return other_ranks.follow(world, args.settings, getattr(args, "resume", None))

@@ -6,7 +6,9 @@ import os
 import platform
 import socket
 from pathlib import Path
-from typing import Any
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 
 def cpu_name() -> str:
@@ -28,10 +30,17 @@ def usable_cores() -> float:
     return min(cores, quota)
 
 
-def describe() -> dict[str, Any]:
-    return {
-        "host": socket.gethostname(),
-        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
-        "cpu": cpu_name(),
-        "cores": usable_cores(),
-    }
+class Machine(Struct, frozen=True):
+    host: str
+    system: str
+    cpu: str
+    cores: Annotated[int, Meta(gt=0)] | Annotated[float, Meta(gt=0)]  # a quota may be a fraction
+
+
+def describe() -> Machine:
+    return Machine(
+        host=socket.gethostname(),
+        system=f"{platform.system()} {platform.release()} {platform.machine()}",
+        cpu=cpu_name(),
+        cores=usable_cores(),
+    )

@@ -43,14 +43,17 @@ def raise_file_limit() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
-def wait_for(pid: int, meanwhile: Callable[[], None]) -> int | None:
-    """A child's exit code, or None if it is stuck. One that uses a GPU may take many seconds."""
+def wait_for(pid: int, beat: Callable[[], None]) -> int | None:
+    """A child's exit code, or None if it is stuck.
+
+    One that uses a GPU may take many seconds to end, so `beat` is called all the while.
+    """
     deadline_s = time.monotonic() + _LONGEST_EXIT_S
     while time.monotonic() < deadline_s:
         done, status = os.waitpid(pid, os.WNOHANG)
         if done:
             return os.waitstatus_to_exitcode(status)
-        meanwhile()
+        beat()
         time.sleep(0.002)
     return None
 

@@ -2,17 +2,16 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
+from msgspec import structs
 
-from bench.analysis.metrics.agent_time import SHARES
-from bench.analysis.metrics.stages import STAGES
-from bench.analysis.metrics.summary import OBSERVER_LATENCY, Result
+from bench.analysis.result import SHARES, STAGES, Percentiles, Result
 from bench.analysis.units import duration
 from bench.plan.values import to_text
 
@@ -26,9 +25,17 @@ STYLE: Any = {
     "legend.frameon": False,
 }
 COLOURS = {
-    **{"backlog": "#882255", "to_agent": "#88ccee", "queue": "#ddcc77", "prepare": "#44aa99"},
-    **{"forward": "#117733", "reply": "#cc6677", "to_observer": "#332288", "unread": "#aa4499"},
-    **{"host": "#cc6677", "filling": "#ddcc77", "no_requests": "#cccccc"},
+    "backlog": "#882255",
+    "to_agent": "#88ccee",
+    "queue": "#ddcc77",
+    "prepare": "#44aa99",
+    "forward": "#117733",
+    "reply": "#cc6677",
+    "to_observer": "#332288",
+    "unread": "#aa4499",
+    "host": "#cc6677",
+    "filling": "#ddcc77",
+    "no_requests": "#cccccc",
 }
 MOST_IN_LEGEND = 10
 _WIDTH = 9.5
@@ -51,10 +58,9 @@ def short(text: str, width: int = _LONGEST_LABEL) -> str:
     return text if len(text) <= width else f"{text[: width // 3]}...{text[3 - width * 2 // 3 :]}"
 
 
-def point_name(result: Result, swept: list[str]) -> str:
-    return short(
-        f"{result['point']}: " + ", ".join(to_text(result[name]) for name in swept)
-    ).rstrip(": ")
+def point_name(result: Result, swept: Sequence[str]) -> str:
+    values = ", ".join(to_text(value) for value in result.values_of(swept).values())
+    return short(f"{result.point}: {values}").rstrip(": ")
 
 
 def scale(axes: Axes, which: str, values: list[float], is_time: bool = False) -> None:
@@ -69,44 +75,59 @@ def scale(axes: Axes, which: str, values: list[float], is_time: bool = False) ->
     axis.set_major_formatter(FuncFormatter(lambda v, _: duration(v) if is_time else f"{v:,.10g}"))
 
 
-def sweep_charts(results: list[Result], swept: list[str]) -> Iterator[Chart]:
-    timed = [result for result in results if result[OBSERVER_LATENCY]]
+class _Timed(NamedTuple):
+    """A result that has requests, and so a rate and a latency."""
+
+    result: Result
+    rate: float
+    latency: Percentiles
+
+
+def sweep_charts(results: Sequence[Result], swept: Sequence[str]) -> Iterator[Chart]:
+    timed = [
+        _Timed(result, result.requests_per_s, result.observer_latency)
+        for result in results
+        if result.requests_per_s and result.observer_latency
+    ]
     if len(timed) > 1:
         for name in swept:
             yield f"Throughput and latency against {name}", _against(timed, name, swept)
     if timed:
         yield "Latency against throughput", _frontier(timed)
-        names = [point_name(result, swept) for result in timed]
-        means = [{s: t["mean"] for s, t in result["stages_s"].items() if t} for result in timed]
+        names = [point_name(each.result, swept) for each in timed]
+        means = [each.result.stages_s.means() for each in timed]
         yield "Recorded stages of the mean request", _stacked(names, means, STAGES, totals=True)
-    agents = [(result, agent) for result in results for agent in result["per_agent"] or []]
+    agents = [(result, agent) for result in results for agent in result.per_agent or []]
     if agents:
         names = [
-            short(agent["name"])
+            short(agent.name)
             if len(results) == 1
-            else f"{point_name(result, swept)} ({agent['name']})"
+            else f"{point_name(result, swept)} ({agent.name})"
             for result, agent in agents
         ]
-        shares = [agent["agent_time"] for _, agent in agents]
+        shares = [structs.asdict(agent.agent_time) for _, agent in agents]
         yield "Where each agent's time went", _stacked(names, shares, SHARES, totals=False)
 
 
-def _against(results: list[Result], name: str, swept: list[str]) -> str:
+def _against(timed: list[_Timed], name: str, swept: Sequence[str]) -> str:
     made, (left, right) = figure(3.2, 2)
-    values = list(dict.fromkeys(result[name] for result in results))
+
+    def value_of(each: _Timed) -> Any:
+        return each.result.values_of([name])[name]
+
+    values = list(dict.fromkeys(map(value_of, timed)))
     is_number = all(type(value) in (int, float) for value in values)
     values = sorted(values) if is_number else values
     series = defaultdict(list)
-    for result in sorted(results, key=lambda result: values.index(result[name])):
-        others = ", ".join(f"{key}={to_text(result[key])}" for key in swept if key != name)
-        series[short(others)].append(result)
+    for each in sorted(timed, key=lambda each: values.index(value_of(each))):
+        others = each.result.values_of(key for key in swept if key != name)
+        series[short(", ".join(f"{key}={to_text(v)}" for key, v in others.items()))].append(each)
     for title, own in series.items():
-        places = [values.index(result[name]) for result in own]
-        rates = [result["requests_per_s"] for result in own]
-        colour = left.plot(places, rates, "o-", markersize=4, label=title)[0].get_color()
-        for key, style in (("p50", "o-"), ("p95", "^--")):
-            latencies = [result[OBSERVER_LATENCY][key] for result in own]
-            right.plot(places, latencies, style, markersize=4, color=colour)
+        places = [values.index(value_of(each)) for each in own]
+        (line,) = left.plot(places, [each.rate for each in own], "o-", markersize=4, label=title)
+        p50, p95 = [each.latency.p50 for each in own], [each.latency.p95 for each in own]
+        right.plot(places, p50, "o-", markersize=4, color=line.get_color())
+        right.plot(places, p95, "^--", markersize=4, color=line.get_color())
     step = -(-len(values) // 10)
     titles = [short(to_text(value), 20) for value in values][::step]
     for axes in (left, right):
@@ -115,23 +136,23 @@ def _against(results: list[Result], name: str, swept: list[str]) -> str:
         axes.set_xlabel(name)
     left.set_ylabel("requests/s")
     right.set_ylabel("latency: p50 solid, p95 dashed")
-    scale(left, "y", [result["requests_per_s"] for result in results])
-    scale(right, "y", [r[OBSERVER_LATENCY][key] for r in results for key in ("p50", "p95")], True)
+    scale(left, "y", [each.rate for each in timed])
+    scale(right, "y", [s for each in timed for s in (each.latency.p50, each.latency.p95)], True)
     if 1 < len(series) <= MOST_IN_LEGEND:
         made.legend(loc="outside lower center", ncols=min(len(series), 3 if len(swept) > 2 else 5))
     return svg(made)
 
 
-def _frontier(results: list[Result]) -> str:
-    made, axes = figure(2.2 if len(results) == 1 else 3.8)
-    rates = [result["requests_per_s"] for result in results]
-    p50, p95 = ([result[OBSERVER_LATENCY][key] for result in results] for key in ("p50", "p95"))
+def _frontier(timed: list[_Timed]) -> str:
+    made, axes = figure(2.2 if len(timed) == 1 else 3.8)
+    rates = [each.rate for each in timed]
+    p50, p95 = [each.latency.p50 for each in timed], [each.latency.p95 for each in timed]
     axes.vlines(rates, p50, p95, color="#cccccc")
     axes.plot(rates, p50, "o", label="p50")
     axes.plot(rates, p95, "^", label="p95")
-    for result, *place in zip(results, rates, p50) if len(results) > 1 else []:
-        axes.annotate(result["point"], place, xytext=(5, -3), textcoords="offset points", size=8)
-    axes.set_xlabel("requests/s" + (" (numbers are points)" if len(results) > 1 else ""))
+    for each, *place in zip(timed, rates, p50) if len(timed) > 1 else []:
+        axes.annotate(each.result.point, place, xytext=(5, -3), textcoords="offset points", size=8)
+    axes.set_xlabel("requests/s" + (" (numbers are points)" if len(timed) > 1 else ""))
     scale(axes, "x", rates)
     scale(axes, "y", p50 + p95, is_time=True)
     made.legend(loc="outside right upper")

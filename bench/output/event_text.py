@@ -4,7 +4,7 @@ import heapq
 import json
 from collections.abc import Iterator
 
-from bench.analysis.metrics.spans import number, title_of
+from bench.analysis.read.iterations import number, title_of
 from bench.analysis.read.recordings import Event, Recording, Recordings
 from bench.analysis.units import MISSING
 from bench.store import tables
@@ -30,7 +30,7 @@ def _describe(event: Event) -> tuple[str, str]:
     if event.kind in (tables.REQUEST, tables.RECEIVED):
         name, args["key"] = "request" if event.kind == tables.REQUEST else "received", event.name
     if event.keys:
-        args["keys"] = event.keys
+        args["keys"] = list(event.keys)
     if event.kind == tables.IDLE_SPAN:
         args["idle"] = True
     if event.kind not in (tables.MARK, tables.RECEIVED):

@@ -1,37 +1,35 @@
 """The tables of a recorded training or pipeline loop."""
 
-from typing import Any
+from msgspec import structs
 
+from bench.analysis.metrics.spans import NamedSpans, Spans, SpanTimes
 from bench.analysis.units import duration, percent
 from bench.output.table import Table
 
-_FIGURES = ("mean", "median", "p95", "min", "max")
 
-
-def tables(spans: dict[str, Any]) -> list[Table]:
-    def by_name(title: str, key: str) -> Table:
-        rows = [
-            [
-                *(row["process"], row["name"], f"{row['count']:,}"),
-                *(duration(row[key][figure]) for figure in _FIGURES),
-            ]
-            for row in spans["names"]
-            if row[key]
-        ]
-        return Table(title, ["process", "name", "count", *_FIGURES], rows, 2)
-
+def tables(spans: Spans) -> list[Table]:
+    durations = [_cells(row, row.duration_s) for row in spans.names if row.duration_s]
+    gaps = [_cells(row, row.gap_s) for row in spans.names if row.gap_s]
     iterations = [
         [
-            *(row["process"], f"{row['iterations']:,}"),
-            *(duration(row[key]) for key in ("mean_s", "active_s", "idle_s")),
-            percent(row["idle_s"] / row["mean_s"] if row["mean_s"] else None),
+            row.process,
+            f"{row.iterations:,}",
+            duration(row.mean_s),
+            duration(row.active_s),
+            duration(row.idle_s),
+            percent(row.idle_s / row.mean_s if row.mean_s else None),
         ]
-        for row in spans["iterations"]
+        for row in spans.iterations
     ]
-    headers = ["process", "iterations", "length", "active", "idle", "idle share"]
+    by_name = ["process", "name", "count", *SpanTimes.__struct_fields__]
+    by_process = ["process", "iterations", "length", "active", "idle", "idle share"]
     found = [
-        by_name("Durations", "duration_s"),
-        by_name("Gaps since the thread's event before", "gap_s"),
-        Table("The mean iteration", headers, iterations),
+        Table("Durations", by_name, durations, 2),
+        Table("Gaps since the thread's event before", by_name, gaps, 2),
+        Table("The mean iteration", by_process, iterations),
     ]
     return [table for table in found if table.rows]
+
+
+def _cells(row: NamedSpans, times: SpanTimes) -> list[str]:
+    return [row.process, row.name, f"{row.count:,}", *map(duration, structs.astuple(times))]

@@ -4,17 +4,16 @@ import csv
 import io
 from typing import Any
 
-from bench.analysis.metrics.agent_time import SHARES
-from bench.analysis.metrics.stages import STAGES
-from bench.analysis.metrics.summary import AGENT_LATENCY, OBSERVER_LATENCY
+from bench.analysis.report import ResultsReport
+from bench.analysis.result import SHARES, STAGES, Result
 from bench.analysis.statistics import PERCENTILES
 from bench.plan.settings import SETTINGS
 
 _FIGURES = ("requests", "window_s", "requests_per_s", "states_per_s", "mean_batch")
 
 
-def render_csv(content: dict[str, Any]) -> str:
-    rows = [_row(content, result) for result in content["benchmark_results"]]
+def render_csv(report: ResultsReport) -> str:
+    rows = [_row(result) for result in report.results]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerows([list(row) for row in rows[:1]])
@@ -22,19 +21,22 @@ def render_csv(content: dict[str, Any]) -> str:
     return text.getvalue().removesuffix("\n")
 
 
-def _row(content: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
-    values = content | result
-    row = {"point": result["point"]}
-    row |= {name: values[name] for name, each in SETTINGS.items() if each.sweeps and name in values}
-    row |= {name: result[name] for name in _FIGURES}
-    for who, metric in (("observer", OBSERVER_LATENCY), ("agent", AGENT_LATENCY)):
-        row |= {f"{who}_p{p}_s": (result[metric] or {}).get(f"p{p}") for p in PERCENTILES}
-    row |= {f"{name}_mean_s": (result["stages_s"][name] or {}).get("mean") for name in STAGES}
-    row |= {f"{name}_share": (result["agent_time"] or {}).get(name) for name in SHARES}
-    resolved = result["resolved"]
-    row |= {f"resolved_{name}": resolved[name] for name in ("transport", "device", "device_name")}
-    findings = " ".join(finding["code"] for finding in result["findings"])
-    return row | {"simulated": resolved["simulated"], "findings": findings}
+def _row(result: Result) -> dict[str, object]:
+    row: dict[str, object] = {"point": result.point}
+    row |= result.values_of(name for name, setting in SETTINGS.items() if setting.sweeps)
+    row |= {name: getattr(result, name) for name in _FIGURES}
+    for who, latency in (("observer", result.observer_latency), ("agent", result.agent_latency)):
+        row |= {f"{who}_p{p}_s": latency and getattr(latency, f"p{p}") for p in PERCENTILES}
+    means, time = result.stages_s.means(), result.agent_time
+    row |= {f"{name}_mean_s": means.get(name) for name in STAGES}
+    row |= {f"{name}_share": time and getattr(time, name) for name in SHARES}
+    return row | {
+        "resolved_transport": result.resolved.transport,
+        "resolved_device": result.resolved.device,
+        "resolved_device_name": result.resolved.device_name,
+        "simulated": result.resolved.simulated,
+        "findings": " ".join(finding.code for finding in result.findings),
+    }
 
 
 def _cell(value: Any) -> Any:

@@ -1,57 +1,59 @@
 """The tables of a run or a recording, for the terminal and the HTML alike."""
 
 from collections.abc import Callable
-from typing import Any
 
-from bench.analysis.metrics import profile
-from bench.analysis.metrics.agent_time import MEANWHILE, SHARES
-from bench.analysis.metrics.stages import STAGES
-from bench.analysis.metrics.summary import METRICS, OBSERVER_LATENCY, Result
+from msgspec import structs
+
+from bench.analysis.report import ResultsReport
+from bench.analysis.result import (
+    IDLE_CAUSES,
+    SHARES,
+    STAGES,
+    GpuUse,
+    PointResult,
+    Profile,
+    ProfileRow,
+    Result,
+)
 from bench.analysis.units import MISSING, duration, number, percent
 from bench.output.table import Table
 from bench.plan.values import to_text
 
-Content = dict[str, Any]
-Cells = Callable[[Result], list[list[str]]]
-_PROFILE_TITLES = ("Kernels and copies", "CUDA API calls", "CPU operators (own time)")
+Rows = list[list[str]]
 
 
-def label(content: Content, result: Result) -> str:
-    return " ".join(f"{name}={to_text(result[name])}" for name in content["swept"])
-
-
-def headline(content: Content, narrow: bool) -> list[Table]:
+def headline(report: ResultsReport, narrow: bool) -> list[Table]:
     """The first table, and a legend if the swept settings do not fit into a `narrow` terminal."""
-    results, swept = content["benchmark_results"], content["swept"]
-    columns: dict[str, Callable[[Result], str]] = {
-        "requests/s": lambda result: number(result["requests_per_s"])
-    }
-    if any(result["states_per_s"] != result["requests_per_s"] for result in results):
-        columns["states/s"] = lambda result: number(result["states_per_s"])
-    for name in ("p50", "p95", "p99"):
-        columns[name] = _cell_of(OBSERVER_LATENCY, name)
-    columns["mean batch"] = lambda result: number(result["mean_batch"])
-    figures = [[cell(result) for cell in columns.values()] for result in results]
-    names = [[str(r["point"]), *(to_text(r[name]) for name in swept)] for r in results]
+    results, swept = report.results, report.swept
+    has_states = any(result.states_per_s != result.requests_per_s for result in results)
+    rates = ["requests/s", "states/s"] if has_states else ["requests/s"]
+    headers = [*rates, "p50", "p95", "p99", "mean batch"]
     title = "Throughput, and latency as observers see it"
-    if content.get("repeats", 1) > 1:
+    if report.repeats > 1:
         title += " (medians of the repeats)"
-    rows = [name + row for name, row in zip(names, figures)]
-    whole = Table(title, ["point", *swept, *columns], rows, 1 + len(swept))
-    if not narrow or whole.excess() <= 0:
-        return [whole]
-    legend = [[str(result["point"]), label(content, result)] for result in results]
+    whole, short, legend = [], [], []
+    for result in results:
+        point, figures = str(result.point), _headline_figures(result, has_states)
+        values = {name: to_text(value) for name, value in result.values_of(swept).items()}
+        whole.append([point, *(values[name] for name in swept), *figures])
+        short.append([point, *figures])
+        legend.append([point, " ".join(f"{name}={text}" for name, text in values.items())])
+    table = Table(title, ["point", *swept, *headers], whole, 1 + len(swept))
+    if not narrow or table.excess() <= 0:
+        return [table]
     return [
-        Table(title, ["point", *columns], [name[:1] + row for name, row in zip(names, figures)]),
+        Table(title, ["point", *headers], short),
         Table("Points", ["point", "settings"], legend, 2),
     ]
 
 
-def details(content: Content) -> list[Table]:
-    results = content["benchmark_results"]
+def details(report: ResultsReport) -> list[Table]:
+    results = report.results
 
-    def table(title: str, headers: list[str], cells: Cells, labels: int = 0) -> Table:
-        rows = [[str(result["point"]), *row] for result in results for row in cells(result)]
+    def table(
+        title: str, headers: list[str], cells: Callable[[Result], Rows], labels: int = 0
+    ) -> Table:
+        rows = [[str(result.point), *row] for result in results for row in cells(result)]
         if len(results) == 1:
             return Table(title, headers, [row[1:] for row in rows], labels)
         return Table(title, ["point", *headers], rows, labels + 1)
@@ -59,114 +61,121 @@ def details(content: Content) -> list[Table]:
     tables = [
         table("Repeats, in requests/s", ["each", "median", "95% interval"], _repeats, 1),
         table("Open loop", ["offered/s", "achieved/s", "never sent"], _open_loop),
-        table("Percentiles", ["metric", "p50", "p75", "p90", "p95"], _metrics, 1),
+        table("Percentiles", ["metric", "p50", "p75", "p90", "p95"], _percentiles, 1),
         (
             table("Stages of a request", ["stage", "mean", "p50", "p95"], _stages, 1)
             if len(results) == 1
             else table("Stages of a request (means)", [*STAGES, "think"], _stage_means)
         ),
         table("The agent's time", ["agent", "device", "states/s", "batch", *SHARES], _agents, 2),
-        table("What observers were doing during no_requests", list(MEANWHILE), _meanwhile),
+        table("What observers were doing during no_requests", list(IDLE_CAUSES), _idle_causes),
         table("GPU", ["agent", "utilisation", "memory MiB", "power W", "padding"], _gpus, 1),
     ]
     for result in results:
-        tables += _profile(result, f", point {result['point']}" if len(results) > 1 else "")
+        if result.profile:
+            tables += _profile(
+                result.profile, f", point {result.point}" if len(results) > 1 else ""
+            )
     return [each for each in tables if each.rows]
 
 
-def _cell_of(metric: str, name: str) -> Callable[[Result], str]:
-    show = duration if "seconds" in metric else number
-    return lambda result: show((result[metric] or {}).get(name))
+def _headline_figures(result: Result, has_states: bool) -> list[str]:
+    cells = [number(result.requests_per_s)]
+    if has_states:
+        cells.append(number(result.states_per_s))
+    if latency := result.observer_latency:
+        cells += [duration(latency.p50), duration(latency.p95), duration(latency.p99)]
+    else:
+        cells += [MISSING] * 3
+    return [*cells, number(result.mean_batch)]
 
 
-def _repeats(result: Result) -> list[list[str]]:
-    rates = result.get("per_repeat", {}).get("requests_per_s")
-    if not (rates and rates["interval"]):
+def _repeats(result: Result) -> Rows:
+    if not isinstance(result, PointResult):
         return []
-    each = "  ".join(number(value) for value in rates["values"])
-    return [[each, number(rates["median"]), " to ".join(map(number, rates["interval"]))]]
+    rates = result.per_repeat.requests_per_s
+    if not rates.interval:
+        return []
+    each = "  ".join(number(value) for value in rates.values)
+    return [[each, number(rates.median), " to ".join(map(number, rates.interval))]]
 
 
-def _open_loop(result: Result) -> list[list[str]]:
-    load = result["open_loop"]
+def _open_loop(result: Result) -> Rows:
+    load = result.open_loop
     if not load:
         return []
+    return [[number(load.offered_per_s), number(load.achieved_per_s), f"{load.never_sent:,}"]]
+
+
+def _percentiles(result: Result) -> Rows:
+    metrics = [
+        ("agent latency", result.agent_latency, duration),
+        ("agent throughput (1/s)", result.agent_throughput, number),
+        ("observer latency", result.observer_latency, duration),
+        ("observer throughput (1/s)", result.observer_throughput, number),
+    ]
     return [
-        [number(load["offered_per_s"]), number(load["achieved_per_s"]), f"{load['never_sent']:,}"]
+        [title, *map(show, (found.p50, found.p75, found.p90, found.p95))]
+        for title, found, show in metrics
+        if found
     ]
 
 
-def _metrics(result: Result) -> list[list[str]]:
+def _stages(result: Result) -> Rows:
+    rows = result.stages_s.known()
+    if result.think_s:
+        rows["(think, before it)"] = result.think_s
+    return [[name, *map(duration, structs.astuple(times))] for name, times in rows.items()]
+
+
+def _stage_means(result: Result) -> Rows:
+    stages = [*structs.astuple(result.stages_s), result.think_s]
+    return [[duration(times.mean) if times else MISSING for times in stages]]
+
+
+def _agents(result: Result) -> Rows:
     return [
         [
-            metric.removesuffix(" (seconds)") + (" (1/s)" if "throughput" in metric else ""),
-            *(_cell_of(metric, name)(result) for name in ("p50", "p75", "p90", "p95")),
+            agent.name,
+            "simulated" if agent.device == "sim" else agent.device,
+            number(agent.states_per_s),
+            number(agent.mean_batch),
+            *map(percent, structs.astuple(agent.agent_time)),
         ]
-        for metric in METRICS
-        if result[metric]
+        for agent in result.per_agent or []
     ]
 
 
-def _stages(result: Result) -> list[list[str]]:
-    rows = result["stages_s"] | {"(think, before it)": result["think_s"]}
-    return [[name, *map(duration, times.values())] for name, times in rows.items() if times]
+def _idle_causes(result: Result) -> Rows:
+    split = result.no_requests_while
+    return [[percent(share) for share in structs.astuple(split)]] if split else []
 
 
-def _stage_means(result: Result) -> list[list[str]]:
-    stages = [*(result["stages_s"][name] for name in STAGES), result["think_s"]]
-    return [[duration(times["mean"]) if times else MISSING for times in stages]]
-
-
-def _agents(result: Result) -> list[list[str]]:
-    return [
-        [
-            agent["name"],
-            "simulated" if agent["device"] == "sim" else agent["device"],
-            *(number(agent[key]) for key in ("states_per_s", "mean_batch")),
-            *(percent(agent["agent_time"][name]) for name in SHARES),
-        ]
-        for agent in result["per_agent"] or []
-    ]
-
-
-def _meanwhile(result: Result) -> list[list[str]]:
-    split = result["no_requests_while"]
-    return [[percent(split[name]) for name in MEANWHILE]] if split else []
-
-
-def _gpus(result: Result) -> list[list[str]]:
+def _gpus(result: Result) -> Rows:
     rows = []
-    for agent in result["per_agent"] or []:
-        if agent["gpu"] or result["padding_share"] is not None:
-            utilisation, memory, power = (agent["gpu"] or dict.fromkeys("ump")).values()
-            shares = (None if utilisation is None else utilisation / 100, result["padding_share"])
-            used, padding = map(percent, shares)
-            rows.append([agent["name"], used, number(memory), number(power), padding])
+    for agent in result.per_agent or []:
+        if agent.gpu or result.padding_share is not None:
+            gpu = agent.gpu or GpuUse(None, None, None)
+            used = None if gpu.utilisation_percent is None else gpu.utilisation_percent / 100
+            figures = [percent(used), number(gpu.memory_mib), number(gpu.power_w)]
+            rows.append([agent.name, *figures, percent(result.padding_share)])
     return rows
 
 
-def _profile(result: Result, where: str) -> list[Table]:
-    found = result.get("profile")
-    if not found:
-        return []
-    tables = []
-    for key, title in zip(profile.TABLES, _PROFILE_TITLES):
-        title = f"{title} under the profiler{where}"
-        if key == "kernels":
-            title += f"; a kernel ran for {percent(found['kernel_share'])} of the time"
-        rows = [
-            [
-                *(
-                    row["name"],
-                    percent(row["share"]),
-                    duration(row["total_s"]),
-                    f"{row['calls']:,}",
-                ),
-                *(duration(row[name]) for name in ("mean_s", "min_s", "max_s")),
-            ]
-            for row in found[key]
-        ]
-        tables.append(
-            Table(title, ["name", "share", "total", "calls", "average", "min", "max"], rows)
-        )
-    return tables
+def _profile(profile: Profile, where: str) -> list[Table]:
+    def table(what: str, rows: list[ProfileRow], remark: str = "") -> Table:
+        headers = ["name", "share", "total", "calls", "average", "min", "max"]
+        title = f"{what} under the profiler{where}{remark}"
+        return Table(title, headers, [_profile_cells(row) for row in rows])
+
+    running = f"; a kernel ran for {percent(profile.kernel_share)} of the time"
+    return [
+        table("Kernels and copies", profile.kernels, running),
+        table("CUDA API calls", profile.cuda_api),
+        table("CPU operators (own time)", profile.cpu_operators),
+    ]
+
+
+def _profile_cells(row: ProfileRow) -> list[str]:
+    each = [duration(row.mean_s), duration(row.min_s), duration(row.max_s)]
+    return [row.name, percent(row.share), duration(row.total_s), f"{row.calls:,}", *each]

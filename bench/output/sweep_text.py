@@ -1,84 +1,85 @@
 """What `run` and `report` print, and the sentences that the HTML shares."""
 
-from typing import Any
-
-from bench.analysis.report import distinct_findings, simulated_devices
+from bench.analysis.report import RecordingReport, ResultsReport, SweepReport
+from bench.analysis.result import Finding, simulated_devices
 from bench.analysis.units import duration
 from bench.output import span_tables, sweep_tables
 from bench.output.table import Table, paragraph
 
-Content = dict[str, Any]
 
-
-def tables(content: Content, narrow: bool) -> tuple[list[Table], list[Table]]:
+def tables(report: ResultsReport, narrow: bool) -> tuple[list[Table], list[Table]]:
     """The headline, and the rest."""
-    results = content["benchmark_results"]
-    has_serving = any(result["requests"] or result["batches"] for result in results)
-    spans = span_tables.tables(content["spans"]) if content.get("spans") else []
-    if not has_serving:
+    spans = []
+    if isinstance(report, RecordingReport) and report.spans:
+        spans = span_tables.tables(report.spans)
+    if not any(result.requests or result.batches for result in report.results):
         return [], spans
-    return sweep_tables.headline(content, narrow), sweep_tables.details(content) + spans
+    return sweep_tables.headline(report, narrow), sweep_tables.details(report) + spans
 
 
-def render(content: Content) -> str:
-    headline, details = tables(content, narrow=True)
+def render(report: ResultsReport) -> str:
+    headline, details = tables(report, narrow=True)
     parts = [table.text() for table in headline]
-    parts.append("\n".join(paragraph(line) for line in conditions(content)))
+    parts.append("\n".join(paragraph(line) for line in conditions(report)))
     parts += [table.text() for table in details]
-    parts.append("\n".join(paragraph(line) for line in footnotes(content)))
-    if found := findings(content):
-        lines = [paragraph(f"- {code}{where}: {text}", "  ") for code, where, text in found]
+    parts.append("\n".join(paragraph(line) for line in footnotes(report)))
+    if found := findings(report):
+        lines = [paragraph(f"- {each.code}{where}: {each.text}", "  ") for each, where in found]
         parts.append("\n".join(["Findings", *lines]))
     return "\n\n".join(filter(None, parts))
 
 
-def findings(content: Content) -> list[tuple[str, str, str]]:
-    """Code, the points that it concerns, and text."""
-    results, found = content["benchmark_results"], []
-    for finding, points in distinct_findings(results):
-        where = f" (point {points[0]})" if len(results) > 1 else ""
+def findings(report: ResultsReport) -> list[tuple[Finding, str]]:
+    """Each code once, most important first, in its first point's words, and its points as text."""
+    by_code: dict[str, tuple[int, Finding, list[int]]] = {}
+    for result in report.results:
+        for place, finding in enumerate(result.findings):
+            by_code.setdefault(finding.code, (place, finding, []))[2].append(result.point)
+    found = []
+    for _, finding, points in sorted(by_code.values(), key=lambda entry: entry[0]):
+        where = f" (point {points[0]})" if len(report.results) > 1 else ""
         if len(points) > 1:
             where = f" (points {_ranges(points)}; figures from point {points[0]})"
-        found.append((finding["code"], where, finding["text"]))
+        found.append((finding, where))
     return found
 
 
-def conditions(content: Content) -> list[str]:
+def conditions(report: ResultsReport) -> list[str]:
     """What a reader must know before trusting the first table."""
-    results, lines = content["benchmark_results"], []
-    if not content["complete"]:
-        lines.append(
-            f"INCOMPLETE: {len(results)} of {content['planned_points']} point(s) have results. "
-            f"`run --resume {content['run_dir']}` measures what is missing."
+    lines = [f"Simulated device: {name}." for name in simulated_devices(report.results)]
+    if not isinstance(report, SweepReport):
+        return lines
+    if not report.complete:
+        incomplete = (
+            f"INCOMPLETE: {len(report.results)} of {len(report.run.plan.points)} point(s) have "
+            f"results. `run --resume {report.run.folder.path}` measures what is missing."
         )
-    lines += [f"Simulated device: {name}." for name in simulated_devices(results)]
-    resolved = [result["resolved"] for result in results if result["resolved"]["transport"]]
-    if resolved:
-        transports = dict.fromkeys(each["transport"] for each in resolved)
-        real = (each for each in resolved if not each["simulated"])
-        devices = dict.fromkeys(f"{each['device']} ({each['device_name']})" for each in real)
+        lines.insert(0, incomplete)
+    if resolved := [result.resolved for result in report.results]:
+        transports = dict.fromkeys(str(each.transport) for each in resolved)
+        real = (each for each in resolved if not each.simulated)
+        devices = dict.fromkeys(f"{each.device} ({each.device_name})" for each in real)
         line = f"Transport: {', '.join(transports)}."
         lines.append(line + (f" Device: {', '.join(devices)}." if devices else ""))
     return lines
 
 
-def footnotes(content: Content) -> list[str]:
-    results = content["benchmark_results"]
-    if not results:
+def footnotes(report: ResultsReport) -> list[str]:
+    if not report.results:
         return []
-    clocks = [result["clock"] for result in results]
-    bound_s = max(clock["worst_bound_s"] for clock in clocks)
-    offsets = [offset for clock in clocks for offset in clock["offsets_s"].values()]
+    clocks = [result.clock for result in report.results]
+    bound_s = max(clock.worst_bound_s for clock in clocks)
+    offsets = [offset for clock in clocks for offset in clock.offsets_s.values()]
     line = "Clocks: every process shares one, so the bound is 0."
     if None in offsets:
         line = "Clocks: some are uncorrected."
     elif bound_s:
-        largest = duration(max(map(abs, offsets)))
+        largest = duration(max(abs(offset or 0) for offset in offsets))
         line = f"Clocks: offsets of up to {largest} are corrected to within {duration(bound_s)}."
-    if late := sum(clock["out_of_order"] for clock in clocks):
-        beyond = sum(clock["out_of_order_beyond_bound"] for clock in clocks)
+    if late := sum(clock.out_of_order for clock in clocks):
+        beyond = sum(clock.out_of_order_beyond_bound for clock in clocks)
         line += f" {late:,} requests have a negative stage, {beyond:,} of them beyond the bound."
-    notes = dict.fromkeys(note for result in results for note in result["notes"])
+    notes = dict.fromkeys(note for result in report.results for note in result.notes)
     return [line, *(f"Note: {note}" for note in notes)]
 
 

@@ -9,16 +9,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from bench.analysis.read.events import Events, Process, Slice
-from bench.analysis.report import Report, View, simulated_devices
+from bench.analysis.report import ResultsReport
+from bench.analysis.result import simulated_devices
+from bench.analysis.view import View
 from bench.output.trace_events import TraceWriter, lanes
 from bench.store.tables import CLOSE_REASONS, PROFILE_KINDS
 
-_TIP_NS = 1000  # an arrow leaves a slice's end and meets a start, so each tip has a short slice
+# Perfetto draws an arrow from one slice's end to another's start. So that it can leave a request's
+# start and meet its end, each of those gets a slice of this length.
+_TIP_NS = 1000
 _SHORTEST_THINK_NS = 2000
 _PROFILE_TRACKS = dict(zip(PROFILE_KINDS, ("kernels", "copies", "CUDA API", "CPU operators")))
 
 
-def render_trace(report: Report) -> Iterator[str]:
+def render_trace(report: ResultsReport) -> Iterator[str]:
     trace = TraceWriter()
     about = {"simulated": simulated_devices(report.results)}
     about = {key: value for key, value in about.items() if value}
@@ -44,7 +48,7 @@ def _group(trace: TraceWriter, view: View) -> Iterator[str]:
     events = view.excerpt
     for process in events.processes:
         trace.pid(process.name)
-    if events.transport:
+    if events.source == "run":
         track = trace.track("coordinator", "points")
         yield trace.slice(track, view.title, 0, _length(events))
         yield trace.slice(track, "measured window", *view.window)
@@ -66,13 +70,11 @@ def _numbered(title: str, lane: int) -> str:
 
 def _batches(trace: TraceWriter, events: Events, tracks: list[str]) -> Iterator[str]:
     tracks += [""] * len(events.batches)
-    for agent in events.agents:
+    for agent, info in events.agents.items():
         process = events.processes[agent]
         rows = np.flatnonzero(events.batches.agent == agent)
         own = {name: column[rows].tolist() for name, column in vars(events.batches).items()}
-        device = f"device {process.meta['device']}"
-        if process.meta["device"] == "sim":
-            device = f"simulated {process.meta['device_description']}"
+        device = f"simulated {info.description}" if info.is_simulated else f"device {info.name}"
         places = lanes(own["closed"], own["done"]), lanes(own["forward_start"], own["forward_end"])
         for i, row in enumerate(rows.tolist()):
             size = own["states"][i]
@@ -92,20 +94,20 @@ def _batches(trace: TraceWriter, events: Events, tracks: list[str]) -> Iterator[
 
 def _requests(trace: TraceWriter, events: Events, batch_tracks: list[str]) -> Iterator[str]:
     requests, closed = events.requests, events.batches.closed.tolist()
-    seats = np.unique(np.column_stack([requests.observer, requests.game]), axis=0).tolist()
-    has_games = any(game for _, game in seats)
+    games = np.unique(np.column_stack([requests.observer, requests.game]), axis=0).tolist()
+    has_games = any(game for _, game in games)
     tracks = {
         (observer, game): trace.track(
             events.processes[observer].name, f"requests {game + 1}" if has_games else "requests"
         )
-        for observer, game in seats
+        for observer, game in games
     }
     episodes: dict[int, int] = {}
     names = ("observer", "game", "episode", "batch", "states", "think_start", "due", "sent")
     columns = (getattr(requests, name).tolist() for name in (*names, "received"))
     for observer, game, episode, batch, states, think_start, due, sent, received in zip(*columns):
         track = tracks[observer, game]
-        if events.transport and episode > episodes.get(observer, -1):
+        if events.source == "run" and episode > episodes.get(observer, -1):
             episodes[observer] = episode
             # Past the tip, or Perfetto would hang the arrow on this mark.
             yield trace.mark(track, f"episode {episode + 1}", sent + _TIP_NS + 1)
@@ -138,7 +140,7 @@ def _queue_depth(trace: TraceWriter, events: Events, agent: int) -> Iterator[str
 def _shown(events: Events, index: int) -> list[Slice]:
     """The profiler's slices appear only in the batches that the trace shows."""
     slices = events.processes[index].slices
-    if not (events.transport and index in events.agents):
+    if not (events.source == "run" and index in events.agents):
         return slices
     own = events.batches.agent == index
     first = events.batches.closed[own].min(initial=math.inf)

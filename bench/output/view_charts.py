@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from bench.analysis.read.events import Events
-from bench.analysis.report import View
 from bench.analysis.units import duration
+from bench.analysis.view import View
 from bench.output.charts import COLOURS, MOST_IN_LEGEND, Chart, figure, scale, short, svg
 
 _MOST_TIMELINES, _MOST_ROWS, _BATCHES_SHOWN, _SLICES_SHOWN = 4, 16, 8, 40
@@ -87,7 +87,7 @@ def _serving_bars(events: Events) -> _Bars:
         if events.served:
             add(observer, "request", requests.sent[own], requests.received[own])
         add(observer, "think", requests.think_start[own], requests.sent[own])
-    for agent in events.agents[:_MOST_ROWS]:
+    for agent in list(events.agents)[:_MOST_ROWS]:
         own = batches.agent == agent
         add(agent, "host", batches.closed[own], batches.done[own])
         add(agent, "forward", batches.forward_start[own], batches.forward_end[own])
@@ -99,7 +99,7 @@ def _span_bars(events: Events) -> _Bars:
         (each.start, each.end, process.name, each.name)
         for process in events.processes[:_MOST_ROWS]
         for each in process.slices
-        if each.end is not None and not events.transport
+        if each.end is not None and events.source == "recording"
     )
     bars = _Bars()
     for start, end, process, name in spans[len(spans) // 2 :][:_SLICES_SHOWN]:

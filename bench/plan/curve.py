@@ -1,35 +1,18 @@
-"""A device's cost for each batch size: what `forward` saves and `--device sim:FILE` replays."""
+"""A cost curve as the YAML file that users read and write."""
 
-import bisect
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 import yaml
 
 from bench.errors import BadInput
 from bench.plan import shipped, values, yaml_file
 from bench.plan.settings import Point
+from bench.store.curve import Curve
 
 
-@dataclass(frozen=True)
-class Curve:
-    name: str
-    sizes: list[int]
-    forward_us: list[float]
-
-    def cost_us(self, size: int) -> float:
-        """Linear between the sizes, flat below the first, and never falling past the last."""
-        if size <= self.sizes[0] or len(self.sizes) == 1:
-            return self.forward_us[0]
-        high = min(bisect.bisect_left(self.sizes, size), len(self.sizes) - 1)
-        rise = self.forward_us[high] - self.forward_us[high - 1]
-        slope = rise / (self.sizes[high] - self.sizes[high - 1])
-        if size > self.sizes[-1]:
-            slope = max(slope, 0)
-        return self.forward_us[high] + slope * (size - self.sizes[high])
-
-    def to_yaml(self) -> str:
-        costs = {size: round(cost, 2) for size, cost in zip(self.sizes, self.forward_us)}
-        return yaml.safe_dump({"name": self.name, "forward_us": costs}, sort_keys=False)
+def curve_to_yaml(curve: Curve) -> str:
+    costs = {size: round(cost, 2) for size, cost in zip(curve.sizes, curve.forward_us)}
+    return yaml.safe_dump({"name": curve.name, "forward_us": costs}, sort_keys=False)
 
 
 def read_curve(name: str) -> Curve:
@@ -52,7 +35,11 @@ def read_curve(name: str) -> Curve:
     return Curve(title, sorted(costs), [costs[size] for size in sorted(costs)])
 
 
-def read_curves(points: tuple[Point, ...]) -> dict[str, Curve]:
-    """The curve of every simulated device in use, by its `sim:FILE`."""
+def read_curves(points: tuple[Point, ...], known: Iterable[str] = ()) -> dict[str, Curve]:
+    """The curve of every simulated device in use, by its `sim:FILE`, but for those `known`."""
     used = {point.device_of(k) for point in points for k in range(point.agents)}
-    return {name: read_curve(name[4:]) for name in sorted(used) if name.startswith("sim:")}
+    return {
+        name: read_curve(name[4:])
+        for name in sorted(used.difference(known))
+        if name.startswith("sim:")
+    }

@@ -1,9 +1,9 @@
 """The one table of settings, from which flags, YAML keys, help, checks and sweeps all come."""
 
 import difflib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 from bench.errors import BadInput
 from bench.plan import limits
@@ -14,6 +14,8 @@ LOAD, LENGTH, RUN = "what observers do", "how long", "the run (never swept)"
 TRANSPORTS = ("rpc", "rpc_shm", "rpc_tcp", "tcp", "shm", "local")
 DTYPES = ("float32", "float64", "float16", "uint8", "int8", "int16", "int32", "int64", "bool")
 DAY_S = 86_400
+Role = Literal["coordinator", "agent", "observer"]
+ModelArgs = dict[str, Any]  # the keyword arguments of a user's own function
 
 
 def _is(default: Any, parse: Callable[[str], Any], group: str, text: str, shown: str = "") -> Any:
@@ -121,6 +123,21 @@ class Point:
         observers = {name: 1 + self.agents + i for i, name in enumerate(self.observer_names)}
         return {"coordinator": 0, **agents, **observers}
 
+    @property
+    def roles(self) -> dict[str, Role]:
+        """The role of every process, in the order of `ranks`."""
+        roles: dict[str, Role] = {"coordinator": "coordinator"}
+        for name in self.agent_names:
+            roles[name] = "agent"
+        for name in self.observer_names:
+            roles[name] = "observer"
+        return roles
+
+    @property
+    def model_runners(self) -> list[str]:
+        """The processes that run the model."""
+        return self.agent_names if self.served else self.observer_names
+
     def observers_of(self, agent: int) -> list[str]:
         return self.observer_names[agent :: self.agents]
 
@@ -153,7 +170,7 @@ class Options:
         None, v.whole(1, 65_535), RUN, "its port", "29501, or a free one")
     config: str | None = _is(
         None, v.plain, RUN, "a YAML file of settings, or a shipped scenario's name")
-    model_args: dict[str, Any] | None = _is(  # noqa: RUF009
+    model_args: ModelArgs | None = _is(  # noqa: RUF009
         None, v.json_object, RUN, "keyword arguments for your model, as JSON")
     repeats: int = _is(
         1, v.whole(1, limits.REPEATS), RUN, "runs of each point, interleaved, in fresh processes")
@@ -208,12 +225,3 @@ def lookup(key: str, where: str = "") -> Setting:
     near = difflib.get_close_matches(name.lower().strip("_")[:100], SETTINGS, n=1, cutoff=0.5)
     hint = f"did you mean {near[0]}?" if near else "see --help"
     raise BadInput(f"{where}unknown setting {key[:100]!r}; {hint}")
-
-
-def restore(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Check values that were saved as JSON, by the parsers that first made them."""
-    return {
-        name: lookup(name).read(v.to_text(value))
-        for name, value in saved.items()
-        if value is not None
-    }

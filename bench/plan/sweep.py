@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from bench.errors import BadInput
 from bench.plan import limits, rules
 from bench.plan.config import read_config
-from bench.plan.settings import SETTINGS, Options, Point, lookup, restore
+from bench.plan.settings import SETTINGS, Options, Point, lookup
 from bench.plan.values import to_text
 
 ALTERNATIVES = [({"world_size"}, {"observers"}), ({"duration_s"}, {"episodes", "steps"})]
@@ -24,20 +24,22 @@ class Plan:
     warnings: tuple[str, ...] = ()
 
     def label(self, index: int) -> str:
-        point = self.points[index]
-        return " ".join(f"{name}={to_text(getattr(point, name))}" for name in self.swept)
+        return describe(self.points[index], self.swept)
 
-    def to_json(self) -> dict[str, Any]:
-        points = [asdict(point) for point in self.points]
-        return {"options": asdict(self.options), "swept": list(self.swept), "points": points}
+    def with_point(self, point: Point) -> "Plan":
+        """The plan with one more point. Whatever now differs between the points is swept."""
+        differing = {
+            name for name, value in asdict(point).items() if value != getattr(self.points[0], name)
+        }
+        if "observers" in differing and "agents" not in differing:
+            # They are two ways to say one thing.
+            differing.remove("observers" if "world_size" in self.swept else "world_size")
+        swept = tuple(name for name in SETTINGS if name in differing or name in self.swept)
+        return checked(replace(self, points=(*self.points, point), swept=swept))
 
-    @staticmethod
-    def from_json(saved: Mapping[str, Any]) -> "Plan":
-        points = tuple(Point(**restore(point)) for point in saved["points"])
-        swept = tuple(lookup(name).name for name in saved["swept"])
-        if not points or not all(SETTINGS[name].sweeps for name in swept):
-            raise ValueError("it names no points, or sweeps what cannot be swept")
-        return Plan(points, swept, Options(**restore(saved["options"])))
+
+def describe(point: Point, names: Iterable[str]) -> str:
+    return " ".join(f"{name}={to_text(getattr(point, name))}" for name in names)
 
 
 def make_plan(flags: Mapping[str, str], defaults: Mapping[str, str] | None = None) -> Plan:
@@ -85,12 +87,16 @@ def _overlay(below: Chosen, above: Chosen) -> Chosen:
         if one & above.keys() and other & above.keys():
             first, second = min(one), min(other & above.keys())
             raise BadInput(f"{first} and {second} are alternatives; give one of them")
-        dropped |= other if one & above.keys() else one if other & above.keys() else set()
+        if one & above.keys():
+            dropped |= other
+        elif other & above.keys():
+            dropped |= one
     return {name: values for name, values in below.items() if name not in dropped} | above
 
 
-def _point(values: dict[str, Any]) -> Point:
+def _point(given: Mapping[str, Any]) -> Point:
     """Fill in the defaults that follow from other settings."""
+    values = dict(given)
     leaders = 1 + values.get("agents", Point.agents)
     if "observers" in values:
         values["world_size"] = leaders + values["observers"]

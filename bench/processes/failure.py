@@ -1,43 +1,26 @@
-"""Describe what went wrong in one process, and rank it against what others saw."""
+"""Describe what went wrong in one process."""
 
-import enum
 import os
 import signal
 import sysconfig
 import traceback
-from dataclasses import dataclass
 from pathlib import Path
 
 from bench.errors import BadInput, BenchError, Interrupted, PeerLost, RunFailed, is_out_of_memory
+from bench.processes.messages import Blame, Failure
 
 _PACKAGE = str(Path(__file__).resolve().parents[1]) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
-class Blame(enum.IntEnum):
-    """One fault makes many processes fail. The lowest is the one to report."""
-
-    CAUSE = 0
-    HANG = 1
-    INTERRUPT = 2
-    SIGNALLED = 3  # perhaps by torchrun, because of something else
-    CONSEQUENCE = 4
-
-
-@dataclass(frozen=True)
-class Failure:
-    blame: int
-    text: str
-    detail: str = ""
-    exit_code: int = RunFailed.exit_code
-
-    def error(self, when: str) -> BenchError:
-        kind = next(
-            kind for kind in (RunFailed, BadInput, Interrupted) if kind.exit_code == self.exit_code
-        )
-        separator = "\n" if "\n" in self.detail else " "
-        text = f"{self.text} {when}".strip()
-        return kind(f"{text}:{separator}{self.detail}" if self.detail else text)
+def to_error(failure: Failure, when: str) -> BenchError:
+    """`when` completes the failure's text, as in "during point 2"."""
+    kinds = {kind.exit_code: kind for kind in (RunFailed, BadInput, Interrupted)}
+    text = f"{failure.text} {when}".strip()
+    if failure.detail:
+        separator = "\n" if "\n" in failure.detail else " "
+        text = f"{text}:{separator}{failure.detail}"
+    return kinds[failure.exit_code](text)
 
 
 def from_exception(name: str, error: BaseException) -> Failure:

@@ -1,18 +1,171 @@
-"""All that a keeper needs to start one member of a group."""
+"""Every message between the supervisor, its fork servers and their members."""
 
-from dataclasses import dataclass
-from typing import Any
+import enum
+
+from msgspec import Struct
+
+from bench.errors import RunFailed
+from bench.plan.settings import ModelArgs, Point
+from bench.roles.job import Job
 
 
-@dataclass(frozen=True)
-class Seat:
+class Host(Struct, frozen=True, kw_only=True):
+    """What a fork server finds on its host."""
+
+    name: str
+    place: str  # equal for hosts that can share memory
+    platform: str
+    torch_problem: str | None  # why no member can run there
+    rpc_problem: str | None  # why no group can form there
+    torch: str
+    cuda: str | None
+    gpus: int
+    file_limit: int
+    missing_files: list[str]
+
+
+class MemberSpec(Struct, frozen=True, kw_only=True, tag=True):
+    """All that a fork server needs to start one member. Each role has its own kind."""
+
     name: str
     rank: int
-    members: list[str]  # in the order of their RPC ranks, which skip the empty ranks of `local`
-    address: str
     timeout_s: float
     uses_gpu: bool
-    shm_wire: bool = False
-    clock_skew_s: float = 0
-    store: list[Any] | None = None  # the coordinator's host and port, for the others
-    task: dict[str, Any] | None = None  # for the member that leads
+
+
+class GroupMemberSpec(MemberSpec, frozen=True, kw_only=True):
+    members: list[str]  # in the order of their RPC ranks, which skip the empty ranks of `local`
+    address: str  # where it listens
+    shm_wire: bool
+
+
+class CoordinatorSpec(GroupMemberSpec, frozen=True, kw_only=True):
+    job: Job
+    folder: str
+    point: int  # the index under which the measurement is saved
+    repeat: int
+    port: int | None  # for the group's store; None takes the default, or a free one
+    spare_ranks: int
+
+
+class FollowerSpec(GroupMemberSpec, frozen=True, kw_only=True):
+    store: tuple[str, int]
+    clock_skew_s: float
+
+
+class AgentSpec(FollowerSpec, frozen=True):
+    pass
+
+
+class ObserverSpec(FollowerSpec, frozen=True):
+    pass
+
+
+class TimerSpec(MemberSpec, frozen=True, kw_only=True):
+    """The one process of `forward`, which joins no group."""
+
+    point: Point
+    model_args: ModelArgs | None
+    sizes: list[int]
+    folder: str
+
+
+AnySpec = CoordinatorSpec | AgentSpec | ObserverSpec | TimerSpec
+
+
+class Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Beat(Message, frozen=True):
+    """The sender is alive."""
+
+
+# From the supervisor to a fork server.
+
+
+class Inspect(Message, frozen=True):
+    """Change to `cwd` if it is given, and answer with `Inspected`."""
+
+    files: list[str]  # which it should look for
+    cwd: str | None
+
+
+class Start(Message, frozen=True):
+    spec: AnySpec
+
+
+class EndGroup(Message, frozen=True):
+    """Kill every member, and answer with `GroupEnded`."""
+
+
+class Exit(Message, frozen=True):
+    exit_code: int
+    message: str
+
+
+# From a fork server to the supervisor.
+
+
+class Hello(Message, frozen=True):
+    host: str
+    rank: int
+    token: str  # shows that one of torchrun's other ranks belongs to this run
+
+
+class Inspected(Message, frozen=True):
+    host: Host
+
+
+class GroupEnded(Message, frozen=True):
+    pass
+
+
+class Signalled(Message, frozen=True):
+    name: str
+
+
+# From a member to the supervisor, through the member's fork server.
+
+
+class StoreOpen(Message, frozen=True):
+    """The coordinator is ready for the others to join."""
+
+    address: tuple[str, int]
+
+
+class Done(Message, frozen=True):
+    """The measurement is saved."""
+
+
+class Blame(enum.IntEnum):
+    """One fault makes many processes fail. The lowest is the one to report."""
+
+    CAUSE = 0
+    HANG = 1
+    INTERRUPT = 2
+    SIGNALLED = 3  # perhaps by torchrun, because of something else
+    CONSEQUENCE = 4
+
+
+class Failure(Message, frozen=True):
+    blame: Blame
+    text: str
+    detail: str = ""
+    exit_code: int = RunFailed.exit_code
+
+
+AnyMessage = (
+    Beat
+    | Inspect
+    | Start
+    | EndGroup
+    | Exit
+    | Hello
+    | Inspected
+    | GroupEnded
+    | Signalled
+    | StoreOpen
+    | Done
+    | Failure
+)

@@ -6,13 +6,12 @@ from concurrent.futures import Future
 from typing import Any
 
 from bench.errors import BadInput
-from bench.host import machine
-from bench.host.clock import clock_host
 from bench.host.probes import ClockServer
+from bench.roles.activity import Activity
 from bench.roles.job import Control, Job
-from bench.roles.member import Activity
-from bench.roles.monitor import Monitor
-from bench.store.tables import Record
+from bench.roles.monitor import Monitor, describe_process
+from bench.store.archive import Archive
+from bench.store.headers import GroupHeader, ProcessHeader
 
 _START_DELAY_NS = 2_000_000  # for each observer, so that all know the start before it comes
 
@@ -29,19 +28,25 @@ class Coordinator:
     def activity(self) -> Activity | None:
         return self._activity
 
-    def measure(self, job: Job) -> Record:
+    def measure(self, job: Job, spare_ranks: int, met_at: tuple[str, int]) -> Archive[GroupHeader]:
+        """`spare_ranks` and `met_at` say how the group was launched, for its header."""
         point, call = job.point, self._control.call
         agents, observers = point.agent_names, point.observer_names
         wall_ns, monitor = time.time_ns(), Monitor(time.perf_counter_ns)
         monitor.prepare(point.world_size, "")
 
         self._enter("configure")
-        doors = self._await(
+        endpoints = self._await(
             (name, call(name, "configure", job, k)) for k, name in enumerate(agents)
         )
         serving = [(name, call(name, "serve")) for name in agents]
         self._await(
-            (name, call(name, "configure", job, i, doors[i % len(doors)] if doors else None))
+            (
+                name,
+                call(
+                    name, "configure", job, i, endpoints[i % len(endpoints)] if endpoints else None
+                ),
+            )
             for i, name in enumerate(observers)
         )
         clock_server = ClockServer(self._address)
@@ -56,10 +61,29 @@ class Coordinator:
         clock_server.close()
 
         self._enter("collect")
-        records = [Record.decode(data) for data in self._ask([*agents, *observers], "collect")]
-        own = Record({**machine.describe(), "clock_host": clock_host()}, monitor.record().tables)
+        members = [*agents, *observers]
+        archives: dict[str, Archive[ProcessHeader]] = {
+            "coordinator": Archive(describe_process(), monitor.tables()),
+            **dict(zip(members, self._ask(members, "collect"))),
+        }
         self._enter("end")
-        return self._merge(job, wall_ns, dict(zip(point.ranks, [own, *records])))
+        sends = [archives[name].tables["sends"] for name in observers]
+        if not job.profile and not any((table["episode"] >= 0).any() for table in sends):
+            raise BadInput("no request was due in the window; raise --rate or --duration_s")
+        header = GroupHeader(
+            wall_ns=wall_ns,
+            phases=self._phases,
+            transport=job.transport,
+            processes={name: archive.header for name, archive in archives.items()},
+            spare_ranks=spare_ranks,
+            store=met_at,
+        )
+        tables = {
+            f"{name}/{kind}": table
+            for name, archive in archives.items()
+            for kind, table in archive.tables.items()
+        }
+        return Archive(header, tables)
 
     def _load(self, job: Job) -> None:
         observers, call = job.point.observer_names, self._control.call
@@ -68,37 +92,20 @@ class Coordinator:
         if not job.point.worker:
             self._ask(observers, "warm_up_from", start_ns)
         running = [call(name, "run", start_ns) for name in observers]
-        if job.point.worker:  # which may take any time to set itself up
-            self._outlast([call(name, "started") for name in observers])
+        if job.point.worker:  # a worker may take any time to set itself up, so wait until all send
+            self._await_load([call(name, "started") for name in observers])
             self._ask(observers, "warm_up_from", time.perf_counter_ns())
-        self._outlast(finished)
+        self._await_load(finished)
         self._enter("stop")
         self._ask(job.point.agent_names, "drain")
         self._ask(observers, "stop")
-        self._outlast(running)
+        self._await_load(running)
 
-    def _outlast(self, futures: list[Future[Any]]) -> None:
+    def _await_load(self, futures: list[Future[Any]]) -> None:
         """A load may last any time; each member watches its own progress."""
         self._activity = None
         for future in futures:
             future.result()
-
-    def _merge(self, job: Job, wall_ns: int, records: dict[str, Record]) -> Record:
-        sends = [records[name].tables["sends"] for name in job.point.observer_names]
-        if not job.profile and not any((table["episode"] >= 0).any() for table in sends):
-            raise BadInput("no request was due in the window; raise --rate or --duration_s")
-        meta = {
-            "wall_ns": wall_ns,
-            "phases": self._phases,
-            "transport": job.transport,
-            "processes": {name: record.meta for name, record in records.items()},
-        }
-        found = {
-            f"{name}/{kind}": table
-            for name, record in records.items()
-            for kind, table in record.tables.items()
-        }
-        return Record(meta, found)
 
     def _enter(self, phase: str) -> int:
         now_ns = time.perf_counter_ns()

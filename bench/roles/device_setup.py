@@ -1,19 +1,17 @@
 """From a device's name to a loaded, warmed device."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
 from bench.host.clock import Clock
 from bench.plan import rules
-from bench.plan.curve import Curve
-from bench.plan.settings import Point
+from bench.plan.settings import ModelArgs, Point
 from bench.serving.devices.cpu import CpuDevice
 from bench.serving.devices.cuda import CudaDevice, padded_sizes
-from bench.serving.devices.protocol import Device
+from bench.serving.devices.protocol import Device, Model, run_batch
 from bench.serving.devices.simulated import SimulatedDevice
-from bench.workload.models.load import Model, load_model
+from bench.store.curve import Curve
+from bench.workload.models.load import load_model
 
 
 def select(point: Point, index: int) -> torch.device:
@@ -39,7 +37,7 @@ def place(
         if device.type == "cuda"
         else CpuDevice(model, capacity, clock)
     )
-    placed.inputs[:] = model.signature.draw(capacity, np.random.default_rng(0))
+    placed.buffers[0].states[:] = model.signature.draw(capacity, np.random.default_rng(0))
     if graphs and isinstance(placed, CudaDevice):
         placed.capture(sizes)
     return placed
@@ -48,7 +46,7 @@ def place(
 def open_device(
     point: Point,
     index: int,
-    model_args: dict[str, Any] | None,
+    model_args: ModelArgs | None,
     curves: dict[str, Curve],
     clock: Clock,
 ) -> Device:
@@ -64,5 +62,5 @@ def open_device(
         placed = place(model, device, sizes, point.cuda_graphs, clock)
         # A GPU loads kernels on first use, and picks them by size.
         for size in sizes if device.type == "cuda" else [point.states_per_request]:
-            placed.run(size)
+            run_batch(placed, size)
     return placed

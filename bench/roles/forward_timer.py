@@ -2,18 +2,20 @@
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
 
 from bench.errors import BadInput, is_out_of_memory
 from bench.plan import limits
-from bench.plan.settings import Point
+from bench.plan.settings import ModelArgs, Point
+from bench.roles.activity import Activity
 from bench.roles.device_setup import place, select
-from bench.roles.member import Activity
+from bench.serving.devices.protocol import Model, run_batch
 from bench.store import tables
-from bench.workload.models.load import Model, load_model
+from bench.store.archive import Archive
+from bench.store.headers import TimingsHeader
+from bench.workload.models.load import load_model
 
 WARM_UP_CALLS, MOST_CALLS, FEWEST_CALLS = 10, 1000, 3
 _BUDGET_NS = 1_000_000_000  # for the warm-up, and for each way of timing, at each size
@@ -29,39 +31,53 @@ class ForwardTimer:
         return Activity(self._doing, self._calls)
 
     def measure(
-        self, point: Point, model_args: dict[str, Any] | None, sizes: list[int]
-    ) -> Iterator[tables.Record]:
+        self, point: Point, model_args: ModelArgs | None, sizes: list[int]
+    ) -> Iterator[Archive[TimingsHeader]]:
         """Yields all the rows so far after each size, since a later one may end the process."""
         device = select(point, 0)
         model, log = load_model(point, model_args, device), tables.Log(tables.TIMINGS)
-        meta: dict[str, Any] = {"state": model.signature.state.describe(), "out_of_memory": None}
+        name = description = ""
+
+        def so_far(
+            out_of_memory: int | None = None, too_slow: int | None = None
+        ) -> Archive[TimingsHeader]:
+            header = TimingsHeader(
+                device=name,
+                device_description=description,
+                state=model.signature.state.describe(),
+                out_of_memory=out_of_memory,
+                too_slow=too_slow,
+            )
+            return Archive(header, {"timings": log.table()})
+
         for size in sizes:
             last = log.table()[-1:]
             if any(last["served"] / last["batch_size"] * size > self._longest_call_ns):
-                yield tables.Record(meta | {"too_slow": size}, {"timings": log.table()})
+                yield so_far(too_slow=size)
                 return
             self._doing = f"running the model at batch size {size}"
             try:
                 if size * model.signature.state.nbytes > limits.SLOT_BYTES:
                     raise MemoryError
                 with torch.inference_mode():
-                    meta |= self._time(model, device, size, point.cuda_graphs, log)
+                    name, description = self._time(model, device, size, point.cuda_graphs, log)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
                 if not len(log):
                     raise BadInput(f"out of memory at the smallest batch size, {size}") from None
-                yield tables.Record(meta | {"out_of_memory": size}, {"timings": log.table()})
+                yield so_far(out_of_memory=size)
                 return
-            yield tables.Record(meta, {"timings": log.table()})
+            yield so_far()
 
     def _time(
         self, model: Model, device: torch.device, size: int, graphs: bool, log: tables.Log
-    ) -> dict[str, str]:
+    ) -> tuple[str, str]:
+        """Log one row. Returns the device's name and description."""
         placed = place(model, device, [size], graphs, time.perf_counter_ns)
         warm_up: list[int] = []
         while len(warm_up) < WARM_UP_CALLS and (len(warm_up) < 2 or sum(warm_up) < _BUDGET_NS):
-            warm_up.append(self._timed(lambda: placed.run(size)))
+            warm_up.append(self._timed(lambda: run_batch(placed, size)))
         calls = int(np.clip(_BUDGET_NS // min(warm_up), FEWEST_CALLS, MOST_CALLS))
         blocks = min(_BLOCKS, calls)
         each = calls // blocks
@@ -69,9 +85,9 @@ class ForwardTimer:
         back_to_back, served = [], []
         for _ in range(blocks):
             back_to_back.append(self._timed(lambda: placed.run_back_to_back(size, each)) / each)
-            served += [self._timed(lambda: placed.run(size)) for _ in range(each)]
+            served += [self._timed(lambda: run_batch(placed, size)) for _ in range(each)]
         log.add(size, blocks * each, round(np.median(back_to_back)), round(np.median(served)))
-        return {"device": placed.name, "device_description": placed.description}
+        return placed.name, placed.description
 
     def _timed(self, call: Callable[[], object]) -> int:
         self._calls += 1

@@ -1,11 +1,14 @@
-"""What the coordinator needs in order to direct a group, and what it hands to each member."""
+"""What the coordinator hands to the members of a group, and what it gets back."""
 
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any, Protocol
 
-from bench.plan.curve import Curve
-from bench.plan.settings import Point
+from msgspec import Struct
+
+from bench.plan.settings import ModelArgs, Point
+from bench.serving.layout import Signature
+from bench.serving.transports.protocol import Slots
+from bench.store.curve import Curve
 
 
 class Control(Protocol):
@@ -13,12 +16,19 @@ class Control(Protocol):
         """Call a method of the named member."""
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(Struct, frozen=True, kw_only=True):
     """One measurement of one point."""
 
     point: Point
     transport: str  # `rpc` resolved to its wire
-    model_args: dict[str, Any] | None
-    curves: dict[str, Curve]
-    profile: bool
+    model_args: ModelArgs | None = None
+    curves: dict[str, Curve] = {}
+    profile: bool = False
+
+
+class Endpoint(Struct, frozen=True):
+    """All that an observer needs in order to send requests to its agent."""
+
+    address: Any
+    slots: Slots
+    signature: Signature

@@ -1,31 +1,27 @@
-"""What agents and observers share: taking calls, probing the clock, and handing over a record."""
+"""What agents and observers share: taking calls, probing the clock, and handing over stamps."""
 
 import queue
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from bench.host import machine
-from bench.host.clock import Clock, SkewedClock, clock_host
+from bench.host.clock import Clock, SkewedClock
 from bench.host.probes import probe
-from bench.roles.batch_runner import BatchRunner
-from bench.roles.monitor import Monitor
+from bench.roles.activity import Activity
+from bench.roles.model_runner import ModelRunner
+from bench.roles.monitor import Monitor, describe_process
 from bench.store import tables
+from bench.store.archive import Archive
+from bench.store.headers import ProcessHeader
 
 PROBE_TIMEOUT_S = 30
 
 
-@dataclass(frozen=True)
-class Activity:
-    """What a process is doing. While this stays the same, it makes no progress."""
-
-    doing: str
-    step: int = 0
-    for_others: bool = False  # it waits, so the cause of a hang lies elsewhere
-
-
 class Member:
-    """Long calls run on the thread in `work`, in order. Instant ones run on the caller's."""
+    """The coordinator calls a member's methods by name, through `submit`.
+
+    Most run in order, on the thread that is in `work`. Those in `INSTANT` run at once on the
+    caller's thread, so that they can reach a member that is busy with its load.
+    """
 
     INSTANT: ClassVar[set[str]] = {"probe", "stop"}
 
@@ -37,8 +33,8 @@ class Member:
         self._probes, self._rounds = tables.Log(tables.PROBES), 0
         self._ahead_ns = 0
         self._monitor = Monitor(clock)
-        self._runner: BatchRunner | None = None
-        self._stopping = False
+        self._model: ModelRunner | None = None
+        self._never_sent = 0
 
     def submit(self, method: str, args: tuple[Any, ...]) -> Future[Any]:
         future: Future[Any] = Future()
@@ -84,21 +80,21 @@ class Member:
             self._monitor.stop()
 
     def stop(self) -> None:
-        self._stopping = True
+        """End the load."""
+        raise NotImplementedError
 
-    def collect(self) -> bytes:
-        parts = [self._monitor.record(), self._own_record()]
-        if self._runner:
-            parts.append(self._runner.record())
-        meta = {**machine.describe(), "clock_host": clock_host()}
-        found = {"probes": self._probes.table()}
-        for part in parts:
-            meta |= part.meta
-            found |= part.tables
-        return tables.Record(meta, found).encode()
+    def collect(self) -> Archive[ProcessHeader]:
+        found = {"probes": self._probes.table(), **self._monitor.tables(), **self._own_tables()}
+        device, profile_names = None, tuple[str, ...]()
+        if self._model:
+            device = self._model.device
+            model_tables, profile_names = self._model.finish()
+            found |= model_tables
+        header = describe_process(self._monitor.notes, self._never_sent, device, profile_names)
+        return Archive(header, found)
 
     def _load_activity(self) -> Activity:
         raise NotImplementedError
 
-    def _own_record(self) -> tables.Record:
-        return tables.Record({}, {})
+    def _own_tables(self) -> tables.Tables:
+        return {}

@@ -1,14 +1,38 @@
-"""Sample a process's CPU time, and its GPU's counters, in the background."""
+"""What a process reports of itself: its host, and samples of its CPU time and GPU counters."""
 
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench.host.clock import Clock
+from msgspec import structs
+
+from bench.host import machine
+from bench.host.clock import Clock, clock_host
 from bench.serving.devices import nvml
+from bench.serving.devices.protocol import Device
 from bench.store import tables
+from bench.store.headers import ProcessHeader
+
+
+def describe_process(
+    notes: Sequence[str] = (),
+    never_sent: int = 0,
+    device: Device | None = None,
+    profile_names: tuple[str, ...] = (),
+) -> ProcessHeader:
+    return ProcessHeader(
+        **structs.asdict(machine.describe()),
+        clock_host=clock_host(),
+        notes=tuple(notes),
+        never_sent=never_sent,
+        device=device.name if device else "",
+        device_description=device.description if device else "",
+        state=device.signature.state.describe() if device else "",
+        reply=device.signature.reply.describe() if device else "",
+        profile_names=profile_names,
+    )
 
 
 def _spinner_clocks() -> list[int]:
@@ -26,7 +50,7 @@ class Monitor:
         self._clock, self._period_s = clock, 0.1
         self._cpu, self._gpu = tables.Log(tables.CPU), tables.Log(tables.GPU)
         self._meter: Callable[[], tuple[int, int, int]] | None = None
-        self._notes: list[str] = []
+        self.notes: list[str] = []
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._sample, name="monitor", daemon=True)
 
@@ -36,7 +60,7 @@ class Monitor:
             try:
                 self._meter = nvml.open_meter(device)
             except LookupError as error:
-                self._notes.append(str(error))
+                self.notes.append(str(error))
 
     def start(self) -> None:
         self._thread.start()
@@ -45,9 +69,8 @@ class Monitor:
         self._stopped.set()
         self._thread.join()
 
-    def record(self) -> tables.Record:
-        found = {"cpu": self._cpu.table(), "gpu": self._gpu.table()}
-        return tables.Record({"notes": self._notes}, found)
+    def tables(self) -> tables.Tables:
+        return {"cpu": self._cpu.table(), "gpu": self._gpu.table()}
 
     def _sample(self) -> None:
         spinners, is_last = _spinner_clocks(), False

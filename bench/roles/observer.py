@@ -12,15 +12,16 @@ import torch
 
 from bench.errors import BadInput, Stop
 from bench.host.clock import Clock
-from bench.roles.batch_runner import BatchRunner
-from bench.roles.job import Job
+from bench.roles.activity import Activity
+from bench.roles.job import Endpoint, Job
 from bench.roles.local_client import LocalClient
-from bench.roles.member import Activity, Member
+from bench.roles.member import Member
+from bench.roles.model_runner import ModelRunner
 from bench.roles.request_log import RequestLog
-from bench.serving.layout import Buffer, Signature
+from bench.serving.layout import Buffer
 from bench.serving.transports.choose import open_client
-from bench.serving.transports.protocol import Client, Slots
-from bench.store.tables import Record
+from bench.serving.transports.protocol import Client
+from bench.store.tables import Tables
 from bench.workload import user_code
 from bench.workload.arrivals import Schedule
 from bench.workload.games import open_games
@@ -36,23 +37,23 @@ class Observer(Member):
         super().__init__(clock)
         self._started: Future[None] = Future()
         self._finished: Future[None] = Future()
-        self._is_polling = False
-        self._idle_turns = self._never_sent = 0
+        self._is_polling = self._stopping = False
+        self._idle_turns = 0
 
-    def configure(self, job: Job, index: int, agent: tuple[Any, Slots, Signature] | None) -> None:
+    def configure(self, job: Job, index: int, agent: Endpoint | None) -> None:
         point = job.point
         self._job, self._index, self._rank = job, index, 1 + point.agents + index
         self._log = RequestLog(point, job.profile, lambda: self._finished.set_result(None))
         self._client: Client
         if agent:
-            address, slots, self._signature = agent
-            seat = index // point.agents
-            self._client = open_client(job.transport, address, seat, slots)
+            self._signature = agent.signature
+            number = index // point.agents  # among the observers of its agent
+            self._client = open_client(job.transport, agent.address, number, agent.slots)
         else:
-            self._runner = BatchRunner(job, index, self._clock, job.profile and index == 0)
-            self._signature = self._runner.device.signature
-            self._client = LocalClient(self._runner, self._clock)
-        self._monitor.prepare(point.world_size, self._runner.device.name if self._runner else "")
+            self._model = ModelRunner(job, index, self._clock, job.profile and index == 0)
+            self._signature = self._model.device.signature
+            self._client = LocalClient(self._model, self._clock)
+        self._monitor.prepare(point.world_size, self._model.device.name if self._model else "")
         self._rng = np.random.default_rng([point.seed, self._rank])
         # Forked processes start with the same global generators, which users' code may draw on.
         seed = int(self._rng.integers(2**31))
@@ -79,6 +80,9 @@ class Observer(Member):
     def finished(self) -> Future[None]:
         return self._finished
 
+    def stop(self) -> None:
+        self._stopping = True
+
     def run(self, start_ns: int) -> None:
         """Send from `start_ns` on the coordinator's clock until told to stop."""
         point, log, start_ns = self._job.point, self._log, start_ns + self._ahead_ns
@@ -100,7 +104,7 @@ class Observer(Member):
         replies: list[tuple[int, Any]] = [(game, None) for game in range(playing)]
         while playing:
             for game, reply in replies:
-                # Stamped here and not when read: it has waited for the games before it.
+                # A reply counts as received only now, once the games before it had their turn.
                 think_start = clock()
                 if reply is not None:
                     log_received(game, think_start)
@@ -190,6 +194,5 @@ class Observer(Member):
             return Activity("waiting for its agent's reply", step, for_others=True)
         return Activity("running the model", step)
 
-    def _own_record(self) -> Record:
-        found = {"sends": self._log.sends.table(), "receipts": self._log.receipts.table()}
-        return Record({"never_sent": self._never_sent}, found)
+    def _own_tables(self) -> Tables:
+        return {"sends": self._log.sends.table(), "receipts": self._log.receipts.table()}

@@ -2,88 +2,40 @@
 
 import contextlib
 import itertools
-import json
 import os
 import shutil
-import stat
 import time
-from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from bench.errors import BadInput, RunFailed
-from bench.store.tables import Record
+from msgspec import Struct
 
-FORMAT = 1
+from bench.errors import BadInput, Damaged
+from bench.store import codec, upgrade
+from bench.store.archive import Archive, decode_archive
+from bench.store.codec import JsonObject
+from bench.store.files import read_bytes, write_atomically
+from bench.store.headers import GroupHeader, TimingsHeader
+
 PROFILE_PASS = -1  # in place of a repeat's number
 
 
-def write_atomically(path: Path, content: bytes | str | Iterable[str]) -> None:
-    """After any failure, `path` holds what it held before."""
-    parts = [content] if isinstance(content, bytes | str) else content
-    data = (part if isinstance(part, bytes) else part.encode(errors="replace") for part in parts)
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{target.name[:100]}.{os.getpid()}.tmp")
-    try:
-        if _is_special(path):
-            with path.open("wb") as file:
-                file.writelines(data)
-            return
-        with draft.open("wb") as file:
-            file.writelines(data)
-        draft.replace(target)
-    except OSError as error:
-        raise RunFailed(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+class GroupId(NamedTuple):
+    """Which measurement a group of processes makes. Both numbers count from 0."""
+
+    point: int
+    repeat: int
 
 
-def _is_special(path: Path) -> bool:
-    """/dev/null, a pipe and the like are written to, never replaced."""
-    return os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode)
-
-
-def check_writable(path: Path) -> None:
-    try:
-        if path.is_dir():
-            raise BadInput(f"cannot write {path}: it is a folder")
-        if not _is_special(path):
-            trial = path.with_name(f".{os.getpid()}.tmp")
-            trial.touch()
-            trial.unlink()
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from None
-
-
-def check_format(found: object, path: Path) -> None:
-    if not isinstance(found, int) or found < 1:
-        raise BadInput(f"{path} is damaged: it names no format version")
-    if found > FORMAT:
-        raise BadInput(f"{path} has format {found}, newer than our {FORMAT}; upgrade actorbench")
-
-
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Whatever is missing or malformed in a file is that file's damage."""
-    try:
-        yield
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise BadInput(f"{path} is damaged: {cause}") from None
-    except RecursionError:
-        raise BadInput(f"{path} is damaged: it nests too deeply") from None
-
-
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> JsonObject:
     """A JSON file of ours, in a format that this release can read."""
-    with reading(path):
-        content: dict[str, Any] = json.loads(path.read_bytes())
-        check_format(content.get("format"), path)
-        json.dumps(content, allow_nan=False)
+    content = codec.parse(read_bytes(path), path)
+    upgrade.check_format(content, path)
     return content
+
+
+def is_run_folder(path: Path) -> bool:
+    return os.path.exists(RunFolder(path).header_path) or os.path.isdir(path / "raw")
 
 
 class RunFolder:
@@ -118,13 +70,14 @@ class RunFolder:
             if self._made:
                 self.path.rmdir()
 
-    def write_header(self, header: dict[str, Any]) -> None:
-        write_atomically(self.header_path, json.dumps({"format": FORMAT, **header}, indent=1))
+    def write_header(self, header: Struct) -> None:
+        write_atomically(self.header_path, codec.encode(header, indent=1))
 
-    def read_header(self) -> dict[str, Any]:
+    def read_header(self) -> JsonObject:
+        """Its `command` says which of the types in `headers` the rest has."""
         if not os.path.exists(self.header_path):
             raise BadInput(f"{self.path} is no run folder: it has no run.json")
-        return read_json(self.header_path)
+        return upgrade.upgrade_header(read_json(self.header_path), lambda i: self.has(i, 0))
 
     def raw_path(self, point: int, repeat: int) -> Path:
         which = "profile" if repeat == PROFILE_PASS else f"repeat{repeat + 1}"
@@ -136,16 +89,31 @@ class RunFolder:
     def is_empty(self) -> bool:
         return not any(self.path.glob("raw/*.npz"))
 
-    def missing(self, points: int, repeats: int, profile: bool) -> list[tuple[int, int]]:
-        """(point, repeat), interleaved so that slow changes of a machine touch all points alike."""
-        passes = [*range(repeats), *[PROFILE_PASS] * profile]
-        groups = ((point, repeat) for repeat in passes for point in range(points))
-        return [group for group in groups if not self.has(*group)]
+    def repeats_of(self, point: int, planned: int) -> list[int]:
+        """The repeats that were measured: planned ones, and any that were added after them."""
+        added = itertools.takewhile(lambda n: self.has(point, n), itertools.count(planned))
+        return [repeat for repeat in range(planned) if self.has(point, repeat)] + list(added)
 
-    def save(self, point: int, repeat: int, record: Record) -> None:
-        write_atomically(self.raw_path(point, repeat), record.encode())
+    def save(self, point: int, repeat: int, group: Archive[GroupHeader]) -> None:
+        write_atomically(self.raw_path(point, repeat), group.encode())
 
-    def load(self, point: int, repeat: int) -> Record:
+    def load(self, point: int, repeat: int) -> Archive[GroupHeader]:
         path = self.raw_path(point, repeat)
-        with reading(path):
-            return Record.decode(path.read_bytes())
+        return decode_archive(read_bytes(path), GroupHeader, path)
+
+    def save_timings(self, timings: Archive[TimingsHeader]) -> None:
+        write_atomically(self.raw_path(0, 0), timings.encode())
+
+    def load_timings(self) -> Archive[TimingsHeader]:
+        path = self.raw_path(0, 0)
+        archive = decode_archive(read_bytes(path), TimingsHeader, path)
+        archive.require(["timings"], path)
+        rows = archive.tables["timings"].tolist()
+        sizes = [row[0] for row in rows]
+        if not rows or min(map(min, rows)) <= 0 or sizes != sorted(set(sizes)):
+            raise Damaged(path, "its timings are not positive, or not in the order of their sizes")
+        return archive
+
+    def compared_path(self, side: str) -> Path:
+        """Where a comparison keeps the report of its `old` or `new` side."""
+        return self.path / "raw" / f"{side}.json"

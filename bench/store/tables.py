@@ -1,32 +1,54 @@
-"""Tables of integer stamps: the in-memory log, their columns, and their form on disk."""
+"""Tables of integer stamps: their columns, and the log that collects their rows in memory."""
 
-import io
-import json
 import struct
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 # An observer's requests. A game's nth send is its nth receipt, and its slot's nth row in SERVED.
 SENDS = ("game", "think_start", "due", "sent", "episode")  # episode is -1 when unmeasured
 RECEIPTS = ("game", "received")
-# An agent's requests in the order served, and its batches. `waited` is time blocked for requests.
+# An agent's requests, in the order of their batches.
 SERVED = ("slot", "read", "states", "replied")
 BATCHES = (
-    *("closed", "forward_start", "forward_end", "ready", "done"),
-    *("waited", "requests", "states", "padded", "reason"),
+    "closed",  # its requests were chosen
+    "forward_start",
+    "forward_end",
+    "ready",  # its replies were in the host's memory
+    "done",  # the last of them was sent
+    "waited",  # how long the agent slept, since the batch before, for requests to arrive
+    "requests",
+    "states",
+    "padded",  # the rows that the model ran
+    "reason",  # an index into CLOSE_REASONS
 )
 CLOSE_REASONS = ("all_in", "full", "deadline")
 PROBES = ("round", "sent", "reference", "received")
 CPU = ("at", "used")
 GPU = ("at", "utilisation_percent", "memory_bytes", "power_mw")
-PROFILE = ("kind", "name", "start", "end")  # kind indexes PROFILE_KINDS; name, the record's names
+# `kind` is an index into PROFILE_KINDS, and `name` one into the process's `profile_names`.
+PROFILE = ("kind", "name", "start", "end")
 PROFILE_KINDS = ("kernel", "copy", "api", "operator")
 TIMINGS = ("batch_size", "calls", "back_to_back", "served")
-# A user's program. `name` and `detail` index the record's lists; detail is -1 for none.
+# A user's program. `name` and `detail` are indexes into the chunk's lists; detail is -1 for none.
 EVENTS = ("kind", "name", "start", "end", "thread", "detail")
 MARK, SPAN, IDLE_SPAN, DEVICE_SPAN, REQUEST, RECEIVED, BATCH, DEVICE_BATCH = range(8)
+
+COLUMNS: dict[str, tuple[str, ...]] = {
+    "sends": SENDS,
+    "receipts": RECEIPTS,
+    "served": SERVED,
+    "batches": BATCHES,
+    "probes": PROBES,
+    "cpu": CPU,
+    "gpu": GPU,
+    "profile": PROFILE,
+    "timings": TIMINGS,
+    "events": EVENTS,
+}
+# For each (table, column) that an earlier release did not write, the value that its files get.
+DEFAULTS: dict[tuple[str, str], int] = {}
+
+Tables = dict[str, np.ndarray]
 
 
 def dtype_of(columns: tuple[str, ...]) -> np.dtype:
@@ -34,7 +56,11 @@ def dtype_of(columns: tuple[str, ...]) -> np.dtype:
 
 
 class Log:
-    """An append-only table. Hot paths call `write(pack(...))`: no objects stay, so no GC runs."""
+    """An append-only table.
+
+    Hot paths call `write(pack(...))`. That keeps no Python objects, so it starts no collection of
+    garbage.
+    """
 
     def __init__(self, columns: tuple[str, ...]) -> None:
         self._dtype = dtype_of(columns)
@@ -50,29 +76,3 @@ class Log:
 
     def table(self) -> np.ndarray:
         return np.frombuffer(bytes(self._data), self._dtype)
-
-
-@dataclass(frozen=True)
-class Record:
-    """What one process, or a whole group, recorded: tables, and JSON that describes them."""
-
-    meta: dict[str, Any]
-    tables: dict[str, np.ndarray]
-
-    def encode(self) -> bytes:
-        """An .npz file, whose checksums reveal damage."""
-        header = json.dumps({"meta": self.meta, "tables": list(self.tables)}).encode()
-        arrays: dict[str, Any] = {"header": np.frombuffer(header, np.uint8), **self.tables}
-        buffer = io.BytesIO()
-        np.savez(buffer, **arrays)
-        return buffer.getvalue()
-
-    @staticmethod
-    def decode(data: bytes) -> "Record":
-        """Raises ValueError for any damage."""
-        try:
-            with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as file:
-                header = json.loads(file["header"].tobytes())
-                return Record(header["meta"], {name: file[name] for name in header["tables"]})
-        except Exception as error:  # zipfile, zlib and NumPy raise a dozen kinds between them
-            raise ValueError(str(error) or type(error).__name__) from None

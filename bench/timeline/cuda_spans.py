@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from bench.store import tables
-from bench.store.chunks import Event
+from bench.store.chunks import BufferedEvent
 
 _MOST_PENDING = 100_000
 _ANCHOR_TRIES = 3
@@ -55,7 +55,7 @@ class CudaSpans:
             self.finished += 1
 
     @_unseen_by_captures()
-    def resolve(self, wait: bool) -> list[Event]:
+    def resolve(self, wait: bool) -> list[BufferedEvent]:
         """The spans that the device has passed, on the host's clock. The last call waits."""
         passed = []
         for _ in range(len(self._pending)):
@@ -67,7 +67,7 @@ class CudaSpans:
             else:
                 self._pending.append(entry)
         anchors = {device: self._anchor(device) for device in {entry[0] for entry in passed}}
-        events: list[Event] = []
+        events: list[BufferedEvent] = []
         for device, start, end, (kind, name, host_start_ns, thread, args) in passed:
             anchor, anchor_ns, ns_per_ms = anchors[device]
             start_ns = anchor_ns - round(start.elapsed_time(anchor) * ns_per_ms)

@@ -12,7 +12,7 @@ from time import perf_counter_ns
 from typing import Any, TypeVar
 
 from bench.errors import BadInput
-from bench.store.chunks import Event
+from bench.store.chunks import Arguments, BufferedEvent
 from bench.store.tables import BATCH, IDLE_SPAN, MARK, RECEIVED, REQUEST, SPAN
 from bench.timeline.writer import Writer, parse_address
 
@@ -21,7 +21,7 @@ _MOST_CACHED = 1024
 
 _writer: Writer | None = None
 # The writer's buffer, held here because a global is the quickest thing to reach.
-_events: deque[Event] | None = None
+_events: deque[BufferedEvent] | None = None
 
 
 def start(
@@ -41,7 +41,7 @@ def start(
         raise BadInput(f"keep_last must be a positive whole number, not {keep_last!r}")
     addresses = parse_address("listen", listen), parse_address("connect", connect)
     stop()
-    _use(Writer(str(name), Path(folder).absolute(), *addresses, keep_last))
+    _use(Writer(str(name), Path(folder).absolute(), *addresses, keep_last and int(keep_last)))
 
 
 def flush() -> None:
@@ -74,7 +74,7 @@ class Span:
     """A context manager, and a decorator."""
 
     __slots__ = ("args", "kind", "name", "start_ns")
-    args: dict[str, Any] | None
+    args: Arguments | None
     kind: int
     name: Any
     start_ns: int
@@ -104,7 +104,7 @@ class Span:
 
 
 class _PlainSpan(Span):
-    """A span with only a name, which is the commonest, spared two fields."""
+    """A span with only a name. It is the commonest, so it saves setting the other two fields."""
 
     __slots__ = ()
     kind, args = SPAN, None
@@ -116,8 +116,8 @@ class _PlainSpan(Span):
 
 class _Unrecorded(Span):
     __slots__ = ()
-    # Built-in callables that accept these arguments and return something false: they cost a
-    # third of what empty methods do.
+    # Before `start`, a span does nothing. These two built-ins accept the arguments and return
+    # something false, as empty methods would, at a third of the cost.
     __enter__: Any = type(None)
     __exit__: Any = "".format
 
@@ -166,11 +166,11 @@ def batch(keys: Iterable[object], /, device: object = None, **args: Any) -> Span
     return _open(BATCH, tuple(keys) if _writer else (), _with_device(args, device))
 
 
-def _with_device(args: dict[str, Any], device: object) -> dict[str, Any] | None:
+def _with_device(args: Arguments, device: object) -> Arguments | None:
     return (args if device is None else args | {"device": str(device)}) or None
 
 
-def _open(kind: int, name: object, args: dict[str, Any] | None) -> Span:
+def _open(kind: int, name: object, args: Arguments | None) -> Span:
     on_cuda = args and kind != REQUEST and args.get("device", "").startswith("cuda")
     made = (_CudaSpan if on_cuda else Span)() if _writer else _Unrecorded()
     made.kind, made.name, made.args = kind, name, args

@@ -44,31 +44,32 @@ class Writer:
         connect: Address | None,
         keep_last: int | None,
     ) -> None:
-        self.events: deque[chunks.Event] = deque()
+        self.events: deque[chunks.BufferedEvent] = deque()
         self._name, self._folder, self._connect, self._keep_last = name, folder, connect, keep_last
         self._warned: set[str] = set()
         self._server = self._listen(listen) if listen else None
-        self._about = {
-            "id": secrets.token_hex(4),
-            "name": name,
-            "host": socket.gethostname(),
-            "clock_host": clock_host(),
-            "pid": os.getpid(),
-            "listens": self._server is not None,
-            "keep_last": keep_last,
-            "started_ns": time.perf_counter_ns(),
-            "started_wall_ns": time.time_ns(),
-        }
-        self._file = chunks.ChunkFile(folder, self._about)
+        process = chunks.RecordedProcess(
+            id=secrets.token_hex(4),
+            name=name,
+            host=socket.gethostname(),
+            clock_host=clock_host(),
+            pid=os.getpid(),
+            listens=self._server is not None,
+            keep_last=keep_last,
+            started_ns=time.perf_counter_ns(),
+            started_wall_ns=time.time_ns(),
+        )
+        self._file = chunks.ChunkFile(folder, process)
         self._probes: deque[tuple[int, ...]] = deque(maxlen=1000)
         self._last_probe: list[tuple[int, ...]] = []
         self._rounds = self._taken = self._dropped = self._on_device = 0
         self._cuda: Any = None
         self._is_inherited = False
         self._lock, self._closed = threading.Lock(), threading.Event()
-        for job in [self._keep_flushing, self._keep_trimming] + [self._keep_probing] * bool(
-            connect
-        ):
+        jobs = [self._keep_flushing, self._keep_trimming]
+        if connect:
+            jobs.append(self._keep_probing)
+        for job in jobs:
             threading.Thread(target=job, name="actorbench recorder", daemon=True).start()
         # multiprocessing's children skip atexit, and forget finalizers made before they start.
         self._close_at_exit()
@@ -144,7 +145,11 @@ class Writer:
             self._file.append(events, probes, self._taken + self._dropped + self._on_device)
 
     def _keep_trimming(self) -> None:
-        """A thread of its own: the flusher may be stuck on a disk, and callers have no time."""
+        """Drop the oldest events of a full buffer.
+
+        This has its own thread, because the flusher may be stuck on a disk, and a check in every
+        call of the recorder would slow the user's program.
+        """
         while not self._closed.wait(_TRIM_S):
             with contextlib.suppress(IndexError):
                 while len(self.events) > MOST_BUFFERED:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bench.analysis.read.events import Batches, Events, Process, Requests
+from bench.analysis.read.events import Batches, DeviceInfo, Events, Process, Requests, Setup
 from bench.store.tables import CLOSE_REASONS
 
 US = 1000
@@ -36,6 +36,13 @@ def lockstep(
         *(np.tile(np.arange(rounds), 4), np.ones(4 * rounds, int)),
         *(np.tile(stamp, 4) for stamp in stamps),
     )
-    agent = Process("agent", {"host": "h", "device": "cpu", "device_description": "a CPU"})
-    observers = [Process(f"observer{n}", {"host": "h"}) for n in range(2, 6)]
-    return Events([agent, *observers], requests, batches, 0, "tcp")
+    agent = Process(name="agent", role="agent", host="h", device=DeviceInfo("cpu", "a CPU"))
+    observers = [Process(name=f"observer{n}", role="observer", host="h") for n in range(2, 6)]
+    return Events(
+        source="run",
+        setup=Setup(transport="tcp"),
+        processes=[agent, *observers],
+        requests=requests,
+        batches=batches,
+        wall_ns=0,
+    )

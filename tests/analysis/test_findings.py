@@ -3,40 +3,50 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 from bench.analysis.findings.catalogue import find
+from bench.analysis.findings.evidence import RunEvidence
 from bench.analysis.metrics.profile import summarise_profile
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.read.events import Slice
+from bench.analysis.result import AgentTime, CpuUse, OpenLoop
 from bench.plan.settings import Point
 from tests.analysis.synthetic import lockstep
-from tests.launching import codes, measure, sim
+from tests.launching import codes, sim
 
 POINT = Point(observers=4, world_size=6, transport="tcp")
 
 
-def found(result=None, point=POINT, **stamps):
-    return [
-        finding["code"] for finding in find(summarise(lockstep(**stamps)) | (result or {}), point)
-    ]
+PLAIN = summarise(lockstep(rounds=20))
+
+
+def found(result=None, point=POINT, profile=None, **stamps):
+    metrics = structs.replace(summarise(lockstep(**stamps)), **(result or {}))
+    return [finding.code for finding in find(RunEvidence(metrics, point, profile))]
 
 
 def cpu(used):
-    return {"cpu": {"host": "h", "cores": 2, "used": used}}
+    return {"cpu": CpuUse(host="h", cores=2, used=used, processes={})}
 
 
 def load(offered, quarters=(0.01, 0.3, 0.02, 0.01)):
     rates = {"offered_per_s": offered, "achieved_per_s": 1000}
-    return {"open_loop": rates | {"never_sent": 5, "quarters_p50_s": list(quarters)}}
+    return {"open_loop": OpenLoop(**rates, never_sent=5, quarters_p50_s=list(quarters))}
 
 
 def agents(*busy):
-    shares = ({"forward": share, "host": 0} for share in busy)
-    return {"per_agent": [{"name": f"a{k}", "agent_time": each} for k, each in enumerate(shares)]}
+    each = [
+        structs.replace(
+            PLAIN.per_agent[0], name=f"a{k}", agent_time=AgentTime(share, 0, 0, 1 - share)
+        )
+        for k, share in enumerate(busy)
+    ]
+    return {"per_agent": each}
 
 
 def bound(seconds):
-    return {"clock": {"offsets_s": {"agent": 5}, "worst_bound_s": seconds}}
+    return {"clock": structs.replace(PLAIN.clock, offsets_s={"agent": 5}, worst_bound_s=seconds)}
 
 
 def profile(launch_us, kernel_us):
@@ -49,7 +59,7 @@ def profile(launch_us, kernel_us):
                 Slice("kernel", "gemm", start, start + kernel_us * 1000),
             ]
         )
-    return {"profile": summarise_profile(group)}
+    return summarise_profile(group)
 
 
 def test_a_plain_run_has_only_its_limit():
@@ -83,7 +93,7 @@ SLOWING = np.linspace(100, 140, 2000).round()
             {"wait": 30, "reason": "deadline"},
         ),
         ("agents_unbalanced", {"result": agents(0.95, 0.2)}, {"result": agents(0.95, 0.7)}),
-        ("launch_bound", {"result": profile(48, 34)}, {"result": profile(20, 34)}),
+        ("launch_bound", {"profile": profile(48, 34)}, {"profile": profile(20, 34)}),
         ("overloaded", {"result": load(1500)}, {"result": load(1020)}),
         ("overloaded", {"result": load(1040, (0.1, 0.2, 0.3, 0.4))}, {"result": load(1040)}),
         ("cpu_saturated", {"result": cpu(1.9)}, {"result": cpu(1.2)}),
@@ -108,19 +118,18 @@ BASE = ("--observers", 3, "--duration_s", 0.5, "--warmup_s", 0.1)
         ("observer_bound", "--think_ms 5 --think sleep --transport tcp"),
     ],
 )
-def test_real_processes_provoke_each_limit(code, words):
+def test_real_processes_provoke_each_limit(code, words, measure):
     """The five-millisecond device's test provokes device_bound."""
     done = measure(*BASE, *words.split())
     assert codes(done.results()[0])[0] == code and f"- {code}: " in done.out
 
 
-def test_following_a_remedy_helps_a_simulated_device(tmp_path):
+def test_following_a_remedy_helps_a_simulated_device(tmp_path, measure):
     words = ["--device", sim(tmp_path, 3), "--transport", "tcp", "--max_batch", 12, *BASE]
     (before,) = measure(*words).results()
     (text,) = (f["text"] for f in before["findings"] if f["code"] == "batch_cannot_fill")
-    (tmp_path / "after").mkdir()
     (after,) = measure(
-        *words, *re.search(r"(--in_flight) (\d+)", text).groups(), cwd="after"
+        *words, *re.search(r"(--in_flight) (\d+)", text).groups(), "--run_dir", "after"
     ).results()
     assert after["mean_batch"] == pytest.approx(12, abs=0.5) and "batch_cannot_fill" not in codes(
         after
@@ -130,4 +139,4 @@ def test_following_a_remedy_helps_a_simulated_device(tmp_path):
 
 def test_the_gain_of_a_faster_device_is_its_share_of_the_rest():
     result = summarise(lockstep(think=550, there=0, prepare=0, forward=450, reply=0, back=0))
-    assert "gain at most 82%" in find(result, POINT)[0]["text"]
+    assert "gain at most 82%" in find(RunEvidence(result, POINT))[0].text

@@ -5,16 +5,22 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import bench
-from bench.analysis.load import load_report
-from bench.cli.report import read
-from bench.errors import BadInput
-from bench.output.publish import render_json, render_text, write_files
-from tests.launching import ROOT
+from bench.analysis.load import load, load_report
+from bench.errors import BadInput, Damaged
+from bench.experiment import resume
+from bench.host import machine
+from bench.output.publish import render_text, write_files
+from bench.output.report_json import render_json
+from bench.store import tables
+from bench.store.folder import RunFolder
+from tests.launching import ROOT, codes, written
 
 SAMPLES = ROOT / "tests" / "samples"
 FUZZ = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=150)
@@ -44,9 +50,25 @@ def without_prose(value):
 def test_every_sample_opens_whole(sample):
     shutil.copytree(sample, "copy")
     expected = without_prose(json.loads((sample / "report.json").read_text()))
-    report = read([Path("copy")])
+    report = load([Path("copy")])
     assert write_files(report, Path("copy")) and render_text(report)
-    assert holds(json.loads(Path("copy/report.json").read_text()), expected)
+    assert holds(written("copy"), expected)
+    before, after = (
+        each.get("benchmark_results", []) for each in (written(sample), written("copy"))
+    )
+    assert list(map(codes, after)) == list(map(codes, before))
+
+
+def spoil(path, data):
+    """Give one value, anywhere in a JSON file, another type or size."""
+    node = content = json.loads(path.read_text())
+    while True:
+        key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
+        if not (isinstance(node[key], dict | list) and node[key] and data.draw(st.integers(0, 3))):
+            break
+        node = node[key]
+    node[key] = data.draw(st.sampled_from([None, -1, 0, 3, 1e99, "", "x", [], {}, [[]]]))
+    path.write_text(json.dumps(content))
 
 
 def fresh(kind):
@@ -74,21 +96,82 @@ def test_damaged_bytes_give_a_report_or_a_clear_error(kind, data):
     at, cut = data.draw(st.integers(0, len(content))), data.draw(st.sampled_from([0, 1, 9, 10**6]))
     path.write_bytes(content[:at] + data.draw(st.binary(max_size=3)) + content[at + cut :])
     with contextlib.suppress(BadInput):
-        assert render_text(read([Path("copy")]))
+        assert render_text(load([Path("copy")]))
 
 
 @FUZZ
 @given(st.sampled_from(["run", "advise", "forward", "compare"]), st.data())
 def test_a_wrong_value_in_the_header_gives_a_report_or_a_clear_error(kind, data):
-    path = fresh(kind) / "run.json"
-    node = header = json.loads(path.read_text())
-    while True:
-        key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
-        if not (isinstance(node[key], dict | list) and node[key] and data.draw(st.integers(0, 3))):
-            break
-        node = node[key]
-    node[key] = data.draw(st.sampled_from([None, -1, 0, 3, 1e99, "", "x", [], {}, [[]]]))
-    path.write_text(json.dumps(header))
+    spoil(fresh(kind) / "run.json", data)
     with contextlib.suppress(BadInput):
         report = load_report(Path("copy"))
         assert render_text(report) and render_json(report)
+
+
+@FUZZ
+@given(st.sampled_from(["old", "new"]), st.data())
+def test_a_wrong_value_in_a_compared_report_gives_a_verdict_or_a_clear_error(side, data):
+    spoil(fresh("compare") / f"raw/{side}.json", data)
+    with contextlib.suppress(BadInput):
+        report = load_report(Path("copy"))
+        assert render_text(report) and render_json(report)
+
+
+def test_a_bug_in_the_analysis_is_shown_as_ours(monkeypatch, command):
+    def buggy(*args):
+        raise KeyError("a slip")
+
+    monkeypatch.setattr("bench.analysis.metrics.summary.find_transit", buggy)
+    for kind in ("run", "recording"):
+        with pytest.raises(KeyError):
+            bench.load(fresh(kind))
+        err = command("report", "copy", code=1).err
+        assert "error: a bug in actorbench" in err and "a slip" in err and "damaged" not in err
+
+
+def test_a_run_and_a_comparison_from_before_a_setting_existed_take_its_default(command):
+    def forget_threads(path):
+        content = json.loads(path.read_text())
+        for point in content.get("points", [content]):
+            del point["threads"]
+        path.write_text(json.dumps(content))
+
+    forget_threads(fresh("run") / "run.json")
+    assert bench.load("copy")["threads"] == 1
+    forget_threads(fresh("compare") / "raw/old.json")
+    assert bench.load("copy")["verdict"] == "inconclusive"
+    command("compare", "copy/raw/old.json", "copy/raw/new.json", code=3)
+
+
+def test_a_run_from_before_a_column_existed_takes_its_default(monkeypatch):
+    expected = bench.load(fresh("run"))
+    monkeypatch.setitem(tables.COLUMNS, "batches", ("added", *tables.BATCHES))
+    with pytest.raises(Damaged, match="lacks the column `added`"):
+        bench.load("copy")
+    monkeypatch.setitem(tables.DEFAULTS, ("batches", "added"), 7)
+    assert bench.load("copy") == expected
+    assert np.all(RunFolder(Path("copy")).load(0, 0).tables["agent/batches"]["added"] == 7)
+
+
+def test_graph_rows_count_as_left_out_only_where_advise_could_not_say():
+    path = fresh("advise") / "run.json"
+    header = json.loads(path.read_text())
+    header["points"].append(header["points"][-1] | {"cuda_graphs": True})
+    path.write_text(json.dumps(header))
+    assert bench.load("copy")["complete"]
+    for left_out in ([], [7]):
+        path.write_text(json.dumps(header | {"left_out": left_out}))
+        assert bench.load("copy")["complete"] == bool(left_out)
+
+
+def test_a_released_run_is_resumed_and_compared(supervisor, command):
+    path = fresh("run") / "run.json"
+    header, here = json.loads(path.read_text()), machine.describe()
+    header["machine"] |= {"cpu": here.cpu, "cores": here.cores}
+    header["versions"]["torch"] = str(torch.__version__)
+    path.write_text(json.dumps(header))
+    Path("copy/raw/point2-repeat1.npz").unlink()
+    assert not bench.load("copy")["complete"]
+    resume.script(resume.begin(supervisor, Path("copy"), {}))
+    assert bench.load("copy")["complete"]
+    assert "1 repeat(s)" in command("compare", SAMPLES / "format1/run", "copy", code=3).out

@@ -8,7 +8,7 @@ from bench import timeline
 from bench.analysis.read.pairing import _pairs
 from bench.timeline import recorder
 from tests.browser import perfetto
-from tests.launching import LOCAL, ROOT, codes, launch
+from tests.launching import LOCAL, ROOT, codes, launch, written
 
 MS = 10**6
 
@@ -130,10 +130,10 @@ def test_a_loop_s_durations_gaps_and_idle_time(at):
     ]
 
 
-def test_the_self_play_example():
+def test_the_self_play_example(command):
     launch("tl", launcher=[sys.executable, ROOT / "examples/recorded_self_play.py"])
-    done = launch("report", "tl")
-    (result,) = done.results("tl")
+    done = command("report", "tl")
+    (result,) = written("tl")["benchmark_results"]
     assert (
         result["requests"] == 2000 and result["clock"]["out_of_order"] == 0 and not result["notes"]
     )
@@ -147,10 +147,12 @@ def test_the_self_play_example():
         assert dump.stderr.read() == b"" and dump.wait() == 0
 
 
-def test_the_pipeline_example():
+def test_the_pipeline_example(command):
     launch("tl", launcher=[sys.executable, ROOT / "examples/recorded_pipeline.py"])
-    done = launch("report", "tl", "--skip", 3)
-    spans = done.report("tl")["spans"]
+    done = command("report", "tl", "--skip", 3)
+    spans = written("tl")["spans"]
     assert {row["count"] for row in spans["names"]} == {27} and len(spans["iterations"]) == 2
-    assert done.results("tl")[0]["requests_per_s"] is None and "backward" in done.out
+    assert (
+        written("tl")["benchmark_results"][0]["requests_per_s"] is None and "backward" in done.out
+    )
     assert perfetto("tl/trace.json", "select count(*) as n from slice") == [[{"n": 270}]]

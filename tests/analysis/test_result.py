@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import structs
 
 from bench.analysis.intervals import Intervals
 from bench.analysis.metrics.profile import self_times
-from bench.analysis.metrics.repeats import combine
+from bench.analysis.metrics.repeats import combine, per_repeat
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.read.events import Slice
 from bench.analysis.units import duration, number
@@ -25,13 +26,13 @@ def test_known_stamps_give_known_figures():
             reason="deadline",
         )
     )
-    stages = {name: round(times["mean"] * 1e6) for name, times in result["stages_s"].items()}
+    stages = {name: round(mean * 1e6) for name, mean in result.stages_s.means().items()}
     assert list(stages.values()) == [0, 60, 200, 10, 350, 40, 40, 0]
-    assert result["requests_per_s"] == pytest.approx(4000, rel=1e-3)
-    assert result["agent latency (seconds)"]["p50"] == pytest.approx(560e-6)
-    assert result["agent throughput"]["p50"] == pytest.approx(4 / 560e-6)
-    assert list(result["agent_time"].values()) == pytest.approx([0.35, 0.05, 0.2, 0.4], abs=1e-3)
-    assert list(result["no_requests_while"].values()) == pytest.approx(
+    assert result.requests_per_s == pytest.approx(4000, rel=1e-3)
+    assert result.agent_latency.p50 == pytest.approx(560e-6)
+    assert result.agent_throughput.p50 == pytest.approx(4 / 560e-6)
+    assert structs.astuple(result.agent_time) == pytest.approx([0.35, 0.05, 0.2, 0.4], abs=1e-3)
+    assert structs.astuple(result.no_requests_while) == pytest.approx(
         [0.3, 0.06, 0.04, 0], abs=1e-3
     )
 
@@ -41,28 +42,27 @@ def test_an_observer_that_thinks_while_its_other_games_travel_counts_as_thinking
     requests = group.requests
     requests.observer[:], requests.game[:] = 1, requests.observer - 1
     requests.think_start[:50] = requests.sent[:50] - 825_000  # one game is always being thought of
-    split = summarise(group)["no_requests_while"]
-    assert split["thinking"] > 0.8 and split["request_in_transit"] < 0.02
+    split = summarise(group).no_requests_while
+    assert split.thinking > 0.8 and split.request_in_transit < 0.02
 
 
 def test_waking_after_a_batch_has_filled_is_the_agent_s_own_time():
-    assert summarise(lockstep(wait=50))["agent_time"]["filling"] == 0
+    assert summarise(lockstep(wait=50)).agent_time.filling == 0
 
 
 def test_a_negative_stage_is_counted_and_never_clamped():
     result = summarise(lockstep(there=-3, rounds=10))
-    assert result["stages_s"]["to_agent"]["p50"] == pytest.approx(-3e-6)
-    assert result["clock"]["out_of_order"] == 40
+    assert result.stages_s.to_agent.p50 == pytest.approx(-3e-6)
+    assert result.clock.out_of_order == 40
 
 
 def test_repeats_give_the_median_and_an_interval():
-    combined = combine([summarise(lockstep(forward=us, rounds=50)) for us in (950, 450, 1950)])
-    rates = combined["per_repeat"]["requests_per_s"]
-    assert rates["values"] == pytest.approx([4000, 8000, 2000])
-    assert combined["requests_per_s"] == pytest.approx(4000)
-    assert rates["interval"] == pytest.approx(
-        4000 * 2 ** (np.array([-1, 1]) * 4.3027 / 3**0.5), 1e-3
-    )
+    repeats = [summarise(lockstep(forward=us, rounds=50)) for us in (950, 450, 1950)]
+    combined = combine(repeats)
+    rates = per_repeat(repeats).requests_per_s
+    assert rates.values == pytest.approx([4000, 8000, 2000])
+    assert combined.requests_per_s == pytest.approx(4000)
+    assert rates.interval == pytest.approx(4000 * 2 ** (np.array([-1, 1]) * 4.3027 / 3**0.5), 1e-3)
 
 
 SPANS = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=6)

@@ -3,7 +3,6 @@
 import re
 import shlex
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -20,38 +19,41 @@ SHORTER = {"report": "", "compare": "", "forward": "--batch_sizes 1,2"}
 def shortened(line):
     line = re.sub(r"--(world_size|observers) \S+", "", line)
     command, pipe, rest = line.partition("|")
-    own = f"torchrun --nproc-per-node 3 --master-port {free_port()} {ROOT}/launch.py"
-    command = re.sub(
-        r"^torchrun .* launch.py", f"{sys.executable} -m torch.distributed.{own[5:]}", command
-    )
-    command = re.sub(r"^(actorbench|python launch.py)", shlex.join(LOCAL), command)
     kind = next((word for word in shlex.split(line) if word in SHORTER), None)
     more = "" if "--resume" in line else SHORTER.get(kind, SHORT)
     return f"{command} {more} {pipe}{rest}"
 
 
-def run_page(page, folder):
-    folder.mkdir()
-    ran = 0
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.S):
-        if named := re.match(r"# (\w+\.(py|yaml))\n", block):
-            (folder / named[1]).write_text(block)
-        elif language == "python":
-            Launch("-c", block, launcher=[sys.executable], cwd=folder).finish()
-            ran += 1
-        elif language == "sh":
-            for line in block.splitlines():
-                # With one repeat, a comparison is inconclusive.
-                bash = ["bash", "-o", "pipefail", "-c"]
-                Launch(shortened(line), launcher=bash, cwd=folder).finish(3 * (" compare " in line))
-                ran += 1
-    return ran
+def run_line(line, measuring_command):
+    code = 3 if " compare " in line else 0  # with one repeat, a comparison is inconclusive
+    if line.startswith("actorbench") and "|" not in line:
+        measuring_command(*shlex.split(line)[1:], code=code)
+        return
+    torchrun = f"{sys.executable} -m torch.distributed.run --master-port {free_port()}"
+    line = re.sub(
+        r"^torchrun .* launch.py", f"{torchrun} --nproc-per-node 3 {ROOT}/launch.py", line
+    )
+    line = re.sub(r"^(actorbench|python launch.py)", shlex.join(LOCAL), line)
+    Launch(line, launcher=["bash", "-o", "pipefail", "-c"]).finish(code)
 
 
 @pytest.mark.timeout(300)
-def test_the_commands_and_code_run(tmp_path):
-    with ThreadPoolExecutor(2) as pool:
-        assert sum(pool.map(lambda page: run_page(page, tmp_path / page.stem), PAGES)) >= 20
+def test_the_commands_and_code_run(tmp_path, monkeypatch, measuring_command):
+    ran = 0
+    for page in PAGES:
+        (tmp_path / page.stem).mkdir()
+        monkeypatch.chdir(tmp_path / page.stem)
+        for language, block in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.S):
+            if named := re.match(r"# (\w+\.(py|yaml))\n", block):
+                Path(named[1]).write_text(block)
+            elif language == "python":
+                Launch("-c", block, launcher=[sys.executable]).finish()
+                ran += 1
+            elif language == "sh":
+                for line in block.splitlines():
+                    run_line(shortened(line), measuring_command)
+                    ran += 1
+    assert ran >= 20
 
 
 def test_the_settings_page_matches_the_table():
@@ -62,8 +64,8 @@ def test_the_settings_page_matches_the_table():
 
 def test_every_finding_is_explained():
     folder = Path(findings.__file__).parent
-    source = (folder / "catalogue.py").read_text() + (folder / "bottleneck.py").read_text()
-    codes = set(re.findall(r'return "(\w+)", \(', source))
+    source = "".join(path.read_text() for path in folder.glob("*.py"))
+    codes = set(re.findall(r'Finding\(\s*"(\w+)",', source))
     assert len(codes) == 14
     assert codes <= set(re.findall(r"`(\w+)`", (ROOT / "docs/numbers.md").read_text()))
 

@@ -14,17 +14,19 @@ import numpy as np
 import pytest
 
 from bench.analysis.metrics.stages import find_transit, stages
-from bench.analysis.metrics.summary import METRICS
 from tests.browser import perfetto
-from tests.launching import LOCAL, QUICK, USERS, Launch, launch, measure, site, torchrun
+from tests.launching import LOCAL, QUICK, USERS, Launch, launch, launch_run, site, torchrun
 
+METRICS = [
+    f"{who} {what}" for who in ("agent", "observer") for what in ("latency (seconds)", "throughput")
+]
 NO_TORCH = "import sys\nsys.modules['torch'] = None"
 
 
 @pytest.fixture(scope="module", params=["local", "torchrun"])
 def sweep(request, tmp_path_factory):
     """Each worker asserts that its replies are its own."""
-    return measure(
+    return launch_run(
         *("--world_size", "4,5", "--batch", "True,False", "--clock_skew_s", 5, *QUICK),
         *("--model", f"{USERS}:echo", "--worker", f"{USERS}:check_echo"),
         launcher=LOCAL if request.param == "local" else torchrun(5),

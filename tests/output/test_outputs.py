@@ -14,7 +14,7 @@ from bench.errors import RunFailed
 from bench.output.publish import render_text, write_files
 from bench.output.spreadsheet import render_csv
 from bench.output.trace_events import lanes
-from bench.store.folder import write_atomically
+from bench.store.files import write_atomically
 from tests.launching import ROOT, need
 
 HOSTILE = "=</text><script>window.hacked=1</script>$^$é.py:net"
@@ -57,10 +57,10 @@ def test_the_page_opens_offline_and_escapes_users_text(count):
 
 def test_text_stays_text_in_a_spreadsheet():
     report = sweep_of(2)
-    rows = list(csv.DictReader(io.StringIO(render_csv(report.content))))
+    rows = list(csv.DictReader(io.StringIO(render_csv(report))))
     assert [row["model"] for row in rows] == [f"'{HOSTILE}{n}" for n in (0, 1)]
     assert rows[0]["state_size"] == "'10-20-10" and rows[0]["rate"] == ""
-    assert float(rows[1]["requests_per_s"]) == report.results[1]["requests_per_s"]
+    assert float(rows[1]["requests_per_s"]) == report.results[1].requests_per_s
 
 
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 20)).map(sorted)))

@@ -6,8 +6,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from bench.errors import BadInput
-from bench.plan.curve import Curve, read_curve
+from bench.plan.curve import curve_to_yaml, read_curve
 from bench.plan.sweep import make_plan
+from bench.store.curve import Curve
 
 CLEAN = "state_size: 2048-12-12\nthink_ms: 0.001\nbatch: [False, True]\nobservers: 3\n"
 
@@ -86,7 +87,7 @@ def test_damage_gives_a_plan_or_a_clear_error(at, junk):
 def test_a_curve_interpolates_and_survives_saving():
     curve = Curve("ä: b", [2, 4, 8], [10, 20, 60])
     assert [curve.cost_us(size) for size in (1, 3, 6, 8, 10)] == [10, 15, 40, 60, 80]
-    Path("c.yaml").write_text(curve.to_yaml())
+    Path("c.yaml").write_text(curve_to_yaml(curve))
     assert read_curve("c.yaml") == curve
 
 

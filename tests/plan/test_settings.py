@@ -1,12 +1,13 @@
-import contextlib
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.errors import BadInput
+from bench.plan.saved import restore_plan
 from bench.plan.settings import SETTINGS, Options, Point
 from bench.plan.sweep import Plan, make_plan
 from bench.plan.values import FALSE, TRUE, to_text
@@ -84,9 +85,13 @@ TEXTS = st.one_of(
 
 @given(st.dictionaries(st.sampled_from(sorted(set(SETTINGS) - {"config"})), TEXTS, max_size=3))
 def test_any_text_is_refused_or_survives_saving(flags):
-    with contextlib.suppress(BadInput):
+    try:
         plan = make_plan(flags)
-        restored = Plan.from_json(json.loads(json.dumps(plan.to_json())))
+    except BadInput:
+        pass
+    else:
+        saved = [[asdict(point) for point in plan.points], plan.swept, asdict(plan.options)]
+        restored = restore_plan(*json.loads(json.dumps(saved)), Path())
         assert (restored.points, restored.options) == (plan.points, plan.options)
 
 

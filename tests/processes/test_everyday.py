@@ -8,7 +8,18 @@ from torch.distributed.run import get_args_parser
 
 from bench.cli import flags
 from bench.cli.main import main
-from tests.launching import QUICK, ROOT, Launch, launch, measure, site, torchrun, until
+from tests.launching import (
+    NO_RPC,
+    QUICK,
+    ROOT,
+    Launch,
+    errors_in,
+    launch,
+    launch_run,
+    site,
+    torchrun,
+    until,
+)
 
 
 def test_32_observers_under_a_low_file_limit():
@@ -17,7 +28,7 @@ def test_32_observers_under_a_low_file_limit():
             resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
         )
 
-    (result,) = measure("--observers", 32, *QUICK, preexec_fn=lower).results()
+    (result,) = launch_run("--observers", 32, *QUICK, preexec_fn=lower).results()
     assert result["requests"] == 640 and result["resolved"]["transport"] == "rpc_tcp"
 
 
@@ -55,7 +66,7 @@ def test_odd_paths_in_an_ascii_locale():
 
 def test_every_flag_passes_through_torchrun_s_parser():
     for command in flags.COMMANDS:
-        for flag in flags.build(command)._option_string_actions:
+        for flag in flags.build(flags.COMMANDS[command])._option_string_actions:
             for word in {flag, flag.replace("_", "-")}:
                 given = get_args_parser().parse_args(["launch.py", command, word, "1"])
                 assert given.training_script_args == [command, word, "1"]
@@ -86,40 +97,43 @@ def test_a_hundred_groups_in_a_row():
     ],
 )
 def test_bad_input_is_refused_before_anything_starts(words, cause, capsys, monkeypatch):
-    monkeypatch.setattr("bench.processes.supervisor.connections.start_keeper", None)
+    monkeypatch.setattr("bench.processes.supervisor.connections.start_fork_server", None)
     monkeypatch.setattr("signal.signal", lambda *args: None)
     assert main(words) == 2
     assert cause in capsys.readouterr().err and not list(Path().iterdir())
 
 
-NO_RPC = "import torch.distributed.rpc as rpc\ndel rpc.TensorPipeAgent"
-
-
 @pytest.mark.parametrize(
-    ("words", "code", "cause"),
+    ("words", "cause"),
     [
-        (["--device", "cuda"], "", "has no GPU"),
-        (["--model", "absent.py:net"], "", f"host {socket.gethostname()} has no file absent.py"),
-        (["--output_file_path", "absent/r.json"], "", "cannot write absent/r.json"),
-        (["--master_port", "BUSY"], "", "Address already in use"),
-        ([], NO_RPC, "without RPC"),
+        (["--device", "cuda"], "has no GPU"),
+        (["--model", "absent.py:net"], f"host {socket.gethostname()} has no file absent.py"),
+        (["--output_file_path", "absent/r.json"], "cannot write absent/r.json"),
+        (["--master_port", "BUSY"], "Address already in use"),
     ],
 )
-def test_what_the_machine_lacks_is_refused_before_measuring(words, code, cause, tmp_path):
+def test_what_the_machine_lacks_is_refused_before_measuring(words, cause, measuring_command):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         words = [busy.getsockname()[1] if word == "BUSY" else word for word in words]
-        done = measure(*words, code=2, env=site(tmp_path, code) | {"CUDA_VISIBLE_DEVICES": ""})
-    assert cause in done.errors[0] and not Path("run").exists() and "Traceback" not in done.err
+        err = measuring_command(*words, "--run_dir", "run", code=2).err
+    assert cause in errors_in(err)[0] and not Path("run").exists() and "Traceback" not in err
 
 
-def test_an_existing_run_folder_is_never_overwritten():
+def test_a_torch_without_rpc_is_refused_before_measuring(tmp_path):
+    done = launch_run(code=2, env=site(tmp_path, NO_RPC))
+    assert "without RPC" in done.errors[0] and not Path("run").exists()
+    assert "Traceback" not in done.err
+
+
+def test_an_existing_run_folder_is_never_overwritten(measuring_command):
     Path("run").mkdir()
     Path("run/run.json").write_text("mine")
-    assert "not empty" in measure(code=2).errors[0] and Path("run/run.json").read_text() == "mine"
+    assert "not empty" in errors_in(measuring_command("--run_dir", "run", code=2).err)[0]
+    assert Path("run/run.json").read_text() == "mine"
 
 
 def test_too_few_ranks():
-    done = measure("--world_size", "3,4", launcher=torchrun(3), code=1)
+    done = launch_run("--world_size", "3,4", launcher=torchrun(3), code=1)
     (error,) = done.errors
     assert "needs more ranks than torchrun's 3" in error and "exitcode: 2" in done.err
 

@@ -18,7 +18,6 @@ from tests.launching import (
     Launch,
     free_port,
     launch,
-    measure,
     site,
     torchrun,
     until,
@@ -113,7 +112,7 @@ def test_a_worker_that_never_calls_infer():
         ends_cleanly(run, 1, "observer2 hung", "did not call infer", seconds=11)
 
 
-def test_a_long_point_is_no_hang_and_neither_is_a_low_rate():
+def test_a_long_point_is_no_hang_and_neither_is_a_low_rate(measure):
     flags = ("--observers", 1, "--rate", 0.4, "--arrivals", "even", "--steps", 2, "--episodes", 1)
     assert measure(*flags, "--warmup_s", 0, "--timeout_s", 1).results()[0]["window_s"] > 2
 
@@ -136,13 +135,14 @@ def test_the_launcher_is_interrupted(signum, launcher):
 
 
 @pytest.mark.parametrize("launcher", ["local", soak("torchrun")])
-def test_a_killed_launcher_leaves_nothing_and_resume_finishes(launcher, tmp_path):
+def test_a_killed_launcher_leaves_nothing_and_resume_finishes(launcher, tmp_path, command):
     flags = ("--world_size", 4, "--duration_s", "0.05,2", "--warmup_s", 0, "--run_dir", "run")
     with started(launcher, *flags, "--transport", "shm") as run:
         in_second_point(run)
         run.process.kill()
         until(lambda: not run.processes(), 10)
-    assert len(launch("report", "run").results()) == 1 and not run.report()["complete"]
+    command("report", "run")
+    assert len(run.results()) == 1 and not run.report()["complete"]
     first = (tmp_path / "run/raw/point1-repeat1.npz").read_bytes()
     resumed = launch("run", "--resume", "run")
     assert resumed.err == "point 2/2 duration_s=2\n" and resumed.report()["complete"]
@@ -159,7 +159,7 @@ def test_a_killed_launcher_leaves_nothing_and_resume_finishes(launcher, tmp_path
         soak(0, signal.SIGSTOP, "lost the coordinator's rank 0"),
     ],
 )
-def test_one_of_torchrun_s_own_ranks_fails(rank, signum, words):
+def test_one_of_torchrun_s_own_ranks_fails(rank, signum, words, command):
     with started("torchrun", *TWO_POINTS) as run:
         in_second_point(run)
         (victim,) = (
@@ -170,14 +170,16 @@ def test_one_of_torchrun_s_own_ranks_fails(rank, signum, words):
         victim.send_signal(signum)
         until(lambda: run.errors, 10)
         ends_cleanly(run, 1, words, seconds=45)
-    assert len(launch("report", "run").results()) == 1
+    command("report", "run")
+    assert len(run.results()) == 1
 
 
-def test_a_full_disk_keeps_what_fitted_and_leaves_no_half_file(tmp_path):
+def test_a_full_disk_keeps_what_fitted_and_leaves_no_half_file(tmp_path, command):
     def shrink():
         resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
 
     flags = (*QUICK, "--steps", "10,2000", "--observers", 2, "--transport", "tcp", "--warmup_s", 0)
     run = Launch(*flags, "--run_dir", "run", preexec_fn=shrink)
     ends_cleanly(run, 1, "cannot write", "point2-repeat1.npz", seconds=60)
-    assert not list(tmp_path.rglob("*.tmp")) and len(launch("report", "run").results()) == 1
+    command("report", "run")
+    assert not list(tmp_path.rglob("*.tmp")) and len(run.results()) == 1

@@ -1,8 +1,9 @@
 import threading
 import time
+from pathlib import Path
 
 from bench.analysis.metrics.summary import summarise
-from bench.analysis.read.group import merge
+from bench.analysis.read.group import read_group
 from bench.plan.sweep import make_plan
 from bench.roles.agent import Agent
 from bench.roles.coordinator import Coordinator
@@ -26,5 +27,6 @@ class Threads:
 def test_a_whole_point_in_one_process():
     flags = {"observers": "2", "episodes": "3", "steps": "4", "warmup_s": "0", "device": "cpu"}
     point = make_plan(flags).points[0]
-    record = Coordinator(Threads(point), "127.0.0.1").measure(Job(point, "tcp", None, {}, False))
-    assert summarise(merge(record, point))["requests"] == 24
+    job = Job(point=point, transport="tcp")
+    group = Coordinator(Threads(point), "127.0.0.1").measure(job, 0, ("127.0.0.1", 0))
+    assert summarise(read_group(group, point, Path())).requests == 24

@@ -8,11 +8,11 @@ MS = 1_000_000
 
 def make(**changes):
     rules = {"slots": 4, "max_states": 4, "smallest": 1, "largest": 1, "max_wait_ns": 5 * MS}
-    return Batcher(**rules | changes, state_bytes=2)
+    return Batcher(**rules | changes)
 
 
 def requests(*sizes, at=0):
-    return [(slot, b"xx" * size, at) for slot, size in enumerate(sizes)]
+    return [(slot, b"xx" * size, size, at) for slot, size in enumerate(sizes)]
 
 
 def test_each_rule():
@@ -52,10 +52,10 @@ def test_requests_leave_in_order_whole_and_in_time(arrivals, slots, most, max_wa
     def serve():
         while closed := batcher.close(now):
             taken, reason = closed
-            assert 0 < sum(len(states) // 2 for _, states, _ in taken) <= most
+            assert 0 < sum(size for _, _, size, _ in taken) <= most
             assert batch or len(taken) == 1
-            assert now - taken[0][2] <= max_wait_ns
-            assert reason != DEADLINE or now - taken[0][2] == max_wait_ns
+            assert now - taken[0][3] <= max_wait_ns
+            assert reason != DEADLINE or now - taken[0][3] == max_wait_ns
             assert (reason == ALL_IN) == (len(taken) == slots)
             served.extend(taken)
 
@@ -67,7 +67,7 @@ def test_requests_leave_in_order_whole_and_in_time(arrivals, slots, most, max_wa
         now = arrival
         if size:
             enough = batcher.wait(now)[1]
-            sent.append((len(sent), b"xx" * size, now))
+            sent.append((len(sent), b"xx" * size, size, now))
             batcher.add(sent[-1:])
             before = len(served)
             serve()

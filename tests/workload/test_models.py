@@ -8,6 +8,7 @@ import torch
 from bench.errors import BadInput, RunFailed
 from bench.plan.settings import DTYPES, Point
 from bench.roles.device_setup import open_device
+from bench.serving.devices.protocol import run_batch
 from bench.serving.layout import Layout
 from bench.workload.models.networks import Mlp
 from tests.launching import USERS
@@ -19,8 +20,8 @@ def opened(model_args=None, **settings):
 
 def answers(device, count):
     with torch.inference_mode():
-        device.run(count)
-    return device.signature.reply.decode(device.outputs)[:count]
+        run_batch(device, count)
+    return device.signature.reply.decode(device.buffers[0].replies)[:count]
 
 
 def test_the_default_model_has_the_stated_layers():

@@ -1,13 +1,17 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from bench.plan import shipped
 from examples import alphazero
-from tests.launching import QUICK, USERS, measure
+from tests.launching import QUICK, USERS, errors_in, launch_run
 
 
 @pytest.mark.parametrize("name", shipped.names(shipped.SCENARIOS))
-def test_each_scenario_runs(name):
+def test_each_scenario_runs(name, measure):
+    if name == "cartpole":
+        pytest.importorskip("gymnasium")
     done = measure("--config", name, *QUICK, "--observers", 2)
     assert done.report()["complete"] and {result["requests"] for result in done.results()} == {40}
     if name == "cartpole":
@@ -30,14 +34,14 @@ def test_the_tree_search_finds_a_win():
     assert max(root.children, key=lambda column: root.children[column].visits) == 5
 
 
-def test_a_misshapen_state_shows_both_shapes():
-    done = measure("--worker", f"{USERS}:misshapen_worker", "--observers", 2, code=2)
-    (error,) = done.errors
-    assert "(3, 4)" in error and "(10, 20, 10)" in error and not (done.cwd / "run").exists()
+def test_a_misshapen_state_shows_both_shapes(measuring_command):
+    words = ("--worker", f"{USERS}:misshapen_worker", "--observers", 2, "--run_dir", "run")
+    (error,) = errors_in(measuring_command(*words, code=2).err)
+    assert "(3, 4)" in error and "(10, 20, 10)" in error and not Path("run").exists()
 
 
 def test_a_worker_s_set_up_and_prints_stay_out_of_the_results():
-    done = measure(
+    done = launch_run(
         "--worker",
         f"{USERS}:slow_starter",
         "--observers",
@@ -52,6 +56,6 @@ def test_a_worker_s_set_up_and_prints_stay_out_of_the_results():
     assert "own line" in done.err and "own line" not in done.out
 
 
-def test_a_worker_cannot_end_the_run_itself():
-    done = measure("--worker", f"{USERS}:quitting_worker", "--observers", 1, code=2)
-    assert "raised bench.Stop" in done.errors[0]
+def test_a_worker_cannot_end_the_run_itself(measuring_command):
+    done = measuring_command("--worker", f"{USERS}:quitting_worker", "--observers", 1, code=2)
+    assert "raised bench.Stop" in errors_in(done.err)[0]

@@ -7,26 +7,27 @@ import numpy as np
 from bench.analysis.intervals import Intervals
 from bench.analysis.metrics.stages import Transit, by_observer, left_agent
 from bench.analysis.read.events import Events
+from bench.analysis.result import AgentTime, IdleSplit
 from bench.store.tables import CLOSE_REASONS
-
-SHARES = ("forward", "host", "filling", "no_requests")
-MEANWHILE = ("thinking", "request_in_transit", "reply_in_transit", "not_due")
 
 
 @dataclass(frozen=True)
-class AgentTime:
+class AgentStates:
+    """When an agent was in each state. The rest of the window is its own work."""
+
     forward: Intervals
     filling: Intervals
     no_requests: Intervals
 
 
-def cut_time(events: Events, agent: int) -> AgentTime:
+def cut_time(events: Events, agent: int) -> AgentStates:
     batches = events.batches.take(events.batches.agent == agent)
     start, end = events.window
     first_read = np.fmin(batches.first_read, batches.closed)
     free = np.maximum.accumulate(np.append(first_read.min(initial=start), batches.done))
     last_free, free = free[-1], free[:-1]
-    # Of the time that it was blocked, the part before the batch's first request had none.
+    # The agent slept for `waited` before each batch. Until the batch's first request was read,
+    # that is `no_requests`, and from then on `filling`.
     waited = np.clip(batches.waited, 0, np.maximum(batches.closed - free, 0))
     empty = np.clip(first_read - free, 0, waited)
     # A batch that filled was open only until its last request; waking up after that is own work.
@@ -39,19 +40,29 @@ def cut_time(events: Events, agent: int) -> AgentTime:
     if other := events.processes[agent].other_work:
         waits = [wait.without(other) for wait in waits]
     forward = Intervals(batches.forward_start, batches.forward_end)
-    return AgentTime(*(intervals.within(start, end) for intervals in (forward, *waits)))
+    return AgentStates(*(intervals.within(start, end) for intervals in (forward, *waits)))
 
 
-def shares(events: Events, time: AgentTime) -> dict[str, float]:
+def shares(events: Events, time: AgentStates) -> AgentTime:
     length = events.window[1] - events.window[0]
-    parts = {name: intervals.total / length for name, intervals in vars(time).items()}
-    parts["host"] = max(1 - sum(parts.values()), 0)
-    return {name: parts[name] for name in SHARES}
+    forward, filling, no_requests = (
+        intervals.total / length for intervals in (time.forward, time.filling, time.no_requests)
+    )
+    # A recording shows a server's own work only if it has spans, and its waiting only if it says
+    # when requests were received.
+    knows_host = events.source == "run" or any(each.other_work for each in events.processes)
+    knows_waits = events.source == "run" or not np.isnan(events.batches.first_read).all()
+    return AgentTime(
+        forward=forward,
+        host=max(1 - (forward + filling + no_requests), 0.0) if knows_host else None,
+        filling=filling if knows_waits else None,
+        no_requests=no_requests if knows_waits else None,
+    )
 
 
-def meanwhile(
-    events: Events, agent: int, time: AgentTime, transit: Transit, open_loop: bool
-) -> list[dict[str, float]]:
+def split_idle_time(
+    events: Events, agent: int, time: AgentStates, transit: Transit
+) -> list[IdleSplit]:
     """`no_requests` and `filling`, each split by what the agent's observers were doing.
 
     An observer with several games is in the first of the states that any of them is in.
@@ -71,8 +82,8 @@ def meanwhile(
             so_far[:, state] += [wait.shared_with(union) for wait in waits]
     splits = []
     for wait, own in zip(waits, so_far):
-        not_due = max(wait.total - own[-1], 0) if open_loop else 0
+        not_due = max(wait.total - own[-1], 0) if events.setup.rate else 0
         weights = np.append(np.diff(own, prepend=0), not_due).clip(0)
         scale = wait.total / (events.window[1] - events.window[0]) / (weights.sum() or 1)
-        splits.append(dict(zip(MEANWHILE, (weights * scale).tolist())))
+        splits.append(IdleSplit(*(weights * scale).tolist()))
     return splits

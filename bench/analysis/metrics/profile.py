@@ -1,18 +1,17 @@
 """The profile pass as tables: kernels, CUDA API calls and CPU operators."""
 
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 
 from bench.analysis.intervals import Intervals
 from bench.analysis.read.events import Events, Slice
+from bench.analysis.result import Profile, ProfileRow
 
-TABLES = {"kernels": ("kernel", "copy"), "cuda_api": ("api",), "cpu_operators": ("operator",)}
 _TOP = 10
 
 
-def summarise_profile(events: Events) -> dict[str, Any]:
+def summarise_profile(events: Events) -> Profile:
     start, end = events.window
     times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     running = []
@@ -28,16 +27,15 @@ def summarise_profile(events: Events) -> dict[str, Any]:
             running.append(Intervals(*np.array(kernels).T).within(start, end).total / (end - start))
     launches = [sum(calls) for name, calls in times["api"].items() if "Launch" in name]
     has_gpu = bool(running)
-    return {
-        "window_s": (end - start) / 1e9,
-        "kernel_share": float(np.mean(running)) if has_gpu else None,
-        "kernel_s": sum(map(sum, times["kernel"].values())) if has_gpu else None,
-        "launch_s": sum(launches) if has_gpu else None,
-        **{
-            title: _table({name: calls for kind in kinds for name, calls in times[kind].items()})
-            for title, kinds in TABLES.items()
-        },
-    }
+    return Profile(
+        window_s=(end - start) / 1e9,
+        kernel_share=float(np.mean(running)) if has_gpu else None,
+        kernel_s=sum(map(sum, times["kernel"].values())) if has_gpu else None,
+        launch_s=sum(launches) if has_gpu else None,
+        kernels=_table(times["kernel"] | times["copy"]),
+        cuda_api=_table(times["api"]),
+        cpu_operators=_table(times["operator"]),
+    )
 
 
 def self_times(slices: list[Slice]) -> list[float]:
@@ -57,17 +55,17 @@ def _length(each: Slice) -> float:
     return (each.end or each.start) - each.start
 
 
-def _table(times: dict[str, list[float]]) -> list[dict[str, Any]]:
+def _table(times: dict[str, list[float]]) -> list[ProfileRow]:
     whole = sum(map(sum, times.values())) or 1
     return [
-        {
-            "name": name,
-            "share": sum(calls) / whole,
-            "total_s": sum(calls),
-            "calls": len(calls),
-            "mean_s": sum(calls) / len(calls),
-            "min_s": min(calls),
-            "max_s": max(calls),
-        }
+        ProfileRow(
+            name=name,
+            share=sum(calls) / whole,
+            total_s=sum(calls),
+            calls=len(calls),
+            mean_s=sum(calls) / len(calls),
+            min_s=min(calls),
+            max_s=max(calls),
+        )
         for name, calls in sorted(times.items(), key=lambda item: -sum(item[1]))[:_TOP]
     ]

@@ -1,47 +1,57 @@
 """Combine the repeats of one point."""
 
+from collections.abc import Iterable
 from statistics import median
-from typing import Any
 
-from bench.analysis.metrics.summary import METRICS, OBSERVER_LATENCY, Result
+from msgspec import structs
+
+from bench.analysis.result import Metrics, Percentiles, PerRepeat, Spread
 from bench.analysis.statistics import interval
 
 
-def combine(results: list[Result]) -> Result:
+def combine(repeats: list[Metrics]) -> Metrics:
     """Rates and percentiles are medians. Breakdowns are the median repeat's, so they add up."""
-    by_rate = sorted(results, key=lambda result: result["requests_per_s"])
-    combined = dict(by_rate[(len(results) - 1) // 2])
-    for key in ("requests_per_s", "states_per_s"):
-        combined[key] = median(result[key] for result in results)
-    for key in METRICS:
-        if rows := [result[key] for result in results if result[key]]:
-            combined[key] = {name: median(row[name] for row in rows) for name in rows[0]}
-    if combined["open_loop"]:
-        combined["open_loop"] |= {"achieved_per_s": combined["requests_per_s"]}
-    # One bad repeat must show, whichever is the median.
-    clocks = [result["clock"] for result in results]
-    combined["clock"] = combined["clock"] | {
-        "worst_bound_s": max(clock["worst_bound_s"] for clock in clocks),
-        **{
-            key: sum(c[key] for c in clocks)
-            for key in ("out_of_order", "out_of_order_beyond_bound")
-        },
-    }
-    combined["notes"] = sorted({note for result in results for note in result["notes"]})
-    combined["per_repeat"] = {
-        "requests_per_s": _spread([result["requests_per_s"] for result in results]),
-        "states_per_s": _spread([result["states_per_s"] for result in results]),
-        "observer_p95_s": _spread([result[OBSERVER_LATENCY]["p95"] for result in results]),
-        "stage_means_s": {
-            stage: [result["stages_s"][stage]["mean"] for result in results]
-            for stage, times in combined["stages_s"].items()
-            if times
-        },
-    }
-    return combined
+    by_rate = sorted(repeats, key=lambda each: each.requests_per_s or 0)
+    middle = by_rate[(len(repeats) - 1) // 2]
+    requests_per_s = median(each.requests_per_s or 0.0 for each in repeats)
+    open_loop = middle.open_loop
+    # A clock that was bad in one repeat must show, whichever repeat is the median.
+    clock = structs.replace(
+        middle.clock,
+        worst_bound_s=max(each.clock.worst_bound_s for each in repeats),
+        out_of_order=sum(each.clock.out_of_order for each in repeats),
+        out_of_order_beyond_bound=sum(each.clock.out_of_order_beyond_bound for each in repeats),
+    )
+    return structs.replace(
+        middle,
+        requests_per_s=requests_per_s,
+        states_per_s=median(each.states_per_s or 0.0 for each in repeats),
+        agent_latency=_medians(each.agent_latency for each in repeats),
+        agent_throughput=_medians(each.agent_throughput for each in repeats),
+        observer_latency=_medians(each.observer_latency for each in repeats),
+        observer_throughput=_medians(each.observer_throughput for each in repeats),
+        open_loop=structs.replace(open_loop, achieved_per_s=requests_per_s) if open_loop else None,
+        clock=clock,
+    )
 
 
-def _spread(values: list[float]) -> dict[str, Any]:
-    estimate = interval(values)
-    bounds = None if estimate.low is None else [estimate.low, estimate.high]
-    return {"values": values, "median": median(values), "interval": bounds}
+def per_repeat(repeats: list[Metrics]) -> PerRepeat:
+    means = [each.stages_s.means() for each in repeats]
+    return PerRepeat(
+        requests_per_s=spread_of(each.requests_per_s for each in repeats),
+        states_per_s=spread_of(each.states_per_s for each in repeats),
+        observer_p95_s=spread_of(
+            each.observer_latency.p95 for each in repeats if each.observer_latency
+        ),
+        stage_means_s={stage: [each[stage] for each in means] for stage in means[0]},
+    )
+
+
+def spread_of(figures: Iterable[float | None]) -> Spread:
+    values = [value for value in figures if value is not None]
+    return Spread(values, median(values), interval(values).bounds)
+
+
+def _medians(repeats: Iterable[Percentiles | None]) -> Percentiles | None:
+    rows = [structs.astuple(each) for each in repeats if each]
+    return Percentiles(*map(median, zip(*rows))) if rows else None

@@ -1,11 +1,11 @@
 """CPU and GPU use over the window."""
 
-from typing import Any
+from collections import defaultdict
 
 import numpy as np
 
-from bench.analysis.read.events import Events, Process
-from bench.analysis.read.group import CPU_COUNTER, GPU_COUNTERS
+from bench.analysis.read.events import CPU_COUNTER, GPU_COUNTERS, Events, Process
+from bench.analysis.result import CpuUse, GpuUse
 
 
 def _mean(events: Events, process: Process, counter: str) -> float | None:
@@ -16,20 +16,24 @@ def _mean(events: Events, process: Process, counter: str) -> float | None:
     return float(held @ values[:-1] / held.sum()) if held.sum() > 0 else None
 
 
-def cpu_use(events: Events) -> dict[str, Any] | None:
-    """In cores. `used` and `cores` are those of the fullest host."""
+def cpu_use(events: Events) -> CpuUse | None:
     used = {each.name: _mean(events, each, CPU_COUNTER) for each in events.processes}
-    hosts: dict[str, dict[str, Any]] = {}
+    by_host: dict[str, list[Process]] = defaultdict(list)
     for each in events.processes:
-        if (own := used[each.name]) is not None:
-            blank = {"host": each.meta["host"], "cores": each.meta["cores"], "used": 0}
-            hosts.setdefault(each.meta["clock_host"], blank)["used"] += own
-    if not hosts:
-        return None
-    return max(hosts.values(), key=lambda host: host["used"] / host["cores"]) | {"processes": used}
+        if used[each.name] is not None:
+            by_host[each.clock_host].append(each)
+    hosts = [
+        CpuUse(
+            host=own[0].host,
+            cores=own[0].cores,
+            used=sum(used[each.name] or 0.0 for each in own),
+            processes=used,
+        )
+        for own in by_host.values()
+    ]
+    return max(hosts, key=lambda host: host.share, default=None)
 
 
-def gpu_use(events: Events, process: Process) -> dict[str, float | None] | None:
-    keys = ("utilisation_percent", "memory_mib", "power_w")
+def gpu_use(events: Events, process: Process) -> GpuUse | None:
     means = [_mean(events, process, title) for title, _ in GPU_COUNTERS.values()]
-    return dict(zip(keys, means)) if any(mean is not None for mean in means) else None
+    return GpuUse(*means) if any(mean is not None for mean in means) else None

@@ -1,62 +1,63 @@
-"""A recorded loop: which iteration each event is in, and the statistics of its spans and marks."""
+"""The statistics of a recorded program's spans and marks."""
 
 from collections import Counter, defaultdict
-from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from bench.analysis.intervals import Intervals
-from bench.analysis.read.recordings import ON_DEVICE, Event, Recording
+from bench.analysis.read.events import Events
+from bench.analysis.read.iterations import NAMED, intervals_of, number, title_of
+from bench.analysis.read.recordings import ON_DEVICE, Recording
+from bench.analysis.result import IdleSpan
 from bench.store import tables
 
-NAMED = (tables.MARK, tables.SPAN, tables.IDLE_SPAN, tables.DEVICE_SPAN)
+# A span explains idle time if it holds this share of it, and batches all but cease during it.
+_SHARE_OF_IDLE, _CEASED = 0.15, 0.2
 
 
-def number(events: list[Event], skip: int) -> list[tuple[str | None, bool]]:
-    """Each event's iteration, and whether `skip` keeps it.
-
-    An event that names none is in the one last named. If none ever is, `skip` leaves out the
-    first events of each name.
-    """
-    current: str | None = None
-    places: dict[str | None, int] = {}
-    iterations = []
-    for event in events:
-        own = str(event.args["iteration"]) if "iteration" in event.args else None
-        if own is not None:
-            places.setdefault(own, len(places))
-            current = current if event.kind in ON_DEVICE else own  # a device runs behind its host
-        iterations.append(own or current)
-    if places:
-        return [(each, places.get(each, -1) >= skip or not skip) for each in iterations]
-    seen: Counter[tuple[int, str]] = Counter()
-    kept: list[tuple[str | None, bool]] = []
-    for event in events:
-        name = event.kind, event.name if event.kind in NAMED else ""
-        seen[name] += 1
-        kept.append((None, seen[name] > skip))
-    return kept
+class SpanTimes(Struct, frozen=True):
+    mean: float
+    median: float
+    p95: float
+    min: float
+    max: float
 
 
-def intervals_of(events: list[Event]) -> Intervals:
-    return Intervals(*np.array([(e.start, e.end) for e in events]).reshape(-1, 2).T)
+class NamedSpans(Struct, frozen=True, kw_only=True):
+    """All spans, or marks, of one name in one process."""
+
+    process: str
+    name: str
+    count: int
+    duration_s: SpanTimes | None
+    gap_s: SpanTimes | None
 
 
-def title_of(event: Event) -> str:
-    return f"{event.name} [{event.args['device']}]" if event.kind in ON_DEVICE else event.name
+class MeanIteration(Struct, frozen=True, kw_only=True):
+    process: str
+    iterations: int
+    mean_s: float
+    active_s: float
+    idle_s: float
 
 
-def summarise_spans(processes: list[Recording], skip: int) -> dict[str, Any] | None:
+class Spans(Struct, frozen=True):
+    names: list[NamedSpans]
+    iterations: list[MeanIteration]
+
+
+def summarise_spans(processes: list[Recording], skip: int) -> Spans | None:
     names, loops = [], []
     for process in processes:
         numbered = number(process.events, skip)
         names += _by_name(process, [is_kept for _, is_kept in numbered])
         if any(e.kind == tables.IDLE_SPAN or "iteration" in e.args for e in process.events):
             loops += _by_iteration(process, numbered)
-    return {"names": names, "iterations": loops} if names else None
+    return Spans(names, loops) if names else None
 
 
-def _by_name(process: Recording, kept: list[bool]) -> list[dict[str, Any]]:
+def _by_name(process: Recording, kept: list[bool]) -> list[NamedSpans]:
     counts: Counter[str] = Counter()
     durations, gaps = defaultdict(list), defaultdict(list)
     # A gap runs from the last thing to happen on the track: an end, or an enclosing span's start.
@@ -75,28 +76,28 @@ def _by_name(process: Recording, kept: list[bool]) -> list[dict[str, Any]]:
                 gaps[title].append(event.start - max([last[track], *ended]))
         last[track] = event.start
     return [
-        {
-            "process": process.name,
-            "name": title,
-            "count": count,
-            "duration_s": _figures(durations[title]),
-            "gap_s": _figures(gaps[title]),
-        }
+        NamedSpans(
+            process=process.name,
+            name=title,
+            count=count,
+            duration_s=_figures(durations[title]),
+            gap_s=_figures(gaps[title]),
+        )
         for title, count in counts.items()
     ]
 
 
-def _figures(times_ns: list[float]) -> dict[str, float] | None:
+def _figures(times_ns: list[float]) -> SpanTimes | None:
     if not times_ns:
         return None
     times = np.array(times_ns) / 1e9
     figures = [times.mean(), *np.percentile(times, (50, 95, 0, 100))]
-    return dict(zip(("mean", "median", "p95", "min", "max"), map(float, figures)))
+    return SpanTimes(*map(float, figures))
 
 
 def _by_iteration(
     process: Recording, numbered: list[tuple[str | None, bool]]
-) -> list[dict[str, Any]]:
+) -> list[MeanIteration]:
     """An iteration lasts until the next begins, and the last until its last event ends."""
     has_numbers = any(iteration for iteration, _ in numbered)
     starts: dict[str | None, float] = {}
@@ -110,5 +111,32 @@ def _by_iteration(
     start, count = min(starts.values()), len(starts)
     idle = intervals_of([e for e in process.events if e.kind == tables.IDLE_SPAN])
     mean_s, idle_s = (end - start) / count / 1e9, idle.within(start, end).total / count / 1e9
-    times = {"mean_s": mean_s, "active_s": mean_s - idle_s, "idle_s": idle_s}
-    return [{"process": process.name, "iterations": count, **times}]
+    iteration_times = MeanIteration(
+        process=process.name,
+        iterations=count,
+        mean_s=mean_s,
+        active_s=mean_s - idle_s,
+        idle_s=idle_s,
+    )
+    return [iteration_times]
+
+
+def find_idle_spans(events: Events, recordings: list[Recording]) -> list[IdleSpan]:
+    start, end = events.window
+    busy = Intervals(events.batches.forward_start, events.batches.forward_end).within(start, end)
+    if not busy.total:
+        return []
+    found: list[IdleSpan] = []
+    for recording in recordings:
+        by_name = defaultdict(list)
+        for event in recording.events:
+            if event.kind in (tables.SPAN, tables.DEVICE_SPAN):
+                by_name[event.name].append(event)
+        for name, spans in by_name.items():
+            own = intervals_of(spans).within(start, end)
+            during = busy.shared_with(own)
+            has_ceased = during * (end - start) <= _CEASED * busy.total * own.total
+            if has_ceased and own.total - during > _SHARE_OF_IDLE * (end - start - busy.total):
+                share = (own.total - during) / (end - start)
+                found.append(IdleSpan(recording.name, name, share))
+    return sorted(found, key=lambda span: -span.share)[:3]

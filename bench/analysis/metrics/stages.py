@@ -8,7 +8,6 @@ import numpy as np
 from bench.analysis.intervals import Intervals
 from bench.analysis.read.events import Events
 
-STAGES = ("backlog", "to_agent", "queue", "prepare", "forward", "reply", "to_observer", "unread")
 _FEWEST_SAMPLES = 10  # of the usual transit time; the first few requests of a run are slow
 
 
@@ -27,18 +26,20 @@ def find_transit(events: Events) -> Transit:
     arrived, delivered = requests.read.copy(), requests.received.copy()
     agent_of, left = events.of_batch(events.batches.agent), left_agent(events)
     # RPC's threads read a request while a batch runs; a serving loop cannot.
-    loop_reads = not (events.transport or "").startswith("rpc")
-    busy = {agent: _busy(events, agent) for agent in events.agents if loop_reads}
+    blocking = [] if events.setup.reads_during_batches else events.agents
+    busy = {agent: _busy(events, agent) for agent in blocking}
     for observer, rows in by_observer(events):
         sent, read, received = requests.sent[rows], requests.read[rows], requests.received[rows]
-        trips = [events.processes[index].round_trip_ns for index in (observer, *events.agents)]
+        trips = [
+            events.processes[index].clock.round_trip_ns for index in (observer, *events.agents)
+        ]
         half_trip = max(trips) / 2
         for agent, intervals in busy.items():
             if (own := agent_of[rows] == agent).any():
-                lay = intervals.meets(sent[own], read[own])
-                usual = _usual(read[own] - sent[own], lay, half_trip)
-                arrived[rows[own][lay]] = np.minimum(read[own], sent[own] + usual)[lay]
-        if not events.transport:
+                was_held = intervals.meets(sent[own], read[own])
+                usual = _usual(read[own] - sent[own], was_held, half_trip)
+                arrived[rows[own][was_held]] = np.minimum(read[own], sent[own] + usual)[was_held]
+        if events.source == "recording":
             continue  # a recording does not say what its observers were doing
         thinking = Intervals(requests.think_start[rows], sent).covered(left[rows], received)
         if thinking.any():
@@ -52,7 +53,7 @@ def stages(events: Events, transit: Transit) -> Iterator[tuple[str, np.ndarray]]
     """Each stage of each request, one array at a time. NaN where it does not apply."""
     requests, batches = events.requests, events.batches
     nothing = np.full(len(requests), np.nan)
-    recorded = events.transport is None
+    recorded = events.source == "recording"
     yield "backlog", nothing if recorded else requests.sent - requests.due
     yield "to_agent", transit.arrived - requests.sent if events.served else nothing
     closed, started = events.of_batch(batches.closed), events.of_batch(batches.forward_start)
@@ -71,7 +72,9 @@ def stages(events: Events, transit: Transit) -> Iterator[tuple[str, np.ndarray]]
 def left_agent(events: Events) -> np.ndarray:
     """A recording has no stamp for the reply, so its way back starts at the batch's end."""
     return (
-        events.requests.replied if events.transport else events.of_batch(events.batches.forward_end)
+        events.requests.replied
+        if events.source == "run"
+        else events.of_batch(events.batches.forward_end)
     )
 
 

@@ -5,11 +5,22 @@ Times are nanoseconds from the group's start, held as floats; NaN is what was no
 
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Literal, Self
 
 import numpy as np
 
 from bench.analysis.intervals import Intervals
+from bench.plan.settings import Role
+from bench.store.chunks import Arguments
+
+Counter = tuple[np.ndarray, np.ndarray]  # times, and the value that holds from each until the next
+CPU_COUNTER = "CPU (cores)"
+# For each column of the GPU's table, its counter's title and the factor to that unit.
+GPU_COUNTERS = {
+    "utilisation_percent": ("GPU utilisation (%)", 1),
+    "memory_bytes": ("GPU memory (MiB)", 2**-20),
+    "power_mw": ("GPU power (W)", 1e-3),
+}
 
 
 class Columns:
@@ -72,33 +83,76 @@ class Slice:
     name: str
     start: float
     end: float | None  # None for a mark
-    args: dict[str, Any] | None = None
+    args: Arguments | None = None
 
 
 @dataclass(frozen=True)
-class Process:
+class DeviceInfo:
+    """The device on which a process runs batches, and what goes in and out."""
+
     name: str
-    meta: dict[str, Any]
-    offset_ns: int | None = 0  # None when its clock could not be corrected
+    description: str | None = None
+    state: str | None = None
+    reply: str | None = None
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.name == "sim"
+
+
+@dataclass(frozen=True)
+class Correction:
+    """How a process's clock was mapped onto the reference clock."""
+
+    is_corrected: bool = True
+    offset_ns: int = 0
     drift: float = 0
     bound_ns: int = 0
     round_trip_ns: int = 0
-    counters: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Process:
+    name: str
+    role: Role | Literal["recorded"]
+    host: str
+    clock_host: str = ""  # equal for processes that share cores and a clock
+    cores: float = 0
+    device: DeviceInfo | None = None
+    clock: Correction = Correction()
+    counters: dict[str, Counter] = field(default_factory=dict)
     slices: list[Slice] = field(default_factory=list)
     other_work: Intervals | None = None  # when a user's server did something else than serve
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """How the requests were sent and served. A recording knows none of this."""
+
+    transport: str | None = None
+    served: bool = True  # False if each observer ran the model itself
+    reads_during_batches: bool = False  # as RPC's threads do
+    pads_batches: bool = False
+    max_batch: int | None = None
+    rate: float | None = None  # what an open loop offered
+    never_sent: int = 0
+    spare_ranks: int | None = None
+    met_at: tuple[str, int] | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Events:
+    source: Literal["run", "recording"]
+    setup: Setup
     processes: list[Process]
     requests: Requests
     batches: Batches
     wall_ns: int
-    transport: str | None  # None for a recording
+    notes: tuple[str, ...] = ()
 
     @property
     def served(self) -> bool:
-        return self.transport != "local"
+        return self.setup.served
 
     @cached_property
     def measured(self) -> np.ndarray:
@@ -115,9 +169,9 @@ class Events:
         return 0.0, 0.0
 
     @cached_property
-    def agents(self) -> list[int]:
-        """The processes that run batches, idle agents included."""
-        return [index for index, each in enumerate(self.processes) if "device" in each.meta]
+    def agents(self) -> dict[int, DeviceInfo]:
+        """The processes that run batches, idle agents included, by their index."""
+        return {index: each.device for index, each in enumerate(self.processes) if each.device}
 
     def inside(self, times: np.ndarray) -> np.ndarray:
         return (times >= self.window[0]) & (times <= self.window[1])

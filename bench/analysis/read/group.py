@@ -1,104 +1,167 @@
-"""Correct the clocks of one saved group, and join each request to its batch."""
+"""Read one saved group: correct its clocks, and join each request to its batch."""
 
 import itertools
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from bench.analysis.read.events import Batches, Events, Process, Requests, Slice
+from bench.analysis.read.events import (
+    CPU_COUNTER,
+    GPU_COUNTERS,
+    Batches,
+    Correction,
+    Counter,
+    DeviceInfo,
+    Events,
+    Process,
+    Requests,
+    Setup,
+    Slice,
+)
+from bench.errors import Damaged
 from bench.plan.settings import Point
 from bench.store import tables
+from bench.store.archive import Archive
 from bench.store.clock_fit import ClockFit, fit_clock
-from bench.store.tables import Record
+from bench.store.headers import GroupHeader
 
-Correct = Callable[[np.ndarray], np.ndarray]
-Part = dict[str, np.ndarray]
-CPU_COUNTER = "CPU (cores)"
-GPU_COUNTERS = {
-    "utilisation_percent": ("GPU utilisation (%)", 1),
-    "memory_bytes": ("GPU memory (MiB)", 2**-20),
-    "power_mw": ("GPU power (W)", 1e-3),
-}
+Group = Archive[GroupHeader]
+Correct = Callable[[np.ndarray], np.ndarray]  # from one process's stamps to the group's times
+Part = dict[str, np.ndarray]  # some rows of `Requests` or `Batches`, by column
+_BATCH_STAMPS = ("closed", "forward_start", "forward_end", "ready", "done")
 
 
-def merge(record: Record, point: Point) -> Events:
-    """Empties the record's tables. Raises ValueError or KeyError if they do not fit the point."""
-    names, metas = list(point.ranks), record.meta["processes"]
-    origin_ns = record.meta["phases"][0][1]
-    processes, correct = [], {}
-    for name in names:
-        fit = ClockFit()
-        if name != "coordinator":
-            same_host = metas[name]["clock_host"] == metas["coordinator"]["clock_host"]
-            fit = fit_clock(record.tables[f"{name}/probes"], same_host)
-        correct[name] = partial(fit.correct, origin_ns=origin_ns)
-        processes.append(
-            Process(
-                *(name, metas[name], fit.offsets_ns[0], fit.drift, fit.bound_ns),
-                fit.round_trip_ns,
-                _counters(record, name, correct[name]),
-                _phases(record) if name == "coordinator" else _profile(record, name, correct[name]),
-            )
+def read_group(group: Group, point: Point, path: Path) -> Events:
+    """Empties the group's tables as it goes, to save memory. `path` is for error messages."""
+    _check_complete(group, point, path)
+    header = group.header
+    processes = []
+    correct: dict[str, Correct] = {}
+    for name, role in point.roles.items():
+        own, fit = header.processes[name], ClockFit()
+        if role != "coordinator":
+            same_host = own.clock_host == header.processes["coordinator"].clock_host
+            fit = fit_clock(group.tables[f"{name}/probes"], same_host)
+        correct[name] = partial(fit.correct, origin_ns=header.phases[0][1])
+        device = DeviceInfo(own.device, own.device_description, own.state, own.reply)
+        process = Process(
+            name=name,
+            role=role,
+            host=own.host,
+            clock_host=own.clock_host,
+            cores=own.cores,
+            device=device if name in point.model_runners else None,
+            clock=Correction(True, fit.offsets_ns[0], fit.drift, fit.bound_ns, fit.round_trip_ns),
+            counters=_counters(group, name, correct[name]),
+            slices=_phases(header)
+            if role == "coordinator"
+            else _profile(group, name, correct[name]),
         )
-
-    teams = {name: [name] for name in point.observer_names}
-    if point.served:
-        teams = {name: point.observers_of(k) for k, name in enumerate(point.agent_names)}
-    requests: list[Part] = []
-    batches: list[Part] = []
-    for agent, observers in teams.items():
-        first_batch = sum(len(part["closed"]) for part in batches)
-        served = record.tables.pop(f"{agent}/served")
-        own = _batches(record.tables.pop(f"{agent}/batches"), served, correct[agent])
-        batches.append(own | {"agent": np.full(len(own["closed"]), names.index(agent))})
-        batch_of = first_batch + np.repeat(np.arange(len(own["closed"])), own["requests"])
-        # A slot holds one request at a time, so its nth send is its nth row at the agent.
-        by_slot, taken = np.argsort(served["slot"], kind="stable"), 0
-        for seat, name in enumerate(observers):
-            part = _observed(record, name, correct[name])
-            rows = by_slot[taken : taken + len(part["game"])]
-            taken += len(part["game"])
-            if not np.array_equal(served["slot"][rows], seat * point.in_flight + part["game"]):
-                raise ValueError(f"{name} sent other requests than {agent} served")
-            part |= {stamp: correct[agent](served[stamp][rows]) for stamp in ("read", "replied")}
-            part |= {"states": served["states"][rows].astype(np.int32), "batch": batch_of[rows]}
-            requests.append(part | {"observer": np.full(len(rows), names.index(name), np.int32)})
-        if taken != len(served):
-            raise ValueError(f"{agent} served requests that nobody sent")
+        processes.append(process)
+    requests, batches = _join(group, point, correct, path)
+    headers = header.processes.values()
+    setup = Setup(
+        transport=header.transport,
+        served=point.served,
+        reads_during_batches=header.transport.startswith("rpc"),
+        pads_batches=point.cuda_graphs and any("cuda" in each.device for each in headers),
+        max_batch=point.batch_limit(),
+        rate=point.rate,
+        never_sent=sum(each.never_sent for each in headers),
+        spare_ranks=header.spare_ranks,
+        met_at=header.store,
+    )
     return Events(
-        *(processes, Requests.join(requests), Batches.join(batches)),
-        *(record.meta["wall_ns"], record.meta["transport"]),
+        source="run",
+        setup=setup,
+        processes=processes,
+        requests=requests,
+        batches=batches,
+        wall_ns=header.wall_ns,
+        notes=tuple(note for each in headers for note in each.notes),
     )
 
 
-def _observed(record: Record, name: str, correct: Correct) -> Part:
-    sends, receipts = (record.tables.pop(f"{name}/{kind}") for kind in ("sends", "receipts"))
+def _check_complete(group: Group, point: Point, path: Path) -> None:
+    if set(group.header.processes) != set(point.roles):
+        raise Damaged(path, "its processes are not those of its point in run.json")
+    for name, role in point.roles.items():
+        kinds = ["cpu", "gpu"]
+        if role != "coordinator":
+            kinds.append("probes")
+        if role == "observer":
+            kinds += ["sends", "receipts"]
+        if name in point.model_runners:
+            kinds += ["served", "batches"]
+        group.require([f"{name}/{kind}" for kind in kinds], path)
+        if role != "coordinator" and not len(group.tables[f"{name}/probes"]):
+            raise Damaged(path, f"{name} has no probes of its clock")
+
+
+def _join(
+    group: Group, point: Point, correct: dict[str, Correct], path: Path
+) -> tuple[Requests, Batches]:
+    index_of = {name: index for index, name in enumerate(point.roles)}
+    requests: list[Part] = []
+    batches: list[Part] = []
+    for number, agent in enumerate(point.model_runners):
+        served, table = (group.tables.pop(f"{agent}/{kind}") for kind in ("served", "batches"))
+        if table["requests"].sum() != len(served) or (table["requests"] < 1).any():
+            raise Damaged(path, f"{agent}'s batches do not hold the requests that it served")
+        first_batch = sum(len(part["closed"]) for part in batches)
+        batch_of = first_batch + np.repeat(np.arange(len(table)), table["requests"])
+        batches.append(_batches(table, served, correct[agent], index_of[agent]))
+        # A slot holds one request at a time, so its nth send is its nth row at the agent.
+        by_slot, taken = np.argsort(served["slot"], kind="stable"), 0
+        for place, name in enumerate(point.observers_of(number) if point.served else [agent]):
+            part = _observed(group, name, correct[name], path)
+            rows = by_slot[taken : taken + len(part["game"])]
+            taken += len(part["game"])
+            if not np.array_equal(served["slot"][rows], place * point.in_flight + part["game"]):
+                raise Damaged(path, f"{name} sent other requests than {agent} served")
+            part["read"] = correct[agent](served["read"][rows])
+            part["replied"] = correct[agent](served["replied"][rows])
+            part["states"] = served["states"][rows].astype(np.int32)
+            part["batch"] = batch_of[rows]
+            part["observer"] = np.full(len(rows), index_of[name], np.int32)
+            requests.append(part)
+        if taken != len(served):
+            raise Damaged(path, f"{agent} served requests that nobody sent")
+    return Requests.join(requests), Batches.join(batches)
+
+
+def _observed(group: Group, name: str, correct: Correct, path: Path) -> Part:
+    """An observer's own stamps, by game, and within a game in the order sent."""
+    sends, receipts = (group.tables.pop(f"{name}/{kind}") for kind in ("sends", "receipts"))
     sends, receipts = (t[np.argsort(t["game"], kind="stable")] for t in (sends, receipts))
     if not np.array_equal(sends["game"], receipts["game"]):
-        raise ValueError(f"{name} got other replies than it asked for")
-    part = {stamp: correct(sends[stamp]) for stamp in ("think_start", "due", "sent")}
-    part |= {column: sends[column].astype(np.int32) for column in ("game", "episode")}
-    return part | {"received": correct(receipts["received"])}
+        raise Damaged(path, f"{name} got other replies than it asked for")
+    return {
+        "game": sends["game"].astype(np.int32),
+        "episode": sends["episode"].astype(np.int32),
+        "think_start": correct(sends["think_start"]),
+        "due": correct(sends["due"]),
+        "sent": correct(sends["sent"]),
+        "received": correct(receipts["received"]),
+    }
 
 
-def _batches(table: np.ndarray, served: np.ndarray, correct: Correct) -> Part:
-    stamps = ("closed", "forward_start", "forward_end", "ready", "done")
+def _batches(table: np.ndarray, served: np.ndarray, correct: Correct, agent: int) -> Part:
     part = {
-        name: correct(table[name]) if name in stamps else table[name].copy()
+        name: correct(table[name]) if name in _BATCH_STAMPS else table[name].copy()
         for name in tables.BATCHES
     }
     firsts = np.cumsum(table["requests"]) - table["requests"]
-    for name, choose in (("first_read", np.minimum), ("last_read", np.maximum)):
-        part[name] = correct(choose.reduceat(served["read"], firsts))
+    part["first_read"] = correct(np.minimum.reduceat(served["read"], firsts))
+    part["last_read"] = correct(np.maximum.reduceat(served["read"], firsts))
+    part["agent"] = np.full(len(table), agent)
     return part
 
 
-def _counters(
-    record: Record, name: str, correct: Correct
-) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """A counter's value holds from its time until the next."""
-    cpu, gpu = record.tables[f"{name}/cpu"], record.tables[f"{name}/gpu"]
+def _counters(group: Group, name: str, correct: Correct) -> dict[str, Counter]:
+    cpu, gpu = group.tables[f"{name}/cpu"], group.tables[f"{name}/gpu"]
     cores = np.maximum(np.diff(cpu["used"]), 0) / np.maximum(np.diff(cpu["at"]), 1)
     counters = {CPU_COUNTER: (correct(cpu["at"]), np.append(cores, 0))}
     for column, (title, scale) in GPU_COUNTERS.items():
@@ -108,20 +171,19 @@ def _counters(
     return counters
 
 
-def _phases(record: Record) -> list[Slice]:
-    phases = record.meta["phases"]
-    origin_ns = phases[0][1]
+def _phases(header: GroupHeader) -> list[Slice]:
+    origin_ns = header.phases[0][1]
     return [
         Slice("phases", name, start - origin_ns, end - origin_ns)
-        for (name, start), (_, end) in itertools.pairwise(phases)
+        for (name, start), (_, end) in itertools.pairwise(header.phases)
     ]
 
 
-def _profile(record: Record, name: str, correct: Correct) -> list[Slice]:
-    table = record.tables.get(f"{name}/profile")
+def _profile(group: Group, name: str, correct: Correct) -> list[Slice]:
+    table = group.tables.get(f"{name}/profile")
     if table is None:
         return []
-    titles = record.meta["processes"][name]["profile_names"]
+    titles = group.header.processes[name].profile_names
     columns = (table["kind"], table["name"], correct(table["start"]), correct(table["end"]))
     return [
         Slice(tables.PROFILE_KINDS[kind], titles[title], start, end)

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bench.analysis.metrics.spans import number
 from bench.analysis.read.events import Batches, Requests
+from bench.analysis.read.iterations import number
 from bench.analysis.read.recordings import Event, Recording
 from bench.store import tables
 

@@ -1,69 +1,45 @@
-"""A run folder's header: what was planned, on which machine and with which versions."""
+"""A run folder that holds measurements, with the plan that its run.json describes."""
 
-import os
-import platform
-import time
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from bench.host import machine
-from bench.plan.curve import Curve
+from bench.analysis.read.events import Events
+from bench.analysis.read.group import read_group
+from bench.errors import Damaged
+from bench.plan.saved import restore_plan
 from bench.plan.sweep import Plan
-from bench.store.folder import RunFolder, reading
-from bench.version import VERSION
+from bench.store import codec
+from bench.store.folder import PROFILE_PASS, GroupId, RunFolder
+from bench.store.headers import MeasuringHeader
+
+Header = TypeVar("Header", bound=MeasuringHeader)
 
 
 @dataclass(frozen=True)
-class SavedRun:
+class SavedRun(Generic[Header]):
     folder: RunFolder
-    command: str  # run, forward or advise
+    header: Header
     plan: Plan
-    curves: dict[str, Curve]
-    cwd: str  # what the settings' paths are relative to
-    about: dict[str, Any]  # started, machine and versions
-    extra: dict[str, Any]  # the command's own
 
-    def is_optional(self, index: int) -> bool:
-        """`advise` adds graphs on its own, so a model that cannot be captured is no failure."""
-        return self.command == "advise" and self.plan.points[index].cuda_graphs
-
-    @staticmethod
-    def begin(
-        command: str,
-        plan: Plan,
-        curves: dict[str, Curve],
-        versions: dict[str, Any],
-        extra: dict[str, Any],
-    ) -> "SavedRun":
-        about = {
-            "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-            "machine": machine.describe(),
-            "versions": {"actorbench": VERSION, "python": platform.python_version(), **versions},
-        }
-        folder = RunFolder.create(plan.options.run_dir)
-        folder.write_header(
-            {
-                "command": command,
-                **plan.to_json(),
-                "curves": {name: asdict(curve) for name, curve in curves.items()},
-                "cwd": os.getcwd(),
-                **about,
-                "extra": extra,
-            }
+    def missing(self) -> list[GroupId]:
+        """The points take turns, so that slow changes of a machine touch them all alike."""
+        options = self.plan.options
+        passes = (
+            [*range(options.repeats), PROFILE_PASS] if options.profile else range(options.repeats)
         )
-        return SavedRun(folder, command, plan, curves, os.getcwd(), about, extra)
+        points = range(len(self.plan.points))
+        groups = (GroupId(point, repeat) for repeat in passes for point in points)
+        return [group for group in groups if not self.folder.has(*group)]
 
-    @staticmethod
-    def open(path: Path) -> "SavedRun":
-        folder = RunFolder(path)
-        header = folder.read_header()
-        with reading(folder.header_path):
-            curves = {name: Curve(**curve) for name, curve in header["curves"].items()}
-            about = {key: dict(header[key]) for key in ("machine", "versions")}
-            if header["command"] not in ("run", "forward", "advise"):
-                raise ValueError(f"it names the unknown command {header['command']!r}")
-            return SavedRun(
-                *(folder, header["command"], Plan.from_json(header), curves, str(header["cwd"])),
-                *({"started": str(header["started"]), **about}, dict(header["extra"])),
-            )
+    def read_events(self, point: int, repeat: int) -> Events:
+        path = self.folder.raw_path(point, repeat)
+        events = read_group(self.folder.load(point, repeat), self.plan.points[point], path)
+        if repeat != PROFILE_PASS and not events.measured.any():
+            raise Damaged(path, "it holds no measured request")
+        return events
+
+
+def open_run(folder: RunFolder, kind: type[Header]) -> SavedRun[Header]:
+    header = codec.convert(folder.read_header(), kind, folder.header_path)
+    plan = restore_plan(header.points, header.swept, header.options, folder.header_path)
+    return SavedRun(folder, header, plan)

@@ -2,97 +2,124 @@
 
 import math
 from statistics import geometric_mean, median
-from typing import Any
+from typing import Literal
 
 import numpy as np
+from msgspec import Struct
 
-from bench.analysis.metrics.summary import Result
-from bench.analysis.report import simulated_devices
+from bench.analysis.read.saved_report import SavedReport
+from bench.analysis.result import PointResult, Spread, simulated_devices
 from bench.analysis.statistics import critical_t, ratio
 from bench.analysis.units import duration, percent
 from bench.analysis.verdicts import matching
-from bench.analysis.verdicts.matching import Content
-from bench.store.folder import FORMAT
 
-REGRESSION, OK, INCONCLUSIVE = "regression", "ok", "inconclusive"
-EXIT_CODES = {OK: 0, REGRESSION: 1, INCONCLUSIVE: 3}
+Verdict = Literal["ok", "regression", "inconclusive"]
+EXIT_CODES: dict[Verdict, int] = {"ok": 0, "regression": 1, "inconclusive": 3}
 FEWEST_REPEATS, MOST_REPEATS = 3, 100
-# Each metric, and whether more of it is better.
-METRICS = {"requests_per_s": True, "observer_p95_s": False}
 
 
-def compare(old: Content, new: Content, tolerance: float) -> Content:
+class Change(Struct, frozen=True, kw_only=True):
+    """Of one metric at one point."""
+
+    old: float
+    new: float
+    repeats: tuple[int, int]
+    ratio: float
+    interval: tuple[float, float] | None
+    verdict: Verdict
+    repeats_needed: int | None
+
+
+class GrownStage(Struct, frozen=True):
+    stage: str
+    old_s: float
+    new_s: float
+
+
+class ComparedPoint(Struct, frozen=True, kw_only=True):
+    label: str
+    requests_per_s: Change
+    observer_p95_s: Change
+    grew: GrownStage | None
+
+    @property
+    def changes(self) -> tuple[Change, Change]:
+        return self.requests_per_s, self.observer_p95_s
+
+
+class Comparison(Struct, frozen=True, kw_only=True):
+    verdict: Verdict
+    text: str
+    tolerance: float
+    comparisons: int
+    simulated: list[str]
+    points: list[ComparedPoint]
+    unmatched: list[str]
+    differences: list[str]
+
+
+def compare(old: SavedReport, new: SavedReport, tolerance: float) -> Comparison:
     pairs, unmatched = matching.match(old, new)
-    comparisons = len(pairs) * len(METRICS)
-    points: list[dict[str, Any]] = []
+    comparisons = len(pairs) * 2  # a rate and a latency for each
+    points = []
     for before, after in pairs:
-        metrics = {
-            name: judge(
-                *(result["per_repeat"][name]["values"] for result in (before, after)),
-                higher_is_better=higher,
-                tolerance=tolerance,
-                comparisons=comparisons,
-            )
-            for name, higher in METRICS.items()
-        }
-        label = matching.label(new, after)
-        points.append({"label": label, **metrics, "grew": _grown_stage(before, after)})
-    judged = [point[name] for point in points for name in METRICS]
-    verdicts = {each["verdict"] for each in judged}
-    unfinished = [side for side, run in (("OLD", old), ("NEW", new)) if not run["complete"]]
-    if REGRESSION in verdicts:
-        verdict, text = REGRESSION, _regression(points, tolerance)
+        rates = before.per_repeat.requests_per_s, after.per_repeat.requests_per_s
+        latencies = before.per_repeat.observer_p95_s, after.per_repeat.observer_p95_s
+        point = ComparedPoint(
+            label=matching.label(new, after),
+            requests_per_s=_judge(*rates, tolerance, comparisons, higher_is_better=True),
+            observer_p95_s=_judge(*latencies, tolerance, comparisons, higher_is_better=False),
+            grew=_grown_stage(before, after),
+        )
+        points.append(point)
+    changes = [change for point in points for change in point.changes]
+    verdicts = {change.verdict for change in changes}
+    unfinished = [side for side, run in (("OLD", old), ("NEW", new)) if not run.complete]
+    verdict: Verdict
+    if "regression" in verdicts:
+        verdict, text = "regression", _regression(points, tolerance)
     elif unfinished:
+        verdict = "inconclusive"
         text = f"Inconclusive: {unfinished[0]} is incomplete. Finish it with `run --resume`."
-        verdict = INCONCLUSIVE
-    elif INCONCLUSIVE in verdicts:
-        verdict, text = INCONCLUSIVE, _inconclusive(judged, tolerance)
+    elif "inconclusive" in verdicts:
+        verdict, text = "inconclusive", _inconclusive(changes, tolerance)
     else:
+        verdict = "ok"
         text = f"No regression: a loss beyond {percent(tolerance)} is ruled out at every point."
-        verdict = OK
-    return {
-        "format": FORMAT,
-        "command": "compare",
-        "verdict": verdict,
-        "text": text,
-        "tolerance": tolerance,
-        "comparisons": comparisons,
-        "simulated": simulated_devices([result for pair in pairs for result in pair]),
-        "points": points,
-        "unmatched": unmatched,
-        "differences": matching.differences(old, new, pairs),
-    }
+    return Comparison(
+        verdict=verdict,
+        text=text,
+        tolerance=tolerance,
+        comparisons=comparisons,
+        simulated=simulated_devices(result for pair in pairs for result in pair),
+        points=points,
+        unmatched=unmatched,
+        differences=matching.differences(old, new, pairs),
+    )
 
 
-def judge(
-    old: list[float],
-    new: list[float],
-    *,
-    higher_is_better: bool,
-    tolerance: float,
-    comparisons: int,
-) -> dict[str, Any]:
-    if min(*old, *new) <= 0:
-        raise ValueError("a rate or latency is not positive")
+def _judge(
+    before: Spread, after: Spread, tolerance: float, comparisons: int, *, higher_is_better: bool
+) -> Change:
+    old, new = before.values, after.values
     estimate = ratio(new, old, comparisons)
     edge = 1 - tolerance if higher_is_better else 1 + tolerance
-    verdict, needed, bounds = INCONCLUSIVE, None, None
-    if min(len(old), len(new)) >= FEWEST_REPEATS:
-        assert estimate.low is not None and estimate.high is not None
-        bounds = [estimate.low, estimate.high]
-        if estimate.high < edge or estimate.low > edge:
-            verdict = OK if (estimate.low > edge) == higher_is_better else REGRESSION
-        else:
-            needed = _repeats_needed(old, new, abs(math.log(estimate.value / edge)), comparisons)
-    return {
-        "old": geometric_mean(old),
-        "new": geometric_mean(new),
-        "repeats": [len(old), len(new)],
-        "ratio": estimate.value,
-        "interval": bounds,
-        "verdict": verdict,
-        "repeats_needed": needed,
-    }
+    bounds = estimate.bounds if min(len(old), len(new)) >= FEWEST_REPEATS else None
+    verdict: Verdict = "inconclusive"
+    needed = None
+    if bounds and bounds[0] <= edge <= bounds[1]:
+        needed = _repeats_needed(old, new, abs(math.log(estimate.value / edge)), comparisons)
+    elif bounds:
+        verdict = "ok" if (bounds[0] > edge) == higher_is_better else "regression"
+    return Change(
+        old=geometric_mean(old),
+        new=geometric_mean(new),
+        repeats=(len(old), len(new)),
+        ratio=estimate.value,
+        interval=bounds,
+        verdict=verdict,
+        repeats_needed=needed,
+    )
 
 
 def _repeats_needed(old: list[float], new: list[float], gap: float, comparisons: int) -> int | None:
@@ -104,51 +131,53 @@ def _repeats_needed(old: list[float], new: list[float], gap: float, comparisons:
     return None
 
 
-def _grown_stage(before: Result, after: Result) -> dict[str, Any] | None:
-    """The stage whose mean grew most, and any other whose growth may be what caused that."""
+def _grown_stage(before: PointResult, after: PointResult) -> GrownStage | None:
+    """The stage whose mean grew most.
+
+    A queue grows with whatever it waits for. So if the agent's own work grew in step with it,
+    that work is named instead.
+    """
     old, new = (
-        {stage: median(means) for stage, means in result["per_repeat"]["stage_means_s"].items()}
+        {stage: median(means) for stage, means in result.per_repeat.stage_means_s.items()}
         for result in (before, after)
     )
     growth = {stage: new[stage] - old[stage] for stage in new if stage in old}
-    # Waiting grows with whatever is waited for, so it is named only if no work grew as much.
     total = sum(growth.values())
-    work = {s: ns for s, ns in growth.items() if s not in ("queue", "backlog") and old[s] > 0}
-    stage = max(growth, key=growth.__getitem__)
-    cause = max(work, key=work.__getitem__)
     if total <= 0:
         return None
-    if stage not in work and work[cause] / old[cause] >= total / sum(old.values()) / 2:
-        stage = cause if cause in ("prepare", "forward", "reply") else stage
-    return {"stage": stage, "old_s": old[stage], "new_s": new[stage]}
+    stage = max(growth, key=growth.__getitem__)
+    work = [name for name in growth if name not in ("queue", "backlog") and old[name] > 0]
+    cause = max(work, key=growth.__getitem__, default=None)
+    if stage not in work and cause in ("prepare", "forward", "reply"):
+        is_in_step = growth[cause] / old[cause] * sum(old.values()) >= total / 2
+        stage = cause if is_in_step else stage
+    return GrownStage(stage, old[stage], new[stage])
 
 
-def _regression(points: list[dict[str, Any]], tolerance: float) -> str:
-    worse = [p for p in points if any(p[name]["verdict"] == REGRESSION for name in METRICS)]
-    worst = min(worse, key=lambda point: point["requests_per_s"]["ratio"])
+def _regression(points: list[ComparedPoint], tolerance: float) -> str:
+    worse = [p for p in points if any(change.verdict == "regression" for change in p.changes)]
+    worst = min(worse, key=lambda point: point.requests_per_s.ratio)
     text = (
         f"Regression: {len(worse)} of {len(points)} point(s) lost more than {percent(tolerance)}. "
-        f"At {worst['label']}, throughput changed by {worst['requests_per_s']['ratio'] - 1:+.0%} "
-        f"and p95 by {worst['observer_p95_s']['ratio'] - 1:+.0%}"
+        f"At {worst.label}, throughput changed by {worst.requests_per_s.ratio - 1:+.0%} "
+        f"and p95 by {worst.observer_p95_s.ratio - 1:+.0%}"
     )
-    if grew := worst["grew"]:
-        text += (
-            f"; `{grew['stage']}` grew from {duration(grew['old_s'])} to {duration(grew['new_s'])}"
-        )
+    if grew := worst.grew:
+        text += f"; `{grew.stage}` grew from {duration(grew.old_s)} to {duration(grew.new_s)}"
     return text + "."
 
 
-def _inconclusive(judged: list[dict[str, Any]], tolerance: float) -> str:
-    open_ones = [each for each in judged if each["verdict"] == INCONCLUSIVE]
-    fewest = min(min(each["repeats"]) for each in open_ones)
+def _inconclusive(changes: list[Change], tolerance: float) -> str:
+    open_ones = [change for change in changes if change.verdict == "inconclusive"]
+    fewest = min(min(change.repeats) for change in open_ones)
     if fewest < FEWEST_REPEATS:
         return (
             f"Inconclusive: {fewest} repeat(s) cannot tell a change from noise. Run both sides "
             f"with --repeats 5; {FEWEST_REPEATS} is the least."
         )
-    needed = [each["repeats_needed"] for each in open_ones]
+    needed = [change.repeats_needed for change in open_ones if change.repeats_needed]
     remedy = "The change is too near the tolerance, for this much noise, for repeats to settle it"
-    if None not in needed:
+    if len(needed) == len(open_ones):
         remedy = f"About --repeats {max(needed)} on both sides would settle it"
     return (
         f"Inconclusive: a loss beyond {percent(tolerance)} is neither established nor ruled out. "

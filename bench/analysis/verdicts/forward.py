@@ -1,61 +1,74 @@
 """Is batching worth anything for this model? From the timings that `forward` saved."""
 
-from dataclasses import asdict
-from typing import Any
+from msgspec import Struct, structs
 
-from bench.analysis.read.saved_run import SavedRun
-from bench.analysis.report import Report
 from bench.analysis.units import duration, number
-from bench.plan.curve import Curve
 from bench.plan.settings import Point
-from bench.store.folder import FORMAT, reading
+from bench.store.archive import Archive
+from bench.store.curve import Curve
+from bench.store.headers import TimingsHeader
 
 LEVEL = 1.25  # the gain has levelled off where a state costs at most this many times the least
 
 
-def analyse_forward(run: SavedRun) -> Report:
-    point = run.plan.points[0]
-    record = run.folder.load(0, 0)
-    with reading(run.folder.raw_path(0, 0)):
-        meta, timings = record.meta, record.tables["timings"].tolist()
-        first_us = timings[0][2] / 1e3 / timings[0][0]
-        rows = [
-            {
-                "batch_size": size,
-                "calls": calls,
-                "us_per_call": call_ns / 1e3,
-                "us_per_state": call_ns / 1e3 / size,
-                "speedup": first_us / (call_ns / 1e3 / size),
-                "served_us": served_ns / 1e3,
-                "served_us_per_state": served_ns / 1e3 / size,
-            }
-            for size, calls, call_ns, served_ns in timings
-        ]
-        how = point.precision + (", CUDA graphs" if point.cuda_graphs else "")
-        model = point.model.rpartition("/")[2]
-        name = f"{meta['device_description']}, {model} on {meta['state']}, {how}"
-        resolved = {"device": meta["device"], "device_name": meta["device_description"]}
-        ends = {"out_of_memory_at": meta["out_of_memory"], "too_slow_at": meta.get("too_slow")}
-    content: dict[str, Any] = asdict(point) | {
-        "format": FORMAT,
-        "command": "forward",
-        "run_dir": str(run.folder.path),
-        "complete": any(ends.values()) or len(rows) == len(run.extra.get("sizes", [])),
-        **run.about,
-        "resolved": resolved,
-        "forward": {"name": name, "rows": rows, **ends},
-    }
-    content["forward"] |= judge(curve_of(content), point)
-    return Report(content)
+class Row(Struct, frozen=True, kw_only=True):
+    batch_size: int
+    calls: int
+    us_per_call: float
+    us_per_state: float
+    speedup: float
+    served_us: float
+    served_us_per_state: float
 
 
-def curve_of(content: dict[str, Any]) -> Curve:
-    rows = content["forward"]["rows"]
-    sizes, costs = ([row[key] for row in rows] for key in ("batch_size", "served_us"))
-    return Curve(content["forward"]["name"], sizes, costs)
+class Judgement(Struct, frozen=True, kw_only=True):
+    levels_off_at: int
+    still_growing: bool
+    supply: int
+    supply_reaches_it: bool
+    text: str
 
 
-def judge(curve: Curve, point: Point) -> dict[str, Any]:
+class ForwardVerdict(Judgement, frozen=True, kw_only=True):
+    name: str
+    rows: list[Row]
+    out_of_memory_at: int | None
+    too_slow_at: int | None
+
+
+def judge_timings(timings: Archive[TimingsHeader], point: Point) -> ForwardVerdict:
+    header, table = timings.header, timings.tables["timings"]
+    first_us = float(table["back_to_back"][0] / 1e3 / table["batch_size"][0])
+    columns = ("batch_size", "calls", "back_to_back", "served")
+    rows = [
+        Row(
+            batch_size=size,
+            calls=calls,
+            us_per_call=call_ns / 1e3,
+            us_per_state=call_ns / 1e3 / size,
+            speedup=first_us / (call_ns / 1e3 / size),
+            served_us=served_ns / 1e3,
+            served_us_per_state=served_ns / 1e3 / size,
+        )
+        for size, calls, call_ns, served_ns in zip(*(table[name].tolist() for name in columns))
+    ]
+    how = point.precision + (", CUDA graphs" if point.cuda_graphs else "")
+    model = point.model.rpartition("/")[2]
+    name = f"{header.device_description}, {model} on {header.state}, {how}"
+    return ForwardVerdict(
+        **structs.asdict(judge(curve_of(name, rows), point)),
+        name=name,
+        rows=rows,
+        out_of_memory_at=header.out_of_memory,
+        too_slow_at=header.too_slow,
+    )
+
+
+def curve_of(name: str, rows: list[Row]) -> Curve:
+    return Curve(name, [row.batch_size for row in rows], [row.served_us for row in rows])
+
+
+def judge(curve: Curve, point: Point) -> Judgement:
     each = {size: cost / size for size, cost in zip(curve.sizes, curve.forward_us)}
     level = next(size for size, cost in each.items() if cost <= LEVEL * min(each.values()))
     first, supply = curve.sizes[0], point.supply()
@@ -85,10 +98,10 @@ def judge(curve: Curve, point: Point) -> dict[str, Any]:
             f"does not reach it: at that size a state costs about {duration(cost / 1e6)}. To reach "
             f"it, each needs {needed:,} requests in flight (--in_flight), or larger requests."
         )
-    return {
-        "levels_off_at": level,
-        "still_growing": len(each) > 1 and level == curve.sizes[-1],
-        "supply": supply,
-        "supply_reaches_it": supply >= level,
-        "text": verdict,
-    }
+    return Judgement(
+        levels_off_at=level,
+        still_growing=len(each) > 1 and level == curve.sizes[-1],
+        supply=supply,
+        supply_reaches_it=supply >= level,
+        text=verdict,
+    )

@@ -4,64 +4,68 @@ import os
 from collections import defaultdict
 from typing import Any
 
-from bench.analysis.metrics.summary import Result
-from bench.analysis.report import simulated_devices
+from msgspec import structs
+
+from bench.analysis.read.saved_report import SavedReport
+from bench.analysis.result import PointResult, simulated_devices
 from bench.errors import BadInput
 from bench.plan.settings import SETTINGS
-from bench.plan.values import split_devices, to_text
+from bench.plan.sweep import describe
+from bench.plan.values import split_devices
 
-Content = dict[str, Any]
-Key = tuple[tuple[str, Any], ...]
+Pair = tuple[PointResult, PointResult]  # OLD's and NEW's
+Key = tuple[tuple[str, Any], ...]  # the settings that two points must share
 _SWEEPABLE = [name for name, setting in SETTINGS.items() if setting.sweeps]
 _RESOLVED = ("transport", "device", "device_name", "state", "reply", "max_batch")
 
 
-def label(content: Content, result: Result) -> str:
-    swept = " ".join(f"{name}={to_text(result[name])}" for name in content["swept"])
-    return swept or f"point {result['point']}"
+def label(report: SavedReport, result: PointResult) -> str:
+    return describe(result.settings, report.swept) or f"point {result.point}"
 
 
-def match(old: Content, new: Content) -> tuple[list[tuple[Result, Result]], list[str]]:
+def match(old: SavedReport, new: SavedReport) -> tuple[list[Pair], list[str]]:
     """The pairs, in NEW's order, and the labels of points that have no partner."""
     before, after = _by_key(old), _by_key(new)
     pairs = [pair for key in after for pair in zip(before.get(key, []), after[key])]
-    kinds = [bool(simulated_devices(each["benchmark_results"])) for each in (old, new)]
-    if not pairs and before and after and kinds[0] != kinds[1]:
-        side = "OLD" if kinds[0] else "NEW"
+    is_old_simulated = bool(simulated_devices(old.results))
+    if not pairs and before and after and is_old_simulated != bool(simulated_devices(new.results)):
+        side = "OLD" if is_old_simulated else "NEW"
         raise BadInput(f"{side} ran on a simulated device and the other on a real one")
     if not pairs:
         raise BadInput(f"the two runs have no point in common{_nearest(before, after)}")
     alone = [
-        f"{side} {label(content, result)}"
-        for place, (side, content) in enumerate((("OLD", old), ("NEW", new)))
-        for result in content["benchmark_results"]
+        f"{side} {label(report, result)}"
+        for place, (side, report) in enumerate((("OLD", old), ("NEW", new)))
+        for result in report.results
         if not any(result is pair[place] for pair in pairs)
     ]
-    return sorted(pairs, key=lambda pair: pair[1]["point"]), alone
+    return sorted(pairs, key=lambda pair: pair[1].point), alone
 
 
-def differences(old: Content, new: Content, pairs: list[tuple[Result, Result]]) -> list[str]:
-    sides = [(old[part], new[part], sorted(new[part])) for part in ("versions", "machine")]
-    sides.append((old, new, ["model_args", "clock_skew_s"]))
-    sides += [(before["resolved"], after["resolved"], list(_RESOLVED)) for before, after in pairs]
+def differences(old: SavedReport, new: SavedReport, pairs: list[Pair]) -> list[str]:
+    compared: list[tuple[object, object, list[str]]] = [
+        (old.versions, new.versions, sorted(structs.asdict(new.versions))),
+        (old.machine, new.machine, sorted(structs.asdict(new.machine))),
+        (old.options, new.options, ["model_args", "clock_skew_s"]),
+    ]
+    compared += [(before.resolved, after.resolved, list(_RESOLVED)) for before, after in pairs]
     found = (
-        f"{key}: {before.get(key)} -> {after.get(key)}"
-        for before, after, keys in sides
-        for key in keys
-        if before.get(key) != after.get(key)
+        f"{name}: {getattr(before, name)} -> {getattr(after, name)}"
+        for before, after, names in compared
+        for name in names
+        if getattr(before, name) != getattr(after, name)
     )
     return list(dict.fromkeys(found))
 
 
-def _by_key(content: Content) -> dict[Key, list[Result]]:
+def _by_key(report: SavedReport) -> dict[Key, list[PointResult]]:
     found = defaultdict(list)
     # Points that differ only in their simulated device pair up in the order of its name.
-    by_device = sorted(
-        content["benchmark_results"], key=lambda r: os.path.basename((content | r)["device"])
-    )
-    for result in by_device:
-        settings = content | result
-        found[tuple((name, _general(name, settings[name])) for name in _SWEEPABLE)].append(result)
+    for result in sorted(report.results, key=lambda r: os.path.basename(r.settings.device)):
+        settings = result.values_of(_SWEEPABLE)
+        found[tuple((name, _general(name, value)) for name, value in settings.items())].append(
+            result
+        )
     return found
 
 
@@ -73,7 +77,7 @@ def _general(name: str, value: Any) -> Any:
     return value
 
 
-def _nearest(before: dict[Key, list[Result]], after: dict[Key, list[Result]]) -> str:
+def _nearest(before: dict[Key, list[PointResult]], after: dict[Key, list[PointResult]]) -> str:
     if not (before and after):
         return f": {'NEW' if before else 'OLD'} has no finished point"
     first = next(iter(after))

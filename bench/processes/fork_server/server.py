@@ -1,66 +1,79 @@
-"""A keeper imports torch once, forks a fresh member for each seat, and watches its members."""
+"""A fork server forks a fresh process for each member that it is asked for, and watches them."""
 
 import contextlib
 import gc
 import os
-import select
 import signal
 import socket
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from bench.host import process
-from bench.processes.channel import SILENCE_S, Channel, Message
-from bench.processes.failure import Blame, Failure, from_status
-from bench.processes.messages import Seat
-from bench.processes.supervisor import preflight
+from bench.host.waiting import readable
+from bench.processes.channel import SILENCE_S, Channel
+from bench.processes.failure import from_status
+from bench.processes.fork_server import inspection
+from bench.processes.messages import (
+    AnySpec,
+    Blame,
+    EndGroup,
+    Exit,
+    Failure,
+    GroupEnded,
+    Hello,
+    Inspect,
+    Inspected,
+    Message,
+    Signalled,
+    Start,
+)
 
 _TURN_S = 0.2
 _LONGEST_STOP_S = 3  # a profiler or debugger may stop a process briefly
 
 
-def prepare_environment() -> None:
-    """Call before torch is imported."""
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
-
-
 @dataclass
 class _Child:
-    seat: Seat
+    spec: AnySpec
     pid: int
     channel: Channel
     stopped_s: float | None = None
     has_failed: bool = False
 
 
-class Keeper:
-    def __init__(self, supervisor: Channel, minds_silence: bool) -> None:
-        self._supervisor, self._minds_silence = supervisor, minds_silence
+class ForkServer:
+    """With `needs_beats`, a supervisor that falls silent counts as lost.
+
+    A local launch does without, so that it survives Ctrl-Z.
+    """
+
+    def __init__(self, supervisor: Channel, needs_beats: bool) -> None:
+        self._supervisor, self._needs_beats = supervisor, needs_beats
         self._children: list[_Child] = []
-        self._problem = preflight.preload()
+        self._torch_problem = inspection.import_torch()
+        self._rpc_problem = inspection.import_rpc()
         gc.freeze()  # or each member's collector would copy the pages that it shares
 
-    def serve(self, **hello: object) -> Message | None:
-        """Returns the supervisor's last word, or None if it was lost."""
+    def serve(self, rank: int = 0, token: str = "") -> Exit | None:
+        """Returns the supervisor's last message, or None if it was lost."""
         supervisor = self._supervisor
-        supervisor.send("hello", host=socket.gethostname(), **hello)
+        supervisor.send(Hello(socket.gethostname(), rank, token))
         supervisor.heard_s = time.monotonic()
         with process.noting_signals() as signals:
             try:
                 while True:
                     channels = [c.channel for c in self._children if c.channel.is_open]
-                    ready = select.select([supervisor, *channels], [], [], _TURN_S)[0]
+                    ready = readable([supervisor, *channels], _TURN_S)
                     for message in supervisor.read() if supervisor in ready else []:
-                        if message["kind"] == "exit":
+                        if isinstance(message, Exit):
                             return message
                         self._obey(message)
-                    is_silent = self._minds_silence and supervisor.silent_s() > SILENCE_S
+                    is_silent = self._needs_beats and supervisor.silent_s() > SILENCE_S
                     if is_silent or not supervisor.is_open:
                         return None
                     if signals:
-                        supervisor.send("signalled", name=signals[0])
-                        return {"exit_code": 0}
+                        supervisor.send(Signalled(signals[0]))
+                        return Exit(0, "")
                     for child in self._children:
                         self._watch(child, child.channel in ready)
                     supervisor.beat()
@@ -68,55 +81,54 @@ class Keeper:
                 self._end_children()
 
     def _obey(self, message: Message) -> None:
-        if message["kind"] == "survey":
-            files, cwd = message["files"], message["cwd"]
-            host = preflight.describe_host(files, cwd, self._problem, self._supervisor.beat)
-            self._supervisor.send("surveyed", host=asdict(host))
-        elif message["kind"] == "start":
-            self._start(Seat(**message["seat"]))
-        elif message["kind"] == "end":
+        if isinstance(message, Inspect):
+            host = inspection.inspect_host(
+                message, self._torch_problem, self._rpc_problem, self._supervisor.beat
+            )
+            self._supervisor.send(Inspected(host))
+        elif isinstance(message, Start):
+            self._start(message.spec)
+        elif isinstance(message, EndGroup):
             self._end_children()
-            self._supervisor.send("ended")
+            self._supervisor.send(GroupEnded())
 
-    def _start(self, seat: Seat) -> None:
+    def _start(self, spec: AnySpec) -> None:
         from bench.processes.member.main import run_member
 
         try:
             ours, theirs = socket.socketpair()
             pid = os.fork()
         except OSError as error:
-            failure = Failure(Blame.CAUSE, f"{seat.name} could not start", str(error.strerror))
-            self._supervisor.send("failed", **asdict(failure))
+            failure = Failure(Blame.CAUSE, f"{spec.name} could not start", str(error.strerror))
+            self._supervisor.send(failure)
             return
         if pid == 0:
             try:
-                for sock in (
-                    ours,
-                    self._supervisor.sock,
-                    *(c.channel.sock for c in self._children),
-                ):
-                    sock.close()
-                run_member(seat, Channel(theirs))
+                ours.close()
+                self._supervisor.sock.close()
+                for sibling in self._children:
+                    sibling.channel.sock.close()
+                run_member(spec, Channel(theirs))
             finally:
                 os._exit(1)
         theirs.close()
-        self._children.append(_Child(seat, pid, Channel(ours)))
+        self._children.append(_Child(spec, pid, Channel(ours)))
 
     def _watch(self, child: _Child, has_message: bool) -> None:
         if has_message:
             for message in child.channel.read():
-                child.has_failed |= message["kind"] == "failed"
-                self._supervisor.send(**message)
+                child.has_failed |= isinstance(message, Failure)
+                self._supervisor.send(message)
             if child.channel.is_open:
                 return
         if not child.has_failed and (failure := self._examine(child)):
             child.has_failed = True
-            self._supervisor.send("failed", **asdict(failure))
+            self._supervisor.send(failure)
 
     def _examine(self, child: _Child) -> Failure | None:
-        name, timeout_s = child.seat.name, child.seat.timeout_s
-        if child.channel.is_open and select.select([child.channel], [], [], 0)[0]:
-            return None  # its own last words come first
+        name, timeout_s = child.spec.name, child.spec.timeout_s
+        if child.channel.is_open and readable([child.channel], 0):
+            return None  # it may have sent its own account of the failure, so read that first
         pid, status = os.waitpid(child.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
         if pid and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
             return from_status(name, status)
@@ -143,9 +155,9 @@ class Keeper:
         self._children = []
 
 
-def main(fd: int, minds_silence: bool) -> None:
-    """The keeper that a supervisor starts beside itself."""
-    prepare_environment()
-    process.set_name("keeper")
-    Keeper(Channel(socket.socket(fileno=fd)), minds_silence).serve()
+def main(fd: int, needs_beats: bool) -> None:
+    """The fork server that a supervisor starts beside itself."""
+    inspection.prepare_environment()
+    process.set_name("fork_server")
+    ForkServer(Channel(socket.socket(fileno=fd)), needs_beats).serve()
     os._exit(0)  # unloading torch takes half a second

@@ -5,84 +5,91 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from bench.host import process
 from bench.host.clock import SkewedClock
-from bench.plan.curve import Curve
-from bench.plan.settings import Point
 from bench.processes import failure, network
 from bench.processes.channel import Channel
-from bench.processes.member import rpc_group
 from bench.processes.member.watchdog import Watchdog
-from bench.processes.messages import Seat
+from bench.processes.messages import (
+    AgentSpec,
+    AnySpec,
+    CoordinatorSpec,
+    Done,
+    FollowerSpec,
+    StoreOpen,
+    TimerSpec,
+)
 from bench.roles.agent import Agent
 from bench.roles.coordinator import Coordinator
 from bench.roles.forward_timer import ForwardTimer
-from bench.roles.job import Job
 from bench.roles.observer import Observer
 from bench.store.folder import RunFolder
 
 
-def run_member(seat: Seat, keeper: Channel) -> NoReturn:
-    _detach(seat)
-    watchdog = Watchdog(seat.name, seat.timeout_s, keeper)
+def run_member(spec: AnySpec, fork_server: Channel) -> NoReturn:
+    _detach(spec)
+    watchdog = Watchdog(spec.name, spec.timeout_s, fork_server)
     try:
-        if seat.task is None:
-            _follow(seat, watchdog)
+        if isinstance(spec, TimerSpec):
+            _time_forward(spec, watchdog, fork_server)
+        elif isinstance(spec, CoordinatorSpec):
+            _coordinate(spec, watchdog, fork_server)
         else:
-            lead = _time_forward if "sizes" in seat.task else _coordinate
-            lead(seat, seat.task, watchdog, keeper)
-            keeper.send("done")
+            _follow(spec, watchdog)
     except BaseException as error:
-        watchdog.fail(failure.from_exception(seat.name, error))
+        watchdog.fail(failure.from_exception(spec.name, error))
     watchdog.activity = lambda: None
-    while True:  # until the keeper ends the group; peers may still be reading from us
+    while True:  # until the fork server ends the group; peers may still be reading from us
         time.sleep(60)
 
 
-def _detach(seat: Seat) -> None:
-    # A process group, so that the keeper can end whatever the user's code starts. Not a session:
-    # Linux shares the cores between sessions, and a thread that spins cannot yield across them.
+def _detach(spec: AnySpec) -> None:
+    # With a process group of its own, the fork server can end whatever the user's code starts.
+    # A session of its own would be slower: Linux shares the cores between sessions, and RPC's
+    # spinning threads cannot yield to a process in another one.
     os.setpgid(0, 0)
     process.end_with_parent(signal.SIGKILL)
-    process.set_name(seat.name)
+    process.set_name(spec.name)
     process.sharpen_timers()
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(signum, signal.SIG_DFL)
     # What users' code prints must not mix with the results, nor wait in a buffer.
     os.dup2(2, 1)
     sys.stdout = sys.stderr
-    if not seat.uses_gpu:
+    if not spec.uses_gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def _follow(seat: Seat, watchdog: Watchdog) -> None:
-    address = network.use_interface(seat.address)
-    clock = SkewedClock(seat.rank, seat.clock_skew_s) if seat.clock_skew_s else time.perf_counter_ns
-    member = Agent(clock, address) if seat.name.startswith("agent") else Observer(clock)
-    rpc_group.join(seat, member)
+def _follow(spec: FollowerSpec, watchdog: Watchdog) -> None:
+    from bench.processes.member import rpc_group  # `forward` must work without RPC
+
+    address = network.use_interface(spec.address)
+    clock = SkewedClock(spec.rank, spec.clock_skew_s) if spec.clock_skew_s else time.perf_counter_ns
+    member = Agent(clock, address) if isinstance(spec, AgentSpec) else Observer(clock)
+    rpc_group.join(spec, member)
     watchdog.activity = member.activity
     member.work()
 
 
-def _coordinate(seat: Seat, task: dict[str, Any], watchdog: Watchdog, keeper: Channel) -> None:
-    address = network.use_interface(seat.address)
-    listener = network.listen_for_group(address, task["port"])
+def _coordinate(spec: CoordinatorSpec, watchdog: Watchdog, fork_server: Channel) -> None:
+    from bench.processes.member import rpc_group
+
+    address = network.use_interface(spec.address)
+    listener = network.listen_for_group(address, spec.port)
     store = listener.getsockname()
-    keeper.send("store", address=store)
-    coordinator = Coordinator(rpc_group.lead(seat, listener), address)
+    fork_server.send(StoreOpen(store))
+    coordinator = Coordinator(rpc_group.lead(spec, listener), address)
     watchdog.activity = coordinator.activity
-    curves = {name: Curve(**curve) for name, curve in task["curves"].items()}
-    point = Point(**task["point"])
-    job = Job(point, task["transport"], task["model_args"], curves, task["profile"])
-    record = coordinator.measure(job)
-    record.meta.update(spare_ranks=task["spare_ranks"], store=store)
-    RunFolder(Path(task["folder"])).save(task["index"], task["repeat"], record)
+    group = coordinator.measure(spec.job, spec.spare_ranks, store)
+    RunFolder(Path(spec.folder)).save(spec.point, spec.repeat, group)
+    fork_server.send(Done())
 
 
-def _time_forward(seat: Seat, task: dict[str, Any], watchdog: Watchdog, keeper: Channel) -> None:
-    timer = ForwardTimer(seat.timeout_s)
+def _time_forward(spec: TimerSpec, watchdog: Watchdog, fork_server: Channel) -> None:
+    timer = ForwardTimer(spec.timeout_s)
     watchdog.activity = timer.activity
-    for record in timer.measure(Point(**task["point"]), task["model_args"], task["sizes"]):
-        RunFolder(Path(task["folder"])).save(0, 0, record)
+    for timings in timer.measure(spec.point, spec.model_args, spec.sizes):
+        RunFolder(Path(spec.folder)).save_timings(timings)
+    fork_server.send(Done())

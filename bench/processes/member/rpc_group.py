@@ -12,7 +12,7 @@ from torch import distributed
 from torch.distributed import rpc
 
 from bench.errors import PeerLost
-from bench.processes.messages import Seat
+from bench.processes.messages import CoordinatorSpec, FollowerSpec, GroupMemberSpec
 from bench.roles.member import Member
 
 # The watchdog sets the deadlines, since it can say who is late.
@@ -42,28 +42,31 @@ class RpcControl:
         return answer
 
 
-def lead(seat: Seat, listener: socket.socket) -> RpcControl:
+def lead(spec: CoordinatorSpec, listener: socket.socket) -> RpcControl:
     """Torch's store listens on every interface unless it is handed a bound socket."""
     host, port = listener.getsockname()
     store = distributed.TCPStore(
-        *(host, port, len(seat.members), True, _LONG),
+        host,
+        port,
+        world_size=len(spec.members),
+        is_master=True,
+        timeout=_LONG,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-    _init(seat, store)
+    _init(spec, store)
     return RpcControl()
 
 
-def join(seat: Seat, member: Member) -> None:
+def join(spec: FollowerSpec, member: Member) -> None:
     global _member
     _member = member  # calls can arrive before `init_rpc` returns
-    assert seat.store is not None
-    host, port = seat.store
-    _init(seat, distributed.TCPStore(host, port, len(seat.members), False, _LONG))
+    host, port = spec.store
+    _init(spec, distributed.TCPStore(host, port, len(spec.members), False, _LONG))
 
 
-def _init(seat: Seat, store: distributed.Store) -> None:
-    rank, size = seat.members.index(seat.name), len(seat.members)
+def _init(spec: GroupMemberSpec, store: distributed.Store) -> None:
+    rank, size = spec.members.index(spec.name), len(spec.members)
 
     def hand_over(url: str, **ignored: Any) -> Iterator[tuple[distributed.Store, int, int]]:
         yield store, rank, size
@@ -74,10 +77,10 @@ def _init(seat: Seat, store: distributed.Store) -> None:
         num_worker_threads=2,
         init_method="actorbench://",
         rpc_timeout=_LONG.total_seconds(),
-        _transports=["shm", "uv"] if seat.shm_wire else ["uv"],
+        _transports=["shm", "uv"] if spec.shm_wire else ["uv"],
         _channels=["basic"],
     )
     try:
-        rpc.init_rpc(seat.name, rank=rank, world_size=size, rpc_backend_options=options)
+        rpc.init_rpc(spec.name, rank=rank, world_size=size, rpc_backend_options=options)
     except RuntimeError as error:
         raise PeerLost(f"cannot join the group: {str(error).splitlines()[0]}") from None

@@ -6,12 +6,12 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import NoReturn
 
 from bench.processes.channel import BEAT_S, Channel
-from bench.processes.failure import Blame, Failure, users_frames
-from bench.roles.member import Activity
+from bench.processes.failure import users_frames
+from bench.processes.messages import Beat, Blame, Failure
+from bench.roles.activity import Activity
 
 JOINING = Activity("joining the group", for_others=True)
 _SHORTEST_JOIN_S = 30  # dozens of processes meet on a few cores, whatever --timeout_s says
@@ -19,19 +19,19 @@ _PATIENCE_S = 1  # lets whoever is waited for report its own hang first
 
 
 class Watchdog:
-    def __init__(self, name: str, timeout_s: float, keeper: Channel) -> None:
+    def __init__(self, name: str, timeout_s: float, fork_server: Channel) -> None:
         self.activity: Callable[[], Activity | None] = lambda: JOINING
-        self._name, self._timeout_s, self._keeper = name, timeout_s, keeper
+        self._name, self._timeout_s, self._fork_server = name, timeout_s, fork_server
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def fail(self, failure: Failure) -> NoReturn:
         """RPC's own shutdown hangs once a peer is gone, so a failure ends the process at once."""
-        self._keeper.send("failed", **asdict(failure))
+        self._fork_server.send(failure)
         os._exit(1)
 
     def _watch(self) -> None:
         seen, since_s = None, time.monotonic()
-        while self._keeper.send("beat"):
+        while self._fork_server.send(Beat()):
             activity = self.activity()
             if activity is None or activity != seen:
                 seen, since_s = activity, time.monotonic()
@@ -43,7 +43,7 @@ class Watchdog:
     def _limit_s(self, activity: Activity) -> float:
         if activity is JOINING:
             return max(self._timeout_s, _SHORTEST_JOIN_S)
-        return self._timeout_s + _PATIENCE_S * activity.for_others
+        return self._timeout_s + _PATIENCE_S if activity.for_others else self._timeout_s
 
     def _hang(self, activity: Activity) -> Failure:
         frame = sys._current_frames()[threading.main_thread().ident or 0]

@@ -1,22 +1,23 @@
-"""Start this host's keeper and, under torchrun, admit the other ranks' keepers."""
+"""The supervisor's connections: to the fork server that it starts, and to torchrun's ranks."""
 
 import contextlib
 import hmac
 import secrets
-import select
 import socket
 import subprocess
 import sys
 from dataclasses import dataclass, field
 
+from bench.host.waiting import readable
 from bench.processes import network, torchrun
-from bench.processes.channel import Channel, Message
+from bench.processes.channel import Channel
+from bench.processes.messages import Hello
 
 _MOST_STRANGERS = 64
 
 
 @dataclass
-class Link:
+class Connection:
     rank: int
     channel: Channel
     host: str | None = None  # known once it has said hello
@@ -24,13 +25,13 @@ class Link:
     members: list[str] = field(default_factory=list)
 
 
-def start_keeper(minds_silence: bool) -> tuple[subprocess.Popen[bytes], Link]:
-    """A new interpreter: forking would inherit a notebook's threads, or its CUDA."""
+def start_fork_server(needs_beats: bool) -> tuple[subprocess.Popen[bytes], Connection]:
+    """It is a new interpreter, because a fork would inherit a notebook's threads, or its CUDA."""
     ours, theirs = socket.socketpair()
     script = (
         f"import sys; sys.path[:] = {sys.path!a}; "
         "from bench.processes.fork_server.server import main; "
-        f"main({theirs.fileno()}, {minds_silence})"
+        f"main({theirs.fileno()}, {needs_beats})"
     )
     with theirs:
         child = subprocess.Popen(
@@ -39,10 +40,10 @@ def start_keeper(minds_silence: bool) -> tuple[subprocess.Popen[bytes], Link]:
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the supervisor alone
         )
-    return child, Link(0, Channel(ours))
+    return child, Connection(0, Channel(ours))
 
 
-class Door:
+class RankListener:
     """Where the other ranks connect. It admits whoever shows the token from torchrun's store."""
 
     def __init__(self, world: torchrun.World, limit_s: float) -> None:
@@ -53,9 +54,9 @@ class Door:
         self._strangers: list[Channel] = []
         self._size = world.size
 
-    def admit(self) -> list[Link]:
+    def admit(self) -> list[Connection]:
         watched: list[socket.socket | Channel] = [self._listener, *self._strangers]
-        ready = select.select(watched, [], [], 0)[0]
+        ready = readable(watched, 0)
         if self._listener in ready:
             with contextlib.suppress(OSError):
                 self._strangers.append(Channel(self._listener.accept()[0]))
@@ -64,8 +65,9 @@ class Door:
             messages = channel.read()
             if messages or not channel.is_open:
                 self._strangers.remove(channel)
-                if messages and self._is_ours(messages[0]):
-                    admitted.append(Link(messages[0]["rank"], channel, messages[0]["host"]))
+                hello = messages[0] if messages else None
+                if isinstance(hello, Hello) and self._is_ours(hello):
+                    admitted.append(Connection(hello.rank, channel, hello.host))
                 else:
                     channel.sock.close()
         if len(self._strangers) > self._size + _MOST_STRANGERS:
@@ -76,14 +78,14 @@ class Door:
         for sock in [self._listener, *(channel.sock for channel in self._strangers)]:
             sock.close()
 
-    def _is_ours(self, hello: Message) -> bool:
-        shown = str(hello.get("token")).encode(errors="replace")
+    def _is_ours(self, hello: Hello) -> bool:
+        shown = hello.token.encode(errors="replace")
         return hmac.compare_digest(shown, self._token.encode())
 
 
-def addresses(links: list[Link]) -> list[str]:
+def addresses(connections: list[Connection]) -> list[str]:
     """Each rank's address on the route between the hosts, or loopback if there is one host."""
-    socks = [link.channel.sock for link in links[1:]]
+    socks = [each.channel.sock for each in connections[1:]]
     remote = [sock for sock in socks if sock.getpeername()[0] != sock.getsockname()[0]]
     remote = [sock for sock in remote if not network.is_loopback(sock.getpeername()[0])]
     own = remote[0].getsockname()[0] if remote else network.LOOPBACK

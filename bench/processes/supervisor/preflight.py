@@ -1,86 +1,32 @@
-"""What a keeper finds on its host, and whether a plan can run there."""
+"""Whether a plan can run on the hosts that are there, checked before anything is measured."""
 
-import contextlib
-import importlib
-import os
-import socket
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import replace
 
 from bench.errors import BadInput
-from bench.host import process
 from bench.plan import limits
 from bench.plan.settings import Point
 from bench.plan.sweep import Plan
-from bench.processes import network
+from bench.processes.messages import Host
+from bench.processes.torchrun import World
+from bench.store.headers import Wire
 
 # The busiest process's files for each peer, with some to spare.
 _FILES_ON_SHM_WIRE, _FILES_ON_TCP_WIRE, _FILES_OF_ITS_OWN = 44, 6, 40
 
 
-@dataclass(frozen=True)
-class Host:
-    name: str
-    place: str
-    platform: str
-    problem: str | None
-    torch: str
-    cuda: str | None
-    gpus: int
-    file_limit: int
-    missing: list[str]
+def files_of(points: Iterable[Point]) -> list[str]:
+    """The users' files that hosts should look for."""
+    named = {_file_of(name) for point in points for name in (point.model, point.worker)}
+    return sorted(filter(None, named))
 
 
-def preload() -> str | None:
-    """Import all that members need, without touching CUDA. Returns why they cannot run."""
-    try:
-        from torch.distributed import rpc
-
-        if not (rpc.is_available() and hasattr(rpc, "TensorPipeAgent")):
-            return "its torch was built without RPC; install a Linux build from pytorch.org"
-        importlib.import_module("bench.processes.member.main")
-        network.interfaces()
-    except Exception as error:
-        return f"torch and its RPC cannot be imported: {error}"
-    return None
-
-
-def describe_host(
-    files: list[str], cwd: str | None, problem: str | None, beat: Callable[[], None]
-) -> Host:
-    if cwd:
-        with contextlib.suppress(OSError):
-            os.chdir(cwd)
-    version, cuda, gpus = "", None, 0
-    if not problem:
-        import torch
-
-        version, cuda = str(torch.__version__), torch.version.cuda
-        if torch.backends.cuda.is_built():
-            gpus = _in_child(torch.cuda.device_count, beat)
-    missing = [file for file in files if not os.path.isfile(file)]
-    name, place, limit = socket.gethostname(), network.place(), process.raise_file_limit()
-    return Host(name, place, sys.platform, problem, version, cuda, gpus, limit, missing)
-
-
-def _in_child(count: Callable[[], int], beat: Callable[[], None]) -> int:
-    """Even counting GPUs can spoil CUDA for every later fork."""
-    pid = os.fork()
-    if pid == 0:
-        try:
-            os._exit(min(count(), 255))
-        finally:
-            os._exit(0)
-    return max(process.wait_for(pid, beat) or 0, 0)
-
-
-def file_of(reference: str | None) -> str | None:
+def _file_of(reference: str | None) -> str | None:
     source = (reference or "").rpartition(":")[0]
     return source if source.endswith(".py") else None
 
 
-def choose_wire(plan: Plan, hosts: list[Host]) -> str:
+def choose_wire(plan: Plan, hosts: list[Host]) -> Wire:
     """What `rpc` means: one wire for the whole sweep, so that its rows can be compared."""
     largest = max(point.world_size for point in plan.points)
     used = hosts[:largest]
@@ -89,11 +35,23 @@ def choose_wire(plan: Plan, hosts: list[Host]) -> str:
     return "rpc_shm" if together and fits and largest <= limits.RPC_SHM_PROCESSES else "rpc_tcp"
 
 
-def check_point(point: Point, hosts: list[Host]) -> None:
+def resolve_transport(point: Point, wire: Wire) -> str:
+    return wire if point.transport == "rpc" else point.transport
+
+
+def check_point(point: Point, wire: Wire, hosts: list[Host], world: World | None) -> None:
     """`hosts` has one entry for each rank, or one for all."""
+    if world and point.world_size > world.size:
+        raise BadInput(
+            f"world_size {point.world_size} needs more ranks than torchrun's {world.size}; "
+            "raise --nproc-per-node"
+        )
+    point = replace(point, transport=resolve_transport(point, wire))
     ranks = point.ranks
     where = {name: hosts[rank % len(hosts)] for name, rank in ranks.items()}
     for name, host in where.items():
+        if host.rpc_problem:
+            raise BadInput(f"host {host.name}: {host.rpc_problem}")
         needed = _files(len(ranks), point.transport)
         if needed > host.file_limit:
             raise BadInput(
@@ -107,7 +65,7 @@ def check_point(point: Point, hosts: list[Host]) -> None:
                 f"--transport {point.transport} needs one host, but {name} is on another "
                 f"({host.name}); use {point.transport.replace('shm', 'tcp')}"
             )
-    for index, name in enumerate(point.agent_names or point.observer_names):
+    for index, name in enumerate(point.model_runners):
         check_model_host(point, index, where[name])
     for name in point.observer_names:
         _check_file(point.worker, where[name])
@@ -125,8 +83,8 @@ def check_model_host(point: Point, index: int, host: Host) -> None:
 
 
 def _check_file(reference: str | None, host: Host) -> None:
-    if file_of(reference) in host.missing:
-        raise BadInput(f"host {host.name} has no file {file_of(reference)}")
+    if _file_of(reference) in host.missing_files:
+        raise BadInput(f"host {host.name} has no file {_file_of(reference)}")
 
 
 def _files(processes: int, transport: str) -> int:

@@ -4,8 +4,8 @@ import torch
 
 from bench.host.clock import Clock
 from bench.host.machine import cpu_name
+from bench.serving.devices.protocol import BufferPair, Model
 from bench.serving.devices.rows import Rows, bytes_of
-from bench.workload.models.load import Model
 
 
 class CpuDevice:
@@ -16,15 +16,24 @@ class CpuDevice:
         self._call, self._clock = model.call, clock
         self._states = Rows(model.signature.state, capacity, torch.device("cpu"))
         self._replies = Rows(model.signature.reply, capacity, torch.device("cpu"))
-        self.inputs, self.outputs = bytes_of(self._states.raw), bytes_of(self._replies.raw)
+        self.buffers = [BufferPair(bytes_of(self._states.raw), bytes_of(self._replies.raw))]
 
-    def run(self, count: int) -> tuple[int, int]:
+    def submit(self, buffer: int, count: int) -> tuple[int, int]:
         states = self._states.read(count)
         start_ns = self._clock()
         replies = self._call(states)
         end_ns = self._clock()
         self._replies.write(count, replies)
         return start_ns, end_ns
+
+    def ready(self, ticket: tuple[int, int]) -> bool:
+        return True
+
+    def wait(self, ticket: tuple[int, int]) -> tuple[int, int]:
+        return ticket
+
+    def close(self) -> None:
+        pass
 
     def padded(self, count: int) -> int:
         return count

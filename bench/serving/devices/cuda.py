@@ -7,8 +7,8 @@ import torch
 
 from bench.errors import BadInput
 from bench.host.clock import Clock
+from bench.serving.devices.protocol import BufferPair, Model
 from bench.serving.devices.rows import Rows, bytes_of
-from bench.workload.models.load import Model
 
 WARM_UP_RUNS = 3
 
@@ -33,7 +33,7 @@ class CudaDevice:
         self._replies = Rows(model.signature.reply, capacity, device)
         self._host_states = pinned_like(self._states.raw)
         self._host_replies = pinned_like(self._replies.raw)
-        self.inputs, self.outputs = bytes_of(self._host_states), bytes_of(self._host_replies)
+        self.buffers = [BufferPair(bytes_of(self._host_states), bytes_of(self._host_replies))]
         self._stream = torch.cuda.current_stream(device)
         self._anchor, self._start, self._end = (
             torch.cuda.Event(enable_timing=True) for _ in range(3)
@@ -43,7 +43,8 @@ class CudaDevice:
         self._graphs: dict[int, Any] = {}
         self._stream.synchronize()
 
-    def run(self, count: int) -> tuple[int, int]:
+    def submit(self, buffer: int, count: int) -> int:
+        """The ticket is the host's clock at the anchor."""
         host_states, states, replies, host_replies = self._views(count)
         stream = self._stream
         # The stream is idle, so the anchor fires now. GPU clocks drift: each batch has its own.
@@ -62,10 +63,20 @@ class CudaDevice:
             self._end.record(stream)
             self._replies.write(count, outputs)
         host_replies.copy_(replies, non_blocking=True)
-        stream.synchronize()
+        return anchor_ns
+
+    def ready(self, anchor_ns: int) -> bool:
+        return self._stream.query()
+
+    def wait(self, anchor_ns: int) -> tuple[int, int]:
+        self._stream.synchronize()
         start_ns = anchor_ns + int(self._anchor.elapsed_time(self._start) * 1e6)
         end_ns = anchor_ns + int(self._anchor.elapsed_time(self._end) * 1e6)
         return start_ns, end_ns
+
+    def close(self) -> None:
+        self._stream.synchronize()
+        self._graphs.clear()
 
     def padded(self, count: int) -> int:
         return self._sizes[bisect.bisect_left(self._sizes, count)] if self._sizes else count

@@ -3,13 +3,13 @@
 import json
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from bench.host.clock import Clock
 from bench.store import tables
+from bench.store.codec import JsonObject
 
 _ANCHOR = "actorbench_anchor"
 _ANCHOR_TRIES = 20
@@ -28,7 +28,8 @@ class Profiler:
 
     def __init__(self, cuda: bool, clock: Clock) -> None:
         kinds = torch.profiler.ProfilerActivity
-        self._profile = torch.profiler.profile(activities=[kinds.CPU] + [kinds.CUDA] * cuda)
+        activities = [kinds.CPU, kinds.CUDA] if cuda else [kinds.CPU]
+        self._profile = torch.profiler.profile(activities=activities)
         self._clock = clock
         self._readings: list[int] = []
         self._profile.start()
@@ -48,7 +49,7 @@ class Profiler:
                 self._readings.append(self._clock())
 
 
-def align(events: list[dict[str, Any]], readings: list[int]) -> tuple[np.ndarray, list[str]]:
+def align(events: list[JsonObject], readings: list[int]) -> tuple[np.ndarray, list[str]]:
     """Each reading lies inside an anchor; the shortest at each end tie the two clocks together."""
     slices = sorted((e for e in events if e.get("ph") == "X"), key=lambda e: float(e["ts"]))
     anchors = [e for e in slices if e["name"] == _ANCHOR and e.get("cat") == "user_annotation"]

@@ -1,10 +1,9 @@
-"""From a transport's name to its two ends."""
+"""From a transport's name to its two ends. Torch is imported only for RPC's."""
 
 from typing import Any
 
 from bench.host.clock import Clock
 from bench.serving.transports.protocol import Client, Server, Slots
-from bench.serving.transports.rpc import RpcClient, RpcServer
 from bench.serving.transports.shm import ShmClient, ShmServer
 from bench.serving.transports.tcp import TcpClient, TcpServer
 
@@ -12,7 +11,11 @@ from bench.serving.transports.tcp import TcpClient, TcpServer
 def open_server(transport: str, host: str, slots: Slots, clock: Clock) -> Server:
     if transport == "tcp":
         return TcpServer(host, slots, clock)
-    return ShmServer(slots, clock) if transport == "shm" else RpcServer(slots, clock)
+    if transport == "shm":
+        return ShmServer(slots, clock)
+    from bench.serving.transports.rpc import RpcServer
+
+    return RpcServer(slots, clock)
 
 
 def open_client(transport: str, address: Any, observer: int, slots: Slots) -> Client:
@@ -20,4 +23,6 @@ def open_client(transport: str, address: Any, observer: int, slots: Slots) -> Cl
         return TcpClient(address, observer, slots)
     if transport == "shm":
         return ShmClient(address, observer, slots)
+    from bench.serving.transports.rpc import RpcClient
+
     return RpcClient(address, observer, slots)

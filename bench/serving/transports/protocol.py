@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from bench.serving.layout import Buffer
 
-Request = tuple[int, Buffer, int]  # slot, states, read_ns
+Request = tuple[int, Buffer, int, int]  # slot, states, how many they are, and when it was read
 Reply = tuple[int, Buffer]  # game, reply
 
 
@@ -33,9 +33,13 @@ class Server(Protocol):
     def reply(self, slots: list[int], rows: list[Buffer]) -> list[int]:
         """Send without blocking, and return the clock from just before each send."""
 
+    def close(self) -> None: ...
+
 
 class Client(Protocol):
     def send(self, game: int, states: bytes) -> None: ...
 
     def poll(self, timeout_ns: int | None) -> list[Reply]:
         """The replies that have arrived. With None, the process's watchdog is the deadline."""
+
+    def close(self) -> None: ...

@@ -28,7 +28,7 @@ class RpcServer:
         global _server
         self.address: Any = rpc.get_worker_info().name
         self.waited_ns = 0
-        self._clock = clock
+        self._clock, self._state_bytes = clock, slots.state_bytes
         self._futures: list[Any] = [None] * (slots.observers * slots.games)
         self._arrived: deque[Request] = deque()
         self._wake_at = 0  # the number of requests that the sleeping loop asked for
@@ -39,7 +39,7 @@ class RpcServer:
         read_ns = self._clock()
         future: torch.futures.Future[bytes] = torch.futures.Future()
         self._futures[slot] = future
-        self._arrived.append((slot, states, read_ns))
+        self._arrived.append((slot, states, len(states) // self._state_bytes, read_ns))
         if 0 < self._wake_at <= len(self._arrived):
             self._wake_at = 0
             self._bell.put(None)
@@ -68,6 +68,9 @@ class RpcServer:
             stamps.append(self._clock())
             future.set_result(reply)
         return stamps
+
+    def close(self) -> None:
+        pass  # the connections are the RPC group's
 
 
 class RpcClient:
@@ -98,6 +101,9 @@ class RpcClient:
             return []
         except RuntimeError as error:
             raise PeerLost(f"cannot reach the agent: {error}") from None
+
+    def close(self) -> None:
+        pass  # the connections are the RPC group's
 
     def _watch(self, game: int, future: Any) -> None:
         future.add_done_callback(functools.partial(self._arrive, game))

@@ -9,6 +9,7 @@ from typing import Any
 
 from bench.errors import PeerLost, RunFailed
 from bench.host.clock import Clock
+from bench.host.waiting import precise_waiter
 from bench.serving.layout import Buffer
 from bench.serving.transports.frames import HEADER, BadFrame, FrameReader
 from bench.serving.transports.protocol import Reply, Request, Slots
@@ -43,6 +44,7 @@ class StreamServer:
         self._by_observer: list[Any] = [None] * slots.observers
         self._strangers: dict[int, tuple[socket.socket, bytearray]] = {}
         self._epoll = select.epoll()
+        self._wait_precisely = precise_waiter(self._epoll.fileno())
         listener.setblocking(False)
         self._epoll.register(listener, select.EPOLLIN)
 
@@ -51,14 +53,14 @@ class StreamServer:
         raise NotImplementedError
 
     def poll(self, timeout_ns: int, enough: int = 1) -> list[Request]:
-        clock, connections = self._clock, self._connections
+        clock, connections, state_bytes = self._clock, self._connections, self._slots.state_bytes
         before = clock()
         if timeout_ns >= _MS_NS:
             # epoll rounds up to whole milliseconds; return early, and be asked for the rest.
             events = self._epoll.poll((timeout_ns // _MS_NS - 0.5) / 1000, len(connections) + 8)
         else:
             if timeout_ns:
-                select.select([self._epoll], [], [], timeout_ns / 1e9)
+                self._wait_precisely(timeout_ns)
             events = self._epoll.poll(0, len(connections) + 8)
         if timeout_ns:
             self.waited_ns += clock() - before
@@ -76,7 +78,8 @@ class StreamServer:
                     data = connection.sock.recv(wanted)
                     read_ns, size = clock(), len(data)
                     for game, states in connection.feed(data):
-                        arrived.append((connection.first_slot + game, states, read_ns))
+                        slot = connection.first_slot + game
+                        arrived.append((slot, states, len(states) // state_bytes, read_ns))
                 if not size:
                     raise PeerLost("an observer closed its connection")
             except BlockingIOError:
@@ -105,6 +108,14 @@ class StreamServer:
                     self._epoll.modify(connection.sock, select.EPOLLIN | select.EPOLLOUT)
                 connection.unsent += frame[sent:]
         return stamps
+
+    def close(self) -> None:
+        for connection in self._connections.values():
+            connection.sock.close()
+        for sock, _ in self._strangers.values():
+            sock.close()
+        self._listener.close()
+        self._epoll.close()
 
     def _flush(self, connection: _Connection) -> None:
         del connection.unsent[: connection.sock.send(connection.unsent)]
@@ -154,7 +165,7 @@ class StreamClient:
 
     def __init__(self, sock: socket.socket, slots: Slots) -> None:
         sock.settimeout(None)
-        self._sock = sock
+        self._sock, self._wait_precisely = sock, precise_waiter(sock.fileno())
         reader = FrameReader(slots.games, slots.reply_bytes, slots.most_states)
         self._feed, self._read_bytes = reader.feed, min(reader.most_in_flight, _LONGEST_READ)
         # With one game, a read of this length can only be its whole reply.
@@ -162,7 +173,7 @@ class StreamClient:
 
     def poll(self, timeout_ns: int | None) -> list[Reply]:
         sock = self._sock
-        if timeout_ns is not None and not select.select([sock], [], [], timeout_ns / 1e9)[0]:
+        if timeout_ns is not None and not self._wait_precisely(timeout_ns):
             return []
         try:
             data = sock.recv(self._read_bytes)
@@ -173,6 +184,9 @@ class StreamClient:
         if not data:
             raise PeerLost("the agent closed its connection")
         return self._feed(data)
+
+    def close(self) -> None:
+        self._sock.close()
 
 
 def lost_agent(error: OSError) -> PeerLost:

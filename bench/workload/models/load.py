@@ -3,14 +3,14 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from bench.errors import BadInput
-from bench.plan.settings import Point
+from bench.plan.settings import ModelArgs, Point
+from bench.serving.devices.protocol import Model
 from bench.serving.layout import Field, Layout, Signature
 from bench.workload import environment, user_code
 from bench.workload.models import networks
@@ -19,15 +19,7 @@ PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat
 DRY_RUN_SIZES = (2, 3)
 
 
-@dataclass(frozen=True)
-class Model:
-    """`call` takes a tensor for each field of the state, and returns one for each of the reply."""
-
-    call: Callable[[list[torch.Tensor]], list[torch.Tensor]]
-    signature: Signature
-
-
-def load_model(point: Point, model_args: dict[str, Any] | None, device: torch.device) -> Model:
+def load_model(point: Point, model_args: ModelArgs | None, device: torch.device) -> Model:
     """The caller runs the result under `torch.inference_mode`."""
     torch.manual_seed(point.seed)
     module, example = _build(point, model_args or {})
@@ -60,7 +52,7 @@ def load_model(point: Point, model_args: dict[str, Any] | None, device: torch.de
     return Model(call_plain if is_plain else call, Signature(state, reply, encoded))
 
 
-def _build(point: Point, model_args: dict[str, Any]) -> tuple[torch.nn.Module, Any]:
+def _build(point: Point, model_args: ModelArgs) -> tuple[torch.nn.Module, Any]:
     example, actions = environment.describe(point) if point.env else (None, point.out_features)
     if ":" in point.model:
         module, own_example = _users_model(point.model, model_args)
@@ -74,7 +66,7 @@ def _build(point: Point, model_args: dict[str, Any]) -> tuple[torch.nn.Module, A
     return kind(shape, point.width, point.nlayers, actions), example
 
 
-def _users_model(reference: str, model_args: dict[str, Any]) -> tuple[torch.nn.Module, Any]:
+def _users_model(reference: str, model_args: ModelArgs) -> tuple[torch.nn.Module, Any]:
     factory = user_code.resolve(reference)
     try:
         with contextlib.suppress(ValueError):  # some callables have no signature

@@ -11,8 +11,9 @@ from bench.errors import BadInput
 from bench.plan.settings import Point
 from bench.roles.device_setup import select
 from bench.serving.devices.cuda import CudaDevice, padded_sizes
+from bench.serving.devices.protocol import Model, run_batch
 from bench.store import tables
-from bench.workload.models.load import Model, load_model
+from bench.workload.models.load import load_model
 from tests.launching import USERS
 from tests.serving.devices.fake_cuda import FakeCuda
 
@@ -37,14 +38,14 @@ def test_a_batch_crosses_and_returns_with_one_synchronise(fake, graphs):
     for count, padded in ((11, 11), (3, 4), (1, 1)):
         states = [{"tag": count + n, "pixels": [n, 0, 0], "flag": True} for n in range(count)]
         data = model.signature.state.encode(states)
-        device.inputs[: len(data)] = data
+        device.buffers[0].states[: len(data)] = data
         fake.calls.clear()
         before = time.perf_counter_ns()
-        start, end = device.run(count)
+        start, end = run_batch(device, count)
         assert before <= start < end <= time.perf_counter_ns()
         assert fake.calls == [f"replay {padded}"] * graphs + ["synchronize"]
         assert device.padded(count) == (padded if graphs else count)
-        replies = model.signature.reply.decode(device.outputs)[:count]
+        replies = model.signature.reply.decode(device.buffers[0].replies)[:count]
         assert [reply["tag"] for reply in replies] == [state["tag"] + 1 for state in states]
 
 

@@ -1,9 +1,32 @@
+"""The only tests that see a GPU. Each runs in a process from which the GPUs are not hidden."""
+
+import subprocess
+import sys
+
 import gpu_check
 import pytest
 import torch
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("check", gpu_check.CHECKS)
-def test_on_a_gpu(check):
-    assert check()
+@pytest.fixture(scope="module")
+def on_gpu(machine_environment):
+    def run(*words):
+        return subprocess.run(
+            [sys.executable, *words], env=machine_environment, capture_output=True, text=True
+        )
+
+    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    if not torch.backends.cuda.is_built() or run("-c", probe).returncode:
+        pytest.skip("needs a GPU")
+    return run
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("check", [check.__name__ for check in gpu_check.CHECKS])
+def test_on_a_gpu(check, on_gpu):
+    done = on_gpu(gpu_check.__file__, check)
+    assert done.returncode == 0 and "ok " in done.stdout, done.stdout + done.stderr
+
+
+def test_other_tests_see_no_gpu():
+    assert not torch.cuda.is_available()

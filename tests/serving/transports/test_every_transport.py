@@ -4,20 +4,19 @@ import numpy as np
 import pytest
 
 from bench.analysis.metrics.stages import find_transit, stages
-from tests.launching import QUICK, ROOT, SERVED, USERS, codes, measure, sim
+from tests.launching import QUICK, SERVED, USERS, codes, sim
 
 ALL = [*SERVED, "local"]
 EVERY, EVERY_SERVED = (["--transport", ",".join(names)] for names in (ALL, SERVED))
 
 
-@pytest.mark.parametrize("size", [3, 300_000])
-def test_every_worker_gets_its_own_answer_through_bursts(size):
+@pytest.mark.parametrize(("size", "worker"), [(3, "check_echo"), (300_000, "check_large_echo")])
+def test_every_worker_gets_its_own_answer_through_bursts(size, worker, measure):
     """The worker asserts it."""
     done = measure(
         *(*EVERY, *QUICK, "--observers", 3, "--states_per_request", 5, "--max_batch", 9),
         *("--model", f"{USERS}:echo", "--model_args", f'{{"size": {size}}}'),
-        *("--worker", f"{USERS}:check_echo"),
-        env={"ECHO_SIZE": str(size)},
+        *("--worker", f"{USERS}:{worker}"),
     )
     assert [result["requests"] for result in done.results()] == [60] * len(ALL)
     for index in range(len(ALL)):
@@ -25,13 +24,13 @@ def test_every_worker_gets_its_own_answer_through_bursts(size):
         assert set(group.requests.states) == {1, 2, 3, 4, 5} and group.batches.states.max() <= 9
 
 
-def test_every_game_gets_its_own_answer_and_the_stages_add_up():
+def test_every_game_gets_its_own_answer_and_the_stages_add_up(measure):
     """The environment asserts the first."""
+    pytest.importorskip("gymnasium")
     done = measure(
         *(*EVERY, *QUICK, "--observers", 3, "--in_flight", 4, "--states_per_request", 2),
         *("--model", f"{USERS}:counting", "--env", "tests.counting_env:Counting-v0"),
         *("--max_batch", 10, "--agents", 2),
-        env={"PYTHONPATH": str(ROOT)},
     )
     for index, result in enumerate(done.results()):
         group = done.group(index)
@@ -44,7 +43,7 @@ def test_every_game_gets_its_own_answer_and_the_stages_add_up():
     assert local["agent_time"] is local["agent latency (seconds)"] is local["per_agent"] is None
 
 
-def test_eight_processes_fill_a_batch_of_1024():
+def test_eight_processes_fill_a_batch_of_1024(measure):
     done = measure(
         *("--transport", "rpc,shm", "--state_size", 8, "--in_flight", 4, *QUICK),
         *("--states_per_request", 32, "--max_wait_ms", 5000),
@@ -52,7 +51,7 @@ def test_eight_processes_fill_a_batch_of_1024():
     assert [result["mean_batch"] for result in done.results()] == [1024, 1024]
 
 
-def test_a_short_wait_is_honoured():
+def test_a_short_wait_is_honoured(measure):
     """One of two observers thinks at any time, so batches close at the deadline."""
     done = measure(
         *(*EVERY_SERVED, "--observers", 2, "--rate", 100, "--arrivals", "even"),
@@ -66,7 +65,7 @@ def test_a_short_wait_is_honoured():
         assert "overloaded" not in codes(result)
 
 
-def test_a_five_millisecond_device(tmp_path):
+def test_a_five_millisecond_device(tmp_path, measure):
     flags = ("--observers", 4, "--batch", "False", "--duration_s", 0.8, "--warmup_s", 0.2)
     done = measure(*EVERY_SERVED, *flags, "--device", sim(tmp_path, 5))
     for result in done.results():
@@ -76,13 +75,14 @@ def test_a_five_millisecond_device(tmp_path):
         assert result["agent_time"]["forward"] > 0.75 and codes(result)[0] == "device_bound"
         assert sum(result["agent_time"].values()) == pytest.approx(1)
         assert result["resolved"]["simulated"]
+    done.write_files()
     for name in ("report.json", "report.html", "trace.json"):
         text = (tmp_path / "run" / name).read_text()
         assert "flat 5 ms" in text and "simulated" in text.lower()
     assert "Simulated device: flat 5 ms" in done.out
 
 
-def test_an_overloaded_open_loop(tmp_path):
+def test_an_overloaded_open_loop(tmp_path, measure):
     done = measure(
         *(*EVERY_SERVED, "--observers", 4, "--batch", "False", "--device", sim(tmp_path, 5)),
         *("--rate", 400, "--in_flight", 8, "--duration_s", 1, "--warmup_s", 0.1),
@@ -97,7 +97,7 @@ def test_an_overloaded_open_loop(tmp_path):
         assert quarters == sorted(quarters) and quarters[-1] > 2 * quarters[0]
 
 
-def test_a_slow_agent_does_not_hold_up_a_quick_one(tmp_path):
+def test_a_slow_agent_does_not_hold_up_a_quick_one(tmp_path, measure):
     devices = f"{sim(tmp_path, 2)}+{sim(tmp_path, 6)}"
     done = measure(
         *(*EVERY_SERVED, "--agents", 2, "--observers", 6, "--device", devices),
@@ -109,7 +109,7 @@ def test_a_slow_agent_does_not_hold_up_a_quick_one(tmp_path):
         assert 2 < quick["states_per_s"] / slow["states_per_s"] < 3.5
 
 
-def test_thinking_is_no_part_of_latency_and_nothing_spins(tmp_path):
+def test_thinking_is_no_part_of_latency_and_nothing_spins(tmp_path, measure):
     done = measure(
         *("--transport", "rpc_tcp,tcp,shm,local", "--observers", 1, "--model", "noop"),
         *("--think_ms", 20, "--think", "sleep", "--in_flight", "1,2", "--max_wait_ms", 0),

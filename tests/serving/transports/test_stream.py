@@ -1,4 +1,6 @@
 import socket
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +11,7 @@ from bench.serving.transports.choose import open_client, open_server
 from bench.serving.transports.frames import HEADER
 from bench.serving.transports.protocol import Slots
 from bench.serving.transports.stream import HELLO
+from tests.launching import ROOT
 
 SLOTS = Slots(observers=2, games=2, state_bytes=4, reply_bytes=4 << 20, most_states=1)
 MS = 1_000_000
@@ -30,7 +33,7 @@ def connect(kind, server, observer, address=None):
 def receive(server):
     while not (requests := server.poll(MS)):
         pass
-    return [(slot, bytes(states)) for slot, states, _ in requests]
+    return [(slot, bytes(states)) for slot, states, *_ in requests]
 
 
 @pytest.fixture(params=["tcp", "shm"])
@@ -78,3 +81,16 @@ def test_a_slow_reader_holds_up_nobody_and_loses_nothing(pair):
         return [(game, bytes(reply)) for game, reply in replies]
 
     assert while_serving(server, read_both) == [(1, rows[0]), (0, rows[1])]
+
+
+def test_descriptors_from_1024_up(many_files, pair):
+    kind, server = pair
+    client = connect(kind, server, 0)
+    assert not server.poll(MS // 5) and not client.poll(MS // 5)
+    client.send(1, b"high")
+    assert receive(server) == [(1, b"high")]
+
+
+def test_a_client_imports_no_torch():
+    code = "import sys, bench.serving.transports.choose; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

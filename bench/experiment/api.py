@@ -4,11 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from bench.analysis.load import load_report
-from bench.cli import measuring, report
-from bench.cli.run import measure_sweep
+from bench.analysis.load import load as load_folders
 from bench.errors import RunFailed
+from bench.experiment import other_ranks
+from bench.experiment import run as sweep
+from bench.experiment.outcome import conduct
 from bench.output.publish import write_files
+from bench.output.report_json import to_content
 from bench.plan.settings import lookup
 from bench.plan.values import to_text
 from bench.processes import torchrun
@@ -23,21 +25,19 @@ def run(**settings: Any) -> dict[str, Any]:
     flags = {lookup(k).name: to_text(value) for k, value in settings.items() if value is not None}
     world = torchrun.world()
     if world and world.rank:
-        if torchrun.keep(world, flags):
+        if other_ranks.follow(world, flags):
             raise RunFailed("the run failed")
         return {}
-    outcome = measure_sweep(flags, always_copy=False)
-    path = outcome.run.folder.path
-    found = load_report(path)
-    write_files(found, path, measuring.copy_path(outcome.run.plan.options, flags))
+    outcome = conduct(lambda supervisor: sweep.begin(supervisor, flags), sweep.script)
+    write_files(outcome.report, outcome.folder, outcome.copy)
     if outcome.error:
-        outcome.error.add_note(f"What finished is in {path}.")
+        outcome.error.add_note(f"What finished is in {outcome.folder}.")
         raise outcome.error
-    return found.content
+    return to_content(outcome.report)
 
 
 def load(*folders: str | os.PathLike[str], skip: int = 0) -> dict[str, Any]:
     """The content of report.json for a run folder, or for recordings. Writes nothing."""
     if not folders:
         raise TypeError("load() needs a folder")
-    return report.read([Path(folder) for folder in folders], skip).content
+    return to_content(load_folders([Path(folder) for folder in folders], skip))

@@ -1,0 +1,256 @@
+"""The numbers of one point. Each field's name, or its alias, is its key in report.json.
+
+docs/numbers.md says what they mean. A field that a later release adds needs a default, so that
+`compare` can still read the reports of earlier ones.
+"""
+
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, field, structs
+
+from bench.plan.settings import Point
+
+Positive = Annotated[float, Meta(gt=0, lt=1e100)]
+OBSERVER_LATENCY = "observer latency (seconds)"
+
+
+class Percentiles(Struct, frozen=True):
+    p50: float
+    p75: float
+    p90: float
+    p95: float
+    p99: float
+
+
+class Times(Struct, frozen=True):
+    mean: float
+    p50: float
+    p95: float
+
+
+class Stages(Struct, frozen=True):
+    """They add up to a request's latency. None is a stage that does not exist, or has no stamps."""
+
+    backlog: Times | None
+    to_agent: Times | None
+    queue: Times | None
+    prepare: Times | None
+    forward: Times | None
+    reply: Times | None
+    to_observer: Times | None
+    unread: Times | None
+
+    def known(self) -> dict[str, Times]:
+        return {name: times for name, times in structs.asdict(self).items() if times}
+
+    def means(self) -> dict[str, float]:
+        return {name: times.mean for name, times in self.known().items()}
+
+
+class AgentTime(Struct, frozen=True):
+    """Shares of the window, which add up to 1. A recording may lack all but the first."""
+
+    forward: float
+    host: float | None
+    filling: float | None
+    no_requests: float | None
+
+
+class IdleSplit(Struct, frozen=True):
+    """A share of the agent's time, split by what its observers were doing meanwhile."""
+
+    thinking: float
+    request_in_transit: float
+    reply_in_transit: float
+    not_due: float
+
+
+STAGES, SHARES, IDLE_CAUSES = (kind.__struct_fields__ for kind in (Stages, AgentTime, IdleSplit))
+
+
+class CloseReasons(Struct, frozen=True):
+    all_in: int
+    full: int
+    deadline: int
+
+
+class OpenLoop(Struct, frozen=True, kw_only=True):
+    offered_per_s: float
+    achieved_per_s: float
+    never_sent: int
+    quarters_p50_s: list[float]
+
+
+class GpuUse(Struct, frozen=True):
+    utilisation_percent: float | None
+    memory_mib: float | None
+    power_w: float | None
+
+
+class CpuUse(Struct, frozen=True, kw_only=True):
+    """In cores. All but `processes` describes the fullest host."""
+
+    host: str
+    cores: int | float
+    used: float
+    processes: dict[str, float | None]
+
+    @property
+    def share(self) -> float:
+        return self.used / self.cores
+
+
+class AgentMetrics(Struct, frozen=True, kw_only=True):
+    name: str
+    device: str
+    device_name: str | None
+    states_per_s: float
+    mean_batch: float | None
+    agent_time: AgentTime
+    no_requests_while: IdleSplit | None
+    filling_while: IdleSplit | None
+    gpu: GpuUse | None
+
+
+class Resolved(Struct, frozen=True, kw_only=True):
+    """What the settings turned out to mean."""
+
+    transport: str | None
+    device: str | None
+    device_name: str | None
+    simulated: bool
+    state: str | None
+    reply: str | None
+    hosts: list[str]
+    max_batch: int | None
+    spare_ranks: int | None
+    master_addr: str | None
+    master_port: int | None
+
+    @property
+    def on_cuda(self) -> bool:
+        return "cuda" in (self.device or "")
+
+
+class Clocks(Struct, frozen=True, kw_only=True):
+    """The dicts are by process, with None for a clock that could not be corrected."""
+
+    worst_bound_s: float
+    offsets_s: dict[str, float | None]
+    bounds_s: dict[str, float | None]
+    drifts_ppm: dict[str, float | None]
+    out_of_order: int
+    out_of_order_beyond_bound: int
+
+
+class Metrics(Struct, frozen=True, kw_only=True):
+    """What the stamps of one group, or of a recording, add up to."""
+
+    agent_latency: Percentiles | None = field(name="agent latency (seconds)")
+    agent_throughput: Percentiles | None = field(name="agent throughput")
+    observer_latency: Percentiles | None = field(name=OBSERVER_LATENCY)
+    observer_throughput: Percentiles | None = field(name="observer throughput")
+    requests: int
+    window_s: float
+    requests_per_s: float | None
+    states_per_s: float | None
+    quarters_per_s: list[float | None]
+    batches: int
+    mean_batch: float | None
+    close_reasons: CloseReasons | None
+    padding_share: float | None
+    think_s: Times | None
+    open_loop: OpenLoop | None
+    stages_s: Stages
+    agent_time: AgentTime | None
+    no_requests_while: IdleSplit | None
+    filling_while: IdleSplit | None
+    per_agent: list[AgentMetrics] | None
+    cpu: CpuUse | None
+    resolved: Resolved
+    clock: Clocks
+
+
+class Spread(Struct, frozen=True):
+    values: Annotated[list[Positive], Meta(min_length=1)]  # one for each repeat
+    median: float
+    interval: tuple[float, float] | None
+
+
+class PerRepeat(Struct, frozen=True, kw_only=True):
+    requests_per_s: Spread
+    states_per_s: Spread
+    observer_p95_s: Spread
+    stage_means_s: dict[str, Annotated[list[float], Meta(min_length=1)]]
+
+
+class ProfileRow(Struct, frozen=True, kw_only=True):
+    name: str
+    share: float
+    total_s: float
+    calls: int
+    mean_s: float
+    min_s: float
+    max_s: float
+
+
+class Profile(Struct, frozen=True, kw_only=True):
+    window_s: float
+    kernel_share: float | None
+    kernel_s: float | None
+    launch_s: float | None
+    kernels: list[ProfileRow]
+    cuda_api: list[ProfileRow]
+    cpu_operators: list[ProfileRow]
+
+
+class IdleSpan(Struct, frozen=True):
+    """A span of a user's program during which no batch runs."""
+
+    process: str
+    name: str
+    share: float  # of the window
+
+
+class Finding(Struct, frozen=True):
+    code: str
+    text: str
+
+
+class Result(Metrics, frozen=True, kw_only=True):
+    """The metrics, and what we make of them."""
+
+    point: int  # counted from 1
+    notes: list[str]
+    profile: Profile | None
+    findings: list[Finding]
+
+    def values_of(self, names: Iterable[str]) -> dict[str, Any]:
+        """Its values of those settings."""
+        return {}
+
+
+class PointResult(Result, frozen=True, kw_only=True):
+    """One point of a run, over all its repeats."""
+
+    # A run always has measured requests, so these are never None.
+    observer_latency: Percentiles = field(name=OBSERVER_LATENCY)
+    requests_per_s: float
+    states_per_s: float
+    think_s: Times
+
+    settings: Point  # report.json gives these at its top, or beside the other keys if they differ
+    per_repeat: PerRepeat
+
+    def values_of(self, names: Iterable[str]) -> dict[str, Any]:
+        return {name: getattr(self.settings, name) for name in names}
+
+
+class RecordingResult(Result, frozen=True, kw_only=True):
+    idle_spans: list[IdleSpan]
+
+
+def simulated_devices(results: Iterable[Metrics]) -> list[str]:
+    agents = [agent for result in results for agent in result.per_agent or []]
+    return list(dict.fromkeys(str(a.device_name) for a in agents if a.device == "sim"))

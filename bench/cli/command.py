@@ -1,0 +1,39 @@
+"""All that differs between the commands, as one record for each."""
+
+import argparse
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from bench.plan.settings import SETTINGS
+
+
+class AddFlag(Protocol):
+    def __call__(self, *names: str, **options: Any) -> object: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    name: str
+    summary: str
+    examples: list[str]
+    act: Callable[[argparse.Namespace], int]  # returns the exit code
+    # Takes a function that adds a flag, and one that adds another form of output than --json.
+    add_flags: Callable[[AddFlag, AddFlag], None] = lambda add, add_form: None
+    operands: str = ""
+    measures: bool = True  # if so, torchrun's other ranks take part
+    settings: tuple[str, ...] = tuple(SETTINGS)
+    # What --help shows, where the command's default is not the table's.
+    defaults: Mapping[str, str] = field(default_factory=lambda: {"output_file_path": "none"})
+
+
+def typed(parse_value: Callable[[str], Any]) -> Callable[[str], Any]:
+    """One of `plan.values`' parsers, as the `type` of a flag."""
+
+    def read(text: str) -> Any:
+        try:
+            return parse_value(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
+
+    return read

@@ -1,0 +1,1 @@
+"""What to measure next. Each command is a short script over a `Session`."""

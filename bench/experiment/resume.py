@@ -1,0 +1,67 @@
+"""`run --resume`: measure what an unfinished run folder lacks."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from bench.analysis.read.saved_run import open_run
+from bench.analysis.sweep import Sweep
+from bench.errors import BadInput
+from bench.experiment import advise, launch, run
+from bench.experiment.launch import Flags
+from bench.experiment.session import Session, check_plan
+from bench.host import machine
+from bench.plan.settings import SETTINGS
+from bench.processes.messages import Host
+from bench.processes.supervisor.supervisor import Supervisor
+from bench.store.files import check_writable
+from bench.store.folder import RunFolder
+from bench.store.headers import SweepHeader
+
+_MAY_CHANGE = ("timeout_s", "master_addr", "master_port", "output_file_path")
+_SCRIPTS: dict[str, Callable[[Session], None]] = {"run": run.script, "advise": advise.script}
+
+
+def begin(supervisor: Supervisor, path: Path, flags: Flags) -> Session:
+    saved = open_to_resume(path, flags)
+    copy = Path(saved.plan.options.output_file_path)
+    for output in (copy, saved.folder.raw_path(0, 0)):
+        check_writable(output)
+    hosts = launch.inspect_hosts(supervisor, saved.plan, saved.header.cwd)
+    check_plan(supervisor, saved.plan, saved.header.extra.wire, hosts)
+    _check_same_machine(saved, hosts[0])
+    return Session(supervisor, saved, hosts, copy)
+
+
+def script(session: Session) -> None:
+    _SCRIPTS[session.run.header.command](session)
+
+
+def open_to_resume(path: Path, flags: Flags) -> Sweep:
+    """The saved run, with the few settings that `flags` may change."""
+    if fixed := [name for name in flags if name not in _MAY_CHANGE]:
+        raise BadInput(f"--resume keeps the run's settings, so it cannot take --{fixed[0]}")
+    folder = RunFolder(path)
+    if str(folder.read_header().get("command")) not in _SCRIPTS:
+        raise BadInput(f"{path} holds no sweep to resume")
+    saved = open_run(folder, SweepHeader)
+    copy, cwd = Path(saved.plan.options.output_file_path), Path(saved.header.cwd)
+    if cwd.is_dir() and cwd != Path.cwd():
+        copy = cwd / copy
+    changes = {name: SETTINGS[name].read(text) for name, text in flags.items()}
+    options = replace(saved.plan.options, **{"output_file_path": str(copy), **changes})
+    return replace(saved, plan=replace(saved.plan, options=options))
+
+
+def _check_same_machine(saved: Sweep, host: Host) -> None:
+    before, here = saved.header, machine.describe()
+    for name, then, now in (
+        ("cpu", before.machine.cpu, here.cpu),
+        ("cores", before.machine.cores, here.cores),
+        ("torch", before.versions.torch, host.torch),
+    ):
+        if then != now:
+            raise BadInput(
+                f"{saved.folder.path} was begun with {name} {then}, but here it is {now}, so its "
+                "points could not be compared; start a new run"
+            )

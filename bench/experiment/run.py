@@ -1,0 +1,26 @@
+"""`run`: measure every point of a sweep."""
+
+from pathlib import Path
+
+from bench.experiment import launch
+from bench.experiment.launch import Flags
+from bench.experiment.session import Session
+from bench.plan.curve import read_curves
+from bench.processes.supervisor.supervisor import Supervisor
+
+
+def begin(supervisor: Supervisor, flags: Flags, always_copy: bool = False) -> Session:
+    plan = launch.plan_for(supervisor, flags)
+    curves = read_curves(plan.points)
+    hosts = launch.inspect_hosts(supervisor, plan)
+    copy = launch.named_copy(plan.options, flags)
+    if always_copy:
+        copy = Path(plan.options.output_file_path)
+    return Session.begin(supervisor, "run", plan, curves, hosts, copy)
+
+
+def script(session: Session) -> None:
+    missing = session.run.missing()
+    session.progress.expect(len(missing))
+    for group in missing:
+        session.measure_group(group)

@@ -1,0 +1,80 @@
+"""What a fork server imports, and what it finds on its host."""
+
+import contextlib
+import importlib
+import os
+import socket
+import sys
+from collections.abc import Callable
+
+from bench.host import process
+from bench.processes import network
+from bench.processes.messages import Host, Inspect
+
+
+def prepare_environment() -> None:
+    """Call before torch is imported."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
+
+
+def import_torch() -> str | None:
+    """Import all that members need, without touching CUDA. Returns why they cannot run."""
+    try:
+        importlib.import_module("bench.processes.member.main")
+        network.interfaces()
+    except Exception as error:
+        return f"torch cannot be imported: {error}"
+    return None
+
+
+def import_rpc() -> str | None:
+    """Returns why members cannot form a group."""
+    try:
+        from torch.distributed import rpc
+
+        if not (rpc.is_available() and hasattr(rpc, "TensorPipeAgent")):
+            return "its torch was built without RPC; install a Linux build from pytorch.org"
+        importlib.import_module("bench.processes.member.rpc_group")
+        importlib.import_module("bench.serving.transports.rpc")
+    except Exception as error:
+        return f"torch's RPC cannot be imported: {error}"
+    return None
+
+
+def inspect_host(
+    request: Inspect, torch_problem: str | None, rpc_problem: str | None, beat: Callable[[], None]
+) -> Host:
+    if request.cwd:
+        with contextlib.suppress(OSError):
+            os.chdir(request.cwd)
+    version, cuda, gpus = "", None, 0
+    if not torch_problem:
+        import torch
+
+        version, cuda = str(torch.__version__), torch.version.cuda
+        if torch.backends.cuda.is_built():
+            gpus = _in_child(torch.cuda.device_count, beat)
+    return Host(
+        name=socket.gethostname(),
+        place=network.place(),
+        platform=sys.platform,
+        torch_problem=torch_problem,
+        rpc_problem=rpc_problem,
+        torch=version,
+        cuda=cuda,
+        gpus=gpus,
+        file_limit=process.raise_file_limit(),
+        missing_files=[file for file in request.files if not os.path.isfile(file)],
+    )
+
+
+def _in_child(count: Callable[[], int], beat: Callable[[], None]) -> int:
+    """Even counting GPUs can spoil CUDA for every later fork."""
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os._exit(min(count(), 255))
+        finally:
+            os._exit(0)
+    return max(process.wait_for(pid, beat) or 0, 0)

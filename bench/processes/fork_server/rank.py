@@ -1,0 +1,46 @@
+"""The whole life of one of torchrun's ranks other than 0."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+
+from bench.host import process
+from bench.processes import network, torchrun
+from bench.processes.channel import SILENCE_S, Channel
+from bench.processes.fork_server.server import ForkServer
+from bench.processes.messages import Exit
+
+
+def serve_as_rank(here: torchrun.World, timeout_s: float) -> int:
+    """Returns this rank's exit code.
+
+    Only one rank of each node prints a failure and exits with its code. If the others did too,
+    torchrun would end that rank before it has printed.
+    """
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    process.set_name(f"fork_server{here.rank}")
+    master = network.LOOPBACK if here.on_one_node else os.environ["MASTER_ADDR"]
+    last = _serve(here.rank, master, timeout_s)
+    if last is None and (here.rank == 1 or here.local_rank == 0):
+        print(
+            f"error: lost the coordinator's rank 0 on {master}: it died, was stopped or is cut "
+            "off. `report` on its run folder gives the finished points.",
+            file=sys.stderr,
+        )
+        return 1
+    if last and last.exit_code and here.local_rank == 0:
+        print(f"error: {last.message}", file=sys.stderr)
+        return last.exit_code
+    return 0
+
+
+def _serve(rank: int, master: str, timeout_s: float) -> Exit | None:
+    try:
+        port, token = torchrun.look_up(timeout_s + SILENCE_S)
+        sock = socket.create_connection((socket.gethostbyname(master), port), SILENCE_S)
+    except (OSError, RuntimeError):
+        return None
+    with contextlib.closing(sock):
+        return ForkServer(Channel(sock), needs_beats=True).serve(rank, token)

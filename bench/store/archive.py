@@ -1,0 +1,58 @@
+"""An archive: tables of stamps, and a typed header that describes them, as one .npz file."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from msgspec import Struct
+
+from bench.errors import Damaged
+from bench.store import codec, upgrade
+from bench.store.tables import Tables
+
+Header = TypeVar("Header")
+
+
+class _Contents(Struct, frozen=True):
+    meta: codec.JsonObject
+    tables: list[str]
+
+
+@dataclass(frozen=True)
+class Archive(Generic[Header]):
+    header: Header
+    tables: Tables  # by their kind, or in a group's archive by PROCESS/KIND
+
+    def encode(self) -> bytes:
+        contents = codec.encode({"meta": self.header, "tables": list(self.tables)}).encode()
+        arrays: Any = {"header": np.frombuffer(contents, np.uint8), **self.tables}
+        buffer = io.BytesIO()
+        np.savez(buffer, **arrays)
+        return buffer.getvalue()
+
+    def require(self, names: list[str], path: Path) -> None:
+        for name in names:
+            if name not in self.tables:
+                raise Damaged(path, f"it lacks the table `{name}`")
+
+
+def decode_archive(data: bytes, kind: type[Header], path: Path) -> Archive[Header]:
+    """The checksums of an .npz file reveal any damage to its bytes."""
+    try:
+        with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as file:
+            arrays = {name: np.asarray(file[name]) for name in file.files}
+            text = arrays["header"].tobytes()
+    except Exception as error:  # zipfile, zlib and NumPy raise a dozen kinds between them
+        raise Damaged(path, str(error) or type(error).__name__) from None
+    contents = codec.convert(codec.parse(text, path), _Contents, path)
+    if "format" in contents.meta:  # a group's format is named by its run.json instead
+        upgrade.check_format(contents.meta, path)
+    if missing := [name for name in contents.tables if name not in arrays]:
+        raise Damaged(path, f"it lacks the table `{missing[0]}`")
+    found = {
+        name: upgrade.upgrade_table(name.rpartition("/")[2], arrays[name], path)
+        for name in contents.tables
+    }
+    return Archive(codec.convert(contents.meta, kind, path), found)

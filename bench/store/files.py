@@ -1,0 +1,54 @@
+"""Read and write whole files, so that no failure leaves half of one."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+
+from bench.errors import BadInput, RunFailed
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def write_atomically(path: Path, content: bytes | str | Iterable[str]) -> None:
+    """After any failure, `path` holds what it held before."""
+    parts = [content] if isinstance(content, bytes | str) else content
+    data = (part if isinstance(part, bytes) else part.encode(errors="replace") for part in parts)
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{target.name[:100]}.{os.getpid()}.tmp")
+    try:
+        if _is_special(path):
+            with path.open("wb") as file:
+                file.writelines(data)
+            return
+        with draft.open("wb") as file:
+            file.writelines(data)
+        draft.replace(target)
+    except OSError as error:
+        raise RunFailed(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _is_special(path: Path) -> bool:
+    """/dev/null, a pipe and the like are written to, never replaced."""
+    return os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode)
+
+
+def check_writable(path: Path) -> None:
+    try:
+        if path.is_dir():
+            raise BadInput(f"cannot write {path}: it is a folder")
+        if not _is_special(path):
+            trial = path.with_name(f".{os.getpid()}.tmp")
+            trial.touch()
+            trial.unlink()
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from None

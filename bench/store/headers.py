@@ -1,0 +1,91 @@
+"""What run.json holds, and the headers of the archives in a run folder's raw/."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from bench.host.machine import Machine
+from bench.store.codec import JsonObject
+from bench.store.curve import Curve
+
+Wire = Literal["rpc_shm", "rpc_tcp"]
+Nanoseconds = Annotated[int, Meta(gt=-(2**62), lt=2**62)]
+
+
+class Versions(Struct, frozen=True):
+    actorbench: str
+    python: str
+    torch: str
+    cuda: str | None
+
+
+class SweepDetails(Struct, frozen=True):
+    wire: Wire  # what `--transport rpc` means in this run
+
+
+class ForwardDetails(Struct, frozen=True):
+    sizes: list[int]
+
+
+class MeasuringHeader(Struct, frozen=True, kw_only=True):
+    """The run.json of a command that measures. `plan` reads the settings, with their parsers."""
+
+    format: int
+    command: str
+    options: JsonObject
+    swept: list[str]
+    points: list[JsonObject]
+    curves: dict[str, Curve]  # by their `sim:FILE`
+    cwd: str  # what the settings' paths are relative to
+    started: str
+    machine: Machine
+    versions: Versions
+
+
+class SweepHeader(MeasuringHeader, frozen=True, kw_only=True):
+    extra: SweepDetails
+    # The indexes of points that the command added on its own, and gave up when they failed.
+    left_out: tuple[int, ...] = ()
+
+
+class ForwardHeader(MeasuringHeader, frozen=True, kw_only=True):
+    extra: ForwardDetails
+
+
+class ComparisonHeader(Struct, frozen=True, kw_only=True):
+    format: int
+    command: str
+    tolerance: Annotated[float, Meta(ge=0, lt=1)]
+
+
+class ProcessHeader(Machine, frozen=True, kw_only=True, omit_defaults=True):
+    clock_host: str
+    notes: tuple[str, ...] = ()
+    never_sent: int = 0  # an open loop's requests that were still due at its end
+    # The rest is for a process that runs the model.
+    device: str = ""
+    device_description: str = ""
+    state: str = ""
+    reply: str = ""
+    profile_names: tuple[str, ...] = ()
+
+
+class GroupHeader(Struct, frozen=True, kw_only=True):
+    """One measurement of one point."""
+
+    wall_ns: Nanoseconds  # the time of day at the start of the first phase
+    phases: Annotated[list[tuple[str, Nanoseconds]], Meta(min_length=1)]  # and when each began
+    transport: str
+    processes: dict[str, ProcessHeader]
+    spare_ranks: int
+    store: tuple[str, int]  # the address at which the group met
+
+
+class TimingsHeader(Struct, frozen=True, kw_only=True):
+    """What `forward` timed, and the batch size at which it had to stop, if any."""
+
+    device: str
+    device_description: str
+    state: str
+    out_of_memory: int | None = None
+    too_slow: int | None = None
