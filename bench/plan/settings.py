@@ -138,6 +138,11 @@ class Point:
         """The processes that run the model."""
         return self.agent_names if self.served else self.observer_names
 
+    @property
+    def fewest_states(self) -> int:
+        """In one request."""
+        return 1 if self.worker else self.states_per_request
+
     def observers_of(self, agent: int) -> list[str]:
         return self.observer_names[agent :: self.agents]
 

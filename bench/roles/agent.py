@@ -12,7 +12,6 @@ from bench.roles.model_runner import ModelRunner
 from bench.serving.batcher import Batcher
 from bench.serving.loop import LoopControl, serve
 from bench.serving.transports.choose import open_server
-from bench.serving.transports.protocol import Slots
 
 
 class Agent(Member):
@@ -28,31 +27,22 @@ class Agent(Member):
         point = job.point
         self._model = ModelRunner(job, index, self._clock, job.profile)
         self._monitor.prepare(point.world_size, self._model.device.name)
-        signature = self._model.device.signature
-        slots = Slots(
-            observers=len(point.observers_of(index)),
-            games=point.in_flight,
-            state_bytes=signature.state.nbytes,
-            reply_bytes=signature.reply.nbytes,
-            most_states=point.states_per_request,
-        )
+        slots = self._model.slots
+        self._server = open_server(job.transport, self._address, slots, self._clock)
         self._batcher = Batcher(
-            slots=slots.observers * slots.games,
+            self._server.table,
             max_states=point.batch_limit(index),
-            smallest=1 if point.worker else slots.most_states,
-            largest=slots.most_states,
             max_wait_ns=round(point.max_wait_ms * 1e6),
             batch=point.batch,
         )
-        self._server = open_server(job.transport, self._address, slots, self._clock)
-        return Endpoint(self._server.address, slots, signature)
+        return Endpoint(self._server.address, slots, self._model.device.signature)
 
     @torch.inference_mode()
     def serve(self) -> None:
         assert self._model is not None
         device, log = self._model.device, self._model.log
         serve(self._server, self._batcher, device, log, self._clock, self._control)
-        self._server.close()
+        device.in_model_thread(self._server.close)  # after the device's last call to wake it
 
     def drain(self) -> None:
         """The load is ending, so a batch may never fill: wait no more."""
@@ -62,4 +52,4 @@ class Agent(Member):
         self._control.should_stop = True
 
     def _load_activity(self) -> Activity:
-        return Activity("running the model", self._control.turns)
+        return Activity("running the model", self._control.progress)

@@ -37,7 +37,9 @@ def place(
         if device.type == "cuda"
         else CpuDevice(model, capacity, clock)
     )
-    placed.buffers[0].states[:] = model.signature.draw(capacity, np.random.default_rng(0))
+    states = model.signature.draw(capacity, np.random.default_rng(0))
+    for pair in placed.buffers:
+        pair.states[:] = states
     if graphs and isinstance(placed, CudaDevice):
         placed.capture(sizes)
     return placed

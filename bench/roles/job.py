@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from bench.plan.settings import ModelArgs, Point
 from bench.serving.layout import Signature
-from bench.serving.transports.protocol import Slots
+from bench.serving.slots import Slots
 from bench.store.curve import Curve
 
 

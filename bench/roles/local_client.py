@@ -1,36 +1,70 @@
-"""`--transport local`: a client with no server, which runs its own requests as one batch."""
+"""`--transport local`: a client with no server, which runs its own requests as a batch."""
 
 import time
 
 from bench.host.clock import Clock
-from bench.roles.model_runner import ModelRunner
 from bench.serving.batcher import ALL_IN
+from bench.serving.devices.protocol import Device
 from bench.serving.layout import Buffer
-from bench.serving.loop import BatchRunner
-from bench.serving.transports.protocol import Reply, Request
+from bench.serving.log import BatchLog
+from bench.serving.pipeline import Pipeline
+from bench.serving.slots import Slots, SlotTable, row_views
 
 
 class LocalClient:
-    def __init__(self, model: ModelRunner, clock: Clock) -> None:
-        self._runner, self._clock = BatchRunner(model.device, model.log, clock), clock
-        self._state_bytes = model.device.signature.state.nbytes
-        self._waiting: list[Request] = []
-        self._replies: list[Reply] = []
+    """With overlap, a batch starts as soon as it has `max_requests`, while the observer thinks."""
+
+    def __init__(
+        self, slots: Slots, max_requests: int, device: Device, log: BatchLog, clock: Clock
+    ) -> None:
+        self._slots, self._max_requests, self._clock = slots, max_requests, clock
+        self._table = SlotTable(slots)
+        self._states = row_views(self._table.states)
+        self._pipeline = Pipeline(self._table, device, self._deliver, log, clock)
+        self._overlaps = self._pipeline.depth > 1
+        self._waiting: list[int] = []
+        self._answered: list[int] = []  # the games of the last batch
+        self._replies = [b""] * slots.games
 
     def send(self, game: int, states: bytes) -> None:
-        self._waiting.append((game, states, len(states) // self._state_bytes, self._clock()))
+        self._states[game][: len(states)] = states
+        self._table.sizes[game] = len(states) // self._slots.state_bytes
+        self._table.read_ns[game] = self._clock()
+        self._waiting.append(game)
 
-    def poll(self, timeout_ns: int | None) -> list[Reply]:
-        if not self._waiting:
+    def flush(self) -> None:
+        if self._overlaps and len(self._waiting) >= self._max_requests:
+            self._start_if_room()
+
+    def poll(self, timeout_ns: int | None) -> list[int]:
+        if self._waiting:
+            self._start_if_room()
+        if not self._pipeline.running:
             time.sleep((timeout_ns or 0) / 1e9)
             return []
-        requests, self._waiting = self._waiting, []
-        self._runner.run(requests, ALL_IN, self._clock(), 0, self._deliver)
-        return self._replies
+        self._pipeline.answer_oldest()
+        return self._answered
+
+    def reply(self, game: int) -> Buffer:
+        return self._replies[game]
 
     def close(self) -> None:
         pass
 
-    def _deliver(self, games: list[int], rows: list[Buffer]) -> list[int]:
-        self._replies = [(game, bytes(row)) for game, row in zip(games, rows)]
+    def _start_if_room(self) -> None:
+        if len(self._pipeline.running) == self._pipeline.depth:
+            return
+        games = self._waiting[: self._max_requests]
+        del self._waiting[: self._max_requests]
+        states = 0
+        for game in games:
+            states += self._table.sizes[game]
+        self._pipeline.start((games, states, ALL_IN), self._clock(), 0)
+
+    def _deliver(self, games: list[int], replies: memoryview) -> list[int]:
+        data, start = bytes(replies), 0
+        for game in games:
+            end = start + self._table.sizes[game] * self._slots.reply_bytes
+            self._replies[game], start = data[start:end], end
+        self._answered = games
         return [self._clock()] * len(games)

@@ -5,7 +5,7 @@ import inspect
 import random
 import time
 from concurrent.futures import Future
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -52,7 +52,13 @@ class Observer(Member):
         else:
             self._model = ModelRunner(job, index, self._clock, job.profile and index == 0)
             self._signature = self._model.device.signature
-            self._client = LocalClient(self._model, self._clock)
+            device, max_requests = (
+                self._model.device,
+                point.batch_limit() // point.states_per_request,
+            )
+            self._client = LocalClient(
+                self._model.slots, max_requests, device, self._model.log, self._clock
+            )
         self._monitor.prepare(point.world_size, self._model.device.name if self._model else "")
         self._rng = np.random.default_rng([point.seed, self._rank])
         # Forked processes start with the same global generators, which users' code may draw on.
@@ -98,32 +104,51 @@ class Observer(Member):
                 self._closed_loop(log)
 
     def _closed_loop(self, log: RequestLog) -> None:
-        send, poll, clock = self._client.send, self._client.poll, self._clock
-        next_states, log_sent, log_received = self._next_states, log.sent, log.received
+        client, clock, next_states = self._client, self._clock, self._next_states
         playing = self._job.point.in_flight
-        replies: list[tuple[int, Any]] = [(game, None) for game in range(playing)]
+        for game in range(playing):
+            self._think_and_send(game, clock(), None)
+        if not (self._job.point.think_ms or self._job.point.env):
+            self._resend_until_stopped([next_states(game, None) for game in range(playing)])
         while playing:
-            for game, reply in replies:
+            self._is_polling = True
+            games = client.poll(None)
+            self._is_polling = False
+            for game in games:
                 # A reply counts as received only now, once the games before it had their turn.
-                think_start = clock()
-                if reply is not None:
-                    log_received(game, think_start)
-                    if self._stopping:
-                        playing -= 1
-                        continue
-                states = next_states(game, None if log.starts_episode else reply)
-                sent = clock()
-                send(game, states)
-                log_sent(game, think_start, sent, sent)
-            if playing:
-                self._is_polling = True
-                replies = poll(None)
-                self._is_polling = False
+                received = clock()
+                log.received(game, received)
+                if self._stopping:
+                    playing -= 1
+                else:
+                    reply = None if log.starts_episode else client.reply(game)
+                    self._think_and_send(game, received, reply)
+
+    def _think_and_send(self, game: int, think_start: int, reply: Buffer | None) -> None:
+        states = self._next_states(game, reply)
+        sent = self._clock()
+        self._client.send(game, states)
+        self._client.flush()
+        self._log.sent(game, think_start, sent, sent)
+
+    def _resend_until_stopped(self, states: list[bytes]) -> None:
+        """With no thinking to hold a request back, all that are ready can share one flush."""
+        send, flush, poll = self._client.send, self._client.flush, self._client.poll
+        clock, log_resent = self._clock, self._log.resent
+        self._is_polling = True
+        while not self._stopping:
+            if games := poll(None):
+                stamps = []
+                for game in games:
+                    stamps.append(clock())
+                    send(game, states[game])
+                flush()
+                log_resent(games, stamps)
 
     def _open_loop(self, log: RequestLog, schedule: Schedule) -> None:
         client, clock, games = self._client, self._clock, self._job.point.in_flight
         free = list(reversed(range(games)))
-        last_reply: list[Buffer | None] = [None] * games
+        has_reply = [False] * games
         stopped_ns = None
         while stopped_ns is None or len(free) < games:
             now = clock()
@@ -133,10 +158,12 @@ class Observer(Member):
             if free and stopped_ns is None:
                 if schedule.next_ns <= now:
                     game = free.pop()
-                    reply = None if log.starts_episode else last_reply[game]
+                    is_new = log.starts_episode or not has_reply[game]
+                    reply = None if is_new else client.reply(game)
                     states = self._next_states(game, reply)
                     sent = clock()
                     client.send(game, states)
+                    client.flush()
                     # A request's own thinking is no part of its latency.
                     log.sent(game, now, schedule.next_ns + sent - now, sent)
                     schedule.advance()
@@ -145,7 +172,8 @@ class Observer(Member):
             log.passed(now)
             self._idle_turns += len(free) == games
             self._is_polling = True
-            for game, last_reply[game] in client.poll(timeout_ns):
+            for game in client.poll(timeout_ns):
+                has_reply[game] = True
                 log.received(game, clock())
                 free.append(game)
             self._is_polling = False
@@ -166,16 +194,17 @@ class Observer(Member):
             self._is_polling = True
             sent = clock()
             client.send(0, states)
+            client.flush()
             log.sent(0, think_start, sent, sent)
             if is_first:
                 is_first = False
                 self._started.set_result(None)
-            while not (replies := poll(None)):
+            while not poll(None):
                 pass
             think_start = clock()
             log.received(0, think_start)
             self._is_polling = False
-            return replies[0][1]
+            return client.reply(0)
 
         infer = Infer(point, self._signature, exchange)
         with contextlib.suppress(Stop):
@@ -186,7 +215,7 @@ class Observer(Member):
 
     def _load_activity(self) -> Activity:
         log, point = self._log, self._job.point
-        step = len(log.sends) + len(log.receipts) + self._idle_turns
+        step = len(log) + self._idle_turns
         if not self._is_polling:
             doing = "running its worker, which did not call infer"
             return Activity(doing if point.worker else "making its next state", step)
@@ -195,4 +224,4 @@ class Observer(Member):
         return Activity("running the model", step)
 
     def _own_tables(self) -> Tables:
-        return {"sends": self._log.sends.table(), "receipts": self._log.receipts.table()}
+        return self._log.tables()

@@ -1,6 +1,9 @@
 """An observer's record of its requests, and which of them are measured. No clock and no I/O."""
 
+from array import array
 from collections.abc import Callable
+
+import numpy as np
 
 from bench.errors import BadInput
 from bench.plan import limits
@@ -16,7 +19,9 @@ class RequestLog:
     """Calls `finish` once, when the last measured request has its reply."""
 
     def __init__(self, point: Point, profile: bool, finish: Callable[[], None]) -> None:
-        self.sends, self.receipts = tables.Log(tables.SENDS), tables.Log(tables.RECEIPTS)
+        self._sends, self._receipts = tables.Log(tables.SENDS), tables.Log(tables.RECEIPTS)
+        # What `resent` logged in bulk. Each entry is a receipt and a send.
+        self._resent_games, self._resent_ns = array("q"), array("q")
         self.starts_episode = False  # whether the next request does
         self._steps, self._finish = point.steps, finish
         self._from_ns = self._until_ns = self._duration_ns = _NEVER
@@ -28,7 +33,7 @@ class RequestLog:
         elif point.duration_s is not None:
             self._total, self._duration_ns = _NEVER, round(point.duration_s * 1e9)
         self._is_measured = [False] * point.in_flight
-        self._measured = self._unanswered = 0
+        self._measured = self._unanswered = self._before_window = 0
         self._is_open = True
         self._room = limits.REQUESTS * 2 // point.observers
 
@@ -38,19 +43,19 @@ class RequestLog:
         self._from_ns = start_ns + self._warmup_ns
 
     def sent(self, game: int, think_start: int, due: int, sent: int) -> None:
-        episode = UNMEASURED
-        if self._is_open and sent >= self._from_ns:
+        if self._is_open and sent < self._from_ns:
+            self._before_window += 1
+        elif self._is_open:
             if sent >= self._until_ns and self._measured:
                 self._close()
             else:
-                episode = self._measured // self._steps
                 self._measured += 1
                 self._unanswered += 1
                 self._is_measured[game] = True
                 self.starts_episode = not self._measured % self._steps
                 if self._measured == self._total:
                     self._close()
-        self.sends.write(self.sends.pack(game, think_start, due, sent, episode))
+        self._sends.write(self._sends.pack(game, think_start, due, sent, UNMEASURED))
         self._room -= 1
         if self._room < 0:
             raise BadInput(
@@ -59,12 +64,51 @@ class RequestLog:
             )
 
     def received(self, game: int, received: int) -> None:
-        self.receipts.write(self.receipts.pack(game, received))
+        self._receipts.write(self._receipts.pack(game, received))
         if self._is_measured[game]:
             self._is_measured[game] = False
             self._unanswered -= 1
             if not (self._is_open or self._unanswered):
                 self._finish()
+
+    def resent(self, games: list[int], stamps: list[int]) -> None:
+        """In a closed loop, each game took its reply and sent again, with no thinking between.
+
+        Only a turn at the window's start or end needs a look at each request.
+        """
+        count = len(games)
+        is_before = stamps[-1] < self._from_ns
+        is_inside = (
+            self._unanswered == len(self._is_measured)
+            and stamps[-1] < self._until_ns
+            and self._measured + count < self._total
+        )
+        if not (self._is_open and (is_before or is_inside)) or count > self._room:
+            for game, stamp in zip(games, stamps):
+                self.received(game, stamp)
+                self.sent(game, stamp, stamp, stamp)
+            return
+        self._resent_games.fromlist(games)
+        self._resent_ns.fromlist(stamps)
+        self._room -= count
+        if is_before:
+            self._before_window += count
+        else:
+            self._measured += count
+
+    def __len__(self) -> int:
+        return len(self._sends) + len(self._receipts) + 2 * len(self._resent_ns)
+
+    def tables(self) -> tables.Tables:
+        sends = np.zeros(len(self._resent_ns), tables.dtype_of(tables.SENDS))
+        receipts = np.zeros(len(self._resent_ns), tables.dtype_of(tables.RECEIPTS))
+        sends["game"] = receipts["game"] = self._resent_games
+        sends["think_start"] = sends["due"] = sends["sent"] = receipts["received"] = self._resent_ns
+        sends = _in_order(self._sends.table(), sends, "sent")
+        sends["episode"] = UNMEASURED
+        window = slice(self._before_window, self._before_window + self._measured)
+        sends["episode"][window] = np.arange(self._measured) // self._steps
+        return {"sends": sends, "receipts": _in_order(self._receipts.table(), receipts, "received")}
 
     def passed(self, now: int) -> None:
         """Time went by without a send, as it may in an open loop."""
@@ -75,3 +119,8 @@ class RequestLog:
         self._is_open = self.starts_episode = False
         if not self._unanswered:
             self._finish()
+
+
+def _in_order(one: np.ndarray, other: np.ndarray, stamp: str) -> np.ndarray:
+    both = np.concatenate([one, other])
+    return both[np.argsort(both[stamp], kind="stable")]

@@ -1,80 +1,98 @@
 """Decide when a batch closes, and which requests it takes. No clock and no I/O."""
 
-from bench.serving.transports.protocol import Request
+from bench.serving.slots import SlotTable
 from bench.store.tables import CLOSE_REASONS
 
 ALL_IN, FULL, DEADLINE = (CLOSE_REASONS.index(name) for name in ("all_in", "full", "deadline"))
 IDLE_WAIT_NS = 20_000_000
-# Below this, waking at every deadline of an empty batch would amount to spinning.
+# An empty batch can sleep for `max_wait_ns` without being woken by its first request, which cannot
+# be overdue before then. For a wait shorter than this, so many wake-ups would amount to spinning.
 _SHORTEST_BLIND_WAIT_NS = 2_000_000
+
+Batch = tuple[list[int], int, int]  # its slots, how many states they hold, and why it closed
 
 
 class Batcher:
-    """A request holds from `smallest` to `largest` states; with `batch` False, it runs alone."""
+    """With `batch` False, each request runs alone.
+
+    `not_before_ns` is when the device will need another batch. Until then only a batch that cannot
+    grow is closed, since one that is closed early is a small one.
+    """
 
     def __init__(
-        self,
-        *,
-        slots: int,
-        max_states: int,
-        smallest: int,
-        largest: int,
-        max_wait_ns: int,
-        batch: bool = True,
+        self, table: SlotTable, *, max_states: int, max_wait_ns: int, batch: bool = True
     ) -> None:
+        slots = table.slots
         self.max_wait_ns = max_wait_ns
-        self._slots, self._most_requests = slots, slots if batch else 1
-        self._most_states, self._largest = max_states, largest
-        self._room = max_states - smallest  # with up to this many states, one more request may fit
-        self._waiting: list[Request] = []
+        self._read_ns, self._sizes, self._has_one_size = (
+            table.read_ns,
+            table.sizes,
+            slots.has_one_size,
+        )
+        self._most_requests = slots.count if batch else 1
+        self._most_states, self._largest = max_states, slots.most_states
+        self._room = max_states - slots.fewest_states  # up to here, one more request may fit
+        self._off_device = slots.count
+        self._waiting: list[int] = []  # oldest first
         self._states = 0
 
-    def add(self, requests: list[Request]) -> None:
-        self._waiting += requests
-        for request in requests:
-            self._states += request[2]
+    def add(self, slots: list[int]) -> None:
+        self._waiting += slots
+        if self._has_one_size:
+            self._states += len(slots) * self._largest
+        else:
+            self._states += sum(map(self._sizes.__getitem__, slots))
 
-    def close(self, now_ns: int) -> tuple[list[Request], int] | None:
-        """The oldest requests and the reason, or None to wait on."""
-        waiting = self._waiting
+    def close(self, now_ns: int, not_before_ns: int = 0) -> Batch | None:
+        """The oldest requests, which are the device's until `release`; or None, to wait on."""
+        waiting, states = self._waiting, self._states
         count = len(waiting)
         if not count:
             return None
-        if count > self._most_requests or self._states > self._most_states:
-            return self._take_what_fits(), FULL
-        if count == self._slots:
-            reason = ALL_IN
-        elif count == self._most_requests or self._states > self._room:
+        if count > self._most_requests or states > self._most_states:
+            count, states = self._what_fits()
             reason = FULL
-        elif now_ns - waiting[0][3] >= self.max_wait_ns:
+        elif count == self._off_device:
+            reason = ALL_IN
+        elif count == self._most_requests or states > self._room:
+            reason = FULL
+        elif now_ns >= self._read_ns[waiting[0]] + self.max_wait_ns and now_ns >= not_before_ns:
             reason = DEADLINE
         else:
             return None
-        self._waiting, self._states = [], 0
-        return waiting, reason
+        taken = waiting[:count]
+        del waiting[:count]
+        self._states -= states
+        self._off_device -= count
+        return taken, states, reason
 
-    def wait(self, now_ns: int) -> tuple[int, int]:
+    def release(self, requests: int) -> None:
+        """That many requests have been answered, so their slots can be filled again."""
+        self._off_device += requests
+
+    def wait(self, now_ns: int, not_before_ns: int = 0) -> tuple[int, int]:
         """Returns how long to sleep, and how many new requests should wake us early."""
         waiting = self._waiting
         if waiting:
-            timeout_ns = waiting[0][3] + self.max_wait_ns - now_ns
-        elif self.max_wait_ns >= _SHORTEST_BLIND_WAIT_NS:
-            timeout_ns = self.max_wait_ns  # whatever arrives meanwhile is not yet overdue
+            timeout_ns = max(self._read_ns[waiting[0]] + self.max_wait_ns, not_before_ns) - now_ns
+        elif self.max_wait_ns >= _SHORTEST_BLIND_WAIT_NS or not_before_ns > now_ns:
+            timeout_ns = max(self.max_wait_ns, not_before_ns - now_ns)
         else:
             return IDLE_WAIT_NS, 1
         to_fill = (self._room - self._states) // self._largest + 1
-        enough = min(to_fill, self._most_requests - len(waiting))
-        if enough < 1 or timeout_ns < 0:
+        enough = min(to_fill, min(self._most_requests, self._off_device) - len(waiting))
+        if waiting and (enough < 1 or timeout_ns < 0):
             return 0, 1
-        return min(timeout_ns, IDLE_WAIT_NS), enough
+        return min(timeout_ns, IDLE_WAIT_NS), max(enough, 1)
 
-    def _take_what_fits(self) -> list[Request]:
-        count = size = 0
-        for request in self._waiting:
-            if count == self._most_requests or size + request[2] > self._most_states:
+    def _what_fits(self) -> tuple[int, int]:
+        """How many of the oldest requests fit into a batch, and their states."""
+        if self._has_one_size:
+            count = min(self._most_requests, self._most_states // self._largest)
+            return count, count * self._largest
+        count = states = 0
+        for slot in self._waiting:
+            if count == self._most_requests or states + self._sizes[slot] > self._most_states:
                 break
-            count, size = count + 1, size + request[2]
-        taken = self._waiting[:count]
-        del self._waiting[:count]
-        self._states -= size
-        return taken
+            count, states = count + 1, states + self._sizes[slot]
+        return count, states

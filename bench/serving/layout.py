@@ -51,6 +51,11 @@ class Layout:
     def nbytes(self) -> int:
         return self.dtype.itemsize
 
+    @property
+    def offsets(self) -> list[int]:
+        """Where each field starts in a record."""
+        return [place[1] for place in (self.dtype.fields or {}).values()]
+
     def describe(self) -> str:
         return ", ".join(
             f"{'' if f.key is None else f'{f.key}: '}{f.dtype}{list(f.shape)}" for f in self.fields

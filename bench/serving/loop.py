@@ -1,23 +1,20 @@
 """The one serving loop, for every transport and device."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from bench.host.clock import Clock
 from bench.serving.batcher import Batcher
 from bench.serving.devices.protocol import Device
-from bench.serving.layout import Buffer
 from bench.serving.log import BatchLog
-from bench.serving.transports.protocol import Request, Server
-
-SendReplies = Callable[[list[int], list[Buffer]], list[int]]
+from bench.serving.pipeline import Pipeline
+from bench.serving.transports.protocol import Server
 
 
 @dataclass
 class LoopControl:
-    """Shared with another thread, which can see that the loop turns, and can end it."""
+    """Shared with another thread, which can see that the loop is not stuck, and can end it."""
 
-    turns: int = 0
+    progress: int = 0
     should_stop: bool = False
 
 
@@ -29,44 +26,49 @@ def serve(
     clock: Clock,
     control: LoopControl,
 ) -> None:
-    """Call it under `torch.inference_mode`, in the thread that made the device."""
-    run = BatchRunner(device, log, clock).run
-    timeout_ns, enough = 0, 1
+    """Call it under `torch.inference_mode`, in the thread that made the device.
+
+    A device with one pair of buffers is full as soon as a batch starts, so the loop gathers, runs
+    and replies in turn. With two, it reads and gathers the next batch while one runs.
+    """
+    pipeline = Pipeline(server.table, device, server.reply, log, clock)
+    running = pipeline.running
+    device.on_ready = server.wake
+    timeout_ns, enough, read_beside_ns = 0, 1, 0
     while not control.should_stop:
-        control.turns += 1
-        batcher.add(server.poll(timeout_ns, enough))
+        if running:
+            read_beside_ns += _read_beside_device(server, batcher, timeout_ns, enough, clock)
+            if pipeline.oldest_is_ready():
+                batcher.release(pipeline.answer_oldest())
+        else:
+            control.progress += 1
+            batcher.add(server.poll(timeout_ns, enough))
+
         now_ns = clock()
-        if closed := batcher.close(now_ns):
-            requests, reason = closed
-            waited_ns, server.waited_ns = server.waited_ns, 0
-            run(requests, reason, now_ns, waited_ns, server.reply)
+        if batch := batcher.close(now_ns, pipeline.needed_at_ns() if running else 0):
+            control.progress += 1
+            pipeline.start(batch, now_ns, server.waited_ns, read_beside_ns)
+            server.waited_ns = read_beside_ns = 0
+            if len(running) == pipeline.depth:
+                batcher.release(pipeline.answer_oldest())
             now_ns = clock()
-        timeout_ns, enough = batcher.wait(now_ns)
+
+        if running:
+            timeout_ns, enough = batcher.wait(now_ns, pipeline.needed_at_ns())
+            timeout_ns = min(timeout_ns, pipeline.patience_ns())
+        else:
+            timeout_ns, enough = batcher.wait(now_ns)
 
 
-class BatchRunner:
-    """Gathers a closed batch, runs it, replies and logs it."""
+def _read_beside_device(
+    server: Server, batcher: Batcher, timeout_ns: int, enough: int, clock: Clock
+) -> int:
+    """Poll while a batch runs. Returns the time spent on reading requests.
 
-    def __init__(self, device: Device, log: BatchLog, clock: Clock) -> None:
-        self._device, self._log, self._clock = device, log, clock
-        self._state_bytes = device.signature.state.nbytes
-        self._reply_bytes = device.signature.reply.nbytes
-
-    def run(
-        self, requests: list[Request], reason: int, closed: int, waited: int, send: SendReplies
-    ) -> None:
-        device, state_bytes, reply_bytes = self._device, self._state_bytes, self._reply_bytes
-        (inputs, outputs), count = device.buffers[0], 0
-        rows: list[Buffer] = []
-        served: list[int] = []
-        for slot, states, size, read in requests:
-            end = count + size
-            inputs[count * state_bytes : end * state_bytes] = states
-            rows.append(outputs[count * reply_bytes : end * reply_bytes])
-            served += slot, read, size, 0
-            count = end
-        start, end = device.wait(device.submit(0, count))
-        ready = self._clock()
-        served[3::4] = send(served[::4], rows)
-        done = self._clock()
-        self._log.add(served, closed, start, end, ready, done, waited, len(rows), count, 0, reason)
+    This sleep is left out of `waited_ns`, which is to explain why the device was idle.
+    """
+    waited_ns, before_ns = server.waited_ns, clock()
+    arrived = server.poll(timeout_ns, enough)
+    batcher.add(arrived)
+    slept_ns, server.waited_ns = server.waited_ns - waited_ns, waited_ns
+    return clock() - before_ns - slept_ns if arrived else 0

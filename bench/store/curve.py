@@ -9,20 +9,30 @@ class Curve:
     name: str
     sizes: list[int]
     forward_us: list[float]
+    # For each size, the part of its cost that the agent spends launching, and so cannot overlap.
+    host_us: list[float] | None = None
 
     def __post_init__(self) -> None:
         if not self.sizes or self.sizes != sorted(set(self.sizes)):
             raise ValueError("a curve needs batch sizes, in rising order")
-        if len(self.forward_us) != len(self.sizes):
+        if {len(self.forward_us), len(self.host_us or self.sizes)} != {len(self.sizes)}:
             raise ValueError("a curve needs one cost for each batch size")
 
     def cost_us(self, size: int) -> float:
-        """Linear between the sizes, flat below the first, and never falling past the last."""
-        if size <= self.sizes[0] or len(self.sizes) == 1:
-            return self.forward_us[0]
-        high = min(bisect.bisect_left(self.sizes, size), len(self.sizes) - 1)
-        rise = self.forward_us[high] - self.forward_us[high - 1]
-        slope = rise / (self.sizes[high] - self.sizes[high - 1])
-        if size > self.sizes[-1]:
-            slope = max(slope, 0)
-        return self.forward_us[high] + slope * (size - self.sizes[high])
+        return interpolate(self.sizes, self.forward_us, size)
+
+    def host_cost_us(self, size: int) -> float:
+        if not self.host_us:
+            return 0.0
+        return min(interpolate(self.sizes, self.host_us, size), self.cost_us(size))
+
+
+def interpolate(sizes: list[int], costs: list[float], size: int) -> float:
+    """Linear between the sizes, flat below the first, and never falling past the last."""
+    if size <= sizes[0] or len(sizes) == 1:
+        return costs[0]
+    high = min(bisect.bisect_left(sizes, size), len(sizes) - 1)
+    slope = (costs[high] - costs[high - 1]) / (sizes[high] - sizes[high - 1])
+    if size > sizes[-1]:
+        slope = max(slope, 0)
+    return costs[high] + slope * (size - sizes[high])

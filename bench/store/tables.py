@@ -15,11 +15,15 @@ BATCHES = (
     "forward_end",
     "ready",  # its replies were in the host's memory
     "done",  # the last of them was sent
-    "waited",  # how long the agent slept, since the batch before, for requests to arrive
+    "waited",  # how long the agent slept, since the batch before, with no batch on the device
     "requests",
     "states",
     "padded",  # the rows that the model ran
     "reason",  # an index into CLOSE_REASONS
+    "gathered",  # its states were in the buffer
+    "submitted",  # the agent had handed it to the device, and was free for other work
+    "awaited",  # the agent turned back to it
+    "read_beside",  # how long the agent read requests, since the batch before, while one ran
 )
 CLOSE_REASONS = ("all_in", "full", "deadline")
 PROBES = ("round", "sent", "reference", "received")
@@ -46,7 +50,13 @@ COLUMNS: dict[str, tuple[str, ...]] = {
     "events": EVENTS,
 }
 # For each (table, column) that an earlier release did not write, the value that its files get.
-DEFAULTS: dict[tuple[str, str], int] = {}
+# A stamp of 0 lies before all others.
+DEFAULTS: dict[tuple[str, str], int] = {
+    ("batches", "gathered"): 0,
+    ("batches", "submitted"): 0,
+    ("batches", "awaited"): 0,
+    ("batches", "read_beside"): 0,
+}
 
 Tables = dict[str, np.ndarray]
 

@@ -26,9 +26,23 @@ def lockstep(
     sent, read, closed, started, ended, replied, received = ends.T
     count = np.full(rounds, 4)
     batches = Batches(
-        *(np.zeros(rounds, int), read, read, closed, started, ended, ended, replied),
-        closed - np.append(0, replied[:-1]),
-        *(count, count, count, np.full(rounds, CLOSE_REASONS.index(reason))),
+        agent=np.zeros(rounds, int),
+        first_read=read,
+        last_read=read,
+        closed=closed,
+        gathered=started,
+        submitted=ended,
+        awaited=ended,
+        forward_start=started,
+        forward_end=ended,
+        ready=ended,
+        done=replied,
+        waited=closed - np.append(0, replied[:-1]),
+        read_beside=np.zeros(rounds),
+        requests=count,
+        states=count,
+        padded=count,
+        reason=np.full(rounds, CLOSE_REASONS.index(reason)),
     )
     stamps = (sent - think * US, sent, sent, read, replied, received)
     requests = Requests(

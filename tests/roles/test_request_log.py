@@ -1,3 +1,6 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
 from bench.plan.settings import Point
 from bench.roles.request_log import RequestLog
 
@@ -6,12 +9,12 @@ S = 10**9
 
 def play(point, times):
     finished = []
-    log = RequestLog(point, False, lambda: finished.append(len(log.receipts)))
+    log = RequestLog(point, False, lambda: finished.append(len(log.tables()["receipts"])))
     log.begin(0)
     for time in times:
         log.sent(0, time, time, time)
         log.received(0, time + 1)
-    return log.sends.table()["episode"].tolist(), finished
+    return log.tables()["sends"]["episode"].tolist(), finished
 
 
 def test_only_episodes_times_steps_after_the_warm_up_are_measured():
@@ -23,3 +26,28 @@ def test_a_duration_ends_the_window_but_never_leaves_it_empty():
     point = Point(warmup_s=1, duration_s=2)
     assert play(point, range(0, 5 * S, S)) == ([-1, 0, 0, -1, -1], [3])
     assert play(point, [0, 9 * S, 10 * S]) == ([-1, 0, -1], [2])
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 2), min_size=1, unique=True), max_size=30),
+    st.sampled_from([None, 9]),
+)
+def test_logging_a_turn_in_bulk_changes_nothing(turns, duration_s):
+    point = Point(in_flight=3, warmup_s=6, episodes=3, steps=5, duration_s=duration_s)
+    finished = {"bulk": [], "single": []}
+    bulk = RequestLog(point, False, lambda: finished["bulk"].append(now))
+    single = RequestLog(point, False, lambda: finished["single"].append(now))
+    for log in (bulk, single):
+        log.begin(0)
+        for game in range(3):
+            log.sent(game, game, game, game)
+    now = 1
+    for games in turns:
+        stamps, now = [(now + n) * S for n in range(len(games))], now + len(games)
+        bulk.resent(games, stamps)
+        for game, stamp in zip(games, stamps):
+            single.received(game, stamp)
+            single.sent(game, stamp, stamp, stamp)
+    assert finished["bulk"] == finished["single"]
+    for kind, table in single.tables().items():
+        assert bulk.tables()[kind].tolist() == table.tolist()

@@ -2,17 +2,29 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.serving.batcher import ALL_IN, DEADLINE, FULL, Batcher
+from bench.serving.slots import Slots, SlotTable
 
 MS = 1_000_000
 
 
-def make(**changes):
-    rules = {"slots": 4, "max_states": 4, "smallest": 1, "largest": 1, "max_wait_ns": 5 * MS}
-    return Batcher(**rules | changes)
+class Queue:
+    """A batcher, and the table in which its requests arrive."""
 
+    def __init__(
+        self, slots=4, smallest=1, largest=1, max_states=4, max_wait_ns=5 * MS, batch=True
+    ):
+        self.table = SlotTable(Slots(slots, 1, 2, 2, largest, smallest))
+        self.batcher = Batcher(
+            self.table, max_states=max_states, max_wait_ns=max_wait_ns, batch=batch
+        )
+        self.free = list(range(slots))
 
-def requests(*sizes, at=0):
-    return [(slot, b"xx" * size, size, at) for slot, size in enumerate(sizes)]
+    def add(self, *sizes, at=0):
+        slots = [self.free.pop(0) for _ in sizes]
+        for slot, size in zip(slots, sizes):
+            self.table.sizes[slot], self.table.read_ns[slot] = size, at
+        self.batcher.add(slots)
+        return slots
 
 
 def test_each_rule():
@@ -25,17 +37,38 @@ def test_each_rule():
         ({}, (1, 1), 5 * MS, (2, DEADLINE)),
         ({"max_wait_ns": 0}, (1,), 0, (1, DEADLINE)),
     ]:
-        batcher = make(**rules)
-        batcher.add(requests(*sizes))
-        taken, reason = batcher.close(now)
-        assert (len(taken), reason) == expected
+        queue = Queue(**rules)
+        queue.add(*sizes)
+        taken, states, reason = queue.batcher.close(now)
+        assert (len(taken), reason) == expected and states == sum(sizes[: len(taken)])
 
 
 def test_it_waits_exactly_until_the_deadline():
-    batcher = make()
-    batcher.add(requests(1, at=MS))
-    assert batcher.close(6 * MS - 1) is None
-    assert batcher.wait(2 * MS) == (4 * MS, 3)
+    queue = Queue()
+    queue.add(1, at=MS)
+    assert queue.batcher.close(6 * MS - 1) is None
+    assert queue.batcher.wait(2 * MS) == (4 * MS, 3)
+
+
+def test_all_in_counts_only_the_slots_that_are_not_on_the_device():
+    queue = Queue(max_states=3)
+    queue.add(1, 1, 1, 1)
+    assert queue.batcher.close(0) == ([0, 1, 2], 3, FULL)
+    assert queue.batcher.close(0) == ([3], 1, ALL_IN)
+    assert queue.batcher.wait(0)[0] > 0, "with every slot on the device, it would spin"
+    queue.batcher.release(3)
+    queue.batcher.add([0, 1])
+    assert queue.batcher.close(0) is None and queue.batcher.wait(0)[1] == 1
+
+
+def test_a_batch_that_can_grow_stays_open_until_the_device_needs_it():
+    queue = Queue(max_states=3, max_wait_ns=0)
+    queue.add(1)
+    assert queue.batcher.close(MS, not_before_ns=3 * MS) is None
+    assert queue.batcher.wait(MS, not_before_ns=3 * MS) == (2 * MS, 2)
+    assert queue.batcher.close(3 * MS, not_before_ns=3 * MS) == ([0], 1, DEADLINE)
+    queue.add(1, 1, 1)
+    assert queue.batcher.close(3 * MS, not_before_ns=9 * MS) == ([1, 2, 3], 3, ALL_IN)
 
 
 @given(
@@ -46,18 +79,21 @@ def test_it_waits_exactly_until_the_deadline():
     st.booleans(),
 )
 def test_requests_leave_in_order_whole_and_in_time(arrivals, slots, most, max_wait_ns, batch):
-    batcher = make(slots=slots, max_states=most, largest=4, max_wait_ns=max_wait_ns, batch=batch)
+    queue = Queue(slots, largest=4, max_states=most, max_wait_ns=max_wait_ns, batch=batch)
+    batcher, table = queue.batcher, queue.table
     sent, served, now = [], [], 0
 
     def serve():
         while closed := batcher.close(now):
-            taken, reason = closed
-            assert 0 < sum(size for _, _, size, _ in taken) <= most
+            taken, states, reason = closed
+            assert 0 < states == sum(table.sizes[slot] for slot in taken) <= most
             assert batch or len(taken) == 1
-            assert now - taken[0][3] <= max_wait_ns
-            assert reason != DEADLINE or now - taken[0][3] == max_wait_ns
+            assert now - table.read_ns[taken[0]] <= max_wait_ns
+            assert reason != DEADLINE or now - table.read_ns[taken[0]] == max_wait_ns
             assert (reason == ALL_IN) == (len(taken) == slots)
             served.extend(taken)
+            queue.free += taken
+            batcher.release(len(taken))
 
     for size, gap in [*arrivals, (0, 10 * MS)]:
         arrival = now + gap
@@ -67,8 +103,7 @@ def test_requests_leave_in_order_whole_and_in_time(arrivals, slots, most, max_wa
         now = arrival
         if size:
             enough = batcher.wait(now)[1]
-            sent.append((len(sent), b"xx" * size, size, now))
-            batcher.add(sent[-1:])
+            sent += queue.add(size, at=now)
             before = len(served)
             serve()
             assert enough == 1 or len(served) == before, "a sleeping server would have missed it"

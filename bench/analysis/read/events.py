@@ -64,11 +64,15 @@ class Batches(Columns):
     first_read: np.ndarray
     last_read: np.ndarray
     closed: np.ndarray
+    gathered: np.ndarray
+    submitted: np.ndarray
+    awaited: np.ndarray
     forward_start: np.ndarray
     forward_end: np.ndarray
     ready: np.ndarray
     done: np.ndarray
     waited: np.ndarray
+    read_beside: np.ndarray
     requests: np.ndarray
     states: np.ndarray
     padded: np.ndarray

@@ -31,6 +31,7 @@ Group = Archive[GroupHeader]
 Correct = Callable[[np.ndarray], np.ndarray]  # from one process's stamps to the group's times
 Part = dict[str, np.ndarray]  # some rows of `Requests` or `Batches`, by column
 _BATCH_STAMPS = ("closed", "forward_start", "forward_end", "ready", "done")
+_HAND_OVER_STAMPS = ("gathered", "submitted", "awaited")
 
 
 def read_group(group: Group, point: Point, path: Path) -> Events:
@@ -153,6 +154,8 @@ def _batches(table: np.ndarray, served: np.ndarray, correct: Correct, agent: int
         name: correct(table[name]) if name in _BATCH_STAMPS else table[name].copy()
         for name in tables.BATCHES
     }
+    for name in _HAND_OVER_STAMPS:  # 0 in the files of release 0.1.0, which never overlapped
+        part[name] = np.maximum(correct(table[name]), part["closed"])
     firsts = np.cumsum(table["requests"]) - table["requests"]
     part["first_read"] = correct(np.minimum.reduceat(served["read"], firsts))
     part["last_read"] = correct(np.maximum.reduceat(served["read"], firsts))

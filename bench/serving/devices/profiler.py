@@ -24,7 +24,7 @@ _KINDS = {
 
 
 class Profiler:
-    """Starts at once. Use it in the serving thread: it sees the operators of no other."""
+    """Starts at once. It sees only its own thread's operators, so use it where the model runs."""
 
     def __init__(self, cuda: bool, clock: Clock) -> None:
         kinds = torch.profiler.ProfilerActivity

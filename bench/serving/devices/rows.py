@@ -7,28 +7,36 @@ import torch
 from bench.errors import RunFailed
 from bench.serving.layout import Layout
 
+_MOST_VIEWS = 4096
+
 
 class Rows:
     """One block of bytes, so that any state or reply crosses to a GPU in a single copy."""
 
-    def __init__(self, layout: Layout, capacity: int, device: torch.device) -> None:
-        self.raw = torch.zeros(capacity, layout.nbytes, dtype=torch.uint8, device=device)
+    def __init__(self, layout: Layout, raw: torch.Tensor) -> None:
+        self.raw = raw.view(-1, layout.nbytes)
         self._fields = []
-        for index, field in enumerate(layout.fields):
-            dtype, start = getattr(torch, field.dtype), layout.dtype.fields[f"f{index}"][1]  # type: ignore[index]
+        for field, start in zip(layout.fields, layout.offsets):
+            dtype = getattr(torch, field.dtype)
             end = start + math.prod(field.shape) * dtype.itemsize
-            self._fields.append(self.raw[:, start:end].view(dtype).view(capacity, *field.shape))
-        self._views: dict[int, tuple[torch.Tensor, torch.Size]] = {}
+            self._fields.append(self.raw[:, start:end].view(dtype).view(-1, *field.shape))
+        self._views: dict[tuple[int, int], tuple[torch.Tensor, torch.Size]] = {}
         self._targets: dict[int, list[torch.Tensor]] = {}
 
-    def read(self, count: int) -> list[torch.Tensor]:
+    @staticmethod
+    def allocate(layout: Layout, capacity: int, device: torch.device) -> "Rows":
+        return Rows(layout, torch.zeros(capacity, layout.nbytes, dtype=torch.uint8, device=device))
+
+    def read(self, count: int, first: int = 0) -> list[torch.Tensor]:
         """Contiguous, as a model expects. A lone field needs no copy for that."""
         if len(self._fields) > 1:
-            return [field[:count].contiguous() for field in self._fields]
-        view, shape = self._views.get(count, (None, None))
+            return [field[first : first + count].contiguous() for field in self._fields]
+        view, shape = self._views.get((first, count), (None, None))
         if view is None or view.shape != shape:  # a model may reshape its input in place
-            view = self._fields[0][:count]
-            self._views[count] = view, view.shape
+            if len(self._views) == _MOST_VIEWS:
+                self._views.clear()
+            view = self._fields[0][first : first + count]
+            self._views[first, count] = view, view.shape
         return [view]
 
     def write(self, count: int, tensors: list[torch.Tensor]) -> None:

@@ -3,40 +3,52 @@
 import time
 
 from bench.host.clock import Clock
-from bench.serving.devices.protocol import BufferPair
+from bench.serving.devices.protocol import BufferPair, Device
 from bench.serving.layout import Signature
 from bench.store.curve import Curve
 
+Stamps = tuple[int, int]
 # A sleep overshoots by about this much, which is more than a small model costs on a GPU.
 _SLEEP_ERROR_NS = 200_000
 
 
-class SimulatedDevice:
+class SimulatedDevice(Device):
+    """It runs one batch at a time. A ticket is when its batch starts and ends."""
+
     name = "sim"
 
-    def __init__(self, curve: Curve, signature: Signature, capacity: int, clock: Clock) -> None:
+    def __init__(
+        self, curve: Curve, signature: Signature, capacity: int, clock: Clock, pairs: int = 1
+    ) -> None:
         self.description, self.signature = curve.name, signature
+        self.on_ready = lambda: None
         self._curve, self._clock = curve, clock
-        states = memoryview(bytearray(capacity * signature.state.nbytes))
-        self.buffers = [BufferPair(states, memoryview(bytes(capacity * signature.reply.nbytes)))]
+        zeros = memoryview(bytes(capacity * signature.reply.nbytes))
+        self.buffers = [
+            BufferPair(memoryview(bytearray(capacity * signature.state.nbytes)), zeros)
+            for _ in range(pairs)
+        ]
+        self._free_ns = 0
 
-    def submit(self, buffer: int, count: int) -> tuple[int, int]:
-        """The ticket is when the batch starts, and when it is due to end."""
-        start_ns = self._clock()
-        return start_ns, start_ns + round(self._curve.cost_us(count) * 1000)
+    def submit(self, buffer: int, count: int, in_place_at: int | None = None) -> Stamps:
+        """Holds the caller for as long as launching the kernels would."""
+        now_ns = self._clock()
+        start_ns = max(now_ns, self._free_ns)
+        self._free_ns = start_ns + round(self._curve.cost_us(count) * 1000)
+        self._wait_until(now_ns + round(self._curve.host_cost_us(count) * 1000))
+        return start_ns, self._free_ns
 
-    def ready(self, ticket: tuple[int, int]) -> bool:
+    def ready(self, ticket: Stamps) -> bool:
         return self._clock() >= ticket[1]
 
-    def wait(self, ticket: tuple[int, int]) -> tuple[int, int]:
-        start_ns, until_ns = ticket
+    def patience_ns(self, ticket: Stamps) -> int:
+        return max(ticket[1] - self._clock() - _SLEEP_ERROR_NS, 0)
+
+    def wait(self, ticket: Stamps) -> Stamps:
+        self._wait_until(ticket[1])
+        return ticket
+
+    def _wait_until(self, until_ns: int) -> None:
         while (now_ns := self._clock()) < until_ns:
             # Even a sleep of zero releases the GIL, as CUDA's synchronise does while it spins.
             time.sleep(max(until_ns - now_ns - _SLEEP_ERROR_NS, 0) / 1e9)
-        return start_ns, now_ns
-
-    def close(self) -> None:
-        pass
-
-    def padded(self, count: int) -> int:
-        return count

@@ -3,7 +3,8 @@
 from typing import Any
 
 from bench.host.clock import Clock
-from bench.serving.transports.protocol import Client, Server, Slots
+from bench.serving.slots import Slots
+from bench.serving.transports.protocol import Client, Server
 from bench.serving.transports.shm import ShmClient, ShmServer
 from bench.serving.transports.tcp import TcpClient, TcpServer
 

@@ -1,45 +1,48 @@
 """The two ends of a transport. They know slots and bytes, and nothing of what the bytes mean."""
 
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from bench.serving.layout import Buffer
-
-Request = tuple[int, Buffer, int, int]  # slot, states, how many they are, and when it was read
-Reply = tuple[int, Buffer]  # game, reply
-
-
-@dataclass(frozen=True)
-class Slots:
-    """Game g of an agent's nth observer has slot n x games + g, and one request at a time."""
-
-    observers: int
-    games: int
-    state_bytes: int
-    reply_bytes: int
-    most_states: int  # in one request
+from bench.serving.slots import SlotTable
 
 
 class Server(Protocol):
     address: Any  # all that a client needs to connect
-    waited_ns: int  # time blocked in `poll` so far
+    table: SlotTable
+    waited_ns: int  # time asleep in `poll` so far
 
-    def poll(self, timeout_ns: int, enough: int = 1) -> list[Request]:
-        """All that has arrived; states last until their slot is answered.
+    def poll(self, timeout_ns: int, enough: int = 1) -> list[int]:
+        """The slots whose requests have arrived, oldest first.
 
-        Waits only while nothing has. A server may wait on until `enough` requests are there.
+        It sleeps only while none has. It may sleep on until `enough` have, and may wake early.
         """
 
-    def reply(self, slots: list[int], rows: list[Buffer]) -> list[int]:
-        """Send without blocking, and return the clock from just before each send."""
+    def wake(self) -> None:
+        """End the sleep of `poll`, from any thread."""
+
+    def reply(self, slots: list[int], replies: memoryview) -> list[int]:
+        """Answer these slots, in rising order. Their replies lie one after another.
+
+        Never blocks. Returns, for each, the clock from just before it was sent.
+        """
 
     def close(self) -> None: ...
 
 
 class Client(Protocol):
-    def send(self, game: int, states: bytes) -> None: ...
+    def send(self, game: int, states: bytes) -> None:
+        """The agent may not notice the request before `flush`."""
 
-    def poll(self, timeout_ns: int | None) -> list[Reply]:
-        """The replies that have arrived. With None, the process's watchdog is the deadline."""
+    def flush(self) -> None:
+        """Call this before any thinking or waiting."""
+
+    def poll(self, timeout_ns: int | None) -> list[int]:
+        """The games whose replies have arrived. It may return early, with none.
+
+        With None, the process's watchdog is the deadline.
+        """
+
+    def reply(self, game: int) -> Buffer:
+        """Valid until that game's next `send`."""
 
     def close(self) -> None: ...

@@ -11,7 +11,7 @@ from torch.distributed import rpc
 from bench.errors import PeerLost
 from bench.host.clock import Clock
 from bench.serving.layout import Buffer
-from bench.serving.transports.protocol import Reply, Request, Slots
+from bench.serving.slots import Slots, SlotTable, row_views
 
 _server: "RpcServer"
 
@@ -28,24 +28,28 @@ class RpcServer:
         global _server
         self.address: Any = rpc.get_worker_info().name
         self.waited_ns = 0
-        self._clock, self._state_bytes = clock, slots.state_bytes
-        self._futures: list[Any] = [None] * (slots.observers * slots.games)
-        self._arrived: deque[Request] = deque()
+        self._clock, self._slots = clock, slots
+        self.table = SlotTable(slots)
+        self._states = row_views(self.table.states)
+        self._futures: list[Any] = [None] * slots.count
+        self._arrived: deque[int] = deque()
         self._wake_at = 0  # the number of requests that the sleeping loop asked for
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         _server = self
 
     def enqueue(self, slot: int, states: bytes) -> torch.futures.Future[bytes]:
-        read_ns = self._clock()
+        table, length = self.table, len(states)
+        table.read_ns[slot], table.sizes[slot] = self._clock(), length // self._slots.state_bytes
+        self._states[slot][:length] = states
         future: torch.futures.Future[bytes] = torch.futures.Future()
         self._futures[slot] = future
-        self._arrived.append((slot, states, len(states) // self._state_bytes, read_ns))
+        self._arrived.append(slot)
         if 0 < self._wake_at <= len(self._arrived):
             self._wake_at = 0
             self._bell.put(None)
         return future
 
-    def poll(self, timeout_ns: int, enough: int = 1) -> list[Request]:
+    def poll(self, timeout_ns: int, enough: int = 1) -> list[int]:
         arrived = self._arrived
         if timeout_ns:
             # Set before looking, so that no request slips between. A stale ring only wakes early.
@@ -60,11 +64,15 @@ class RpcServer:
             self._wake_at = 0
         return [arrived.popleft() for _ in range(len(arrived))]
 
-    def reply(self, slots: list[int], rows: list[Buffer]) -> list[int]:
-        stamps = []
-        for slot, row in zip(slots, rows):
+    def wake(self) -> None:
+        self._bell.put(None)
+
+    def reply(self, slots: list[int], replies: memoryview) -> list[int]:
+        stamps, start = [], 0
+        for slot in slots:
+            end = start + self.table.sizes[slot] * self._slots.reply_bytes
             # A copy, since RPC sends later and the device reuses its buffer.
-            reply, future = bytes(row), self._futures[slot]
+            reply, future, start = bytes(replies[start:end]), self._futures[slot], end
             stamps.append(self._clock())
             future.set_result(reply)
         return stamps
@@ -78,6 +86,7 @@ class RpcClient:
         self._agent = rpc.get_worker_info(address)
         self._first_slot, self._one_game = observer * slots.games, slots.games == 1
         self._only: Any = None
+        self._replies = [b""] * slots.games
         self._done: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
 
     def send(self, game: int, states: bytes) -> None:
@@ -87,20 +96,29 @@ class RpcClient:
         else:
             self._watch(game, future)
 
-    def poll(self, timeout_ns: int | None) -> list[Reply]:
+    def flush(self) -> None:
+        pass  # each request is a call of its own
+
+    def poll(self, timeout_ns: int | None) -> list[int]:
         only, self._only = self._only, None
         try:
             if only is not None:
                 if timeout_ns is None:
-                    return [(0, only.wait())]
+                    self._replies[0] = only.wait()
+                    return [0]
                 self._watch(0, only)
             done = [self._done.get(timeout=None if timeout_ns is None else timeout_ns / 1e9)]
             done += [self._done.get() for _ in range(self._done.qsize())]
-            return [(game, future.value()) for game, future in done]
+            for game, future in done:
+                self._replies[game] = future.value()
+            return [game for game, _ in done]
         except queue.Empty:
             return []
         except RuntimeError as error:
             raise PeerLost(f"cannot reach the agent: {error}") from None
+
+    def reply(self, game: int) -> Buffer:
+        return self._replies[game]
 
     def close(self) -> None:
         pass  # the connections are the RPC group's

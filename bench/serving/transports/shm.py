@@ -1,70 +1,241 @@
-"""`--transport shm`: states in shared-memory slots, announced over a Unix socket.
+"""`--transport shm`: states and replies in shared memory.
 
-The memory is anonymous and the socket abstract, so both vanish with the last process.
+A sender writes a slot, raises that slot's flag, and posts the receiver's semaphore, which makes a
+system call only if the receiver is asleep. A Unix socket hands over the memory, and afterwards only
+shows that the peer is alive. The memory is anonymous and the socket abstract, so both vanish with
+the last process.
 """
 
+import bisect
+import math
 import mmap
 import os
 import secrets
 import socket
+import struct
+from time import monotonic_ns
 from typing import Any
+
+import numpy as np
 
 from bench.errors import PeerLost
 from bench.host.clock import Clock
-from bench.serving.transports.frames import HEADER, FrameReader
-from bench.serving.transports.protocol import Slots
-from bench.serving.transports.stream import HELLO, WELCOME, StreamClient, StreamServer, lost_agent
+from bench.host.semaphore import REORDERS_WRITES, SEMAPHORE_BYTES, Semaphore, memory_barrier
+from bench.host.waiting import readable
+from bench.serving.layout import Buffer
+from bench.serving.slots import Slots, SlotTable, row_views
+from bench.serving.transports.admission import HELLO, Admission, lost_agent
 
-_CACHE_LINE = 64
-_pack = HEADER.pack
-
-
-def _map_slots(fd: int, slots: Slots) -> list[memoryview]:
-    """One observer's slots, in memory of its own."""
-    size = slots.state_bytes * slots.most_states
-    stride = -(-size // _CACHE_LINE) * _CACHE_LINE
-    os.ftruncate(fd, stride * slots.games)
-    memory = memoryview(mmap.mmap(fd, stride * slots.games))
-    return [memory[game * stride : game * stride + size] for game in range(slots.games)]
+_WELCOME = struct.Struct("<q")  # the agent's monotonic clock
+_SOCKET_CHECK_NS = 5_000_000  # how often the agent looks for observers that came or died
+_AGENT_CHECK_NS = 200_000_000  # how often a waiting observer looks whether the agent died
 
 
-class ShmServer(StreamServer):
+class _Memory:
+    """One agent's shared memory. All observers' slots adjoin, so that a batch can run in place."""
+
+    def __init__(self, fd: int, slots: Slots) -> None:
+        parts: list[tuple[tuple[int, ...], type]] = [
+            ((1 + slots.observers, SEMAPHORE_BYTES), np.uint8),
+            ((slots.count,), np.bool_),
+            ((slots.count,), np.bool_),
+            ((slots.count,), np.int64),
+            ((slots.count,), np.int64),
+            ((slots.count, slots.request_bytes), np.uint8),
+            ((slots.count, slots.answer_bytes), np.uint8),
+        ]
+        starts = [0]
+        for shape, dtype in parts:
+            pages = -(-math.prod(shape) * np.dtype(dtype).itemsize // mmap.PAGESIZE)
+            starts.append(starts[-1] + pages * mmap.PAGESIZE)
+        os.ftruncate(fd, starts[-1])
+        memory = mmap.mmap(fd, starts[-1])
+        (
+            self.semaphores,  # the agent's, then each observer's
+            self.asked,  # a flag for each slot
+            self.answered,
+            self.arrived_ns,  # on the agent's monotonic clock
+            self.sizes,
+            self.states,
+            self.replies,
+        ) = (np.ndarray(shape, dtype, memory, at) for (shape, dtype), at in zip(parts, starts))
+
+
+class ShmServer:
     def __init__(self, slots: Slots, clock: Clock) -> None:
+        self._slots, self._clock, self.waited_ns = slots, clock, 0
+        self._fd = os.memfd_create("actorbench")
+        self._memory = memory = _Memory(self._fd, slots)
+        self._bell, *others = (Semaphore(row, is_new=True) for row in memory.semaphores)
+        self._post_to = [semaphore.post for semaphore in others]
+        self._replies = memory.replies.reshape(-1).data
+        self.table = SlotTable(slots, memory.states)
+        self._read_ns, self._sizes = self.table.rows[:, 1], self.table.rows[:, 2]
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(f"\0actorbench-{secrets.token_hex(8)}")
         listener.listen(1024)
-        super().__init__(listener, slots, clock)
+        self._admission = Admission(listener, slots.observers, self._welcome)
+        self.address: Any = self._admission.address
+        self._observer_fds: set[int] = set()
+        self._check_at_ns, self._is_woken = 0, False
 
-    def welcome(self, sock: socket.socket, observer: int) -> FrameReader:
-        slots, fd = self._slots, os.memfd_create("actorbench")
+    def poll(self, timeout_ns: int, enough: int = 1) -> list[int]:
+        bell, memory, clock = self._bell, self._memory, self._clock
+        if timeout_ns:
+            before_ns = clock()
+            bell.set_deadline(timeout_ns)
+            # One post may stand for all of an observer's games.
+            for _ in range(-(-enough // self._slots.games)):
+                if self._is_woken or bell.wait():
+                    break
+            self._is_woken = False
+            self.waited_ns += clock() - before_ns
+        # Whoever raises a flag that is not seen below will post after this.
+        while not bell.take():
+            pass
+        found = memory.asked.copy().nonzero()[0]  # NumPy fails on an array that is changing
+        now_ns = monotonic_ns()
+        ahead_ns = clock() - now_ns
+        if now_ns >= self._check_at_ns:
+            self._check_sockets(now_ns)
+        if not len(found):
+            return []
+        if REORDERS_WRITES:
+            memory_barrier()
+        memory.asked[found] = False
+        arrived_ns = memory.arrived_ns[found]
+        self._read_ns[found] = arrived_ns + ahead_ns
+        if not self._slots.has_one_size:
+            self._sizes[found] = memory.sizes[found]
+        slots: list[int] = found[arrived_ns.argsort()].tolist()
+        return slots
+
+    def wake(self) -> None:
+        self._is_woken = True
+        self._bell.post()
+
+    def reply(self, slots: list[int], replies: memoryview) -> list[int]:
+        self._copy_replies(slots, replies)
+        clock, games, post_to = self._clock, self._slots.games, self._post_to
+        stamps: list[int] = []
+        if games == 1:  # the post alone says which slot is meant
+            for slot in slots:
+                stamps.append(clock())
+                post_to[slot]()
+            return stamps
+        if REORDERS_WRITES:
+            memory_barrier()
+        indexes = np.array(slots)
+        while (start := len(stamps)) < len(slots):
+            observer = slots[start] // games
+            end = bisect.bisect_left(slots, (observer + 1) * games, start)
+            stamps += [clock()] * (end - start)
+            self._memory.answered[indexes[start:end]] = True
+            post_to[observer]()
+        return stamps
+
+    def close(self) -> None:
+        self._admission.close()
+        os.close(self._fd)
+
+    def _copy_replies(self, slots: list[int], replies: memoryview) -> None:
+        stride, first = self._slots.answer_bytes, slots[0]
+        if len(replies) == (slots[-1] + 1 - first) * stride:  # full slots, side by side
+            self._replies[first * stride : first * stride + len(replies)] = replies
+        elif len(replies) == len(slots) * stride:
+            self._memory.replies[slots] = np.ndarray((len(slots), stride), np.uint8, replies)
+        else:
+            for slot in slots:
+                length = self.table.sizes[slot] * self._slots.reply_bytes
+                self._replies[slot * stride : slot * stride + length] = replies[:length]
+                replies = replies[length:]
+
+    def _check_sockets(self, now_ns: int) -> None:
+        events = self._admission.epoll.poll(0)
+        for fd, _ in events:
+            if fd in self._observer_fds:  # it sends nothing, so this is its end
+                raise PeerLost("an observer closed its connection")
+            self._admission.meet(fd)
+        self._check_at_ns = now_ns if events else now_ns + _SOCKET_CHECK_NS
+        if events:
+            self.wake()  # the newcomer's next step will follow at once
+
+    def _welcome(self, sock: socket.socket, observer: int) -> None:
+        socket.send_fds(sock, [_WELCOME.pack(monotonic_ns())], [self._fd])
+        self._observer_fds.add(sock.fileno())
+
+
+class ShmClient:
+    def __init__(self, address: Any, observer: int, slots: Slots) -> None:
+        self._sock = socket.socket(socket.AF_UNIX)
+        fd, self._behind_ns = self._connect(address, observer)
         try:
-            views = _map_slots(fd, slots)
-            socket.send_fds(sock, [WELCOME], [fd])
+            memory = _Memory(fd, slots)
         finally:
             os.close(fd)
-        return FrameReader(slots.games, slots.state_bytes, slots.most_states, views)
-
-
-class ShmClient(StreamClient):
-    def __init__(self, address: Any, observer: int, slots: Slots) -> None:
-        where, token = address
-        sock = socket.socket(socket.AF_UNIX)
-        try:
-            sock.connect(where)
-            sock.sendall(HELLO.pack(token, observer))
-            _, fds, _, _ = socket.recv_fds(sock, 1, 1)
-        except OSError as error:
-            raise lost_agent(error) from None
-        if not fds:
-            raise PeerLost("the agent refused the connection")
-        self._views = _map_slots(fds[0], slots)
-        os.close(fds[0])
-        super().__init__(sock, slots)
+        own = slice(observer * slots.games, (observer + 1) * slots.games)
+        self._slots, self._has_one_size = slots, slots.has_one_size
+        self._states, self._replies = row_views(memory.states[own]), row_views(memory.replies[own])
+        self._asked, self._answered = memory.asked[own].data, memory.answered[own]
+        self._arrived_ns, self._sizes = memory.arrived_ns[own].data, memory.sizes[own].data
+        self._bell = Semaphore(memory.semaphores[1 + observer])
+        self._post = Semaphore(memory.semaphores[0]).post
 
     def send(self, game: int, states: bytes) -> None:
-        size = len(states)
-        self._views[game][:size] = states
+        if self._has_one_size:
+            self._states[game][:] = states
+        else:
+            self._states[game][: len(states)] = states
+            self._sizes[game] = len(states) // self._slots.state_bytes
+        self._arrived_ns[game] = monotonic_ns() + self._behind_ns
+        if REORDERS_WRITES:
+            memory_barrier()
+        self._asked[game] = True
+
+    def flush(self) -> None:
+        self._post()
+
+    def poll(self, timeout_ns: int | None) -> list[int]:
+        if timeout_ns is not None:
+            self._bell.set_deadline(timeout_ns)
+        # Without a timeout, the last deadline serves until it has passed, which saves setting one.
+        if self._bell.wait():
+            if readable([self._sock], 0):
+                raise PeerLost("the agent closed its connection")
+            self._bell.set_deadline(_AGENT_CHECK_NS)
+            return []
+        if len(self._states) == 1:
+            return [0]
+        found = self._answered.copy().nonzero()[0]
+        if REORDERS_WRITES:
+            memory_barrier()
+        self._answered[found] = False
+        games: list[int] = found.tolist()
+        return games
+
+    def reply(self, game: int) -> Buffer:
+        if self._has_one_size:
+            return self._replies[game]
+        return self._replies[game][: self._sizes[game] * self._slots.reply_bytes]
+
+    def close(self) -> None:
+        self._sock.close()
+
+    def _connect(self, address: Any, observer: int) -> tuple[int, int]:
+        """Returns the memory's descriptor, and how far our monotonic clock is behind the agent's.
+
+        That is 0 unless the two processes are in different time namespaces.
+        """
+        where, token = address
         try:
-            self._sock.sendall(_pack(game, size))
+            self._sock.connect(where)
+            before_ns = monotonic_ns()
+            self._sock.sendall(HELLO.pack(token, observer))
+            welcome, fds, _, _ = socket.recv_fds(self._sock, _WELCOME.size, 1)
         except OSError as error:
             raise lost_agent(error) from None
+        after_ns = monotonic_ns()
+        if not fds:
+            raise PeerLost("the agent refused the connection")
+        (agent_ns,) = _WELCOME.unpack(welcome)
+        return fds[0], 0 if before_ns <= agent_ns <= after_ns else agent_ns - after_ns

@@ -1,0 +1,52 @@
+"""Slots: where each request lies, from its arrival until its reply is sent."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Game g of an agent's nth observer has slot n x games + g, and one request at a time."""
+
+    observers: int
+    games: int
+    state_bytes: int
+    reply_bytes: int
+    most_states: int  # in one request
+    fewest_states: int = 1
+
+    @property
+    def count(self) -> int:
+        return self.observers * self.games
+
+    @property
+    def has_one_size(self) -> bool:
+        return self.fewest_states == self.most_states
+
+    @property
+    def request_bytes(self) -> int:
+        return self.most_states * self.state_bytes
+
+    @property
+    def answer_bytes(self) -> int:
+        return self.most_states * self.reply_bytes
+
+
+class SlotTable:
+    """The request in each slot. A transport fills a slot, and then names it to the loop."""
+
+    def __init__(self, slots: Slots, states: np.ndarray | None = None) -> None:
+        self.slots = slots
+        if states is None:
+            states = np.zeros((slots.count, slots.request_bytes), np.uint8)
+        self.states = states
+        # Each row is the slot's number, when its request arrived, and how many states that has.
+        self.rows = np.zeros((slots.count, 3), np.int64)
+        self.rows[:, 0], self.rows[:, 2] = range(slots.count), slots.most_states
+        # For single values, a memoryview is several times as fast as an array.
+        self.read_ns, self.sizes = self.rows[:, 1].data, self.rows[:, 2].data
+
+
+def row_views(rows: np.ndarray) -> list[memoryview]:
+    return [row.data for row in rows]
