@@ -1,3 +1,5 @@
+import ast
+import itertools
 import time
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from bench.analysis.read.recordings import read_recordings
 from bench.errors import BadInput
 from bench.plan.settings import Point
 from bench.roles.device_setup import select
+from bench.serving.devices import cuda
 from bench.serving.devices.cuda import CudaDevice, padded_sizes
 from bench.serving.devices.protocol import Model, run_batch
 from bench.store import tables
@@ -18,6 +21,7 @@ from tests.launching import USERS
 from tests.serving.devices.fake_cuda import FakeCuda
 
 CPU = torch.device("cpu")
+ECHO = load_model(Point(model=f"{USERS}:echo"), None, CPU)
 
 
 @pytest.fixture
@@ -27,39 +31,102 @@ def fake(monkeypatch):
 
 def test_padded_sizes_always_hold_the_largest():
     assert [padded_sizes(n) for n in (1, 8, 11)] == [[1], [1, 2, 4, 8], [1, 2, 4, 8, 11]]
+    assert padded_sizes(640, unit=128) == [128, 256, 512, 640]
+
+
+def test_a_large_batch_is_padded_by_at_most_a_ninth():
+    sizes = padded_sizes(65_536)
+    assert len(sizes) < 100 and sizes[:7] == [1, 2, 4, 8, 16, 24, 32]
+    assert all(
+        1 - (low + 1) / high <= 1 / 9 for low, high in itertools.pairwise(sizes) if low >= 64
+    )
+
+
+def opened(model, pairs, graphs):
+    device = CudaDevice(model, 11, time.perf_counter_ns, CPU, pairs)
+    if graphs:
+        device.capture(padded_sizes(11))
+    return device
+
+
+def fill(device, buffer, count, first_tag):
+    states = [{"tag": first_tag + n, "pixels": [n, 0, 0], "flag": True} for n in range(count)]
+    data = device.signature.state.encode(states)
+    device.buffers[buffer].states[: len(data)] = data
+    return [state["tag"] + 1 for state in states]
+
+
+def tags_in(device, buffer, count):
+    replies = device.signature.reply.decode(device.buffers[buffer].replies)[:count]
+    return [reply["tag"] for reply in replies]
 
 
 @pytest.mark.parametrize("graphs", [False, True])
 def test_a_batch_crosses_and_returns_with_one_synchronise(fake, graphs):
-    model = load_model(Point(model=f"{USERS}:echo"), None, CPU)
-    device = CudaDevice(model, 11, time.perf_counter_ns, CPU)
-    if graphs:
-        device.capture(padded_sizes(11))
-    for count, padded in ((11, 11), (3, 4), (1, 1)):
-        states = [{"tag": count + n, "pixels": [n, 0, 0], "flag": True} for n in range(count)]
-        data = model.signature.state.encode(states)
-        device.buffers[0].states[: len(data)] = data
-        fake.calls.clear()
-        before = time.perf_counter_ns()
-        start, end = run_batch(device, count)
-        assert before <= start < end <= time.perf_counter_ns()
-        assert fake.calls == [f"replay {padded}"] * graphs + ["synchronize"]
-        assert device.padded(count) == (padded if graphs else count)
-        replies = model.signature.reply.decode(device.buffers[0].replies)[:count]
-        assert [reply["tag"] for reply in replies] == [state["tag"] + 1 for state in states]
+    with fake:
+        device = opened(ECHO, 1, graphs)
+        for count, padded in ((11, 11), (3, 4), (1, 1)):
+            expected = fill(device, 0, count, count)
+            fake.calls.clear()
+            before = time.perf_counter_ns()
+            start, end = run_batch(device, count)
+            assert before <= start < end <= time.perf_counter_ns()
+            assert fake.calls == ["replay"] * graphs + ["synchronize"]
+            assert device.padded(count) == (padded if graphs else count)
+            assert tags_in(device, 0, count) == expected
+
+
+def serve_batches(fake, pairs, graphs):
+    """Keep every buffer busy, as the loop does, and check each answer and its stamps."""
+    with fake:
+        device, running, last_end = opened(ECHO, pairs, graphs), [], 0
+        for turn, count in enumerate([11, 3, 1, 7, 11, 2, 0, 0]):
+            if count:
+                expected, before = (
+                    fill(device, turn % pairs, count, 100 * turn),
+                    time.perf_counter_ns(),
+                )
+                running.append((turn % pairs, expected, before, device.submit(turn % pairs, count)))
+            if running and (len(running) == pairs or not count or device.ready(running[0][3])):
+                buffer, expected, before, ticket = running.pop(0)
+                start, end = device.wait(ticket)
+                assert tags_in(device, buffer, len(expected)) == expected
+                assert max(before, last_end) <= start < end <= time.perf_counter_ns()
+                last_end = end
+        device.run_back_to_back(3, 2)
+        assert fake.is_idle
+
+
+def serve_in_every_way(monkeypatch, skipped=None):
+    for seed, pairs, graphs in itertools.product(range(6), (1, 2), (False, True)):
+        serve_batches(FakeCuda(monkeypatch, seed, skipped), pairs, graphs)
+
+
+def test_answers_are_right_in_any_order_that_cuda_allows(monkeypatch):
+    serve_in_every_way(monkeypatch)
+
+
+WAITS = [
+    node.lineno
+    for node in ast.walk(ast.parse(Path(cuda.__file__).read_text()))
+    if isinstance(node, ast.Attribute) and node.attr in ("synchronize", "wait_event", "wait_stream")
+]
+
+
+@pytest.mark.parametrize("line", WAITS)
+def test_no_wait_can_be_taken_out(line, monkeypatch):
+    assert len(WAITS) >= 5
+    with pytest.raises((AssertionError, RuntimeError)):
+        serve_in_every_way(monkeypatch, skipped=line)
 
 
 def test_a_model_that_cannot_be_captured_is_told_why(fake):
-    model = load_model(Point(), None, CPU)
-
     def call(inputs):
-        if fake.capturing:
-            raise RuntimeError("operation not permitted when stream is capturing\nmore")
-        return model.call(inputs)
+        inputs[0].sum().item()
+        return ECHO.call(inputs)
 
-    device = CudaDevice(Model(call, model.signature), 4, time.perf_counter_ns, CPU)
-    with pytest.raises(BadInput, match=r"not permitted when stream is capturing\. .*\.item\(\)"):
-        device.capture([4])
+    with fake, pytest.raises(BadInput, match=r"when stream is capturing\. .*\.item\(\)"):
+        opened(Model(call, ECHO.signature), 1, graphs=True)
 
 
 def test_agents_share_out_the_gpus(monkeypatch):

@@ -1,0 +1,31 @@
+import random
+
+import pytest
+
+from bench.serving.devices.device_clock import DeviceClock
+
+US = 1000
+
+
+@pytest.mark.parametrize("drift", [-100e-6, 100e-6])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_events_are_placed_well_though_most_single_bounds_are_loose(is_shared, drift):
+    """A shared GPU starts every batch late. A busy host sees most events late."""
+    rng, clock, errors = random.Random(0), DeviceClock(), []
+    for batch in range(300):
+        fired = batch * 1000 * US
+        is_prompt = batch % 10 == 0
+        if is_shared:
+            early, late = rng.randint(500, 2000), 5 if is_prompt else rng.randint(5, 900)
+        else:
+            early, late = 5 if is_prompt else rng.randint(5, 900), rng.randint(300, 900)
+        since = round(1000 * US * (1 + drift))
+        placed = clock.place(since, fired - early * US, fired + late * US, was_awaited=is_shared)
+        errors.append(abs(placed - fired))
+    assert max(errors) < 10 * US
+
+
+def test_bounds_that_contradict_the_past_replace_it():
+    clock = DeviceClock()
+    clock.place(0, 0, 10, was_awaited=True)
+    assert clock.place(100, 5000, 5010, was_awaited=True) == 5010
