@@ -111,6 +111,7 @@ class AgentMetrics(Struct, frozen=True, kw_only=True):
     no_requests_while: IdleSplit | None
     filling_while: IdleSplit | None
     gpu: GpuUse | None
+    host_beside_forward: float | None = None
 
 
 class Resolved(Struct, frozen=True, kw_only=True):
@@ -170,6 +171,7 @@ class Metrics(Struct, frozen=True, kw_only=True):
     cpu: CpuUse | None
     resolved: Resolved
     clock: Clocks
+    host_beside_forward: float | None = None
 
 
 class Spread(Struct, frozen=True):

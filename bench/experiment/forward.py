@@ -15,7 +15,16 @@ from bench.processes.supervisor.supervisor import Supervisor
 from bench.store.headers import ForwardDetails, ForwardHeader
 
 # A scenario may sweep these: they change neither the model's cost nor the supply.
-_IRRELEVANT = ("transport", "batch", "max_batch", "max_wait_ms", "think_ms", "think", "rate")
+_IRRELEVANT = (
+    "transport",
+    "batch",
+    "max_batch",
+    "max_wait_ms",
+    "overlap",
+    "think_ms",
+    "think",
+    "rate",
+)
 
 
 def time_model(flags: Flags, sizes: list[int]) -> Outcome:

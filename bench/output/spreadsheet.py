@@ -10,6 +10,8 @@ from bench.analysis.statistics import PERCENTILES
 from bench.plan.settings import SETTINGS
 
 _FIGURES = ("requests", "window_s", "requests_per_s", "states_per_s", "mean_batch")
+# New columns go last, so that a script which counts columns keeps working.
+_LAST_SETTINGS = ("overlap",)
 
 
 def render_csv(report: ResultsReport) -> str:
@@ -23,7 +25,9 @@ def render_csv(report: ResultsReport) -> str:
 
 def _row(result: Result) -> dict[str, object]:
     row: dict[str, object] = {"point": result.point}
-    row |= result.values_of(name for name, setting in SETTINGS.items() if setting.sweeps)
+    row |= result.values_of(
+        name for name, each in SETTINGS.items() if each.sweeps and name not in _LAST_SETTINGS
+    )
     row |= {name: getattr(result, name) for name in _FIGURES}
     for who, latency in (("observer", result.observer_latency), ("agent", result.agent_latency)):
         row |= {f"{who}_p{p}_s": latency and getattr(latency, f"p{p}") for p in PERCENTILES}
@@ -36,6 +40,7 @@ def _row(result: Result) -> dict[str, object]:
         "resolved_device_name": result.resolved.device_name,
         "simulated": result.resolved.simulated,
         "findings": " ".join(finding.code for finding in result.findings),
+        **result.values_of(_LAST_SETTINGS),
     }
 
 

@@ -68,6 +68,12 @@ def details(report: ResultsReport) -> list[Table]:
             else table("Stages of a request (means)", [*STAGES, "think"], _stage_means)
         ),
         table("The agent's time", ["agent", "device", "states/s", "batch", *SHARES], _agents, 2),
+        table(
+            "The agent's work on other batches during forward",
+            ["agent", "share of its time"],
+            _beside,
+            1,
+        ),
         table("What observers were doing during no_requests", list(IDLE_CAUSES), _idle_causes),
         table("GPU", ["agent", "utilisation", "memory MiB", "power W", "padding"], _gpus, 1),
     ]
@@ -144,6 +150,11 @@ def _agents(result: Result) -> Rows:
         ]
         for agent in result.per_agent or []
     ]
+
+
+def _beside(result: Result) -> Rows:
+    agents = [agent for agent in result.per_agent or [] if agent.host_beside_forward is not None]
+    return [[agent.name, percent(agent.host_beside_forward)] for agent in agents]
 
 
 def _idle_causes(result: Result) -> Rows:

@@ -1,18 +1,22 @@
 """A cost curve as the YAML file that users read and write."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 import yaml
 
 from bench.errors import BadInput
 from bench.plan import shipped, values, yaml_file
 from bench.plan.settings import Point
-from bench.store.curve import Curve
+from bench.store.curve import Curve, interpolate
 
 
 def curve_to_yaml(curve: Curve) -> str:
-    costs = {size: round(cost, 2) for size, cost in zip(curve.sizes, curve.forward_us)}
-    return yaml.safe_dump({"name": curve.name, "forward_us": costs}, sort_keys=False)
+    content: dict[str, object] = {"name": curve.name}
+    for key, costs in (("forward_us", curve.forward_us), ("host_us", curve.host_us)):
+        if costs:
+            content[key] = {size: round(cost, 2) for size, cost in zip(curve.sizes, costs)}
+    return yaml.safe_dump(content, sort_keys=False)
 
 
 def read_curve(name: str) -> Curve:
@@ -20,19 +24,29 @@ def read_curve(name: str) -> Curve:
     nodes = yaml_file.load_map(path)
     if not {"name", "forward_us"} <= nodes.keys():
         raise BadInput(f"{path} needs `name`, and `forward_us` from batch size to microseconds")
+    title = yaml_file.text(nodes["name"], path).strip()
+    sizes, costs = _read_costs("forward_us", nodes["forward_us"], path)
+    if not title:
+        raise BadInput(f"{path}: `name` may not be empty")
+    if "host_us" not in nodes:
+        return Curve(title, sizes, costs)
+    host = _read_costs("host_us", nodes["host_us"], path)
+    return Curve(title, sizes, costs, [interpolate(*host, size) for size in sizes])
+
+
+def _read_costs(name: str, node: yaml.Node, path: Path) -> tuple[list[int], list[float]]:
     costs: dict[int, float] = {}
-    for key, node in yaml_file.entries(nodes["forward_us"], path).items():
+    for key, value in yaml_file.entries(node, path).items():
         try:
             size = values.whole(1, 1 << 24)(key)
             if size in costs:
                 raise ValueError("this batch size is repeated")
-            costs[size] = values.number(0, 1e10)(yaml_file.text(node, path))
+            costs[size] = values.number(0, 1e10)(yaml_file.text(value, path))
         except ValueError as error:
-            raise BadInput(f"{yaml_file.where(node, path)}forward_us {key}: {error}") from None
-    title = yaml_file.text(nodes["name"], path).strip()
-    if not costs or not title:
-        raise BadInput(f"{path}: `name` and `forward_us` may not be empty")
-    return Curve(title, sorted(costs), [costs[size] for size in sorted(costs)])
+            raise BadInput(f"{yaml_file.where(value, path)}{name} {key}: {error}") from None
+    if not costs:
+        raise BadInput(f"{path}: `{name}` may not be empty")
+    return sorted(costs), [costs[size] for size in sorted(costs)]
 
 
 def read_curves(points: tuple[Point, ...], known: Iterable[str] = ()) -> dict[str, Curve]:

@@ -45,10 +45,13 @@ class Point:
     batch: bool = _is(
         True, v.boolean, BATCHING, "False runs one request a batch")
     max_batch: int | None = _is(
-        None, v.whole(1, 1 << 24), BATCHING, "most states in a batch", "all in flight")
+        None, v.whole(1, 1 << 24), BATCHING, "most states in a batch",
+        "all in flight, or half with overlap")
     max_wait_ms: float = _is(
         10.0, v.number(0, DAY_S), BATCHING,
         "longest wait for a batch to fill; 0 takes what is there")
+    overlap: bool = _is(
+        False, v.boolean, BATCHING, "gather the next batch and answer the last while one runs")
     model: str = _is(
         "mlp", v.model, MODEL, "mlp, tower, noop, FILE.py:NAME or MODULE:NAME")
     state_size: str = _is(
@@ -152,11 +155,14 @@ class Point:
 
     def batch_limit(self, agent: int = 0) -> int:
         """The most states that one batch can hold."""
-        if not self.served:
-            return self.in_flight * self.states_per_request
-        if not self.batch:
+        if self.served and not self.batch:
             return self.states_per_request
-        return min(self.supply(agent), self.max_batch or self.supply(agent))
+        if self.served and self.max_batch:
+            return min(self.supply(agent), self.max_batch)
+        requests = self.in_flight * (len(self.observers_of(agent)) if self.served else 1)
+        if self.overlap:  # one half is gathered while the other runs
+            requests = -(-requests // 2)
+        return requests * self.states_per_request
 
     def device_of(self, index: int) -> str:
         """The device of the nth agent, or with `local` of the nth observer."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+RUNNING_THE_MODEL = "running the model"
+
 
 @dataclass(frozen=True)
 class Activity:

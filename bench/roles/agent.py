@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 
 from bench.host.clock import Clock
-from bench.roles.activity import Activity
+from bench.roles.activity import RUNNING_THE_MODEL, Activity
 from bench.roles.job import Endpoint, Job
 from bench.roles.member import Member
 from bench.roles.model_runner import ModelRunner
@@ -52,4 +52,4 @@ class Agent(Member):
         self._control.should_stop = True
 
     def _load_activity(self) -> Activity:
-        return Activity("running the model", self._control.progress)
+        return Activity(RUNNING_THE_MODEL, self._control.progress)

@@ -12,7 +12,7 @@ import torch
 
 from bench.errors import BadInput, Stop
 from bench.host.clock import Clock
-from bench.roles.activity import Activity
+from bench.roles.activity import RUNNING_THE_MODEL, Activity
 from bench.roles.job import Endpoint, Job
 from bench.roles.local_client import LocalClient
 from bench.roles.member import Member
@@ -221,7 +221,7 @@ class Observer(Member):
             return Activity(doing if point.worker else "making its next state", step)
         if point.served:
             return Activity("waiting for its agent's reply", step, for_others=True)
-        return Activity("running the model", step)
+        return Activity(RUNNING_THE_MODEL, step)
 
     def _own_tables(self) -> Tables:
         return self._log.tables()

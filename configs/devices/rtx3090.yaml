@@ -8,3 +8,11 @@ forward_us:
   64: 94
   256: 88
   1024: 162
+# Not published, but inferred: a cost that hardly moves from batch 1 to 256 is launch time.
+host_us:
+  1: 80
+  4: 81
+  16: 91
+  64: 94
+  256: 88
+  1024: 88

@@ -54,7 +54,7 @@ def _device_bound(evidence: Evidence, share: float) -> Finding:
 def _for_a_busy_device(point: Point, on_cuda: bool) -> str:
     if not point.batch:
         return "Try --batch True."
-    if point.batch_limit() < point.supply():
+    if point.max_batch and point.max_batch * (2 if point.overlap else 1) < point.supply():
         larger = "a higher --max_batch"
     elif point.worker:
         larger = "infer.many with a higher --states_per_request"

@@ -60,6 +60,18 @@ def shares(events: Events, time: AgentStates) -> AgentTime:
     )
 
 
+def beside_forward(events: Events, agent: int, time: AgentStates) -> float | None:
+    """The share of the window in which the agent worked on other batches while the model ran."""
+    if not events.setup.overlaps:
+        return None
+    batches = events.batches.take(events.batches.agent == agent)
+    work = Intervals(batches.closed, np.minimum(batches.submitted, batches.forward_start))
+    work = work.joined(batches.ready, batches.done)
+    reading = float(batches.read_beside[events.inside(batches.closed)].sum())
+    beside = min(time.forward.shared_with(work) + reading, time.forward.total)
+    return beside / (events.window[1] - events.window[0])
+
+
 def split_idle_time(
     events: Events, agent: int, time: AgentStates, transit: Transit
 ) -> list[IdleSplit]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bench.analysis.intervals import Intervals
-from bench.analysis.read.events import Events
+from bench.analysis.read.events import Batches, Events
 
 _FEWEST_SAMPLES = 10  # of the usual transit time; the first few requests of a run are slow
 
@@ -22,7 +22,7 @@ class Transit:
 def find_transit(events: Events) -> Transit:
     requests = events.requests
     if not events.served:
-        return Transit(requests.read, requests.replied)
+        return Transit(requests.read, _ready_without_server(events))
     arrived, delivered = requests.read.copy(), requests.received.copy()
     agent_of, left = events.of_batch(events.batches.agent), left_agent(events)
     # RPC's threads read a request while a batch runs; a serving loop cannot.
@@ -57,6 +57,8 @@ def stages(events: Events, transit: Transit) -> Iterator[tuple[str, np.ndarray]]
     yield "backlog", nothing if recorded else requests.sent - requests.due
     yield "to_agent", transit.arrived - requests.sent if events.served else nothing
     closed, started = events.of_batch(batches.closed), events.of_batch(batches.forward_start)
+    if events.setup.overlaps:  # waiting for the batch before is queueing, wherever the states lie
+        closed += events.of_batch(_behind_the_last(batches))
     yield "queue", closed - (transit.arrived if events.served else requests.sent)
     # A recorded batch on the host is all `forward`.
     yield "prepare", nothing if recorded and not np.nansum(started - closed) else started - closed
@@ -64,7 +66,7 @@ def stages(events: Events, transit: Transit) -> Iterator[tuple[str, np.ndarray]]
     ended = events.of_batch(batches.forward_end)
     yield "forward", ended - started
     del started
-    yield "reply", requests.replied - ended
+    yield "reply", (requests.replied if events.served else transit.delivered) - ended
     yield "to_observer", transit.delivered - left_agent(events) if events.served else nothing
     yield "unread", nothing if recorded else requests.received - transit.delivered
 
@@ -78,13 +80,30 @@ def left_agent(events: Events) -> np.ndarray:
     )
 
 
+def _behind_the_last(batches: Batches) -> np.ndarray:
+    """How long each batch, once gathered, waited for the device to finish the one before."""
+    is_first = np.diff(batches.agent, prepend=-1) != 0
+    free = np.where(is_first, batches.gathered, np.roll(batches.forward_end, 1))
+    return np.maximum(np.minimum(free, batches.forward_start) - batches.gathered, 0)
+
+
+def _ready_without_server(events: Events) -> np.ndarray:
+    """With overlap, an observer's own batch may end while it thinks, and then lies unread."""
+    requests, ready = events.requests, events.requests.replied.copy()
+    if events.setup.overlaps:
+        ended = events.of_batch(events.batches.forward_end)
+        for _, rows in by_observer(events):
+            thinking = Intervals(requests.think_start[rows], requests.sent[rows])
+            ready[rows] -= np.rint(thinking.covered(ended[rows], ready[rows]))
+    return ready
+
+
 def _busy(events: Events, agent: int) -> Intervals:
-    own = events.batches.agent == agent
-    batches, other = (
-        (events.batches.closed[own], events.batches.done[own]),
-        events.processes[agent].other_work,
-    )
-    return other.joined(*batches) if other else Intervals(*batches)
+    """When the agent could not read requests."""
+    own = events.batches.take(events.batches.agent == agent)
+    busy = Intervals(own.closed, own.submitted).joined(own.awaited, own.done)
+    other = events.processes[agent].other_work
+    return busy.joined(other.starts, other.ends) if other else busy
 
 
 def by_observer(events: Events) -> Iterator[tuple[int, np.ndarray]]:

@@ -1,6 +1,7 @@
 """From the events of one group, or of a recording, to its metrics."""
 
 from collections.abc import Iterable, Sequence
+from statistics import fmean
 from typing import TypeVar
 
 import numpy as np
@@ -46,6 +47,7 @@ def summarise(events: Events) -> Metrics:
         agent_throughput, observer_throughput = batches.states / agent_s, 1 / observer_s
     quarters = np.histogram(requests.received[answered], _QUARTERS, events.window)[0]
     padding = float(1 - batches.states.sum() / max(batches.padded.sum(), 1))
+    beside = [a.host_beside_forward for a in per_agent if a.host_beside_forward is not None]
     return Metrics(
         agent_latency=percentiles(agent_s),
         agent_throughput=percentiles(agent_throughput),
@@ -66,6 +68,7 @@ def summarise(events: Events) -> Metrics:
         agent_time=_mean_of([agent.agent_time for agent in per_agent]),
         no_requests_while=_mean_of([agent.no_requests_while for agent in per_agent]),
         filling_while=_mean_of([agent.filling_while for agent in per_agent]),
+        host_beside_forward=fmean(beside) if beside else None,
         per_agent=per_agent or None,
         cpu=resources.cpu_use(events),
         resolved=_resolved(events),
@@ -135,6 +138,7 @@ def _agent(events: Events, agent: int, transit: Transit) -> AgentMetrics:
         agent_time=agent_time.shares(events, time),
         no_requests_while=no_requests_while,
         filling_while=filling_while,
+        host_beside_forward=agent_time.beside_forward(events, agent, time),
         gpu=resources.gpu_use(events, process),
     )
 

@@ -136,6 +136,7 @@ class Setup:
     transport: str | None = None
     served: bool = True  # False if each observer ran the model itself
     reads_during_batches: bool = False  # as RPC's threads do
+    overlaps: bool = False
     pads_batches: bool = False
     max_batch: int | None = None
     rate: float | None = None  # what an open loop offered

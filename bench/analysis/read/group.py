@@ -67,6 +67,7 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
         transport=header.transport,
         served=point.served,
         reads_during_batches=header.transport.startswith("rpc"),
+        overlaps=point.overlap,
         pads_batches=point.cuda_graphs and any("cuda" in each.device for each in headers),
         max_batch=point.batch_limit(),
         rate=point.rate,

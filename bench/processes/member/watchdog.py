@@ -11,7 +11,8 @@ from typing import NoReturn
 from bench.processes.channel import BEAT_S, Channel
 from bench.processes.failure import users_frames
 from bench.processes.messages import Beat, Blame, Failure
-from bench.roles.activity import Activity
+from bench.roles.activity import RUNNING_THE_MODEL, Activity
+from bench.serving.devices.protocol import MODEL_THREAD
 
 JOINING = Activity("joining the group", for_others=True)
 _SHORTEST_JOIN_S = 30  # dozens of processes meet on a few cores, whatever --timeout_s says
@@ -46,7 +47,11 @@ class Watchdog:
         return self._timeout_s + _PATIENCE_S if activity.for_others else self._timeout_s
 
     def _hang(self, activity: Activity) -> Failure:
-        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        models = [thread for thread in threading.enumerate() if thread.name == MODEL_THREAD]
+        thread = (
+            models[0] if models and activity.doing == RUNNING_THE_MODEL else threading.main_thread()
+        )
+        frame = sys._current_frames()[thread.ident or 0]
         frames = "".join(users_frames(traceback.extract_stack(frame)).format())
         return Failure(
             Blame.CONSEQUENCE if activity.for_others else Blame.HANG,
