@@ -14,9 +14,18 @@ def render_forward(report: ForwardReport) -> str:
     found = report.verdict
     keys = ("us_per_call", "us_per_state", "speedup", "served_us", "served_us_per_state")
     rows = [
-        [f"{row.batch_size:,}", *(number(getattr(row, key)) for key in keys)] for row in found.rows
+        [f"{row.batch_size:,}", *(number(getattr(row, key)) for key in keys), number(row.host_us)]
+        for row in found.rows
     ]
-    headers = ["batch", "us/call", "us/state", "speed-up", "served us/call", "served us/state"]
+    headers = [
+        "batch",
+        "us/call",
+        "us/state",
+        "speed-up",
+        "served us/call",
+        "served us/state",
+        "host us/call",
+    ]
     parts = [Table(found.name, headers, rows, 0).text()]
     if found.out_of_memory_at:
         parts.append(f"Out of memory at batch {found.out_of_memory_at:,}; the table ends there.")

@@ -11,7 +11,7 @@ from bench.plan import limits
 from bench.plan.settings import ModelArgs, Point
 from bench.roles.activity import Activity
 from bench.roles.device_setup import place, select
-from bench.serving.devices.protocol import Model, run_batch
+from bench.serving.devices.protocol import Device, Model, run_batch
 from bench.store import tables
 from bench.store.archive import Archive
 from bench.store.headers import TimingsHeader
@@ -85,9 +85,19 @@ class ForwardTimer:
         back_to_back, served = [], []
         for _ in range(blocks):
             back_to_back.append(self._timed(lambda: placed.run_back_to_back(size, each)) / each)
-            served += [self._timed(lambda: run_batch(placed, size)) for _ in range(each)]
-        log.add(size, blocks * each, round(np.median(back_to_back)), round(np.median(served)))
+            served += [self._serve(placed, size) for _ in range(each)]
+        served_ns, launching_ns = np.median(served, 0).round().astype(int).tolist()
+        log.add(size, blocks * each, round(np.median(back_to_back)), served_ns, launching_ns)
         return placed.name, placed.description
+
+    def _serve(self, device: Device, size: int) -> tuple[int, int]:
+        """How long a whole call takes, and how much of that keeps the agent from other work."""
+        self._calls += 1
+        start_ns = time.perf_counter_ns()
+        ticket = device.submit(0, size)
+        submitted_ns = time.perf_counter_ns()
+        device.wait(ticket)
+        return time.perf_counter_ns() - start_ns, submitted_ns - start_ns
 
     def _timed(self, call: Callable[[], object]) -> int:
         self._calls += 1

@@ -108,7 +108,7 @@ class RunFolder:
         path = self.raw_path(0, 0)
         archive = decode_archive(read_bytes(path), TimingsHeader, path)
         archive.require(["timings"], path)
-        rows = archive.tables["timings"].tolist()
+        rows = archive.tables["timings"][["batch_size", "back_to_back", "served"]].tolist()
         sizes = [row[0] for row in rows]
         if not rows or min(map(min, rows)) <= 0 or sizes != sorted(set(sizes)):
             raise Damaged(path, "its timings are not positive, or not in the order of their sizes")

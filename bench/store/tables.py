@@ -32,7 +32,7 @@ GPU = ("at", "utilisation_percent", "memory_bytes", "power_mw")
 # `kind` is an index into PROFILE_KINDS, and `name` one into the process's `profile_names`.
 PROFILE = ("kind", "name", "start", "end")
 PROFILE_KINDS = ("kernel", "copy", "api", "operator")
-TIMINGS = ("batch_size", "calls", "back_to_back", "served")
+TIMINGS = ("batch_size", "calls", "back_to_back", "served", "launching")
 # A user's program. `name` and `detail` are indexes into the chunk's lists; detail is -1 for none.
 EVENTS = ("kind", "name", "start", "end", "thread", "detail")
 MARK, SPAN, IDLE_SPAN, DEVICE_SPAN, REQUEST, RECEIVED, BATCH, DEVICE_BATCH = range(8)
@@ -56,6 +56,7 @@ DEFAULTS: dict[tuple[str, str], int] = {
     ("batches", "submitted"): 0,
     ("batches", "awaited"): 0,
     ("batches", "read_beside"): 0,
+    ("timings", "launching"): 0,
 }
 
 Tables = dict[str, np.ndarray]

@@ -22,6 +22,8 @@ def test_forward_ends_its_table_where_memory_does_and_its_curve_replays(measurin
     assert (found["supply"], found["supply_reaches_it"]) == (2, False)
     served = [row["served_us"] for row in found["rows"]]
     assert read_curve("fwd/curve.yaml").forward_us == pytest.approx(served, abs=0.01)
+    assert all(0 < row["host_us"] <= row["served_us"] for row in found["rows"])
+    assert len(read_curve("fwd/curve.yaml").host_us) == 3
     assert measuring_command("report", "fwd").out == done.out
     replay = measure("--device", "sim:fwd/curve.yaml", "--observers", 1, "--in_flight", 20, *QUICK)
     assert "small_memory" in replay.out and "extrapolated" in replay.out

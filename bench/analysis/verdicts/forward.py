@@ -19,6 +19,7 @@ class Row(Struct, frozen=True, kw_only=True):
     speedup: float
     served_us: float
     served_us_per_state: float
+    host_us: float | None  # the part of `served_us` that cannot overlap
 
 
 class Judgement(Struct, frozen=True, kw_only=True):
@@ -39,7 +40,7 @@ class ForwardVerdict(Judgement, frozen=True, kw_only=True):
 def judge_timings(timings: Archive[TimingsHeader], point: Point) -> ForwardVerdict:
     header, table = timings.header, timings.tables["timings"]
     first_us = float(table["back_to_back"][0] / 1e3 / table["batch_size"][0])
-    columns = ("batch_size", "calls", "back_to_back", "served")
+    columns = ("batch_size", "calls", "back_to_back", "served", "launching")
     rows = [
         Row(
             batch_size=size,
@@ -49,8 +50,11 @@ def judge_timings(timings: Archive[TimingsHeader], point: Point) -> ForwardVerdi
             speedup=first_us / (call_ns / 1e3 / size),
             served_us=served_ns / 1e3,
             served_us_per_state=served_ns / 1e3 / size,
+            host_us=launching_ns / 1e3 or None,
         )
-        for size, calls, call_ns, served_ns in zip(*(table[name].tolist() for name in columns))
+        for size, calls, call_ns, served_ns, launching_ns in zip(
+            *(table[name].tolist() for name in columns)
+        )
     ]
     how = point.precision + (", CUDA graphs" if point.cuda_graphs else "")
     model = point.model.rpartition("/")[2]
@@ -65,7 +69,8 @@ def judge_timings(timings: Archive[TimingsHeader], point: Point) -> ForwardVerdi
 
 
 def curve_of(name: str, rows: list[Row]) -> Curve:
-    return Curve(name, [row.batch_size for row in rows], [row.served_us for row in rows])
+    sizes, costs = [row.batch_size for row in rows], [row.served_us for row in rows]
+    return Curve(name, sizes, costs, [row.host_us for row in rows if row.host_us] or None)
 
 
 def judge(curve: Curve, point: Point) -> Judgement:
