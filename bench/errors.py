@@ -45,10 +45,17 @@ class Stop(BaseException):
     """
 
 
+# What torch's CPU allocator, the CUDA runtime and driver, cuBLAS and cuDNN say when they run out.
+_NO_MEMORY = (
+    "can't allocate memory",
+    "error: out of memory",
+    "STATUS_ALLOC_FAILED",
+    "ALLOCATION_FAILED",
+)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    # Matched by name, to need no torch. Its CPU allocator raises a plain RuntimeError.
-    return (
-        isinstance(error, MemoryError)
-        or type(error).__name__ == "OutOfMemoryError"
-        or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))
-    )
+    # Matched by name, to need no torch.
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _NO_MEMORY)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import torch
 from msgspec import structs
 
 from bench.host import machine
@@ -58,7 +59,7 @@ class Monitor:
         self._period_s = max(0.1, world_size / 100)  # at most 100 samples a second in all
         if device.startswith("cuda"):
             try:
-                self._meter = nvml.open_meter(device)
+                self._meter = nvml.open_meter(str(torch.cuda.get_device_properties(device).uuid))
             except LookupError as error:
                 self.notes.append(str(error))
 

@@ -7,6 +7,8 @@ import numpy as np
 from bench.analysis.read.events import CPU_COUNTER, GPU_COUNTERS, Events, Process
 from bench.analysis.result import CpuUse, GpuUse
 
+NVML_LAG_NS = 1e9  # its utilisation and power are means over up to the last second
+
 
 def _mean(events: Events, process: Process, counter: str) -> float | None:
     if counter not in process.counters:
@@ -35,5 +37,19 @@ def cpu_use(events: Events) -> CpuUse | None:
 
 
 def gpu_use(events: Events, process: Process) -> GpuUse | None:
-    means = [_mean(events, process, title) for title, _ in GPU_COUNTERS.values()]
+    utilisation, memory, power = (title for title, _ in GPU_COUNTERS.values())
+    means = (
+        _lagging_mean(events, process, utilisation),
+        _mean(events, process, memory),
+        _lagging_mean(events, process, power),
+    )
     return GpuUse(*means) if any(mean is not None for mean in means) else None
+
+
+def _lagging_mean(events: Events, process: Process, counter: str) -> float | None:
+    """Leaves out the samples that still describe the time before the load. None if that is all."""
+    if counter not in process.counters:
+        return None
+    at, values = process.counters[counter]
+    is_settled = events.inside(at) & (at >= events.requests.sent.min() + NVML_LAG_NS)
+    return float(values[is_settled].mean()) if is_settled.any() else None

@@ -3,20 +3,23 @@
 import contextlib
 from collections.abc import Callable
 
-import torch
-
 UNKNOWN = -1
 
 
-def open_meter(device: str) -> Callable[[], tuple[int, int, int]]:
-    """A function that reads percent, bytes and milliwatts. Raises LookupError without NVML."""
+def open_meter(uuid: str) -> Callable[[], tuple[int, int, int]]:
+    """A function that reads percent, bytes and milliwatts. Raises LookupError without NVML.
+
+    It takes the UUID that torch gives, since NVML's numbering ignores CUDA_VISIBLE_DEVICES.
+    """
     try:
         import pynvml
 
         pynvml.nvmlInit()
-        # NVML's numbering ignores CUDA_VISIBLE_DEVICES, so only the UUID is safe.
-        uuid = str(torch.cuda.get_device_properties(device).uuid)
-        handle = pynvml.nvmlDeviceGetHandleByUUID("GPU-" + uuid.removeprefix("GPU-"))
+        bare = uuid.removeprefix("GPU-").removeprefix("MIG-")
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{bare}")
+        except pynvml.NVMLError:  # torch does not say whether it is a slice of a GPU
+            handle = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{bare}")
     except Exception as error:
         raise LookupError(
             f"NVML is not available ({error}), so there are no GPU counters"
@@ -27,7 +30,8 @@ def open_meter(device: str) -> Callable[[], tuple[int, int, int]]:
         with contextlib.suppress(pynvml.NVMLError):
             utilisation = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
         with contextlib.suppress(pynvml.NVMLError):
-            memory = pynvml.nvmlDeviceGetMemoryInfo(handle).used
+            # Unlike version 1, this leaves out what the driver reserves, as nvidia-smi does.
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).used
         with contextlib.suppress(pynvml.NVMLError):
             power = pynvml.nvmlDeviceGetPowerUsage(handle)
         return utilisation, memory, power
