@@ -1,6 +1,7 @@
 """Models and workers as users write them, sound and faulty."""
 
 import itertools
+import os
 import sys
 import time
 
@@ -152,3 +153,48 @@ def slow_starter(infer, *, rank, seed):
 
 def quitting_worker(infer, *, rank, seed):
     raise bench.Stop
+
+
+SIZES_SEEN = []
+
+
+def noting_sizes(first_call_s=0, most=None):
+    def forward(states):
+        if most and len(states) > most:
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate")
+        if len(states) not in SIZES_SEEN:
+            time.sleep(first_call_s)
+        SIZES_SEEN.append(len(states))
+        return states.flatten(1)[:, 0]
+
+    return Module(forward)
+
+
+def noting_autocast(makes_float32):
+    class Net(torch.nn.Linear):
+        def forward(self, states):
+            answer = super().forward(states.float() if makes_float32 else states)
+            return answer, torch.full((len(states),), torch.is_autocast_enabled("cpu"))
+
+    return Net(4, 2), np.zeros(4, np.float32)
+
+
+def two_inputs(seed=None):
+    """With `seed` None, every process gets other weights."""
+
+    class Net(torch.nn.Linear):
+        def forward(self, board, legal):
+            logits = super().forward(board).masked_fill(~legal, float("-inf"))
+            return {"logits": logits, "action": logits.argmax(1)}
+
+    torch.manual_seed(os.getpid() if seed is None else seed)
+    return Net(4, 3), {"board": np.zeros(4, np.float32), "legal": np.array([True, False, True])}
+
+
+def branching():
+    def forward(states):
+        if states.sum() > 0:
+            return states + 1
+        return states
+
+    return Module(forward), np.zeros(4, np.float32)

@@ -128,10 +128,18 @@ class Resolved(Struct, frozen=True, kw_only=True):
     spare_ranks: int | None
     master_addr: str | None
     master_port: int | None
+    tf32: list[str] | None = None  # on a GPU, what could run as tf32
 
     @property
     def on_cuda(self) -> bool:
         return "cuda" in (self.device or "")
+
+
+class FirstCalls(Struct, frozen=True):
+    """The batches in the window whose size had never run before, and their time in the model."""
+
+    count: int
+    time_s: float
 
 
 class Clocks(Struct, frozen=True, kw_only=True):
@@ -172,6 +180,7 @@ class Metrics(Struct, frozen=True, kw_only=True):
     resolved: Resolved
     clock: Clocks
     host_beside_forward: float | None = None
+    first_calls: FirstCalls | None = None
 
 
 class Spread(Struct, frozen=True):

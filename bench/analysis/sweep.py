@@ -12,9 +12,11 @@ from bench.analysis.metrics.summary import summarise
 from bench.analysis.read.saved_run import SavedRun
 from bench.analysis.report import AdviceReport, SweepReport
 from bench.analysis.result import Metrics, PointResult, Profile
+from bench.analysis.units import duration, percent
 from bench.analysis.verdicts.advice import advise
 from bench.analysis.view import View
-from bench.plan.settings import Options
+from bench.plan import limits
+from bench.plan.settings import Options, Point
 from bench.store.folder import PROFILE_PASS, GroupId
 from bench.store.headers import SweepHeader
 
@@ -45,11 +47,13 @@ class SweepAnalysis:
         all_metrics = [repeat.metrics for repeat in each]
         metrics, profile = repeats.combine(all_metrics), self._profile(run, index)
         notes = sorted({note for repeat in each for note in repeat.notes})
+        notes += _extrapolated(run, index, self._views[groups[0]])
+        notes += _remarks_on_the_model(point, all_metrics)
         return PointResult(
             **structs.asdict(metrics),
             point=index + 1,
             settings=point,
-            notes=notes + _extrapolated(run, index, self._views[groups[0]]),
+            notes=notes,
             per_repeat=repeats.per_repeat(all_metrics),
             profile=profile,
             findings=find(RunEvidence(metrics, point, profile)),
@@ -124,3 +128,27 @@ def _extrapolated(run: Sweep, index: int, view: View) -> list[str]:
         for name in devices
         if (curve := run.header.curves.get(name)) and largest > curve.sizes[-1]
     ]
+
+
+def _remarks_on_the_model(point: Point, repeats: list[Metrics]) -> list[str]:
+    notes, resolved = [], repeats[0].resolved
+    cold = [(each.first_calls, each.window_s) for each in repeats if each.first_calls]
+    if cold:
+        calls, window_s = max(cold, key=lambda entry: entry[0].time_s)
+        notes.append(
+            f"Not every batch size could be warmed within {limits.WARMING_S} s, so {calls.count:,} "
+            "first call(s) at a new size fell into the window. They took "
+            f"{duration(calls.time_s)}, {percent(calls.time_s / window_s)} of it. A longer "
+            "--warmup_s or a lower --max_batch leaves fewer."
+        )
+    gpus = [agent.gpu for agent in repeats[0].per_agent or [] if agent.gpu]
+    if any(gpu.utilisation_percent is None and gpu.power_w is None for gpu in gpus):
+        notes.append(
+            "The GPU's utilisation and power are unknown. NVML gives them a second late, and not "
+            "at all for a MIG slice; try --warmup_s 1."
+        )
+    if point.precision == "tf32" and not resolved.on_cuda:
+        notes.append("--precision tf32 changes nothing without a GPU.")
+    if point.compile != "none" and resolved.simulated:
+        notes.append("--compile changes nothing on a simulated device; its curve sets the cost.")
+    return notes

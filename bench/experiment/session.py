@@ -1,6 +1,7 @@
 """A session measures points into one run folder, and analyses each as soon as it is saved."""
 
 import itertools
+import secrets
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -35,6 +36,8 @@ class Session:
         self.copy = copy  # a second place for report.json
         self._supervisor, self._hosts = supervisor, hosts
         self._analysis = SweepAnalysis()
+        self._run_id = secrets.token_hex(8)
+        supervisor.say = self.progress.say
 
     @staticmethod
     def begin(
@@ -76,6 +79,7 @@ class Session:
             model_args=run.plan.options.model_args,
             curves=run.header.curves,
             profile=group.repeat == PROFILE_PASS,
+            run_id=self._run_id,
         )
         self.progress.starting(run.plan, group)
         supervisor.when = f"during point {group.point + 1}" + (f" ({label})" if label else "")

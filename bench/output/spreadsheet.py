@@ -11,7 +11,7 @@ from bench.plan.settings import SETTINGS
 
 _FIGURES = ("requests", "window_s", "requests_per_s", "states_per_s", "mean_batch")
 # New columns go last, so that a script which counts columns keeps working.
-_LAST_SETTINGS = ("overlap",)
+_LAST_SETTINGS = ("overlap", "compile")
 
 
 def render_csv(report: ResultsReport) -> str:

@@ -61,6 +61,8 @@ def conditions(report: ResultsReport) -> list[str]:
         devices = dict.fromkeys(f"{each.device} ({each.device_name})" for each in real)
         line = f"Transport: {', '.join(transports)}."
         lines.append(line + (f" Device: {', '.join(devices)}." if devices else ""))
+        for uses in dict.fromkeys(" and ".join(each.tf32) for each in resolved if each.tf32):
+            lines.append(f"Where they are float32, {uses} may run as tf32.")
     return lines
 
 

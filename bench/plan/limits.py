@@ -14,3 +14,6 @@ YAML_NODES = 100_000  # after aliases are expanded
 
 # TensorPipe's shared-memory wire spins a thread in each process and holds 42 files a peer.
 RPC_SHM_PROCESSES = 18
+
+WARMING_S = 5  # for running each batch size once, before a group's load
+COMPILING_S = 3600

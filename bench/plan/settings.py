@@ -68,7 +68,10 @@ class Point:
         "auto", v.device, DEVICE,
         "auto, cpu, cuda, cuda:N or sim:FILE, or one for each agent joined by +")
     precision: str = _is(
-        "fp32", v.choice("fp32", "fp16", "bf16"), DEVICE, "fp32, fp16 or bf16")
+        "fp32", v.choice("fp32", "tf32", "fp16", "bf16"), DEVICE, "fp32, tf32, fp16 or bf16")
+    compile: str = _is(
+        "none", v.choice("none", "inductor", "aot"), DEVICE,
+        "none, inductor (torch.compile) or aot (torch.export with AOTInductor)")
     cuda_graphs: bool = _is(
         False, v.boolean, DEVICE, "replay a CUDA graph for each padded batch size")
     threads: int = _is(

@@ -5,7 +5,6 @@ import enum
 from msgspec import Struct
 
 from bench.errors import RunFailed
-from bench.plan.settings import ModelArgs, Point
 from bench.roles.job import Job
 
 
@@ -64,8 +63,7 @@ class ObserverSpec(FollowerSpec, frozen=True):
 class TimerSpec(MemberSpec, frozen=True, kw_only=True):
     """The one process of `forward`, which joins no group."""
 
-    point: Point
-    model_args: ModelArgs | None
+    job: Job
     sizes: list[int]
     folder: str
 
@@ -134,6 +132,12 @@ class StoreOpen(Message, frozen=True):
     address: tuple[str, int]
 
 
+class Notice(Message, frozen=True):
+    """A line for the user."""
+
+    text: str
+
+
 class Done(Message, frozen=True):
     """The measurement is saved."""
 
@@ -166,6 +170,7 @@ AnyMessage = (
     | GroupEnded
     | Signalled
     | StoreOpen
+    | Notice
     | Done
     | Failure
 )

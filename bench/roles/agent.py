@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 
 from bench.host.clock import Clock
-from bench.roles.activity import RUNNING_THE_MODEL, Activity
+from bench.roles.activity import RUNNING_THE_MODEL, Activity, SetUp
 from bench.roles.job import Endpoint, Job
 from bench.roles.member import Member
 from bench.roles.model_runner import ModelRunner
@@ -17,15 +17,15 @@ from bench.serving.transports.choose import open_server
 class Agent(Member):
     INSTANT: ClassVar[set[str]] = {*Member.INSTANT, "drain"}
 
-    def __init__(self, clock: Clock, address: str) -> None:
-        super().__init__(clock)
+    def __init__(self, clock: Clock, set_up: SetUp, address: str) -> None:
+        super().__init__(clock, set_up)
         self._address = address
         self._control = LoopControl()
 
     def configure(self, job: Job, index: int) -> Endpoint:
         """Load the model, and listen for this agent's observers."""
         point = job.point
-        self._model = ModelRunner(job, index, self._clock, job.profile)
+        self._model = ModelRunner(job, index, self._clock, job.profile, self._set_up)
         self._monitor.prepare(point.world_size, self._model.device.name)
         slots = self._model.slots
         self._server = open_server(job.transport, self._address, slots, self._clock)

@@ -1,5 +1,6 @@
 """The coordinator: takes one group through one measurement, and returns all that it recorded."""
 
+import itertools
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -36,18 +37,13 @@ class Coordinator:
         monitor.prepare(point.world_size, "")
 
         self._enter("configure")
-        endpoints = self._await(
-            (name, call(name, "configure", job, k)) for k, name in enumerate(agents)
+        endpoints = self._await_long(
+            [call(name, "configure", job, k) for k, name in enumerate(agents)]
         )
         serving = [(name, call(name, "serve")) for name in agents]
-        self._await(
-            (
-                name,
-                call(
-                    name, "configure", job, i, endpoints[i % len(endpoints)] if endpoints else None
-                ),
-            )
-            for i, name in enumerate(observers)
+        own_agents = itertools.cycle(endpoints or [None])
+        self._await_long(
+            [call(name, "configure", job, i, next(own_agents)) for i, name in enumerate(observers)]
         )
         clock_server = ClockServer(self._address)
         self._probe([*agents, *observers], clock_server)
@@ -93,19 +89,18 @@ class Coordinator:
             self._ask(observers, "warm_up_from", start_ns)
         running = [call(name, "run", start_ns) for name in observers]
         if job.point.worker:  # a worker may take any time to set itself up, so wait until all send
-            self._await_load([call(name, "started") for name in observers])
+            self._await_long([call(name, "started") for name in observers])
             self._ask(observers, "warm_up_from", time.perf_counter_ns())
-        self._await_load(finished)
+        self._await_long(finished)
         self._enter("stop")
         self._ask(job.point.agent_names, "drain")
         self._ask(observers, "stop")
-        self._await_load(running)
+        self._await_long(running)
 
-    def _await_load(self, futures: list[Future[Any]]) -> None:
-        """A load may last any time; each member watches its own progress."""
+    def _await_long(self, futures: list[Future[Any]]) -> list[Any]:
+        """Setting up and the load may last any time; each member watches its own progress."""
         self._activity = None
-        for future in futures:
-            future.result()
+        return [future.result() for future in futures]
 
     def _enter(self, phase: str) -> int:
         now_ns = time.perf_counter_ns()

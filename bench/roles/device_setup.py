@@ -1,68 +1,146 @@
-"""From a device's name to a loaded, warmed device."""
+"""From a point's settings to a device that is loaded, compiled, checked and warm."""
+
+import hashlib
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from bench.errors import BadInput
 from bench.host.clock import Clock
-from bench.plan import rules
-from bench.plan.settings import ModelArgs, Point
+from bench.plan import limits, rules
+from bench.plan.settings import Point
+from bench.roles.activity import SetUp
+from bench.roles.job import Job
+from bench.serving.devices.checking import check_answers
 from bench.serving.devices.cpu import CpuDevice, ThreadedCpuDevice
 from bench.serving.devices.cuda import CudaDevice, padded_sizes
-from bench.serving.devices.protocol import Device, Model, run_batch
+from bench.serving.devices.protocol import Device, Model
 from bench.serving.devices.simulated import SimulatedDevice
-from bench.store.curve import Curve
-from bench.workload.models.load import load_model
+from bench.serving.devices.warming import warm
+from bench.workload.models.compiling import compile_model
+from bench.workload.models.load import LoadedModel, load_model
+
+# How far two right answers may differ. On a GPU, even fp32 runs convolutions as tf32.
+TOLERANCES = {"fp32": 1e-2, "tf32": 2e-2, "fp16": 3e-2, "bf16": 1e-1}
+
+
+@dataclass(frozen=True)
+class OpenDevice:
+    device: Device
+    warmed_sizes: tuple[int, ...] | None = None  # None where a first call costs no more
+    tf32: tuple[str, ...] | None = None  # on a GPU, what may run as tf32
+
+
+def open_device(job: Job, index: int, clock: Clock, set_up: SetUp) -> OpenDevice:
+    """The device of the nth agent, or with `local` of the nth observer."""
+    point = job.point
+    where = select(point, index)
+    eager = load_model(point, job.model_args, where)
+    rules.check_bytes(point, eager.signature.state.nbytes)
+    rules.check_bytes(point, eager.signature.reply.nbytes, "answer")
+    capacity, pairs = point.batch_limit(index), 2 if point.overlap else 1
+    if curve := job.curves.get(point.device_of(index)):
+        return OpenDevice(SimulatedDevice(curve, eager.signature, capacity, clock, pairs))
+    model = compiled(eager, job, where, capacity, set_up)
+    with torch.inference_mode():
+        sizes = padded_sizes(capacity, point.fewest_states)
+        device = place(model, eager, point, where, sizes, clock, set_up)
+        set_up.begin("running the model at each batch size")
+        sizes = sizes_to_warm(point, capacity)
+        warmed = warm(device, sizes, limits.WARMING_S * 10**9, clock, set_up.advance)
+    set_up.begin("setting up")
+    return OpenDevice(device, tuple(warmed), uses_of_tf32() if where.type == "cuda" else None)
 
 
 def select(point: Point, index: int) -> torch.device:
-    """Make the nth agent's device current. The launcher has checked that it exists."""
+    """Make the nth agent's device current. The launcher has counted the host's GPUs."""
     torch.set_num_threads(point.threads)
     name = point.device_of(index)
-    if name == "auto" and torch.cuda.is_available():
+    if name == "auto" and (point.cuda_graphs or torch.cuda.is_available()):
         name = "cuda"
     if not name.startswith("cuda"):
         return torch.device("cpu")
+    if not torch.cuda.is_available():
+        flag = "--cuda_graphs True" if point.cuda_graphs else f"--device {name}"
+        raise BadInput(f"{flag} needs CUDA, which torch cannot start here; is the driver too old?")
     device = torch.device(f"cuda:{index % torch.cuda.device_count()}" if name == "cuda" else name)
     torch.cuda.set_device(device)
+    if point.precision == "tf32":
+        torch.set_float32_matmul_precision("high")
     return device
 
 
+def uses_of_tf32() -> tuple[str, ...]:
+    """Asked of torch, since a user's own code may have changed it."""
+    backends = {"convolutions": torch.backends.cudnn.conv, "matmuls": torch.backends.cuda.matmul}  # type: ignore[attr-defined]
+    return tuple(name for name, backend in backends.items() if backend.fp32_precision == "tf32")
+
+
+def compiled(
+    eager: LoadedModel, job: Job, where: torch.device, capacity: int, set_up: SetUp
+) -> Model:
+    point = job.point
+    if point.compile == "none":
+        return eager
+    set_up.begin("compiling the model", limits.COMPILING_S)
+    # All that decides the compiled code. A user's function may build another model for each seed.
+    identity = (
+        *(job.run_id, point.compile, point.model, point.seed if ":" in point.model else None),
+        *(eager.signature.state, eager.signature.reply, point.nlayers, point.width),
+        *(point.out_features, point.env, point.precision, point.threads),
+        torch.cuda.get_device_name(where) if where.type == "cuda" else "cpu",
+    )
+    folder = set_up.scratch / hashlib.sha256(ascii(identity).encode()).hexdigest()[:20]
+    line = (
+        f"compiling {point.model} for {where.type} with --compile {point.compile}; this may take "
+        "minutes, and later points and repeats reuse it"
+    )
+    return compile_model(
+        eager, point.compile, where, capacity, folder, lambda: set_up.announce(line)
+    )
+
+
 def place(
-    model: Model, device: torch.device, sizes: list[int], graphs: bool, clock: Clock, pairs: int = 1
-) -> CpuDevice | CudaDevice:
-    """Give the model its buffers, filled with valid states, and a graph for each size if asked."""
-    capacity = max(sizes)
-    placed: CpuDevice | CudaDevice
-    if device.type == "cuda":
-        placed = CudaDevice(model, capacity, clock, device, pairs)
-    else:
-        placed = (ThreadedCpuDevice if pairs > 1 else CpuDevice)(model, capacity, clock)
-    states = model.signature.draw(capacity, np.random.default_rng(0))
-    for pair in placed.buffers:
-        pair.states[:] = states
-    if graphs and isinstance(placed, CudaDevice):
-        placed.capture(sizes)
-    return placed
-
-
-def open_device(
+    model: Model,
+    eager: Model,
     point: Point,
-    index: int,
-    model_args: ModelArgs | None,
-    curves: dict[str, Curve],
+    where: torch.device,
+    sizes: list[int],
     clock: Clock,
-) -> Device:
-    device = select(point, index)
-    model = load_model(point, model_args, device)
-    rules.check_bytes(point, model.signature.state.nbytes)
-    rules.check_bytes(point, model.signature.reply.nbytes, "answer")
-    capacity, pairs = point.batch_limit(index), 2 if point.overlap else 1
-    if curve := curves.get(point.device_of(index)):
-        return SimulatedDevice(curve, model.signature, capacity, clock, pairs)
-    sizes = padded_sizes(capacity)
-    with torch.inference_mode():
-        placed = place(model, device, sizes, point.cuda_graphs, clock, pairs)
-        # A GPU loads kernels on first use, and picks them by size.
-        for size in sizes if device.type == "cuda" else [point.states_per_request]:
-            run_batch(placed, size)
-    return placed
+    set_up: SetUp,
+) -> CpuDevice | CudaDevice:
+    """Give the model buffers of valid states, and if asked a graph for each size; then check it."""
+    capacity = max(sizes)
+    device: CpuDevice | CudaDevice
+    if where.type == "cuda":
+        device = CudaDevice(model, capacity, clock, where, pairs=2 if point.overlap else 1)
+    else:
+        device = (ThreadedCpuDevice if point.overlap else CpuDevice)(model, capacity, clock)
+    states = model.signature.draw(capacity, np.random.default_rng(0))
+    for pair in device.buffers:
+        pair.states[:] = states
+    flags = []
+    if point.cuda_graphs and isinstance(device, CudaDevice):
+        set_up.begin("capturing CUDA graphs")
+        device.capture(sizes, set_up.advance)
+        flags.append("--cuda_graphs True")
+    if point.overlap:
+        flags.append("--overlap True")
+    if point.compile != "none":
+        flags.append(f"--compile {point.compile}")
+    if flags:
+        set_up.begin("checking the model's answers")
+        tolerance = TOLERANCES[point.precision]
+        check_answers(
+            device, eager, where, capacity, tolerance, " and ".join(flags), set_up.advance
+        )
+    return device
+
+
+def sizes_to_warm(point: Point, capacity: int) -> list[int]:
+    """Every size that a batch can have, the likeliest first."""
+    sizes = list(range(point.fewest_states, capacity + 1, point.fewest_states))
+    if point.rate or point.worker:
+        return sizes
+    return [sizes[-1], *sizes[:-1]]  # a closed loop tends to fill its batches

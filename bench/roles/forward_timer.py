@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from bench.errors import BadInput, is_out_of_memory
 from bench.plan import limits
-from bench.plan.settings import ModelArgs, Point
-from bench.roles.activity import Activity
-from bench.roles.device_setup import place, select
-from bench.serving.devices.protocol import Device, Model, run_batch
+from bench.roles.activity import Activity, SetUp
+from bench.roles.device_setup import compiled, place, select
+from bench.roles.job import Job
+from bench.serving.devices.cpu import CpuDevice
+from bench.serving.devices.cuda import CudaDevice
+from bench.serving.devices.protocol import Device, run_batch
 from bench.store import tables
 from bench.store.archive import Archive
 from bench.store.headers import TimingsHeader
@@ -20,22 +23,24 @@ from bench.workload.models.load import load_model
 WARM_UP_CALLS, MOST_CALLS, FEWEST_CALLS = 10, 1000, 3
 _BUDGET_NS = 1_000_000_000  # for the warm-up, and for each way of timing, at each size
 _BLOCKS = 10
+_LARGEST_COMPILED = 32  # a larger size might not fit, and compiles in its own warm-up if it must
 
 
 class ForwardTimer:
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, timeout_s: float, set_up: SetUp) -> None:
         self._longest_call_ns = timeout_s * 1e9 / 4  # well short of what counts as a hang
-        self._doing, self._calls = "setting up", 0
+        self._set_up, self._calls = set_up, 0
 
     def activity(self) -> Activity:
-        return Activity(self._doing, self._calls)
+        activity = self._set_up.activity
+        return replace(activity, step=activity.step + self._calls)
 
-    def measure(
-        self, point: Point, model_args: ModelArgs | None, sizes: list[int]
-    ) -> Iterator[Archive[TimingsHeader]]:
+    def measure(self, job: Job, sizes: list[int]) -> Iterator[Archive[TimingsHeader]]:
         """Yields all the rows so far after each size, since a later one may end the process."""
-        device = select(point, 0)
-        model, log = load_model(point, model_args, device), tables.Log(tables.TIMINGS)
+        point, log = replace(job.point, overlap=False), tables.Log(tables.TIMINGS)
+        where = select(point, 0)
+        eager = load_model(point, job.model_args, where)
+        model = compiled(eager, job, where, min(max(sizes), _LARGEST_COMPILED), self._set_up)
         name = description = ""
 
         def so_far(
@@ -55,12 +60,16 @@ class ForwardTimer:
             if any(last["served"] / last["batch_size"] * size > self._longest_call_ns):
                 yield so_far(too_slow=size)
                 return
-            self._doing = f"running the model at batch size {size}"
             try:
                 if size * model.signature.state.nbytes > limits.SLOT_BYTES:
                     raise MemoryError
                 with torch.inference_mode():
-                    name, description = self._time(model, device, size, point.cuda_graphs, log)
+                    clock = time.perf_counter_ns
+                    placed = place(model, eager, point, where, [size], clock, self._set_up)
+                    name, description = placed.name, placed.description
+                    self._set_up.begin(f"running the model at batch size {size}")
+                    self._time(placed, size, log)
+                    del placed  # or its buffers and graphs would outlive the next size's start
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -70,11 +79,7 @@ class ForwardTimer:
                 return
             yield so_far()
 
-    def _time(
-        self, model: Model, device: torch.device, size: int, graphs: bool, log: tables.Log
-    ) -> tuple[str, str]:
-        """Log one row. Returns the device's name and description."""
-        placed = place(model, device, [size], graphs, time.perf_counter_ns)
+    def _time(self, placed: CpuDevice | CudaDevice, size: int, log: tables.Log) -> None:
         warm_up: list[int] = []
         while len(warm_up) < WARM_UP_CALLS and (len(warm_up) < 2 or sum(warm_up) < _BUDGET_NS):
             warm_up.append(self._timed(lambda: run_batch(placed, size)))
@@ -88,7 +93,6 @@ class ForwardTimer:
             served += [self._serve(placed, size) for _ in range(each)]
         served_ns, launching_ns = np.median(served, 0).round().astype(int).tolist()
         log.add(size, blocks * each, round(np.median(back_to_back)), served_ns, launching_ns)
-        return placed.name, placed.description
 
     def _serve(self, device: Device, size: int) -> tuple[int, int]:
         """How long a whole call takes, and how much of that keeps the agent from other work."""

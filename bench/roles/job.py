@@ -24,6 +24,7 @@ class Job(Struct, frozen=True, kw_only=True):
     model_args: ModelArgs | None = None
     curves: dict[str, Curve] = {}
     profile: bool = False
+    run_id: str = ""  # equal for jobs that may share a compiled model
 
 
 class Endpoint(Struct, frozen=True):

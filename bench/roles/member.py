@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from bench.host.clock import Clock, SkewedClock
 from bench.host.probes import probe
-from bench.roles.activity import Activity
+from bench.roles.activity import Activity, SetUp
 from bench.roles.model_runner import ModelRunner
 from bench.roles.monitor import Monitor, describe_process
 from bench.store import tables
@@ -25,8 +25,8 @@ class Member:
 
     INSTANT: ClassVar[set[str]] = {"probe", "stop"}
 
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+    def __init__(self, clock: Clock, set_up: SetUp) -> None:
+        self._clock, self._set_up = clock, set_up
         self._calls: queue.SimpleQueue[tuple[str, tuple[Any, ...], Future[Any]]]
         self._calls = queue.SimpleQueue()
         self._running: str | None = None
@@ -58,11 +58,14 @@ class Member:
 
     def activity(self) -> Activity | None:
         """None while the member waits for a call."""
-        doing = {"configure": "setting up", "collect": "handing over its events"}
         running = self._running
         if running is None:
             return None
-        return Activity(doing[running]) if running in doing else self._load_activity()
+        if running == "configure":
+            return self._set_up.activity
+        if running == "collect":
+            return Activity("handing over its events")
+        return self._load_activity()
 
     def probe(self, address: tuple[str, int]) -> None:
         is_first = not self._rounds
@@ -85,12 +88,10 @@ class Member:
 
     def collect(self) -> Archive[ProcessHeader]:
         found = {"probes": self._probes.table(), **self._monitor.tables(), **self._own_tables()}
-        device, profile_names = None, tuple[str, ...]()
+        header = describe_process(self._monitor.notes, self._never_sent)
         if self._model:
-            device = self._model.device
-            model_tables, profile_names = self._model.finish()
+            header, model_tables = self._model.finish(header)
             found |= model_tables
-        header = describe_process(self._monitor.notes, self._never_sent, device, profile_names)
         return Archive(header, found)
 
     def _load_activity(self) -> Activity:

@@ -1,21 +1,25 @@
 """The model of one process, with its log and profiler: for an agent, and for `local` alike."""
 
 import torch
+from msgspec import structs
 
 from bench.host.clock import Clock
+from bench.roles.activity import SetUp
 from bench.roles.device_setup import open_device
 from bench.roles.job import Job
 from bench.serving.devices.profiler import Profiler
 from bench.serving.log import BatchLog
 from bench.serving.slots import Slots
+from bench.store.headers import ProcessHeader
 from bench.store.tables import Tables
 
 
 class ModelRunner:
     """Made and used by one thread."""
 
-    def __init__(self, job: Job, index: int, clock: Clock, profile: bool) -> None:
-        self.device = open_device(job.point, index, job.model_args, job.curves, clock)
+    def __init__(self, job: Job, index: int, clock: Clock, profile: bool, set_up: SetUp) -> None:
+        self._opened = open_device(job, index, clock, set_up)
+        self.device = self._opened.device
         self.log = BatchLog()
         point, signature = job.point, self.device.signature
         self.slots = Slots(
@@ -33,10 +37,20 @@ class ModelRunner:
             on_cuda = self.device.name.startswith("cuda")
             self._profiler = self.device.in_model_thread(lambda: Profiler(on_cuda, clock))
 
-    def finish(self) -> tuple[Tables, tuple[str, ...]]:
-        """Returns its tables, and the names of the profiler's events."""
+    def finish(self, process: ProcessHeader) -> tuple[ProcessHeader, Tables]:
+        """Returns that header with what concerns the model, and the model's tables."""
         tables, names = self.log.tables(self.device.padded), list[str]()
         if self._profiler:
             tables["profile"], names = self.device.in_model_thread(self._profiler.finish)
         self.device.close()
-        return tables, tuple(names)
+        header = structs.replace(
+            process,
+            device=self.device.name,
+            device_description=self.device.description,
+            state=self.device.signature.state.describe(),
+            reply=self.device.signature.reply.describe(),
+            profile_names=tuple(names),
+            warmed_sizes=self._opened.warmed_sizes,
+            tf32=self._opened.tf32,
+        )
+        return header, tables

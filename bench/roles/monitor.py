@@ -12,28 +12,13 @@ from msgspec import structs
 from bench.host import machine
 from bench.host.clock import Clock, clock_host
 from bench.serving.devices import nvml
-from bench.serving.devices.protocol import Device
 from bench.store import tables
 from bench.store.headers import ProcessHeader
 
 
-def describe_process(
-    notes: Sequence[str] = (),
-    never_sent: int = 0,
-    device: Device | None = None,
-    profile_names: tuple[str, ...] = (),
-) -> ProcessHeader:
-    return ProcessHeader(
-        **structs.asdict(machine.describe()),
-        clock_host=clock_host(),
-        notes=tuple(notes),
-        never_sent=never_sent,
-        device=device.name if device else "",
-        device_description=device.description if device else "",
-        state=device.signature.state.describe() if device else "",
-        reply=device.signature.reply.describe() if device else "",
-        profile_names=profile_names,
-    )
+def describe_process(notes: Sequence[str] = (), never_sent: int = 0) -> ProcessHeader:
+    own = structs.asdict(machine.describe())
+    return ProcessHeader(**own, clock_host=clock_host(), notes=tuple(notes), never_sent=never_sent)
 
 
 def _spinner_clocks() -> list[int]:

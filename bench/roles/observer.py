@@ -12,7 +12,7 @@ import torch
 
 from bench.errors import BadInput, Stop
 from bench.host.clock import Clock
-from bench.roles.activity import RUNNING_THE_MODEL, Activity
+from bench.roles.activity import RUNNING_THE_MODEL, Activity, SetUp
 from bench.roles.job import Endpoint, Job
 from bench.roles.local_client import LocalClient
 from bench.roles.member import Member
@@ -33,8 +33,8 @@ _LONGEST_POLL_NS = 20_000_000
 class Observer(Member):
     INSTANT: ClassVar[set[str]] = {*Member.INSTANT, "started", "warm_up_from", "finished"}
 
-    def __init__(self, clock: Clock) -> None:
-        super().__init__(clock)
+    def __init__(self, clock: Clock, set_up: SetUp) -> None:
+        super().__init__(clock, set_up)
         self._started: Future[None] = Future()
         self._finished: Future[None] = Future()
         self._is_polling = self._stopping = False
@@ -50,7 +50,9 @@ class Observer(Member):
             number = index // point.agents  # among the observers of its agent
             self._client = open_client(job.transport, agent.address, number, agent.slots)
         else:
-            self._model = ModelRunner(job, index, self._clock, job.profile and index == 0)
+            self._model = ModelRunner(
+                job, index, self._clock, job.profile and index == 0, self._set_up
+            )
             self._signature = self._model.device.signature
             device, max_requests = (
                 self._model.device,

@@ -68,6 +68,8 @@ class ProcessHeader(Machine, frozen=True, kw_only=True, omit_defaults=True):
     state: str = ""
     reply: str = ""
     profile_names: tuple[str, ...] = ()
+    warmed_sizes: tuple[int, ...] | None = None  # the batch sizes that ran before the load
+    tf32: tuple[str, ...] | None = None  # on a GPU, what could run as tf32
 
 
 class GroupHeader(Struct, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ from pathlib import Path
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.read.group import read_group
 from bench.plan.sweep import make_plan
+from bench.roles.activity import SetUp
 from bench.roles.agent import Agent
 from bench.roles.coordinator import Coordinator
 from bench.roles.job import Job
@@ -15,8 +16,10 @@ class Threads:
     """Control without torch RPC, which the roles must not depend on."""
 
     def __init__(self, point):
-        self.members = {name: Observer(time.perf_counter_ns) for name in point.observer_names}
-        self.members["agent"] = Agent(time.perf_counter_ns, "127.0.0.1")
+        self.members = {
+            name: Observer(time.perf_counter_ns, SetUp(Path())) for name in point.observer_names
+        }
+        self.members["agent"] = Agent(time.perf_counter_ns, SetUp(Path()), "127.0.0.1")
         for member in self.members.values():
             threading.Thread(target=member.work, daemon=True).start()
 

@@ -7,7 +7,9 @@ import torch
 
 from bench.errors import BadInput, RunFailed
 from bench.plan.settings import DTYPES, Point
+from bench.roles.activity import SetUp
 from bench.roles.device_setup import open_device
+from bench.roles.job import Job
 from bench.serving.devices.protocol import run_batch
 from bench.serving.layout import Layout
 from bench.workload.models.networks import Mlp
@@ -15,7 +17,8 @@ from tests.launching import USERS
 
 
 def opened(model_args=None, **settings):
-    return open_device(Point(**settings, device="cpu"), 0, model_args, {}, time.perf_counter_ns)
+    job = Job(point=Point(**settings, device="cpu"), transport="shm", model_args=model_args)
+    return open_device(job, 0, time.perf_counter_ns, SetUp(Path("scratch"))).device
 
 
 def answers(device, count):

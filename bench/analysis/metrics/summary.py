@@ -15,6 +15,7 @@ from bench.analysis.result import (
     AgentTime,
     Clocks,
     CloseReasons,
+    FirstCalls,
     IdleSplit,
     Metrics,
     OpenLoop,
@@ -70,6 +71,7 @@ def summarise(events: Events) -> Metrics:
         filling_while=_mean_of([agent.filling_while for agent in per_agent]),
         host_beside_forward=fmean(beside) if beside else None,
         per_agent=per_agent or None,
+        first_calls=_first_calls(events),
         cpu=resources.cpu_use(events),
         resolved=_resolved(events),
         clock=clocks,
@@ -79,6 +81,18 @@ def summarise(events: Events) -> Metrics:
 def _close_reasons(batches: Batches) -> CloseReasons | None:
     counts = {name: int((batches.reason == i).sum()) for i, name in enumerate(CLOSE_REASONS)}
     return CloseReasons(**counts) if any(counts.values()) else None
+
+
+def _first_calls(events: Events) -> FirstCalls | None:
+    times_ns: list[float] = []
+    for agent, device in events.agents.items():
+        if device.warmed_sizes is not None:
+            own = events.batches.take(events.batches.agent == agent)
+            sizes, firsts = np.unique(own.padded, return_index=True)
+            cold = own.take(firsts[~np.isin(sizes, device.warmed_sizes)])
+            is_inside = events.inside(cold.forward_start) | events.inside(cold.forward_end)
+            times_ns += (cold.forward_end - cold.forward_start)[is_inside].tolist()
+    return FirstCalls(len(times_ns), sum(times_ns) / 1e9) if times_ns else None
 
 
 def _open_loop(events: Events, achieved_per_s: float) -> OpenLoop | None:
@@ -166,6 +180,7 @@ def _resolved(events: Events) -> Resolved:
         spare_ranks=setup.spare_ranks,
         master_addr=setup.met_at[0] if setup.met_at else None,
         master_port=setup.met_at[1] if setup.met_at else None,
+        tf32=next((list(device.tf32) for device in devices if device.tf32 is not None), None),
     )
 
 

@@ -98,6 +98,8 @@ class DeviceInfo:
     description: str | None = None
     state: str | None = None
     reply: str | None = None
+    warmed_sizes: tuple[int, ...] | None = None  # None if unknown, or if that makes no difference
+    tf32: tuple[str, ...] | None = None
 
     @property
     def is_simulated(self) -> bool:

@@ -46,7 +46,9 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
             same_host = own.clock_host == header.processes["coordinator"].clock_host
             fit = fit_clock(group.tables[f"{name}/probes"], same_host)
         correct[name] = partial(fit.correct, origin_ns=header.phases[0][1])
-        device = DeviceInfo(own.device, own.device_description, own.state, own.reply)
+        device = DeviceInfo(
+            own.device, own.device_description, own.state, own.reply, own.warmed_sizes, own.tf32
+        )
         process = Process(
             name=name,
             role=role,

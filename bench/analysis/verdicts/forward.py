@@ -57,6 +57,8 @@ def judge_timings(timings: Archive[TimingsHeader], point: Point) -> ForwardVerdi
         )
     ]
     how = point.precision + (", CUDA graphs" if point.cuda_graphs else "")
+    if point.compile != "none":
+        how += f", compiled with {point.compile}"
     model = point.model.rpartition("/")[2]
     name = f"{header.device_description}, {model} on {header.state}, {how}"
     return ForwardVerdict(

@@ -16,7 +16,7 @@ from bench.plan.values import split_devices
 Pair = tuple[PointResult, PointResult]  # OLD's and NEW's
 Key = tuple[tuple[str, Any], ...]  # the settings that two points must share
 _SWEEPABLE = [name for name, setting in SETTINGS.items() if setting.sweeps]
-_RESOLVED = ("transport", "device", "device_name", "state", "reply", "max_batch")
+_RESOLVED = ("transport", "device", "device_name", "state", "reply", "max_batch", "tf32")
 
 
 def label(report: SavedReport, result: PointResult) -> str:

@@ -54,7 +54,7 @@ def inspect_host(
 
         version, cuda = str(torch.__version__), torch.version.cuda
         if torch.backends.cuda.is_built():
-            gpus = _in_child(torch.cuda.device_count, beat)
+            gpus = _in_child(_usable_gpus, beat)
     return Host(
         name=socket.gethostname(),
         place=network.place(),
@@ -67,6 +67,13 @@ def inspect_host(
         file_limit=process.raise_file_limit(),
         missing_files=[file for file in request.files if not os.path.isfile(file)],
     )
+
+
+def _usable_gpus() -> int:
+    """`device_count` asks NVML, which also sees GPUs whose driver is too old for this torch."""
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def _in_child(count: Callable[[], int], beat: Callable[[], None]) -> int:

@@ -3,10 +3,14 @@
 import contextlib
 import gc
 import os
+import secrets
+import shutil
 import signal
 import socket
+import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from bench.host import process
 from bench.host.waiting import readable
@@ -50,6 +54,8 @@ class ForkServer:
     def __init__(self, supervisor: Channel, needs_beats: bool) -> None:
         self._supervisor, self._needs_beats = supervisor, needs_beats
         self._children: list[_Child] = []
+        # The first member that needs this folder makes it.
+        self._scratch = Path(tempfile.gettempdir(), f"actorbench-{secrets.token_hex(8)}")
         self._torch_problem = inspection.import_torch()
         self._rpc_problem = inspection.import_rpc()
         gc.freeze()  # or each member's collector would copy the pages that it shares
@@ -79,6 +85,7 @@ class ForkServer:
                     supervisor.beat()
             finally:
                 self._end_children()
+                shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _obey(self, message: Message) -> None:
         if isinstance(message, Inspect):
@@ -108,7 +115,7 @@ class ForkServer:
                 self._supervisor.sock.close()
                 for sibling in self._children:
                     sibling.channel.sock.close()
-                run_member(spec, Channel(theirs))
+                run_member(spec, Channel(theirs), self._scratch)
             finally:
                 os._exit(1)
         theirs.close()

@@ -18,9 +18,11 @@ from bench.processes.messages import (
     CoordinatorSpec,
     Done,
     FollowerSpec,
+    Notice,
     StoreOpen,
     TimerSpec,
 )
+from bench.roles.activity import SetUp
 from bench.roles.agent import Agent
 from bench.roles.coordinator import Coordinator
 from bench.roles.forward_timer import ForwardTimer
@@ -28,16 +30,18 @@ from bench.roles.observer import Observer
 from bench.store.folder import RunFolder
 
 
-def run_member(spec: AnySpec, fork_server: Channel) -> NoReturn:
+def run_member(spec: AnySpec, fork_server: Channel, scratch: Path) -> NoReturn:
     _detach(spec)
     watchdog = Watchdog(spec.name, spec.timeout_s, fork_server)
+    set_up = SetUp(scratch, lambda text: fork_server.send(Notice(text)))
     try:
         if isinstance(spec, TimerSpec):
-            _time_forward(spec, watchdog, fork_server)
+            _time_forward(spec, watchdog, set_up)
+            fork_server.send(Done())
         elif isinstance(spec, CoordinatorSpec):
             _coordinate(spec, watchdog, fork_server)
         else:
-            _follow(spec, watchdog)
+            _follow(spec, watchdog, set_up)
     except BaseException as error:
         watchdog.fail(failure.from_exception(spec.name, error))
     watchdog.activity = lambda: None
@@ -62,12 +66,14 @@ def _detach(spec: AnySpec) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def _follow(spec: FollowerSpec, watchdog: Watchdog) -> None:
+def _follow(spec: FollowerSpec, watchdog: Watchdog, set_up: SetUp) -> None:
     from bench.processes.member import rpc_group  # `forward` must work without RPC
 
     address = network.use_interface(spec.address)
     clock = SkewedClock(spec.rank, spec.clock_skew_s) if spec.clock_skew_s else time.perf_counter_ns
-    member = Agent(clock, address) if isinstance(spec, AgentSpec) else Observer(clock)
+    member = (
+        Agent(clock, set_up, address) if isinstance(spec, AgentSpec) else Observer(clock, set_up)
+    )
     rpc_group.join(spec, member)
     watchdog.activity = member.activity
     member.work()
@@ -87,9 +93,8 @@ def _coordinate(spec: CoordinatorSpec, watchdog: Watchdog, fork_server: Channel)
     fork_server.send(Done())
 
 
-def _time_forward(spec: TimerSpec, watchdog: Watchdog, fork_server: Channel) -> None:
-    timer = ForwardTimer(spec.timeout_s)
+def _time_forward(spec: TimerSpec, watchdog: Watchdog, set_up: SetUp) -> None:
+    timer = ForwardTimer(spec.timeout_s, set_up)
     watchdog.activity = timer.activity
-    for timings in timer.measure(spec.point, spec.model_args, spec.sizes):
+    for timings in timer.measure(spec.job, spec.sizes):
         RunFolder(Path(spec.folder)).save_timings(timings)
-    fork_server.send(Done())

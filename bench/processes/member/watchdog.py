@@ -14,8 +14,8 @@ from bench.processes.messages import Beat, Blame, Failure
 from bench.roles.activity import RUNNING_THE_MODEL, Activity
 from bench.serving.devices.protocol import MODEL_THREAD
 
-JOINING = Activity("joining the group", for_others=True)
-_SHORTEST_JOIN_S = 30  # dozens of processes meet on a few cores, whatever --timeout_s says
+# Dozens of processes may have to meet on a few cores, whatever --timeout_s says.
+JOINING = Activity("joining the group", for_others=True, limit_s=30)
 _PATIENCE_S = 1  # lets whoever is waited for report its own hang first
 
 
@@ -42,8 +42,8 @@ class Watchdog:
         os._exit(1)
 
     def _limit_s(self, activity: Activity) -> float:
-        if activity is JOINING:
-            return max(self._timeout_s, _SHORTEST_JOIN_S)
+        if activity.limit_s:
+            return max(self._timeout_s, activity.limit_s)
         return self._timeout_s + _PATIENCE_S if activity.for_others else self._timeout_s
 
     def _hang(self, activity: Activity) -> Failure:

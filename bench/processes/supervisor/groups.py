@@ -65,8 +65,12 @@ def time_forward(
         rank=0,
         timeout_s=options.timeout_s,
         uses_gpu=True,
-        point=point,
-        model_args=options.model_args,
+        job=Job(
+            point=point,
+            transport=point.transport,
+            model_args=options.model_args,
+            run_id=str(folder.path.resolve()),
+        ),
         sizes=sizes,
         folder=str(folder.path.resolve()),
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -29,6 +30,7 @@ from bench.processes.messages import (
     Inspect,
     Inspected,
     Message,
+    Notice,
     Signalled,
     Start,
 )
@@ -47,6 +49,7 @@ class Supervisor:
     def __init__(self) -> None:
         self.world = torchrun.world()
         self.when = "at start-up"  # completes a failure's message
+        self.say: Callable[[str], None] = lambda line: print(line, file=sys.stderr, flush=True)
         self._connections: list[Connection] = []
         self._addresses: list[str] = []
         self._fork_server: subprocess.Popen[bytes] | None = None
@@ -174,6 +177,8 @@ class Supervisor:
             for message in channel.read() if channel in ready else []:
                 if isinstance(message, Hello):
                     connection.host = message.host
+                elif isinstance(message, Notice):
+                    self.say(message.text)
                 elif isinstance(message, Signalled):
                     self._lose(connection, Blame.SIGNALLED, f"got {message.name}")
                 elif not isinstance(message, Failure):

@@ -3,23 +3,30 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from bench.errors import BadInput
+from bench.errors import BadInput, is_out_of_memory
 from bench.plan.settings import ModelArgs, Point
 from bench.serving.devices.protocol import Model
 from bench.serving.layout import Field, Layout, Signature
 from bench.workload import environment, user_code
 from bench.workload.models import networks
 
-PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+REDUCED = {"fp16": torch.float16, "bf16": torch.bfloat16}
 DRY_RUN_SIZES = (2, 3)
+Run = Callable[[list[torch.Tensor]], Any]
 
 
-def load_model(point: Point, model_args: ModelArgs | None, device: torch.device) -> Model:
+@dataclass(frozen=True)
+class LoadedModel(Model):
+    module: torch.nn.Module  # which `call` calls
+
+
+def load_model(point: Point, model_args: ModelArgs | None, device: torch.device) -> LoadedModel:
     """The caller runs the result under `torch.inference_mode`."""
     torch.manual_seed(point.seed)
     module, example = _build(point, model_args or {})
@@ -28,17 +35,22 @@ def load_model(point: Point, model_args: ModelArgs | None, device: torch.device)
     else:
         state = Layout.of(example)
         encoded = state.encode([example])
-    dtype = PRECISIONS[point.precision]
     module = module.eval().to(device)
-    if dtype != torch.float32:
-        module = module.to(dtype)
-    # A built-in model is float32 whatever the state is; a user's gets the state as it is.
-    is_cast = dtype != torch.float32 or (
-        ":" not in point.model and state.fields[0].dtype != "float32"
-    )
-    run = _runner(module, state, dtype if is_cast else None, device)
-    unknown = Signature(state, state, encoded)
-    reply = _dry_run(run, unknown, device, reduced=dtype != torch.float32)
+    dtype = reduced = REDUCED.get(point.precision)
+    if reduced:
+        module = module.to(reduced)
+    elif ":" not in point.model and state.fields[0].dtype != "float32":
+        dtype = torch.float32  # a built-in model's; a user's gets the state as it is
+    run, unknown = _runner(module, state, dtype), Signature(state, state, encoded)
+    try:
+        reply = _dry_run(run, unknown, device, bool(reduced))
+    except RuntimeError as error:
+        if not reduced or is_out_of_memory(error):
+            raise
+        # The model may make float32 tensors of its own. Autocast mends that, but is no default:
+        # it costs time in every operator, and turns off torch's fused transformer.
+        run = _with_autocast(run, device, reduced)
+        reply = _dry_run(run, unknown, device, reduced=True)
     keys = [field.key for field in reply.fields]
 
     def call(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -48,8 +60,14 @@ def load_model(point: Point, model_args: ModelArgs | None, device: torch.device)
     def call_plain(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         return [module(*inputs)]
 
-    is_plain = state.form == reply.form == "array" and not is_cast
-    return Model(call_plain if is_plain else call, Signature(state, reply, encoded))
+    is_plain = state.form == reply.form == "array" and not dtype
+    return LoadedModel(call_plain if is_plain else call, Signature(state, reply, encoded), module)
+
+
+def draw_inputs(signature: Signature, size: int, device: torch.device) -> list[torch.Tensor]:
+    """A batch of valid states, and the same one every time."""
+    rows = np.frombuffer(signature.draw(size, np.random.default_rng(0)), signature.state.dtype)
+    return [torch.from_numpy(column.copy()).to(device) for column in signature.state.columns(rows)]
 
 
 def _build(point: Point, model_args: ModelArgs) -> tuple[torch.nn.Module, Any]:
@@ -83,33 +101,31 @@ def _users_model(reference: str, model_args: ModelArgs) -> tuple[torch.nn.Module
     return module, example
 
 
-def _runner(
-    module: torch.nn.Module, state: Layout, dtype: torch.dtype | None, device: torch.device
-) -> Callable[[list[torch.Tensor]], Any]:
+def _runner(module: torch.nn.Module, state: Layout, dtype: torch.dtype | None) -> Run:
+    """With `dtype`, floating-point states are cast to it."""
     keys = [field.key for field in state.fields]
 
     def run(inputs: list[torch.Tensor]) -> Any:
+        if dtype:
+            inputs = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
         return module(inputs[0]) if keys[0] is None else module(**dict(zip(keys, inputs)))
 
-    def run_cast(inputs: list[torch.Tensor]) -> Any:
-        # The weights are cast once. Autocast covers the float32 that a model makes on its own.
-        with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-            return run([x.to(dtype) if x.is_floating_point() else x for x in inputs])
-
-    return run if dtype is None else run_cast
+    return run
 
 
-def _dry_run(
-    run: Callable[[list[torch.Tensor]], Any],
-    signature: Signature,
-    device: torch.device,
-    reduced: bool,
-) -> Layout:
+def _with_autocast(run: Run, device: torch.device, dtype: torch.dtype) -> Run:
+    def run_with_autocast(inputs: list[torch.Tensor]) -> Any:
+        with torch.autocast(device.type, dtype, cache_enabled=False):
+            return run(inputs)
+
+    return run_with_autocast
+
+
+def _dry_run(run: Run, signature: Signature, device: torch.device, reduced: bool) -> Layout:
     """Two sizes, so that another dimension cannot pass for the batch by coincidence."""
     layouts = []
     for size in DRY_RUN_SIZES:
-        rows = np.frombuffer(signature.draw(size, np.random.default_rng(0)), signature.state.dtype)
-        inputs = [torch.from_numpy(c.copy()).to(device) for c in signature.state.columns(rows)]
+        inputs = draw_inputs(signature, size, device)
         with torch.inference_mode():
             layouts.append(_reply_layout(run(inputs), size, reduced))
     if layouts[0] != layouts[1]:

@@ -19,7 +19,9 @@ class Mlp(nn.Sequential):
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         flat = states.view(-1, self.inputs)
-        logits = super().forward(flat if flat.is_floating_point() else flat.float())
+        logits = super().forward(
+            flat if flat.is_floating_point() else flat.to(self.get_parameter("0.weight").dtype)
+        )
         # The Gumbel trick: unlike Categorical, it can be captured in a CUDA graph. Uniform noise
         # costs a CPU less than half of what exponential_ does, on a large batch.
         noise = torch.rand_like(logits, dtype=torch.float32).log_().neg_().log_()
@@ -53,7 +55,9 @@ class Tower(nn.Module):
         )
 
     def forward(self, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        x = self.stem(states if states.is_floating_point() else states.float()).relu()
+        if not states.is_floating_point():
+            states = states.to(self.stem.get_parameter("0.weight").dtype)
+        x = self.stem(states).relu()
         for block in self.blocks:
             x = (x + block(x)).relu()
         return self.policy(x).softmax(1), self.value(x).squeeze(1)

@@ -1,0 +1,113 @@
+"""Check a device's answers against plain calls of the model, before anything relies on them.
+
+Graphs, overlap and compiling can each give wrong answers without an error.
+"""
+
+import random
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from bench.errors import RunFailed
+from bench.serving.devices.protocol import Device, Model
+from bench.serving.devices.rows import Rows
+from bench.serving.layout import Layout
+
+_LARGEST_BATCH = 33  # of a size that graphs pad
+_FEWEST_ROWS = 32
+_SMALLEST_SCALE = 0.1  # an output near zero is a difference of larger numbers, and has their errors
+
+
+def check_answers(
+    device: Device,
+    eager: Model,
+    where: torch.device,
+    capacity: int,
+    tolerance: float,
+    what: str,
+    on_each: Callable[[], None],
+) -> None:
+    """Raises `RunFailed` for a wrong answer. A model that is not deterministic is not checked.
+
+    `tolerance` is the relative error that the precision allows, and `what` names what is checked.
+    """
+    rng, signature = np.random.default_rng(0), eager.signature
+    found: list[np.ndarray] = []
+    expected: list[np.ndarray] = []
+    while sum(map(len, found)) < _FEWEST_ROWS:
+        for size in dict.fromkeys(min(size, capacity) for size in (_LARGEST_BATCH, 3, 1)):
+            batches = [signature.draw(size, rng) for _ in device.buffers]
+            answers = [_eager_answer(eager, states, where) for states in batches]
+            if None in answers:
+                return
+            expected += [np.frombuffer(each or b"", signature.reply.dtype) for each in answers]
+            found += _answers(device, batches, size)
+            on_each()
+    if problem := disagreement(
+        np.concatenate(found), np.concatenate(expected), signature.reply, tolerance
+    ):
+        raise RunFailed(
+            f"with {what}, the model's answers differ from those of plain calls: {problem}"
+        )
+
+
+def disagreement(
+    found: np.ndarray, expected: np.ndarray, layout: Layout, tolerance: float
+) -> str | None:
+    """Compares two arrays of replies, and says where they differ by more than rounding explains."""
+    for field, ours, theirs in zip(layout.fields, layout.columns(found), layout.columns(expected)):
+        name = "the output" if field.key is None else f"the output {field.key!r}"
+        if theirs.dtype.kind == "f":
+            finite = np.abs(theirs[np.isfinite(theirs)])
+            scale = max(float(np.median(finite)) if finite.size else 0, _SMALLEST_SCALE)
+            is_wrong = ~np.isclose(ours, theirs, tolerance, tolerance * scale, equal_nan=True)
+            allowed = 0.0
+        else:  # rounding may tip a close choice, such as an argmax
+            is_wrong, allowed = ours != theirs, max(0.1, tolerance * 4)
+        if is_wrong.mean() > allowed:
+            return (
+                f"{is_wrong.mean():.0%} of {name} is off, as in {ours[is_wrong][0]:.6g} "
+                f"where {theirs[is_wrong][0]:.6g} was due"
+            )
+    return None
+
+
+def _answers(device: Device, batches: list[bytes], size: int) -> list[np.ndarray]:
+    """All the device's buffers are under way at once, as they will be."""
+    tickets = []
+    for buffer, states in enumerate(batches):
+        device.buffers[buffer].states[: len(states)] = states
+        tickets.append(device.submit(buffer, size))
+    answers = []
+    for pair, ticket in zip(device.buffers, tickets):
+        device.wait(ticket)
+        answers.append(np.frombuffer(pair.replies, device.signature.reply.dtype)[:size].copy())
+    return answers
+
+
+def _eager_answer(eager: Model, states: bytes, where: torch.device) -> bytes | None:
+    """None if the model draws random numbers, or answers differently the second time."""
+    signature, answers = eager.signature, []
+    size = len(states) // signature.state.nbytes
+    before = _random_state(where)
+    for _ in range(2):
+        raw = torch.frombuffer(bytearray(states), dtype=torch.uint8).to(where)
+        replies = Rows.allocate(signature.reply, size, where)
+        replies.write(size, eager.call(Rows(signature.state, raw).read(size)))
+        answers.append(replies.raw.cpu().numpy().tobytes())
+    is_repeatable = answers[0] == answers[1] and _random_state(where) == before
+    return answers[0] if is_repeatable else None
+
+
+def _random_state(where: torch.device) -> list[object]:
+    states = [torch.get_rng_state()]
+    if where.type == "cuda":
+        states.append(torch.cuda.get_rng_state(where))
+    _, key, position, *_ = np.random.get_state(legacy=True)
+    return [
+        *(state.tolist() for state in states),
+        np.asarray(key).tolist(),
+        position,
+        random.getstate(),
+    ]

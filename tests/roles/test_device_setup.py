@@ -1,0 +1,143 @@
+"""From a point to a device: its precision, its warm-up, and the check of its answers."""
+
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from bench.analysis.metrics.summary import summarise
+from bench.analysis.read.events import DeviceInfo
+from bench.analysis.result import FirstCalls
+from bench.errors import BadInput, RunFailed, is_out_of_memory
+from bench.plan import limits
+from bench.plan.sweep import make_plan
+from bench.roles import device_setup
+from bench.roles.activity import SetUp
+from bench.roles.job import Job
+from bench.serving.devices.cpu import CpuDevice
+from bench.serving.devices.protocol import Model, run_batch
+from bench.workload import user_code
+from tests.analysis.synthetic import lockstep
+from tests.launching import USERS
+
+
+def point_of(**flags):
+    return make_plan({name: str(value) for name, value in flags.items()}).points[0]
+
+
+def opened(model_args=None, **flags):
+    job = Job(point=point_of(**flags), transport="shm", model_args=model_args)
+    return device_setup.open_device(job, 0, time.perf_counter_ns, SetUp(Path("scratch")))
+
+
+@pytest.fixture
+def seen():
+    sizes = sys.modules[user_code.resolve(f"{USERS}:noting_sizes").__module__].SIZES_SEEN
+    sizes.clear()
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("flags", "sizes"),
+    [
+        ({"observers": 4}, [4, 1, 2, 3]),
+        ({"observers": 4, "states_per_request": 5, "max_batch": 17}, [15, 5, 10]),
+        ({"observers": 2, "states_per_request": 2, "worker": "w.py:w"}, [1, 2, 3, 4]),
+        ({"batch": False, "states_per_request": 7}, [7]),
+        ({"rate": 9, "max_batch": 3}, [1, 2, 3]),
+        ({"transport": "local", "in_flight": 3}, [3, 1, 2]),
+    ],
+)
+def test_every_size_that_can_occur_is_warmed(flags, sizes, seen):
+    found = opened(model=f"{USERS}:noting_sizes", **flags)
+    assert seen[2:] == sizes and found.warmed_sizes == tuple(sorted(sizes))  # after the dry run
+
+
+def test_warming_stops_at_its_cap_or_where_memory_ends(seen, monkeypatch):
+    flags = {"model": f"{USERS}:noting_sizes", "rate": 9}
+    assert opened({"most": 5}, **flags).warmed_sizes == (1, 2, 3, 4, 5)
+    monkeypatch.setattr(limits, "WARMING_S", 0)
+    assert opened(**flags).warmed_sizes == (1,)
+
+
+def test_first_calls_in_the_window_are_counted():
+    events = lockstep(rounds=10, forward=[100, 100, 900, 100, 700, *[100] * 5])
+    events.batches.padded[:] = [4, 4, 5, 5, 6, 4, 4, 5, 6, 4]
+    for warmed, expected in (((4,), FirstCalls(2, 0.0016)), ((4, 5, 6), None), (None, None)):
+        events.agents[0] = DeviceInfo("cpu", warmed_sizes=warmed)
+        assert summarise(events).first_calls == expected
+
+
+@pytest.mark.parametrize("makes_float32", [False, True])
+def test_autocast_is_only_for_a_model_that_fails_without_it(makes_float32):
+    args = {"makes_float32": makes_float32}
+    device = opened(args, model=f"{USERS}:noting_autocast", precision="bf16").device
+    with torch.inference_mode():
+        run_batch(device, 1)
+    assert device.signature.reply.decode(device.buffers[0].replies)[0][1] == makes_float32
+
+
+def test_graphs_are_not_dropped_when_cuda_cannot_start():
+    with pytest.raises(BadInput, match="--cuda_graphs True needs CUDA"):
+        device_setup.select(point_of(cuda_graphs=True), 0)
+
+
+def test_tf32_is_offered_and_recorded(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    try:
+        for precision, uses in (("fp32", ("convolutions",)), ("tf32", ("convolutions", "matmuls"))):
+            device_setup.select(point_of(device="cuda:0", precision=precision), 0)
+            assert device_setup.uses_of_tf32() == uses
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory"), True),
+        (torch.AcceleratorError("CUDA error: out of memory"), True),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"), True),
+        (RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"), True),
+        (torch.AcceleratorError("CUDA error: an illegal memory access was encountered"), False),
+    ],
+)
+def test_each_way_to_run_out_of_memory(error, expected):
+    assert is_out_of_memory(error) == expected
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda logits, action: [logits.flip(0), action],
+        lambda logits, action: [logits * 1.2, action],
+        lambda logits, action: [logits * (len(logits) > 1), action],
+        lambda logits, action: [logits, 2 - action],
+    ],
+    ids=["swapped rows", "scaled", "only batch 1", "other actions"],
+)
+def test_a_wrong_answer_ends_the_run(spoil, monkeypatch):
+    def miscompile(eager, *args):
+        return Model(lambda inputs: spoil(*eager.call(inputs)), eager.signature)
+
+    monkeypatch.setattr(device_setup, "compiled", miscompile)
+    with pytest.raises(RunFailed, match="with --compile aot, the model's answers differ"):
+        opened({"seed": 0}, model=f"{USERS}:two_inputs", compile="aot")
+
+
+def test_overlap_that_mixes_up_its_buffers_ends_the_run(monkeypatch):
+    flags = {"model": f"{USERS}:two_inputs", "overlap": True}
+    opened({"seed": 0}, **flags).device.close()
+    submit = CpuDevice.submit
+    monkeypatch.setattr(CpuDevice, "submit", lambda self, buffer, *args: submit(self, 0, *args))
+    with pytest.raises(RunFailed, match="with --overlap True"):
+        opened({"seed": 0}, **flags)
+
+
+def test_a_model_that_samples_is_not_checked():
+    for seed in range(20):  # with two actions, equal answers to two calls are likely
+        opened(overlap=True, observers=1, out_features=2, seed=seed).device.close()
+    assert opened(overlap=True).warmed_sizes == (1, 2, 3, 4)

@@ -1,0 +1,38 @@
+"""`--compile`, with the real compilers. Each compiled group checks its own answers at start-up."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.launching import QUICK, USERS, errors_in, need, written
+
+SMALL = ("--observers", 2, *QUICK, "--run_dir", "run")
+
+
+@pytest.fixture(autouse=True)
+def compiler():
+    need(shutil.which("g++"), "a C++ compiler")
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("how", ["aot", pytest.param("inductor", marks=pytest.mark.soak)])
+def test_a_sweep_compiles_once_and_that_is_neither_a_hang_nor_latency(how, measuring_command):
+    """Each process has other weights, so each must load its own into the compiled code."""
+    before = set(Path(tempfile.gettempdir()).glob("*/model"))
+    done = measuring_command(
+        *("--model", f"{USERS}:two_inputs", "--compile", how, "--timeout_s", 2, *SMALL),
+        *("--transport", "shm", "--overlap", "False,True", "--max_wait_ms", 0),
+    )
+    assert [line.split()[0] for line in done.err.splitlines()] == ["point", "compiling", "point"]
+    for result in written("run")["benchmark_results"]:
+        assert result["observer latency (seconds)"]["p99"] < 0.2 and result["window_s"] < 1
+    assert set(Path(tempfile.gettempdir()).glob("*/model")) <= before
+
+
+def test_a_model_that_cannot_be_compiled_is_told_why(measuring_command):
+    done = measuring_command("--model", f"{USERS}:branching", "--compile", "aot", *SMALL, code=2)
+    (error,) = errors_in(done.err)
+    assert "data-dependent" in error and "if states.sum() > 0" in error
+    assert "Try --compile inductor" in error and len(done.err.splitlines()) == 3
