@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import gpu_check
 import pytest
@@ -30,3 +31,15 @@ def test_on_a_gpu(check, on_gpu):
 
 def test_other_tests_see_no_gpu():
     assert not torch.cuda.is_available()
+
+
+@pytest.mark.parametrize(
+    "point", [gpu_check.MLP, gpu_check.CONVOLUTIONS], ids=["mlp", "convolutions"]
+)
+def test_the_gpu_check_passes_bf16_and_notices_two_swapped_rows(point):
+    exact = gpu_check.answers(gpu_check.opened(replace(point, device="cpu")))
+    rounded = gpu_check.opened(replace(point, device="cpu", precision="bf16", overlap=True))
+    found = gpu_check.answers(rounded)
+    assert gpu_check.worst_error(found, exact) < gpu_check.ALLOWED["bf16"]
+    found[[7, 8]] = found[[8, 7]]
+    assert gpu_check.worst_error(found, exact) > 2 * gpu_check.ALLOWED["bf16"]
