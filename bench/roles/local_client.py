@@ -8,7 +8,7 @@ from bench.serving.devices.protocol import Device
 from bench.serving.layout import Buffer
 from bench.serving.log import BatchLog
 from bench.serving.pipeline import Pipeline
-from bench.serving.slots import Slots, SlotTable, row_views
+from bench.serving.slots import Slots, SlotTable
 
 
 class LocalClient:
@@ -19,7 +19,6 @@ class LocalClient:
     ) -> None:
         self._slots, self._max_requests, self._clock = slots, max_requests, clock
         self._table = SlotTable(slots)
-        self._states = row_views(self._table.states)
         self._pipeline = Pipeline(self._table, device, self._deliver, log, clock)
         self._overlaps = self._pipeline.depth > 1
         self._waiting: list[int] = []
@@ -27,7 +26,7 @@ class LocalClient:
         self._replies = [b""] * slots.games
 
     def send(self, game: int, states: bytes) -> None:
-        self._states[game][: len(states)] = states
+        self._table.views[game][: len(states)] = states
         self._table.sizes[game] = len(states) // self._slots.state_bytes
         self._table.read_ns[game] = self._clock()
         self._waiting.append(game)

@@ -146,6 +146,7 @@ class Observer(Member):
                     send(game, states[game])
                 flush()
                 log_resent(games, stamps)
+        self._log.end_bulk()
 
     def _open_loop(self, log: RequestLog, schedule: Schedule) -> None:
         client, clock, games = self._client, self._clock, self._job.point.in_flight

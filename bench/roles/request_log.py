@@ -22,6 +22,8 @@ class RequestLog:
         self._sends, self._receipts = tables.Log(tables.SENDS), tables.Log(tables.RECEIPTS)
         # What `resent` logged in bulk. Each entry is a receipt and a send.
         self._resent_games, self._resent_ns = array("q"), array("q")
+        self._bulk_until_ns = self._bulk_limit = self._bulk_counted = 0
+        self._bulk_is_measured = False
         self.starts_episode = False  # whether the next request does
         self._steps, self._finish = point.steps, finish
         self._from_ns = self._until_ns = self._duration_ns = _NEVER
@@ -76,25 +78,21 @@ class RequestLog:
 
         Only a turn at the window's start or end needs a look at each request.
         """
-        count = len(games)
-        is_before = stamps[-1] < self._from_ns
-        is_inside = (
-            self._unanswered == len(self._is_measured)
-            and stamps[-1] < self._until_ns
-            and self._measured + count < self._total
-        )
-        if not (self._is_open and (is_before or is_inside)) or count > self._room:
-            for game, stamp in zip(games, stamps):
-                self.received(game, stamp)
-                self.sent(game, stamp, stamp, stamp)
+        resent_ns = self._resent_ns
+        if stamps[-1] < self._bulk_until_ns and len(resent_ns) + len(games) < self._bulk_limit:
+            self._resent_games.fromlist(games)
+            resent_ns.fromlist(stamps)
             return
-        self._resent_games.fromlist(games)
-        self._resent_ns.fromlist(stamps)
-        self._room -= count
-        if is_before:
-            self._before_window += count
-        else:
-            self._measured += count
+        self._count_bulk()
+        for game, stamp in zip(games, stamps):
+            self.received(game, stamp)
+            self.sent(game, stamp, stamp, stamp)
+        self._plan_bulk(stamps[-1])
+
+    def end_bulk(self) -> None:
+        """Call this after the last `resent`."""
+        self._count_bulk()
+        self._bulk_until_ns = 0
 
     def __len__(self) -> int:
         return len(self._sends) + len(self._receipts) + 2 * len(self._resent_ns)
@@ -114,6 +112,26 @@ class RequestLog:
         """Time went by without a send, as it may in an open loop."""
         if self._is_open and now >= self._until_ns:
             self._close()
+
+    def _plan_bulk(self, now_ns: int) -> None:
+        """Find how long all requests will be alike: all before the window, or all inside it."""
+        room = self._room
+        self._bulk_is_measured = now_ns >= self._from_ns
+        if not self._bulk_is_measured:
+            self._bulk_until_ns = self._from_ns
+        elif self._is_open and self._unanswered == len(self._is_measured):
+            self._bulk_until_ns, room = self._until_ns, min(room, self._total - self._measured)
+        else:
+            self._bulk_until_ns = 0
+        self._bulk_limit = len(self._resent_ns) + room
+
+    def _count_bulk(self) -> None:
+        count, self._bulk_counted = len(self._resent_ns) - self._bulk_counted, len(self._resent_ns)
+        self._room -= count
+        if self._bulk_is_measured:
+            self._measured += count
+        else:
+            self._before_window += count
 
     def _close(self) -> None:
         self._is_open = self.starts_episode = False

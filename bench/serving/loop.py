@@ -34,6 +34,7 @@ def serve(
     pipeline = Pipeline(server.table, device, server.reply, log, clock)
     running = pipeline.running
     device.on_ready = server.wake
+    server.may_yield = pipeline.depth == 1
     timeout_ns, enough, read_beside_ns = 0, 1, 0
     while not control.should_stop:
         if running:

@@ -10,7 +10,7 @@ from bench.host.clock import Clock
 from bench.serving.batcher import Batch
 from bench.serving.devices.protocol import BufferPair, Device, Ticket
 from bench.serving.log import BatchLog
-from bench.serving.slots import SlotTable
+from bench.serving.slots import FEWEST_FOR_NUMPY, SlotTable
 
 SendReplies = Callable[[list[int], memoryview], list[int]]
 _WAKE_UP_NS = 100_000  # how late the loop may be, when it has slept until a batch is to close
@@ -20,8 +20,7 @@ class _Running:
     """A batch on the device. Each pair of buffers has one of these, for batch after batch."""
 
     def __init__(self, buffer: int, pair: BufferPair) -> None:
-        self.buffer, self.replies = buffer, pair.replies
-        self.inputs = np.frombuffer(pair.states, np.uint8)
+        self.buffer, self.states, self.replies = buffer, pair.states, pair.replies
         self.batch: Batch = ([], 0, 0)
         self.ticket: Ticket = None
         self.closed_ns = self.gathered_ns = self.submitted_ns = 0
@@ -56,10 +55,10 @@ class Pipeline:
             self._log.add_requests(self._row_bytes[first * length : (first + count) * length])
             is_in_place = self._runs_in_place and (are_full or count == 1)
         else:
-            self._log.add_requests(self._table.rows.take(slots, 0).data)
+            self._log_scattered(slots)
             is_in_place = False
         if not is_in_place:
-            self._gather(slots, are_full, own.inputs)
+            self._gather(slots, are_full, own.states)
         own.gathered_ns = self._clock()
         in_place_at = first * self._most_states if is_in_place else None
         own.ticket = self._device.submit(own.buffer, states, in_place_at)
@@ -114,14 +113,22 @@ class Pipeline:
         lead_ns = (running.submitted_ns - running.closed_ns) * 3 // 2 + _WAKE_UP_NS
         return end_ns - lead_ns
 
-    def _gather(self, slots: list[int], are_full: bool, buffer: np.ndarray) -> None:
-        states, layout = self._table.states, self._table.slots
-        if not are_full:
-            start = 0
-            for slot in slots:
-                length = self._table.sizes[slot] * layout.state_bytes
-                buffer[start : start + length] = states[slot, :length]
-                start += length
+    def _log_scattered(self, slots: list[int]) -> None:
+        if len(slots) >= FEWEST_FOR_NUMPY:
+            self._log.add_requests(self._table.rows.take(slots, 0).data)
             return
-        target = buffer[: len(slots) * layout.request_bytes].reshape(len(slots), -1)
-        states.take(slots, 0, target, "clip")  # the default mode would copy twice
+        add, rows, length = self._log.add_requests, self._row_bytes, self._row_length
+        for slot in slots:
+            add(rows[slot * length : (slot + 1) * length])
+
+    def _gather(self, slots: list[int], are_full: bool, buffer: memoryview) -> None:
+        table = self._table
+        if are_full and len(slots) >= FEWEST_FOR_NUMPY:
+            target = np.ndarray((len(slots), table.slots.request_bytes), np.uint8, buffer)
+            table.states.take(slots, 0, target, "clip")  # the default mode would copy twice
+            return
+        start, views, sizes, state_bytes = 0, table.views, table.sizes, table.slots.state_bytes
+        for slot in slots:
+            length = sizes[slot] * state_bytes
+            buffer[start : start + length] = views[slot][:length]
+            start += length

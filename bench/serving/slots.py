@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+# Below this many requests, a plain loop is faster than NumPy's indexing. That takes a microsecond
+# when it is called again and again, but twenty after a model or a sleep has emptied the caches.
+FEWEST_FOR_NUMPY = 100
+
 
 @dataclass(frozen=True)
 class Slots:
@@ -44,7 +48,8 @@ class SlotTable:
         # Each row is the slot's number, when its request arrived, and how many states that has.
         self.rows = np.zeros((slots.count, 3), np.int64)
         self.rows[:, 0], self.rows[:, 2] = range(slots.count), slots.most_states
-        # For single values, a memoryview is several times as fast as an array.
+        # For one slot at a time, a memoryview is several times as fast as an array.
+        self.views = row_views(states)
         self.read_ns, self.sizes = self.rows[:, 1].data, self.rows[:, 2].data
 
 

@@ -48,6 +48,7 @@ def test_logging_a_turn_in_bulk_changes_nothing(turns, duration_s):
         for game, stamp in zip(games, stamps):
             single.received(game, stamp)
             single.sent(game, stamp, stamp, stamp)
+    bulk.end_bulk()
     assert finished["bulk"] == finished["single"]
     for kind, table in single.tables().items():
         assert bulk.tables()[kind].tolist() == table.tolist()

@@ -10,6 +10,7 @@ class Server(Protocol):
     address: Any  # all that a client needs to connect
     table: SlotTable
     waited_ns: int  # time asleep in `poll` so far
+    may_yield: bool  # whether `poll` may begin a wait by yielding the core, with Python's lock held
 
     def poll(self, timeout_ns: int, enough: int = 1) -> list[int]:
         """The slots whose requests have arrived, oldest first.

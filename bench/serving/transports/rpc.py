@@ -11,7 +11,7 @@ from torch.distributed import rpc
 from bench.errors import PeerLost
 from bench.host.clock import Clock
 from bench.serving.layout import Buffer
-from bench.serving.slots import Slots, SlotTable, row_views
+from bench.serving.slots import Slots, SlotTable
 
 _server: "RpcServer"
 
@@ -27,10 +27,9 @@ class RpcServer:
     def __init__(self, slots: Slots, clock: Clock) -> None:
         global _server
         self.address: Any = rpc.get_worker_info().name
-        self.waited_ns = 0
+        self.waited_ns, self.may_yield = 0, False
         self._clock, self._slots = clock, slots
         self.table = SlotTable(slots)
-        self._states = row_views(self.table.states)
         self._futures: list[Any] = [None] * slots.count
         self._arrived: deque[int] = deque()
         self._wake_at = 0  # the number of requests that the sleeping loop asked for
@@ -40,7 +39,7 @@ class RpcServer:
     def enqueue(self, slot: int, states: bytes) -> torch.futures.Future[bytes]:
         table, length = self.table, len(states)
         table.read_ns[slot], table.sizes[slot] = self._clock(), length // self._slots.state_bytes
-        self._states[slot][:length] = states
+        table.views[slot][:length] = states
         future: torch.futures.Future[bytes] = torch.futures.Future()
         self._futures[slot] = future
         self._arrived.append(slot)

@@ -13,6 +13,7 @@ import os
 import secrets
 import socket
 import struct
+from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
 
@@ -23,12 +24,13 @@ from bench.host.clock import Clock
 from bench.host.semaphore import REORDERS_WRITES, SEMAPHORE_BYTES, Semaphore, memory_barrier
 from bench.host.waiting import readable
 from bench.serving.layout import Buffer
-from bench.serving.slots import Slots, SlotTable, row_views
+from bench.serving.slots import FEWEST_FOR_NUMPY, Slots, SlotTable, row_views
 from bench.serving.transports.admission import HELLO, Admission, lost_agent
 
 _WELCOME = struct.Struct("<q")  # the agent's monotonic clock
-_SOCKET_CHECK_NS = 5_000_000  # how often the agent looks for observers that came or died
+_SOCKET_CHECK_NS = 50_000_000  # how often a busy agent looks for observers that came or died
 _AGENT_CHECK_NS = 200_000_000  # how often a waiting observer looks whether the agent died
+_BRIEF_NS = 200_000
 
 
 class _Memory:
@@ -61,6 +63,16 @@ class _Memory:
         ) = (np.ndarray(shape, dtype, memory, at) for (shape, dtype), at in zip(parts, starts))
 
 
+def _lower(flags: memoryview, seen: bytes) -> list[int]:
+    """Lower the flags that are raised in `seen`, a copy of them, and return their indexes."""
+    found, index = [], seen.find(1)
+    while index >= 0:
+        flags[index] = False
+        found.append(index)
+        index = seen.find(1, index + 1)
+    return found
+
+
 class ShmServer:
     def __init__(self, slots: Slots, clock: Clock) -> None:
         self._slots, self._clock, self.waited_ns = slots, clock, 0
@@ -70,44 +82,44 @@ class ShmServer:
         self._post_to = [semaphore.post for semaphore in others]
         self._replies = memory.replies.reshape(-1).data
         self.table = SlotTable(slots, memory.states)
-        self._read_ns, self._sizes = self.table.rows[:, 1], self.table.rows[:, 2]
+        self._asked, self._answered = memory.asked.data, memory.answered.data
+        self._arrived_ns, self._sizes = memory.arrived_ns.data, memory.sizes.data
+        self._has_one_size = slots.has_one_size
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(f"\0actorbench-{secrets.token_hex(8)}")
         listener.listen(1024)
         self._admission = Admission(listener, slots.observers, self._welcome)
         self.address: Any = self._admission.address
         self._observer_fds: set[int] = set()
-        self._check_at_ns, self._is_woken = 0, False
+        self._check_at_ns, self._is_woken, self._last_wait_ns = 0, False, _BRIEF_NS
+        self.may_yield = True
 
     def poll(self, timeout_ns: int, enough: int = 1) -> list[int]:
-        bell, memory, clock = self._bell, self._memory, self._clock
+        bell, clock = self._bell, self._clock
         if timeout_ns:
-            before_ns = clock()
-            bell.set_deadline(timeout_ns)
-            # One post may stand for all of an observer's games.
-            for _ in range(-(-enough // self._slots.games)):
-                if self._is_woken or bell.wait():
-                    break
-            self._is_woken = False
-            self.waited_ns += clock() - before_ns
+            self._await_posts(-(-enough // self._slots.games), timeout_ns)
         # Whoever raises a flag that is not seen below will post after this.
         while not bell.take():
             pass
-        found = memory.asked.copy().nonzero()[0]  # NumPy fails on an array that is changing
-        now_ns = monotonic_ns()
+        flags, now_ns = self._asked.tobytes(), monotonic_ns()
         ahead_ns = clock() - now_ns
-        if now_ns >= self._check_at_ns:
+        if now_ns >= self._check_at_ns or (timeout_ns and 1 not in flags):
             self._check_sockets(now_ns)
-        if not len(found):
-            return []
         if REORDERS_WRITES:
             memory_barrier()
-        memory.asked[found] = False
-        arrived_ns = memory.arrived_ns[found]
-        self._read_ns[found] = arrived_ns + ahead_ns
-        if not self._slots.has_one_size:
-            self._sizes[found] = memory.sizes[found]
-        slots: list[int] = found[arrived_ns.argsort()].tolist()
+        if len(flags) >= FEWEST_FOR_NUMPY and flags.count(1) >= FEWEST_FOR_NUMPY:
+            return self._take_many(flags, ahead_ns)
+        slots, read_ns, arrived_ns = (
+            _lower(self._asked, flags),
+            self.table.read_ns,
+            self._arrived_ns,
+        )
+        for slot in slots:
+            read_ns[slot] = arrived_ns[slot] + ahead_ns
+        if not self._has_one_size:
+            for slot in slots:
+                self.table.sizes[slot] = self._sizes[slot]
+        slots.sort(key=read_ns.__getitem__)
         return slots
 
     def wake(self) -> None:
@@ -125,12 +137,13 @@ class ShmServer:
             return stamps
         if REORDERS_WRITES:
             memory_barrier()
-        indexes = np.array(slots)
+        answered = self._answered
         while (start := len(stamps)) < len(slots):
             observer = slots[start] // games
             end = bisect.bisect_left(slots, (observer + 1) * games, start)
             stamps += [clock()] * (end - start)
-            self._memory.answered[indexes[start:end]] = True
+            for slot in slots[start:end]:
+                answered[slot] = True
             post_to[observer]()
         return stamps
 
@@ -138,17 +151,53 @@ class ShmServer:
         self._admission.close()
         os.close(self._fd)
 
+    def _await_posts(self, posts: int, timeout_ns: int) -> None:
+        """One post may stand for all of an observer's games.
+
+        Sleeping and waking for each of several posts is slow. So if the last wait was brief, this
+        one begins by yielding the core instead, for as long as a brief wait takes.
+        """
+        bell, clock = self._bell, self._clock
+        before_ns = yield_until_ns = clock()
+        if posts > 1 and self._last_wait_ns < _BRIEF_NS and self.may_yield:
+            yield_until_ns += min(timeout_ns, _BRIEF_NS)
+        while posts and clock() < yield_until_ns:
+            if bell.take():
+                os.sched_yield()
+            else:
+                posts -= 1
+        if posts:
+            bell.set_deadline(max(before_ns + timeout_ns - clock(), 0))
+            while posts and not (self._is_woken or bell.wait()):
+                posts -= 1
+        self._is_woken, self._last_wait_ns = False, clock() - before_ns
+        self.waited_ns += self._last_wait_ns
+
+    def _take_many(self, flags: bytes, ahead_ns: int) -> list[int]:
+        memory, rows = self._memory, self.table.rows
+        found = np.frombuffer(flags, bool).nonzero()[0]
+        memory.asked[found] = False
+        arrived_ns = memory.arrived_ns[found]
+        rows[found, 1] = arrived_ns + ahead_ns
+        if not self._has_one_size:
+            rows[found, 2] = memory.sizes[found]
+        slots: list[int] = found[arrived_ns.argsort()].tolist()
+        return slots
+
     def _copy_replies(self, slots: list[int], replies: memoryview) -> None:
         stride, first = self._slots.answer_bytes, slots[0]
         if len(replies) == (slots[-1] + 1 - first) * stride:  # full slots, side by side
             self._replies[first * stride : first * stride + len(replies)] = replies
-        elif len(replies) == len(slots) * stride:
+        elif len(slots) >= FEWEST_FOR_NUMPY and len(replies) == len(slots) * stride:
             self._memory.replies[slots] = np.ndarray((len(slots), stride), np.uint8, replies)
         else:
+            start, sizes, reply_bytes = 0, self.table.sizes, self._slots.reply_bytes
             for slot in slots:
-                length = self.table.sizes[slot] * self._slots.reply_bytes
-                self._replies[slot * stride : slot * stride + length] = replies[:length]
-                replies = replies[length:]
+                length = sizes[slot] * reply_bytes
+                self._replies[slot * stride : slot * stride + length] = replies[
+                    start : start + length
+                ]
+                start += length
 
     def _check_sockets(self, now_ns: int) -> None:
         events = self._admission.epoll.poll(0)
@@ -176,10 +225,11 @@ class ShmClient:
         own = slice(observer * slots.games, (observer + 1) * slots.games)
         self._slots, self._has_one_size = slots, slots.has_one_size
         self._states, self._replies = row_views(memory.states[own]), row_views(memory.replies[own])
-        self._asked, self._answered = memory.asked[own].data, memory.answered[own]
+        self._asked, self._answered = memory.asked[own].data, memory.answered[own].data
         self._arrived_ns, self._sizes = memory.arrived_ns[own].data, memory.sizes[own].data
         self._bell = Semaphore(memory.semaphores[1 + observer])
-        self._post = Semaphore(memory.semaphores[0]).post
+        self.flush: Callable[[], Any] = Semaphore(memory.semaphores[0]).post
+        self._wait, self._has_one_game = self._bell.wait, slots.games == 1
 
     def send(self, game: int, states: bytes) -> None:
         if self._has_one_size:
@@ -192,26 +242,21 @@ class ShmClient:
             memory_barrier()
         self._asked[game] = True
 
-    def flush(self) -> None:
-        self._post()
-
     def poll(self, timeout_ns: int | None) -> list[int]:
         if timeout_ns is not None:
             self._bell.set_deadline(timeout_ns)
         # Without a timeout, the last deadline serves until it has passed, which saves setting one.
-        if self._bell.wait():
+        if self._wait():
             if readable([self._sock], 0):
                 raise PeerLost("the agent closed its connection")
             self._bell.set_deadline(_AGENT_CHECK_NS)
             return []
-        if len(self._states) == 1:
+        if self._has_one_game:
             return [0]
-        found = self._answered.copy().nonzero()[0]
+        flags = self._answered.tobytes()
         if REORDERS_WRITES:
             memory_barrier()
-        self._answered[found] = False
-        games: list[int] = found.tolist()
-        return games
+        return _lower(self._answered, flags)
 
     def reply(self, game: int) -> Buffer:
         if self._has_one_size:

@@ -39,7 +39,7 @@ class TcpServer:
     """Never blocks on a peer: not on a stranger, half a frame, or one that reads slowly."""
 
     def __init__(self, host: str, slots: Slots, clock: Clock) -> None:
-        self.table, self.waited_ns = SlotTable(slots), 0
+        self.table, self.waited_ns, self.may_yield = SlotTable(slots), 0, False
         self._slots, self._clock = slots, clock
         listener = socket.create_server((host, 0), backlog=1024)
         self._admission = Admission(listener, slots.observers, self._welcome)
