@@ -1,12 +1,13 @@
 """The speed benchmark: actorbench beside its baselines, in alternating runs.
 
-    python tools/speed.py [transports] [shapes] [start] [analysis] [recorder] [--rounds 5]
+    python tools/speed.py [PART ...] [--rounds 5] [--seconds 3]
 
 Run it on a quiet machine, and compare figures only within one run.
 """
 
 import argparse
 import importlib.util
+import itertools
 import json
 import os
 import subprocess
@@ -25,6 +26,7 @@ from tabulate import tabulate
 
 from bench.analysis.units import number
 from bench.host.machine import describe
+from bench.store.codec import JsonObject
 from bench.store.folder import RunFolder
 
 TOOLS = Path(__file__).resolve().parent
@@ -46,10 +48,14 @@ def output_of(command: list[str]) -> Any:
     return json.loads(done.stdout[done.stdout.index("{") :])
 
 
-def ours(seconds: float, flags: str) -> float:
+def results(seconds: float, flags: str) -> list[JsonObject]:
     with tempfile.TemporaryDirectory() as folder:
         content = output_of(launch(folder, "--duration_s", seconds, *flags.split()))
-    return float(content["benchmark_results"][0]["states_per_s"])
+    return list(content["benchmark_results"])
+
+
+def ours(seconds: float, flags: str) -> float:
+    return float(results(seconds, flags)[0]["states_per_s"])
 
 
 def baseline(seconds: float, script: str, *words: str) -> float:
@@ -76,9 +82,69 @@ def transports(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
     if importlib.util.find_spec("torchrl"):
         cases["torchrl"] = partial(baseline, seconds, "torchrl_server.py")
         targets += [
-            (n, "torchrl", t) for n, t in (("rpc", "> 1"), ("tcp", ">= 6.5"), ("shm", ">= 6.5"))
+            (n, "torchrl", t) for n, t in (("rpc", "> 1"), ("tcp", ">= 6.5"), ("shm", ">= 9"))
         ]
     return alternate(cases, rounds), targets
+
+
+def bursts(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
+    """Requests/s of 4 observers with 64 games each, small states and no model."""
+    load = "--observers 4 --in_flight 64 --state_size 64 --model noop --max_wait_ms 0"
+    cases: Cases = {n: partial(ours, seconds, f"--transport {n} {load}") for n in ("shm", "tcp")}
+    cases["bare bursts"] = partial(baseline, seconds, "burst_loop.py")
+    targets: list[Target] = [("shm", "bare bursts", ">= 0.3"), ("tcp", "bare bursts", ">= 0.15")]
+    return alternate(cases, rounds), targets
+
+
+def device(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
+    """How well a simulated device is kept busy, and a queue whose exact answer is known."""
+
+    def simulated(costs: str, flags: str) -> JsonObject:
+        with tempfile.NamedTemporaryFile("w", suffix=".yaml") as curve:
+            print(f"name: a straight line\nforward_us: {costs}", file=curve, flush=True)
+            return results(seconds, f"--transport shm --device sim:{curve.name} {flags}")[0]
+
+    def busy_share(overlap: bool) -> float:
+        load = "--state_size 4-84-84 --observers 2 --in_flight 16 --max_batch 16"
+        result = simulated("{1: 100, 16: 1600}", f"{load} --overlap {overlap}")
+        return float(result["agent_time"]["forward"])
+
+    def against_theory(flags: str) -> float:
+        # Inoue, arXiv 1912.06322: a batch of b costs 0.1438 b + 1.8874 ms. At this rate, the
+        # exact solution of that paper's chain spends 9.818 ms in the queue and the model.
+        load = f"--rate 4868 --max_wait_ms 0 --seed {next(seeds)} {flags}"
+        stages = simulated("{1: 2031.2, 1024: 149138.6}", load)["stages_s"]
+        return float(stages["queue"]["mean"] + stages["forward"]["mean"]) / 9.818e-3
+
+    seeds = itertools.count()
+    cases: Cases = {
+        "busy, in turn": partial(busy_share, False),
+        "busy, overlapped": partial(busy_share, True),
+        "queue / theory": partial(against_theory, ""),
+        "queue / theory, small states": partial(against_theory, "--state_size 8"),
+        "queue / theory, overlapped": partial(against_theory, "--overlap True"),
+    }
+    targets: list[Target] = [
+        ("busy, overlapped", None, ">= 0.93"),
+        ("queue / theory", None, "<= 1.1"),
+    ]
+    return alternate(cases, rounds), targets
+
+
+def compiled(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
+    """Requests/s over shm with each --compile. One sweep each, so that it compiles only once."""
+    models = {"tower": "--model tower --state_size 2-6-7 --width 32 --nlayers 4", "mlp": ""}
+    samples: Samples = {}
+    targets: list[Target] = []
+    for (name, flags), target in zip(models.items(), (">= 1.8", ">= 1.3")):
+        sweep = f"--transport shm --compile none,inductor,aot --repeats {rounds} {flags}"
+        for result in results(seconds, sweep):
+            samples[f"{name} {result['compile']}"] = result["per_repeat"]["requests_per_s"][
+                "values"
+            ]
+        better = max(("inductor", "aot"), key=lambda how: median(samples[f"{name} {how}"]))
+        targets.append((f"{name} {better}", f"{name} none", target))
+    return samples, targets
 
 
 def shapes(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
@@ -177,7 +243,10 @@ def show(samples: Samples, targets: list[Target]) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (transports, shapes, start, analysis, recorder)}
+    parts = {
+        part.__name__: part
+        for part in (transports, bursts, device, compiled, shapes, start, analysis, recorder)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
     parser.add_argument("--rounds", type=int, default=5)

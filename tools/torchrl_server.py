@@ -1,4 +1,4 @@
-"""torchrl 0.14.1's InferenceServer, with process slots, on the same work as bare_loop.py."""
+"""torchrl 0.15.0's InferenceServer, with process slots, on the same work as bare_loop.py."""
 
 import multiprocessing
 from typing import Any
