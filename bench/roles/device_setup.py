@@ -28,6 +28,7 @@ TOLERANCES = {"fp32": 1e-2, "tf32": 2e-2, "fp16": 3e-2, "bf16": 1e-1}
 @dataclass(frozen=True)
 class OpenDevice:
     device: Device
+    parameters: int | None  # of the model
     warmed_sizes: tuple[int, ...] | None = None  # None where a first call costs no more
     tf32: tuple[str, ...] | None = None  # on a GPU, what may run as tf32
 
@@ -41,7 +42,9 @@ def open_device(job: Job, index: int, clock: Clock, set_up: SetUp) -> OpenDevice
     rules.check_bytes(point, eager.signature.reply.nbytes, "answer")
     capacity, pairs = point.batch_limit(index), 2 if point.overlap else 1
     if curve := job.curves.get(point.device_of(index)):
-        return OpenDevice(SimulatedDevice(curve, eager.signature, capacity, clock, pairs))
+        return OpenDevice(
+            SimulatedDevice(curve, eager.signature, capacity, clock, pairs), eager.parameters
+        )
     model = compiled(eager, job, where, capacity, set_up)
     with torch.inference_mode():
         sizes = padded_sizes(capacity, point.fewest_states)
@@ -50,7 +53,9 @@ def open_device(job: Job, index: int, clock: Clock, set_up: SetUp) -> OpenDevice
         sizes = sizes_to_warm(point, capacity)
         warmed = warm(device, sizes, limits.WARMING_S * 10**9, clock, set_up.advance)
     set_up.begin("setting up")
-    return OpenDevice(device, tuple(warmed), uses_of_tf32() if where.type == "cuda" else None)
+    return OpenDevice(
+        device, eager.parameters, tuple(warmed), uses_of_tf32() if where.type == "cuda" else None
+    )
 
 
 def select(point: Point, index: int) -> torch.device:

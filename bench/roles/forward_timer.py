@@ -50,6 +50,8 @@ class ForwardTimer:
                 device=name,
                 device_description=description,
                 state=model.signature.state.describe(),
+                reply=model.signature.reply.describe(),
+                parameters=eager.parameters,
                 out_of_memory=out_of_memory,
                 too_slow=too_slow,
             )

@@ -49,6 +49,7 @@ class ModelRunner:
             device_description=self.device.description,
             state=self.device.signature.state.describe(),
             reply=self.device.signature.reply.describe(),
+            parameters=self._opened.parameters,
             profile_names=tuple(names),
             warmed_sizes=self._opened.warmed_sizes,
             tf32=self._opened.tf32,

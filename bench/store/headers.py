@@ -67,6 +67,7 @@ class ProcessHeader(Machine, frozen=True, kw_only=True, omit_defaults=True):
     device_description: str = ""
     state: str = ""
     reply: str = ""
+    parameters: int | None = None
     profile_names: tuple[str, ...] = ()
     warmed_sizes: tuple[int, ...] | None = None  # the batch sizes that ran before the load
     tf32: tuple[str, ...] | None = None  # on a GPU, what could run as tf32
@@ -89,5 +90,7 @@ class TimingsHeader(Struct, frozen=True, kw_only=True):
     device: str
     device_description: str
     state: str
+    reply: str | None = None
+    parameters: int | None = None
     out_of_memory: int | None = None
     too_slow: int | None = None

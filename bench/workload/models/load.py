@@ -25,6 +25,11 @@ Run = Callable[[list[torch.Tensor]], Any]
 class LoadedModel(Model):
     module: torch.nn.Module  # which `call` calls
 
+    @property
+    def parameters(self) -> int | None:
+        """How many numbers its weights hold, or None if that cannot be told."""
+        return sum(weights.numel() for weights in self.module.parameters())
+
 
 def load_model(point: Point, model_args: ModelArgs | None, device: torch.device) -> LoadedModel:
     """The caller runs the result under `torch.inference_mode`."""
