@@ -11,7 +11,7 @@ from bench.analysis.recording import analyse_recordings
 from bench.analysis.report import ComparisonReport, ForwardReport, Report
 from bench.analysis.sweep import Sweep, SweepAnalysis
 from bench.analysis.verdicts.compare import compare
-from bench.analysis.verdicts.forward import judge_timings
+from bench.analysis.verdicts.forward import curve_of, judge_timings
 from bench.errors import BadInput, Damaged
 from bench.store import codec
 from bench.store.folder import RunFolder, is_run_folder, read_json
@@ -55,10 +55,12 @@ def _forward_report(folder: RunFolder) -> ForwardReport:
     had_to_stop = bool(verdict.out_of_memory_at or verdict.too_slow_at)
     return ForwardReport(
         run=run,
-        complete=had_to_stop or len(verdict.rows) == len(run.header.extra.sizes),
+        complete=had_to_stop
+        or {row.batch_size for row in verdict.rows} >= set(run.header.extra.sizes),
         device=timings.header.device,
         device_name=timings.header.device_description,
         verdict=verdict,
+        curve=curve_of(verdict.name, verdict.rows, timings.header),
     )
 
 

@@ -14,6 +14,7 @@ from bench.analysis.verdicts.advice import Advice
 from bench.analysis.verdicts.compare import Comparison
 from bench.analysis.verdicts.forward import ForwardVerdict
 from bench.analysis.view import View
+from bench.store.curve import Curve
 from bench.store.headers import ForwardHeader, SweepHeader
 
 
@@ -65,6 +66,7 @@ class ForwardReport:
     device: str
     device_name: str
     verdict: ForwardVerdict
+    curve: Curve
 
 
 @dataclass(frozen=True)

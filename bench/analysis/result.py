@@ -12,6 +12,7 @@ from msgspec import Meta, Struct, field, structs
 from bench.plan.settings import Point
 
 Positive = Annotated[float, Meta(gt=0, lt=1e100)]
+Changes = dict[str, bool | int | float | str]  # new values of settings
 OBSERVER_LATENCY = "observer latency (seconds)"
 
 
@@ -21,6 +22,10 @@ class Percentiles(Struct, frozen=True):
     p90: float
     p95: float
     p99: float
+
+
+class Latencies(Percentiles, frozen=True):
+    max: float | None = None
 
 
 class Times(Struct, frozen=True):
@@ -95,10 +100,11 @@ class CpuUse(Struct, frozen=True, kw_only=True):
     cores: int | float
     used: float
     processes: dict[str, float | None]
+    others: float | None = None  # what programs outside the run took
 
     @property
     def share(self) -> float:
-        return self.used / self.cores
+        return (self.used + (self.others or 0)) / self.cores
 
 
 class AgentMetrics(Struct, frozen=True, kw_only=True):
@@ -129,6 +135,7 @@ class Resolved(Struct, frozen=True, kw_only=True):
     master_addr: str | None
     master_port: int | None
     tf32: list[str] | None = None  # on a GPU, what could run as tf32
+    parameters: int | None = None  # of the model
 
     @property
     def on_cuda(self) -> bool:
@@ -140,6 +147,18 @@ class FirstCalls(Struct, frozen=True):
 
     count: int
     time_s: float
+    warmed_up_to: int = 0  # no smaller size was left cold
+
+
+class Stalls(Struct, frozen=True, kw_only=True):
+    """The times that one stage of one process took far longer than it usually does."""
+
+    process: str
+    stage: str
+    count: int
+    mean_s: float
+    longest_s: float
+    share: float  # of the window
 
 
 class Clocks(Struct, frozen=True, kw_only=True):
@@ -156,9 +175,9 @@ class Clocks(Struct, frozen=True, kw_only=True):
 class Metrics(Struct, frozen=True, kw_only=True):
     """What the stamps of one group, or of a recording, add up to."""
 
-    agent_latency: Percentiles | None = field(name="agent latency (seconds)")
+    agent_latency: Latencies | None = field(name="agent latency (seconds)")
     agent_throughput: Percentiles | None = field(name="agent throughput")
-    observer_latency: Percentiles | None = field(name=OBSERVER_LATENCY)
+    observer_latency: Latencies | None = field(name=OBSERVER_LATENCY)
     observer_throughput: Percentiles | None = field(name="observer throughput")
     requests: int
     window_s: float
@@ -181,6 +200,7 @@ class Metrics(Struct, frozen=True, kw_only=True):
     clock: Clocks
     host_beside_forward: float | None = None
     first_calls: FirstCalls | None = None
+    stalls: tuple[Stalls, ...] = ()  # the costliest first
 
 
 class Spread(Struct, frozen=True):
@@ -227,6 +247,7 @@ class IdleSpan(Struct, frozen=True):
 class Finding(Struct, frozen=True):
     code: str
     text: str
+    changes: Changes = {}
 
 
 class Result(Metrics, frozen=True, kw_only=True):
@@ -236,6 +257,7 @@ class Result(Metrics, frozen=True, kw_only=True):
     notes: list[str]
     profile: Profile | None
     findings: list[Finding]
+    warnings: tuple[str, ...] = ()  # why its figures may not describe what the user means
 
     def values_of(self, names: Iterable[str]) -> dict[str, Any]:
         """Its values of those settings."""
@@ -246,7 +268,7 @@ class PointResult(Result, frozen=True, kw_only=True):
     """One point of a run, over all its repeats."""
 
     # A run always has measured requests, so these are never None.
-    observer_latency: Percentiles = field(name=OBSERVER_LATENCY)
+    observer_latency: Latencies = field(name=OBSERVER_LATENCY)
     requests_per_s: float
     states_per_s: float
     think_s: Times
@@ -265,3 +287,7 @@ class RecordingResult(Result, frozen=True, kw_only=True):
 def simulated_devices(results: Iterable[Metrics]) -> list[str]:
     agents = [agent for result in results for agent in result.per_agent or []]
     return list(dict.fromkeys(str(a.device_name) for a in agents if a.device == "sim"))
+
+
+def warnings_of(results: Iterable[Result]) -> list[str]:
+    return list(dict.fromkeys(warning for result in results for warning in result.warnings))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bench.analysis.result import Percentiles, Times
+from bench.analysis.result import Latencies, Percentiles, Times
 
 PERCENTILES = (50, 75, 90, 95, 99)
 CONFIDENCE = 0.95
@@ -25,6 +25,13 @@ def percentiles(values: np.ndarray) -> Percentiles | None:
     if not len(values):
         return None
     return Percentiles(*np.percentile(values, PERCENTILES).tolist())
+
+
+def latencies(values: np.ndarray) -> Latencies | None:
+    values = known(values)
+    if not len(values):
+        return None
+    return Latencies(*np.percentile(values, (*PERCENTILES, 100)).tolist())
 
 
 def summary(values: np.ndarray) -> Times | None:

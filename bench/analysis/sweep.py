@@ -6,17 +6,20 @@ from msgspec import structs
 
 from bench.analysis.findings.catalogue import find
 from bench.analysis.findings.evidence import RunEvidence
+from bench.analysis.findings.notes import extrapolated, remarks_on_the_model
 from bench.analysis.metrics import repeats
 from bench.analysis.metrics.profile import summarise_profile
 from bench.analysis.metrics.summary import summarise
+from bench.analysis.metrics.workload import Team, describe_teams
 from bench.analysis.read.saved_run import SavedRun
 from bench.analysis.report import AdviceReport, SweepReport
 from bench.analysis.result import Metrics, PointResult, Profile
-from bench.analysis.units import duration, percent
-from bench.analysis.verdicts.advice import advise
+from bench.analysis.verdicts.advice import Question, advise, still_to_measure
+from bench.analysis.verdicts.curves import mismatches
 from bench.analysis.view import View
-from bench.plan import limits
-from bench.plan.settings import Options, Point
+from bench.errors import Damaged
+from bench.plan.settings import Options
+from bench.store.curve import Curve
 from bench.store.folder import PROFILE_PASS, GroupId
 from bench.store.headers import SweepHeader
 
@@ -29,6 +32,7 @@ _TRACE_BUDGET = 200_000
 class _Repeat:
     metrics: Metrics
     notes: tuple[str, ...]
+    teams: list[Team]
 
 
 class SweepAnalysis:
@@ -37,32 +41,51 @@ class SweepAnalysis:
     def __init__(self) -> None:
         self._repeats: dict[GroupId, _Repeat] = {}
         self._profiles: dict[int, Profile | None] = {}
+        self._results: dict[int, tuple[object, PointResult]] = {}  # with what each was made from
         self._views: dict[GroupId, View] = {}
 
     def result(self, run: Sweep, index: int) -> PointResult:
         """The point must have been measured at least once."""
-        point = run.plan.points[index]
         groups = _groups_of(run, index)
+        source = (groups, run.folder.has(index, PROFILE_PASS), run.plan.swept)
+        if index not in self._results or self._results[index][0] != source:
+            self._results[index] = source, self._analyse(run, index, groups)
+        return self._results[index][1]
+
+    def _analyse(self, run: Sweep, index: int, groups: list[GroupId]) -> PointResult:
+        point = run.plan.points[index]
         each = [self._repeat(run, group, is_shown=group == groups[0]) for group in groups]
         all_metrics = [repeat.metrics for repeat in each]
         metrics, profile = repeats.combine(all_metrics), self._profile(run, index)
         notes = sorted({note for repeat in each for note in repeat.notes})
-        notes += _extrapolated(run, index, self._views[groups[0]])
-        notes += _remarks_on_the_model(point, all_metrics)
+        curves = [curve for curve in _curves_of(run, index) if curve]
+        largest = max(self._views[groups[0]].batch_sizes[0].tolist(), default=0)
+        notes += extrapolated(curves, largest) + remarks_on_the_model(point, all_metrics)
+        per_repeat = repeats.per_repeat(all_metrics)
+        evidence = RunEvidence(
+            metrics=metrics,
+            point=point,
+            profile=profile,
+            teams=each[repeats.middle_of(all_metrics)].teams,
+            rates=per_repeat.requests_per_s.values,
+            options=run.plan.options,
+            swept=run.plan.swept,
+        )
         return PointResult(
             **structs.asdict(metrics),
             point=index + 1,
             settings=point,
             notes=notes,
-            per_repeat=repeats.per_repeat(all_metrics),
+            per_repeat=per_repeat,
             profile=profile,
-            findings=find(RunEvidence(metrics, point, profile)),
+            findings=find(evidence),
+            warnings=mismatches(curves, metrics.resolved),
         )
 
     def sweep_report(self, run: Sweep) -> SweepReport:
         plan = run.plan
-        measured = [index for index in range(len(plan.points)) if _groups_of(run, index)]
-        results = [self.result(run, index) for index in measured]
+        results = self.results(run)
+        measured = [result.point - 1 for result in results]
         profiled = [GroupId(index, PROFILE_PASS) for index in measured if index in self._profiles]
         left_out = set(run.header.left_out).difference(measured)
         return SweepReport(
@@ -78,12 +101,26 @@ class SweepAnalysis:
 
     def advice_report(self, run: Sweep) -> AdviceReport:
         sweep = self.sweep_report(run)
-        return AdviceReport(**vars(sweep), advice=advise(run.plan, sweep.results))
+        question = question_of(run)
+        # `advise` stops repeating a row once it is settled, so it may be complete with fewer.
+        wanted = set(still_to_measure(question, sweep.results))
+        lacking = {g.point for g in run.missing() if g.point in wanted or g.repeat == PROFILE_PASS}
+        sweep = replace(sweep, complete=lacking <= set(run.header.left_out))
+        return AdviceReport(**vars(sweep), advice=advise(question, sweep.results))
+
+    def results(self, run: Sweep) -> list[PointResult]:
+        """Of the points that have been measured."""
+        indexes = range(len(run.plan.points))
+        return [self.result(run, index) for index in indexes if _groups_of(run, index)]
 
     def _repeat(self, run: Sweep, group: GroupId, is_shown: bool) -> _Repeat:
         if group not in self._repeats or (is_shown and group not in self._views):
             events = run.read_events(*group)
-            self._repeats[group] = _Repeat(summarise(events), events.notes)
+            self._repeats[group] = _Repeat(
+                summarise(events),
+                events.notes,
+                describe_teams(events, _curves_of(run, group.point)),
+            )
             if is_shown:
                 self._views[group] = View.of("", events, _requests_shown(run))
         return self._repeats[group]
@@ -106,9 +143,26 @@ class SweepAnalysis:
         return replace(self._views[group], title=title)
 
 
+def question_of(run: Sweep) -> Question:
+    extra, count = run.header.extra, len(run.plan.points)
+    tables = extra.tables or (tuple(range(count)),)
+    if [index for table in tables for index in table] != list(range(count)) or () in tables:
+        raise Damaged(run.folder.header_path, "its tables do not hold its points")
+    if any(run.plan.points[table[0]].served for table in tables):
+        raise Damaged(run.folder.header_path, "a table's baseline has a server")
+    unchecked = [curve.name for curve in run.header.curves.values() if not curve.names_its_model]
+    return Question(run.plan, tables, extra.train_ms, unchecked)
+
+
 def _groups_of(run: Sweep, index: int) -> list[GroupId]:
     measured = run.folder.repeats_of(index, run.plan.options.repeats)
     return [GroupId(index, repeat) for repeat in measured]
+
+
+def _curves_of(run: Sweep, index: int) -> list[Curve | None]:
+    """For each process that runs the model, the curve of its device if that is simulated."""
+    point = run.plan.points[index]
+    return [run.header.curves.get(point.device_of(n)) for n in range(len(point.model_runners))]
 
 
 def _requests_shown(run: Sweep) -> int:
@@ -116,39 +170,3 @@ def _requests_shown(run: Sweep) -> int:
     if wanted != Options.trace_requests:
         return wanted
     return min(wanted, _TRACE_BUDGET // len(run.plan.points))
-
-
-def _extrapolated(run: Sweep, index: int, view: View) -> list[str]:
-    """A note for each simulated device that ran a batch beyond its curve."""
-    point, largest = run.plan.points[index], max(view.batch_sizes[0].tolist(), default=0)
-    devices = dict.fromkeys(point.device_of(agent) for agent in range(point.agents))
-    return [
-        f"Batches of up to {largest:,} ran, but the curve of {curve.name} ends at "
-        f"{curve.sizes[-1]:,}; their cost is extrapolated."
-        for name in devices
-        if (curve := run.header.curves.get(name)) and largest > curve.sizes[-1]
-    ]
-
-
-def _remarks_on_the_model(point: Point, repeats: list[Metrics]) -> list[str]:
-    notes, resolved = [], repeats[0].resolved
-    cold = [(each.first_calls, each.window_s) for each in repeats if each.first_calls]
-    if cold:
-        calls, window_s = max(cold, key=lambda entry: entry[0].time_s)
-        notes.append(
-            f"Not every batch size could be warmed within {limits.WARMING_S} s, so {calls.count:,} "
-            "first call(s) at a new size fell into the window. They took "
-            f"{duration(calls.time_s)}, {percent(calls.time_s / window_s)} of it. A longer "
-            "--warmup_s or a lower --max_batch leaves fewer."
-        )
-    gpus = [agent.gpu for agent in repeats[0].per_agent or [] if agent.gpu]
-    if any(gpu.utilisation_percent is None and gpu.power_w is None for gpu in gpus):
-        notes.append(
-            "The GPU's utilisation and power are unknown. NVML gives them a second late, and not "
-            "at all for a MIG slice; try --warmup_s 1."
-        )
-    if point.precision == "tf32" and not resolved.on_cuda:
-        notes.append("--precision tf32 changes nothing without a GPU.")
-    if point.compile != "none" and resolved.simulated:
-        notes.append("--compile changes nothing on a simulated device; its curve sets the cost.")
-    return notes

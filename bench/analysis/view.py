@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bench.analysis.metrics.stalls import StallsOf, find_stalls
 from bench.analysis.read.events import Events
 
 _QUANTILES = np.append(np.linspace(0, 0.99, 100), [0.995, 0.999, 1])
@@ -18,6 +19,7 @@ class View:
     window: tuple[float, float]
     latency_s: tuple[np.ndarray, np.ndarray]  # values, and the share of requests up to each
     batch_sizes: tuple[np.ndarray, np.ndarray]  # sizes, and how often each ran
+    stalls: list[StallsOf]
 
     @staticmethod
     def of(title: str, events: Events, requests: int) -> "View":
@@ -30,4 +32,5 @@ class View:
             window=events.window,
             latency_s=(np.quantile(latency, shares) if len(latency) else shares, shares),
             batch_sizes=np.unique(sizes, return_counts=True),
+            stalls=find_stalls(events),
         )

@@ -7,7 +7,7 @@ from bench.analysis.verdicts.compare import EXIT_CODES
 from bench.cli.command import AddFlag, Command, typed
 from bench.cli.console import json_if, named_copy, show
 from bench.experiment.compare import compare_runs
-from bench.output.verdict_text import render_comparison
+from bench.output.comparison_text import render_markdown
 from bench.plan import values
 
 
@@ -24,7 +24,7 @@ def _act(args: argparse.Namespace) -> int:
     report = compare_runs(Path(args.old), Path(args.new), args.tolerance, run_dir)
     text = json_if(args.json, report)
     if args.markdown:
-        text = render_comparison(report.comparison, markdown=True)
+        text = render_markdown(report.comparison)
     show(report, report.folder, copy, text)
     return EXIT_CODES[report.comparison.verdict]
 

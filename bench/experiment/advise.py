@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from bench.analysis.sweep import question_of
+from bench.analysis.verdicts.advice import still_to_measure
 from bench.errors import BadInput
 from bench.experiment import launch
 from bench.experiment.launch import Flags
@@ -11,34 +13,51 @@ from bench.plan.curve import read_curves
 from bench.plan.settings import Point
 from bench.processes.messages import Host
 from bench.processes.supervisor.supervisor import Supervisor
+from bench.store.folder import PROFILE_PASS, GroupId
 
 
-def begin(supervisor: Supervisor, flags: Flags) -> Session:
+def begin(supervisor: Supervisor, flags: Flags, train_ms: float = 0.0) -> Session:
     given = launch.plan_for(supervisor, flags, alternatives.DEFAULTS)
-    workload = alternatives.workload_of(given)
-    curves = read_curves((workload,))
-    hosts = launch.inspect_hosts(supervisor, replace(given, points=(workload,)))
-    plan = alternatives.alternatives(given, _direct(workload, hosts), _on_cuda(workload, hosts))
+    largest = alternatives.workloads_of(given)[0]
+    curves = read_curves((largest,))
+    hosts = launch.inspect_hosts(supervisor, replace(given, points=(largest,)))
+    plan, tables = alternatives.alternatives(
+        given, _direct(largest, hosts), _on_cuda(largest, hosts)
+    )
     copy = launch.named_copy(plan.options, flags)
-    return Session.begin(supervisor, "advise", plan, curves, hosts, copy)
+    return Session.begin(supervisor, "advise", plan, curves, hosts, copy, tables, train_ms)
 
 
 def script(session: Session) -> None:
-    """The points with graphs are our idea, so a model that cannot be captured is no failure."""
-    graphed = [index for index, point in enumerate(session.run.plan.points) if point.cuda_graphs]
-    missing, graphs_fail = session.run.missing(), False
-    session.progress.expect(len(missing))
-    for group in missing:
-        if graphs_fail and group.point in graphed:
-            continue
-        try:
+    """Round after round, measure the rows whose next repeat could change the advice."""
+    question, given_up = question_of(session.run), list[int]()
+    session.progress.expect(len(session.run.missing()))
+    while wanted := [i for i in still_to_measure(question, session.results()) if i not in given_up]:
+        for index in wanted:
+            if index not in given_up:
+                given_up += _measure(
+                    session, next(g for g in session.run.missing() if g.point == index)
+                )
+    for group in session.run.missing():
+        if group.repeat == PROFILE_PASS and group.point not in given_up:
             session.measure_group(group)
-        except BadInput as error:
-            if group.point not in graphed:
-                raise
-            session.progress.warn(f"leaving out CUDA graphs: {error}")
-            session.leave_out(graphed)
-            graphs_fail = True
+
+
+def _measure(session: Session, group: GroupId) -> list[int]:
+    """Returns the points to give up on.
+
+    The rows with graphs are our idea, so a model that cannot be captured is no failure.
+    """
+    graphed = [index for index, point in enumerate(session.run.plan.points) if point.cuda_graphs]
+    try:
+        session.measure_group(group)
+    except BadInput as error:
+        if group.point not in graphed:
+            raise
+        session.progress.warn(f"leaving out CUDA graphs: {error}")
+        session.leave_out(graphed)
+        return graphed
+    return []
 
 
 def _direct(point: Point, hosts: list[Host]) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -47,12 +48,16 @@ class Session:
         curves: dict[str, Curve],
         hosts: list[Host],
         copy: Path | None = None,
+        tables: Sequence[Sequence[int]] = (),
+        train_ms: float = 0.0,
     ) -> "Session":
         """Check the plan against the hosts, and claim a new run folder for it."""
         wire = preflight.choose_wire(plan, hosts)
         check_plan(supervisor, plan, wire, hosts)
         shared = structs.asdict(launch.describe_run(command, plan, curves, hosts[0]))
-        header = SweepHeader(**shared, extra=SweepDetails(wire))
+        header = SweepHeader(
+            **shared, extra=SweepDetails(wire, tuple(map(tuple, tables)), train_ms)
+        )
         folder = launch.create_folder(plan.options, copy)
         folder.write_header(header)
         return Session(supervisor, SavedRun(folder, header, plan), hosts, copy)
@@ -92,6 +97,10 @@ class Session:
         """Give up on those points after a group has failed. The run is complete without them."""
         self._supervisor.abort_group()
         self._save(structs.replace(self.run.header, left_out=tuple(indexes)), self.run.plan)
+
+    def results(self) -> list[PointResult]:
+        """Of all points that have been measured, also by an earlier session of this folder."""
+        return self._supervisor.while_watching(lambda: self._analysis.results(self.run))
 
     def report(self) -> Report:
         return SWEEP_REPORTS[self.run.header.command](self._analysis, self.run)

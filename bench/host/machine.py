@@ -23,11 +23,27 @@ def usable_cores() -> float:
     """The cores that this process may use: its affinity, or its container's quota if lower."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    quota = math.inf
-    with contextlib.suppress(OSError, ValueError):
-        allowed, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        quota = int(allowed) / int(period)
-    return min(cores, quota)
+    return min(cores, cgroup_quota())
+
+
+def cgroup_quota(root: Path = Path("/")) -> float:
+    """In cores: the lowest that our control group, or any above it, allows."""
+    quota, groups = math.inf, [""]
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                groups.append(group.lstrip("/"))
+    mount = root / "sys/fs/cgroup"
+    for folder in {each for group in groups for each in (Path(group), *Path(group).parents)}:
+        version_2 = [mount / folder / "cpu.max"]
+        version_1 = [mount / "cpu" / folder / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
+        for files in (version_2, version_1):
+            with contextlib.suppress(OSError, ValueError):  # no limit is written "max", or -1
+                allowed, period = map(int, " ".join(file.read_text() for file in files).split())
+                if allowed > 0:
+                    quota = min(quota, allowed / period)
+    return quota
 
 
 class Machine(Struct, frozen=True):

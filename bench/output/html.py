@@ -1,15 +1,20 @@
 """report.html: one file that needs nothing else."""
 
 import logging
+import re
 import warnings
 from importlib import resources
 
 from msgspec import structs
 
+from bench.analysis.findings.catalogue import WARNINGS
 from bench.analysis.report import AdviceReport, ResultsReport, SweepReport
 from bench.output import sweep_text, verdict_text
 from bench.output.report_json import shared_settings
 from bench.plan.values import to_text
+
+# Its groups are text between backticks, and a flag with any value that follows it.
+_CODE = re.compile(r"`([^`]+)`|(--\w+(?: (?:\d[\d.,]*\d|\d|True|False|shm|tcp|sim:FILE)\b)?)")
 
 
 def render_html(report: ResultsReport) -> str:
@@ -33,9 +38,13 @@ def render_html(report: ResultsReport) -> str:
     template = resources.files("bench.output").joinpath("report.html").read_text("utf-8")
     return jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         started=report.started,
+        warnings=sweep_text.warnings(report),
+        warning_codes=WARNINGS,
+        best=sweep_text.best_line(report),
+        split_code=_CODE.split,
         conditions=sweep_text.conditions(report),
         advice=advice,
-        advice_table=advice and verdict_text.advice_table(advice),
+        advice_tables=advice and verdict_text.advice_tables(advice),
         advice_reasons=advice and verdict_text.advice_reasons(advice),
         findings=sweep_text.findings(report),
         headline=headline,

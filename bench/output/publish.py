@@ -10,10 +10,10 @@ from bench.analysis.report import (
     Report,
     ResultsReport,
 )
-from bench.analysis.verdicts.forward import curve_of
-from bench.output import sweep_text, verdict_text
+from bench.output import comparison_text, sweep_text, verdict_text
 from bench.output.html import render_html
 from bench.output.report_json import render_json
+from bench.output.table import paragraph
 from bench.output.trace import render_trace
 from bench.plan.curve import curve_to_yaml
 from bench.store.files import write_atomically
@@ -27,8 +27,7 @@ def write_files(report: Report, folder: Path, copy: Path | None = None) -> str:
     write_atomically(folder / "report.json", text)
     lines = [f"JSON:   {folder / 'report.json'}" + (f" and {copy}" if copy else "")]
     if isinstance(report, ForwardReport):
-        curve = curve_of(report.verdict.name, report.verdict.rows)
-        write_atomically(folder / CURVE, curve_to_yaml(curve))
+        write_atomically(folder / CURVE, curve_to_yaml(report.curve))
         lines.append(f"Curve:  --device {shlex.quote(f'sim:{folder / CURVE}')} replays it")
     elif isinstance(report, ResultsReport) and report.results:
         write_atomically(folder / "trace.json", render_trace(report))
@@ -44,8 +43,8 @@ def render_text(report: Report) -> str:
     if isinstance(report, ForwardReport):
         return verdict_text.render_forward(report)
     if isinstance(report, ComparisonReport):
-        return verdict_text.render_comparison(report.comparison)
+        return comparison_text.render_comparison(report.comparison)
     if isinstance(report, AdviceReport) and report.advice:
-        warning = [] if report.complete else sweep_text.conditions(report)[:1]
-        return "\n\n".join([*warning, verdict_text.render_advice(report.advice)])
+        warnings = [paragraph(line) for line in sweep_text.warnings(report)]
+        return "\n\n".join([verdict_text.render_advice(report.advice), *warnings])
     return sweep_text.render(report)

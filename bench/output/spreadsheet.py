@@ -7,6 +7,7 @@ from typing import Any
 from bench.analysis.report import ResultsReport
 from bench.analysis.result import SHARES, STAGES, Result
 from bench.analysis.statistics import PERCENTILES
+from bench.plan.changes import as_flags
 from bench.plan.settings import SETTINGS
 
 _FIGURES = ("requests", "window_s", "requests_per_s", "states_per_s", "mean_batch")
@@ -40,6 +41,9 @@ def _row(result: Result) -> dict[str, object]:
         "resolved_device_name": result.resolved.device_name,
         "simulated": result.resolved.simulated,
         "findings": " ".join(finding.code for finding in result.findings),
+        "observer_max_s": result.observer_latency and result.observer_latency.max,
+        "changes": as_flags(result.findings[0].changes) if result.findings else "",
+        "warnings": " ".join(result.warnings),
         **result.values_of(_LAST_SETTINGS),
     }
 

@@ -27,7 +27,7 @@ def headline(report: ResultsReport, narrow: bool) -> list[Table]:
     results, swept = report.results, report.swept
     has_states = any(result.states_per_s != result.requests_per_s for result in results)
     rates = ["requests/s", "states/s"] if has_states else ["requests/s"]
-    headers = [*rates, "p50", "p95", "p99", "mean batch"]
+    headers = [*rates, "p50", "p95", "p99", "max", "mean batch"]
     title = "Throughput, and latency as observers see it"
     if report.repeats > 1:
         title += " (medians of the repeats)"
@@ -90,9 +90,14 @@ def _headline_figures(result: Result, has_states: bool) -> list[str]:
     if has_states:
         cells.append(number(result.states_per_s))
     if latency := result.observer_latency:
-        cells += [duration(latency.p50), duration(latency.p95), duration(latency.p99)]
+        cells += [
+            duration(latency.p50),
+            duration(latency.p95),
+            duration(latency.p99),
+            duration(latency.max),
+        ]
     else:
-        cells += [MISSING] * 3
+        cells += [MISSING] * 4
     return [*cells, number(result.mean_batch)]
 
 

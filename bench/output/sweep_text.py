@@ -1,8 +1,9 @@
 """What `run` and `report` print, and the sentences that the HTML shares."""
 
 from bench.analysis.report import RecordingReport, ResultsReport, SweepReport
-from bench.analysis.result import Finding, simulated_devices
-from bench.analysis.units import duration
+from bench.analysis.result import Finding, simulated_devices, warnings_of
+from bench.analysis.units import duration, number
+from bench.analysis.verdicts.best import best_of
 from bench.output import span_tables, sweep_tables
 from bench.output.table import Table, paragraph
 
@@ -20,7 +21,8 @@ def tables(report: ResultsReport, narrow: bool) -> tuple[list[Table], list[Table
 def render(report: ResultsReport) -> str:
     headline, details = tables(report, narrow=True)
     parts = [table.text() for table in headline]
-    parts.append("\n".join(paragraph(line) for line in conditions(report)))
+    parts.append(paragraph(best_line(report)))
+    parts.append("\n".join(paragraph(line) for line in warnings(report) + conditions(report)))
     parts += [table.text() for table in details]
     parts.append("\n".join(paragraph(line) for line in footnotes(report)))
     if found := findings(report):
@@ -30,13 +32,17 @@ def render(report: ResultsReport) -> str:
 
 
 def findings(report: ResultsReport) -> list[tuple[Finding, str]]:
-    """Each code once, most important first, in its first point's words, and its points as text."""
-    by_code: dict[str, tuple[int, Finding, list[int]]] = {}
+    """Most important first, each with its points as text.
+
+    Points share a finding, in the first one's words, only if their remedy is the same.
+    """
+    alike: dict[object, tuple[int, Finding, list[int]]] = {}
     for result in report.results:
         for place, finding in enumerate(result.findings):
-            by_code.setdefault(finding.code, (place, finding, []))[2].append(result.point)
+            key = (finding.code, *sorted(finding.changes.items()))
+            alike.setdefault(key, (place, finding, []))[2].append(result.point)
     found = []
-    for _, finding, points in sorted(by_code.values(), key=lambda entry: entry[0]):
+    for _, finding, points in sorted(alike.values(), key=lambda entry: entry[0]):
         where = f" (point {points[0]})" if len(report.results) > 1 else ""
         if len(points) > 1:
             where = f" (points {_ranges(points)}; figures from point {points[0]})"
@@ -44,17 +50,33 @@ def findings(report: ResultsReport) -> list[tuple[Finding, str]]:
     return found
 
 
-def conditions(report: ResultsReport) -> list[str]:
-    """What a reader must know before trusting the first table."""
-    lines = [f"Simulated device: {name}." for name in simulated_devices(report.results)]
-    if not isinstance(report, SweepReport):
-        return lines
-    if not report.complete:
+def best_line(report: ResultsReport) -> str:
+    if not isinstance(report, SweepReport) or len(report.results) < 2:
+        return ""
+    best = best_of(report.results)
+    return (
+        f"Best: point {best.point} ({report.run.plan.label(best.point - 1)}), with "
+        f"{number(best.states_per_s)} states/s at a p95 of {duration(best.observer_latency.p95)}."
+    )
+
+
+def warnings(report: ResultsReport) -> list[str]:
+    """Why the first table may not be what the reader takes it for."""
+    lines = [f"WARNING: {warning}" for warning in warnings_of(report.results)]
+    if isinstance(report, SweepReport) and not report.complete:
         incomplete = (
             f"INCOMPLETE: {len(report.results)} of {len(report.run.plan.points)} point(s) have "
             f"results. `run --resume {report.run.folder.path}` measures what is missing."
         )
         lines.insert(0, incomplete)
+    return lines
+
+
+def conditions(report: ResultsReport) -> list[str]:
+    """What ran."""
+    lines = [f"Simulated device: {name}." for name in simulated_devices(report.results)]
+    if not isinstance(report, SweepReport):
+        return lines
     if resolved := [result.resolved for result in report.results]:
         transports = dict.fromkeys(str(each.transport) for each in resolved)
         real = (each for each in resolved if not each.simulated)

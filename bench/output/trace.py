@@ -10,7 +10,7 @@ import numpy as np
 
 from bench.analysis.read.events import Events, Process, Slice
 from bench.analysis.report import ResultsReport
-from bench.analysis.result import simulated_devices
+from bench.analysis.result import simulated_devices, warnings_of
 from bench.analysis.view import View
 from bench.output.trace_events import TraceWriter, lanes
 from bench.store.tables import CLOSE_REASONS, PROFILE_KINDS
@@ -19,12 +19,16 @@ from bench.store.tables import CLOSE_REASONS, PROFILE_KINDS
 # start and meet its end, each of those gets a slice of this length.
 _TIP_NS = 1000
 _SHORTEST_THINK_NS = 2000
+_MOST_STALLS = 1000  # of one process and stage
 _PROFILE_TRACKS = dict(zip(PROFILE_KINDS, ("kernels", "copies", "CUDA API", "CPU operators")))
 
 
 def render_trace(report: ResultsReport) -> Iterator[str]:
     trace = TraceWriter()
-    about = {"simulated": simulated_devices(report.results)}
+    about = {
+        "simulated": simulated_devices(report.results),
+        "warnings": warnings_of(report.results),
+    }
     about = {key: value for key, value in about.items() if value}
     yield f'{{"displayTimeUnit":"ns","otherData":{json.dumps(about)},"traceEvents":[\n'
     views = sorted([*report.views, *report.profiles], key=lambda view: view.excerpt.wall_ns)
@@ -55,6 +59,7 @@ def _group(trace: TraceWriter, view: View) -> Iterator[str]:
     batch_tracks: list[str] = []
     yield from _batches(trace, events, batch_tracks)
     yield from _requests(trace, events, batch_tracks)
+    yield from _stalls(trace, view)
     for index, process in enumerate(events.processes):
         yield from _slices(trace, process, _shown(events, index))
         for name, (times, values) in process.counters.items():
@@ -62,6 +67,14 @@ def _group(trace: TraceWriter, view: View) -> Iterator[str]:
                 yield trace.counter(process.name, name, at, value)
         if index in events.agents and events.served:
             yield from _queue_depth(trace, events, index)
+
+
+def _stalls(trace: TraceWriter, view: View) -> Iterator[str]:
+    """Over the whole window, and not only where requests are shown."""
+    for each in view.stalls:
+        track = trace.track(each.process, f"stalls in {each.stage}")
+        for start, end in itertools.islice(zip(each.when.starts, each.when.ends), _MOST_STALLS):
+            yield trace.slice(track, f"stall in {each.stage}", start, end)
 
 
 def _numbered(title: str, lane: int) -> str:

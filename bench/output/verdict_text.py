@@ -1,12 +1,8 @@
-"""What `forward`, `advise` and `compare` print."""
-
-import re
-from collections.abc import Callable
+"""What `forward` and `advise` print."""
 
 from bench.analysis.report import ForwardReport
-from bench.analysis.units import MISSING, duration, number
+from bench.analysis.units import MISSING, number
 from bench.analysis.verdicts.advice import Advice
-from bench.analysis.verdicts.compare import Change, Comparison
 from bench.output.table import Table, paragraph
 
 
@@ -34,23 +30,37 @@ def render_forward(report: ForwardReport) -> str:
         parts.append(f"The table ends before batch {size:,}, which needs a higher --timeout_s.")
     elif not report.complete:
         parts.append("INCOMPLETE: the larger sizes were not timed.")
-    return "\n\n".join([*parts, paragraph(found.text)])
+    return "\n\n".join([*parts, *map(paragraph, found.notes), paragraph(found.text)])
 
 
 def advice_table(advice: Advice) -> Table:
-    rows = [
-        [
-            row.setup,
-            row.change,
-            number(row.states_per_s),
-            number(row.ratio),
-            _interval(row.interval),
-            number(row.mean_batch),
-        ]
-        for row in advice.rows
-    ]
-    return Table(
-        "", ["the model runs", "you change", "states/s", "ratio", "interval", "batch"], rows, 2
+    has_loop = any(row.loop_ratio for row in advice.rows)
+    headers = ["the model runs", "you change", "states/s", "ratio", "interval", "batch", "runs"]
+    rows = []
+    for row in advice.rows:
+        cells = [row.setup, row.change, number(row.states_per_s), number(row.ratio)]
+        cells += [_interval(row.interval), number(row.mean_batch), str(row.repeats)]
+        rows.append([*cells, number(row.loop_ratio)] if has_loop else cells)
+    title = f"With {advice.observers} workers" if advice.by_observers else ""
+    return Table(title, [*headers, "loop"] if has_loop else headers, rows, 2)
+
+
+def observers_table(advice: Advice) -> Table:
+    rows = []
+    for each in [*advice.by_observers, advice]:
+        by_point = {row.point: row for row in each.rows}
+        server, best = by_point[each.server], by_point[each.best]
+        figures = [number(best.ratio), number(server.ratio), _interval(server.interval)]
+        rows.append([str(each.observers), each.verdict, best.setup, *figures])
+    headers = ["workers", "verdict", "fastest", "its ratio", "best server's", "interval"]
+    return Table("For each number of workers", headers, rows, 3)
+
+
+def advice_tables(advice: Advice) -> list[Table]:
+    return (
+        [advice_table(advice), observers_table(advice)]
+        if advice.by_observers
+        else [advice_table(advice)]
     )
 
 
@@ -70,41 +80,10 @@ def advice_reasons(advice: Advice) -> list[str]:
 def render_advice(advice: Advice) -> str:
     reasons = [paragraph(reason, "  ") for reason in advice_reasons(advice)]
     reasons.append(f"Best setting: {advice.best_flags}")  # unwrapped, to be copied
-    return "\n\n".join([paragraph(advice.text), advice_table(advice).text(), "\n".join(reasons)])
-
-
-def render_comparison(comparison: Comparison, markdown: bool = False) -> str:
-    rows = []
-    for point in comparison.points:
-        rows.append([point.label, "requests/s", *_cells(point.requests_per_s, number)])
-        rows.append([point.label, "p95", *_cells(point.observer_p95_s, duration)])
-    headers = ["point", "metric", "old", "new", "change", "interval", "verdict"]
-    notes = [f"Simulated device: {name}." for name in comparison.simulated]
-    notes += [
-        f"At {point.label}, {grew.stage} grew from {duration(grew.old_s)} to "
-        f"{duration(grew.new_s)}."
-        for point in comparison.points
-        if (grew := point.grew)
-        and any(change.verdict != "ok" for change in point.changes)
-        and (len(comparison.points) > 1 or comparison.verdict != "regression")
-    ]
-    notes += [f"Differs: {difference}" for difference in comparison.differences]
-    notes += [f"Not compared: {label}" for label in comparison.unmatched]
-    if markdown:
-        table = Table("", headers, [[_escape(cell) for cell in row] for row in rows], 2).markdown()
-        verdict, _, rest = _escape(comparison.text).partition(":")
-        parts = [f"**{verdict}**:{rest}", table, "\n".join(f"- {_escape(note)}" for note in notes)]
-    else:
-        listed = "\n".join(paragraph(note, "  ") for note in notes)
-        parts = [paragraph(comparison.text), Table("", headers, rows, 2).text(), listed]
-    return "\n\n".join(filter(None, parts))
-
-
-def _cells(change: Change, show: Callable[[float], str]) -> list[str]:
-    interval = " to ".join(f"{bound - 1:+.0%}" for bound in change.interval or [])
-    by = f"{change.ratio - 1:+.1%}"
-    return [show(change.old), show(change.new), by, interval or MISSING, change.verdict]
-
-
-def _escape(text: str) -> str:
-    return re.sub(r"([\\|*<\[])", r"\\\1", text)
+    return "\n\n".join(
+        [
+            paragraph(advice.text),
+            *(table.text() for table in advice_tables(advice)),
+            "\n".join(reasons),
+        ]
+    )

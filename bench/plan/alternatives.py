@@ -1,42 +1,66 @@
 """The points that `advise` measures: one workload, with and without a server."""
 
-import contextlib
 from dataclasses import replace
 
 from bench.errors import BadInput
-from bench.plan import rules
-from bench.plan.settings import Point
+from bench.plan import changes
+from bench.plan.settings import SETTINGS, Options, Point
 from bench.plan.sweep import Plan, checked
 
 DEFAULTS = {"repeats": "5", "duration_s": "2"}
-SWEPT = ("transport", "max_wait_ms", "in_flight", "cuda_graphs")
+# `advise` chooses these itself, so a scenario may sweep them.
+_OUR_CHOICE = ("transport", "max_wait_ms", "overlap", "cuda_graphs")
 _MANY_GAMES = 16
 
 
-def workload_of(plan: Plan) -> Point:
-    """The settings that `advise` chooses itself may be swept, as a scenario's are; no others."""
-    first = plan.points[0]
-    if others := [name for name in plan.swept if name not in SWEPT or name == "in_flight"]:
+def workloads_of(plan: Plan) -> list[Point]:
+    """One for each number of observers, the largest first."""
+    if others := [n for n in plan.swept if n not in (*_OUR_CHOICE, "observers", "world_size")]:
         raise BadInput(f"advise takes one workload, but {others[0]} is swept; give one value")
-    if first.rate:
+    if plan.points[0].rate:
         raise BadInput("advise finds the highest rate, so it cannot take --rate")
     wait_ms = max(point.max_wait_ms for point in plan.points) or Point.max_wait_ms
-    return replace(first, transport="rpc", cuda_graphs=False, max_wait_ms=wait_ms)
+    plain = {
+        replace(point, transport="rpc", cuda_graphs=False, overlap=False, max_wait_ms=wait_ms)
+        for point in plan.points
+    }
+    return sorted(plain, key=lambda point: -point.observers)
 
 
-def alternatives(plan: Plan, direct: str, on_cuda: bool) -> Plan:
-    """The first point is the baseline."""
-    base = workload_of(plan)
+def alternatives(plan: Plan, direct: str, on_cuda: bool) -> tuple[Plan, list[list[int]]]:
+    """Also returns the indexes of each workload's points, of which the first is its baseline."""
+    points: list[Point] = []
+    tables = []
+    for workload in workloads_of(plan):
+        own = _alternatives_to(workload, plan.options, direct, on_cuda)
+        tables.append(list(range(len(points), len(points) + len(own))))
+        points += own
+    swept = tuple(
+        name
+        for name, setting in SETTINGS.items()
+        if setting.sweeps and name != "world_size" and len({getattr(p, name) for p in points}) > 1
+    )
+    return checked(Plan(tuple(points), swept, plan.options, plan.warnings)), tables
+
+
+def _alternatives_to(base: Point, options: Options, direct: str, on_cuda: bool) -> list[Point]:
     local, server = replace(base, transport="local"), replace(base, transport=direct)
     at_once = replace(server, max_wait_ms=0.0)
-    points = [local, base, replace(base, max_wait_ms=0.0), server, at_once]
-    games = max(_MANY_GAMES, base.in_flight * 4)
-    with contextlib.suppress(BadInput):  # a worker blocks, and huge states may pass a limit
-        rules.check(replace(at_once, in_flight=games), plan.options)
-        points.insert(1, replace(local, in_flight=games))
-        points.append(replace(at_once, in_flight=games))
+    points = [local]
+    # A worker blocks, and huge states may pass a limit, so not every workload has these.
+    games = {"in_flight": max(_MANY_GAMES, base.in_flight * 4)}
+    has_games = changes.is_valid(at_once, games, options)
+    if has_games:
+        points.append(changes.apply(local, games))
+    one_process = {"observers": 1, "in_flight": base.observers * base.in_flight}
+    alone = replace(local, agents=1, device="cuda" if on_cuda else "cpu")
+    if changes.is_valid(alone, one_process, options):
+        points.append(changes.apply(alone, one_process))
+    points += [base, replace(base, max_wait_ms=0.0), server, at_once]
+    if base.supply() > base.states_per_request:
+        points.append(replace(server, overlap=True))
+    if has_games:
+        points.append(changes.apply(at_once, games))
     if on_cuda:
         points += [replace(p, cuda_graphs=True) for p in points if p.transport == direct]
-    points = list(dict.fromkeys(points))
-    swept = tuple(name for name in SWEPT if len({getattr(p, name) for p in points}) > 1)
-    return checked(Plan(tuple(points), swept, plan.options, plan.warnings))
+    return list(dict.fromkeys(points))

@@ -13,6 +13,8 @@ from bench.store.curve import Curve, interpolate
 
 def curve_to_yaml(curve: Curve) -> str:
     content: dict[str, object] = {"name": curve.name}
+    model = {"state": curve.state, "reply": curve.reply, "parameters": curve.parameters}
+    content |= {key: value for key, value in model.items() if value is not None}
     for key, costs in (("forward_us", curve.forward_us), ("host_us", curve.host_us)):
         if costs:
             content[key] = {size: round(cost, 2) for size, cost in zip(curve.sizes, costs)}
@@ -28,10 +30,30 @@ def read_curve(name: str) -> Curve:
     sizes, costs = _read_costs("forward_us", nodes["forward_us"], path)
     if not title:
         raise BadInput(f"{path}: `name` may not be empty")
-    if "host_us" not in nodes:
-        return Curve(title, sizes, costs)
-    host = _read_costs("host_us", nodes["host_us"], path)
-    return Curve(title, sizes, costs, [interpolate(*host, size) for size in sizes])
+    host_us = None
+    if "host_us" in nodes:
+        host = _read_costs("host_us", nodes["host_us"], path)
+        host_us = [interpolate(*host, size) for size in sizes]
+    state, reply = (_read_layout(nodes.get(key), path) for key in ("state", "reply"))
+    return Curve(title, sizes, costs, host_us, state, reply, _read_parameters(nodes, path))
+
+
+def _read_layout(node: yaml.Node | None, path: Path) -> str | None:
+    if node is None:
+        return None
+    text = yaml_file.text(node, path).strip()
+    if "[" not in text:
+        raise BadInput(f"{yaml_file.where(node, path)}expected a shape such as float32[4, 84, 84]")
+    return text
+
+
+def _read_parameters(nodes: dict[str, yaml.Node], path: Path) -> int | None:
+    if "parameters" not in nodes:
+        return None
+    try:
+        return values.whole(0, 2**53)(yaml_file.text(nodes["parameters"], path))
+    except ValueError as error:
+        raise BadInput(f"{yaml_file.where(nodes['parameters'], path)}parameters: {error}") from None
 
 
 def _read_costs(name: str, node: yaml.Node, path: Path) -> tuple[list[int], list[float]]:

@@ -116,7 +116,8 @@ def place(
     set_up: SetUp,
 ) -> CpuDevice | CudaDevice:
     """Give the model buffers of valid states, and if asked a graph for each size; then check it."""
-    capacity = max(sizes)
+    # The dry run has already shown that the model takes 3 states, and `costs` needs two sizes.
+    capacity = max(sizes) if point.cuda_graphs else max(*sizes, 3)
     device: CpuDevice | CudaDevice
     if where.type == "cuda":
         device = CudaDevice(model, capacity, clock, where, pairs=2 if point.overlap else 1)

@@ -12,9 +12,10 @@ from bench.plan import limits
 from bench.roles.activity import Activity, SetUp
 from bench.roles.device_setup import compiled, place, select
 from bench.roles.job import Job
+from bench.roles.steps import find_step
 from bench.serving.devices.cpu import CpuDevice
 from bench.serving.devices.cuda import CudaDevice
-from bench.serving.devices.protocol import Device, run_batch
+from bench.serving.devices.protocol import Device
 from bench.store import tables
 from bench.store.archive import Archive
 from bench.store.headers import TimingsHeader
@@ -23,6 +24,8 @@ from bench.workload.models.load import load_model
 WARM_UP_CALLS, MOST_CALLS, FEWEST_CALLS = 10, 1000, 3
 _BUDGET_NS = 1_000_000_000  # for the warm-up, and for each way of timing, at each size
 _BLOCKS = 10
+_SEARCH_BUDGET_NS = 50_000_000  # for each size that the search for a step looks at
+_LONGEST_SEARCHED_NS = 500_000_000  # with slower calls, that search would take minutes
 _LARGEST_COMPILED = 32  # a larger size might not fit, and compiles in its own warm-up if it must
 
 
@@ -43,6 +46,15 @@ class ForwardTimer:
         model = compiled(eager, job, where, min(max(sizes), _LARGEST_COMPILED), self._set_up)
         name = description = ""
 
+        def placed_at(size: int) -> CpuDevice | CudaDevice:
+            nonlocal name, description
+            if size * model.signature.state.nbytes > limits.SLOT_BYTES:
+                raise MemoryError
+            placed = place(model, eager, point, where, [size], time.perf_counter_ns, self._set_up)
+            name, description = placed.name, placed.description
+            self._set_up.begin(f"running the model at batch size {size}")
+            return placed
+
         def so_far(
             out_of_memory: int | None = None, too_slow: int | None = None
         ) -> Archive[TimingsHeader]:
@@ -55,23 +67,16 @@ class ForwardTimer:
                 out_of_memory=out_of_memory,
                 too_slow=too_slow,
             )
-            return Archive(header, {"timings": log.table()})
+            return Archive(header, {"timings": np.sort(log.table(), order="batch_size")})
 
         for size in sizes:
-            last = log.table()[-1:]
+            last = so_far().tables["timings"][-1:]
             if any(last["served"] / last["batch_size"] * size > self._longest_call_ns):
                 yield so_far(too_slow=size)
                 return
             try:
-                if size * model.signature.state.nbytes > limits.SLOT_BYTES:
-                    raise MemoryError
                 with torch.inference_mode():
-                    clock = time.perf_counter_ns
-                    placed = place(model, eager, point, where, [size], clock, self._set_up)
-                    name, description = placed.name, placed.description
-                    self._set_up.begin(f"running the model at batch size {size}")
-                    self._time(placed, size, log)
-                    del placed  # or its buffers and graphs would outlive the next size's start
+                    self._time(placed_at(size), size, log)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -80,21 +85,60 @@ class ForwardTimer:
                 yield so_far(out_of_memory=size)
                 return
             yield so_far()
+            if len(last):
+                self._time_any_step(last[0], log.table()[-1], placed_at, log)
+                yield so_far()
+
+    @torch.inference_mode()
+    def _time_any_step(
+        self,
+        low: np.void,
+        high: np.void,
+        placed_at: Callable[[int], CpuDevice | CudaDevice],
+        log: tables.Log,
+    ) -> None:
+        """If the cost jumps between these two rows, time the sizes on both sides of the jump."""
+
+        def cost_of(size: int) -> float:
+            placed = placed_at(size)
+            times = [self._serve(placed, size)[0] for _ in range(2)]
+            while len(times) < MOST_CALLS and sum(times) < _SEARCH_BUDGET_NS:
+                times.append(self._serve(placed, size)[0])
+            return float(np.median(times[1:]))
+
+        ends = int(low["batch_size"]), int(high["batch_size"])
+        if high["median"] > _LONGEST_SEARCHED_NS or ends[1] - ends[0] == 1:
+            return
+        below = find_step(*ends, (float(low["median"]), float(high["median"])), cost_of)
+        for size in [below, below + 1] if below else []:
+            if size not in ends:
+                self._time(placed_at(size), size, log)
 
     def _time(self, placed: CpuDevice | CudaDevice, size: int, log: tables.Log) -> None:
         warm_up: list[int] = []
         while len(warm_up) < WARM_UP_CALLS and (len(warm_up) < 2 or sum(warm_up) < _BUDGET_NS):
-            warm_up.append(self._timed(lambda: run_batch(placed, size)))
-        calls = int(np.clip(_BUDGET_NS // min(warm_up), FEWEST_CALLS, MOST_CALLS))
+            warm_up.append(self._serve(placed, size)[0])
+        calls = int(np.clip(_BUDGET_NS // np.mean(warm_up[1:]), FEWEST_CALLS, MOST_CALLS))
         blocks = min(_BLOCKS, calls)
         each = calls // blocks
-        # Alternating blocks and medians, so that a burst of noise distorts neither figure.
+        # In alternating blocks, so that a change in the machine's speed touches both figures alike.
         back_to_back, served = [], []
         for _ in range(blocks):
-            back_to_back.append(self._timed(lambda: placed.run_back_to_back(size, each)) / each)
+            self._calls += 1
+            start_ns = time.perf_counter_ns()
+            placed.run_back_to_back(size, each)
+            back_to_back.append((time.perf_counter_ns() - start_ns) / each)
             served += [self._serve(placed, size) for _ in range(each)]
-        served_ns, launching_ns = np.median(served, 0).round().astype(int).tolist()
-        log.add(size, blocks * each, round(np.median(back_to_back)), served_ns, launching_ns)
+        # Means, since a rate depends on them: a slow call now and then is part of the cost.
+        whole, launching = np.array(served).T
+        times = [
+            np.mean(back_to_back),
+            whole.mean(),
+            launching.mean(),
+            np.median(whole),
+            whole.max(),
+        ]
+        log.add(size, blocks * each, *(round(float(time_ns)) for time_ns in times))
 
     def _serve(self, device: Device, size: int) -> tuple[int, int]:
         """How long a whole call takes, and how much of that keeps the agent from other work."""
@@ -104,9 +148,3 @@ class ForwardTimer:
         submitted_ns = time.perf_counter_ns()
         device.wait(ticket)
         return time.perf_counter_ns() - start_ns, submitted_ns - start_ns
-
-    def _timed(self, call: Callable[[], object]) -> int:
-        self._calls += 1
-        start_ns = time.perf_counter_ns()
-        call()
-        return time.perf_counter_ns() - start_ns

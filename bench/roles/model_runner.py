@@ -1,5 +1,8 @@
 """The model of one process, with its log and profiler: for an agent, and for `local` alike."""
 
+import contextlib
+
+import numpy as np
 import torch
 from msgspec import structs
 
@@ -7,11 +10,12 @@ from bench.host.clock import Clock
 from bench.roles.activity import SetUp
 from bench.roles.device_setup import open_device
 from bench.roles.job import Job
+from bench.serving.devices.costs import time_sizes
 from bench.serving.devices.profiler import Profiler
 from bench.serving.log import BatchLog
 from bench.serving.slots import Slots
 from bench.store.headers import ProcessHeader
-from bench.store.tables import Tables
+from bench.store.tables import COSTS, Tables, dtype_of
 
 
 class ModelRunner:
@@ -42,6 +46,8 @@ class ModelRunner:
         tables, names = self.log.tables(self.device.padded), list[str]()
         if self._profiler:
             tables["profile"], names = self.device.in_model_thread(self._profiler.finish)
+        elif warmed := self._opened.warmed_sizes:  # a simulated device has its curve instead
+            tables["costs"] = self._costs(warmed)
         self.device.close()
         header = structs.replace(
             process,
@@ -55,3 +61,11 @@ class ModelRunner:
             tf32=self._opened.tf32,
         )
         return header, tables
+
+    def _costs(self, warmed: tuple[int, ...]) -> np.ndarray:
+        """The measurement is over, so a size at which the model fails must not spoil it."""
+        rows = []
+        self.device.on_ready = lambda: None
+        with contextlib.suppress(Exception), torch.inference_mode():
+            rows = time_sizes(self.device, warmed)
+        return np.array(rows, dtype_of(COSTS))

@@ -11,6 +11,7 @@ from msgspec import structs
 
 from bench.host import machine
 from bench.host.clock import Clock, clock_host
+from bench.host.cpu_time import ChildrenTime, idle_ns
 from bench.serving.devices import nvml
 from bench.store import tables
 from bench.store.headers import ProcessHeader
@@ -59,10 +60,11 @@ class Monitor:
         return {"cpu": self._cpu.table(), "gpu": self._gpu.table()}
 
     def _sample(self) -> None:
-        spinners, is_last = _spinner_clocks(), False
+        spinners, children, is_last = _spinner_clocks(), ChildrenTime(), False
         while True:
             spun_ns = sum(time.clock_gettime_ns(clock) for clock in spinners)
-            self._cpu.add(self._clock(), time.process_time_ns() - spun_ns)
+            used_ns = time.process_time_ns() - spun_ns + children.used_ns()
+            self._cpu.add(self._clock(), used_ns, spun_ns, idle_ns())
             if self._meter:
                 self._gpu.add(self._clock(), *self._meter())
             if is_last:

@@ -11,12 +11,20 @@ class Curve:
     forward_us: list[float]
     # For each size, the part of its cost that the agent spends launching, and so cannot overlap.
     host_us: list[float] | None = None
+    # What identifies the model that was measured, where that is known.
+    state: str | None = None
+    reply: str | None = None
+    parameters: int | None = None
 
     def __post_init__(self) -> None:
         if not self.sizes or self.sizes != sorted(set(self.sizes)):
             raise ValueError("a curve needs batch sizes, in rising order")
         if {len(self.forward_us), len(self.host_us or self.sizes)} != {len(self.sizes)}:
             raise ValueError("a curve needs one cost for each batch size")
+
+    @property
+    def names_its_model(self) -> bool:
+        return bool(self.state or self.reply) or self.parameters is not None
 
     def cost_us(self, size: int) -> float:
         return interpolate(self.sizes, self.forward_us, size)
@@ -36,3 +44,8 @@ def interpolate(sizes: list[int], costs: list[float], size: int) -> float:
     if size > sizes[-1]:
         slope = max(slope, 0)
     return costs[high] + slope * (size - sizes[high])
+
+
+def is_step(size: int, cost: float, next_cost: float) -> bool:
+    """Whether the cost rises by 15% after `size`, and by more than 3 further states would add."""
+    return next_cost - cost > cost * max(0.15, 3 / size)

@@ -21,6 +21,9 @@ class Versions(Struct, frozen=True):
 
 class SweepDetails(Struct, frozen=True):
     wire: Wire  # what `--transport rpc` means in this run
+    # For `advise`: the indexes of each table's points. Without them, all are one table.
+    tables: tuple[tuple[int, ...], ...] = ()
+    train_ms: Annotated[float, Meta(ge=0)] = 0.0
 
 
 class ForwardDetails(Struct, frozen=True):

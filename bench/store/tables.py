@@ -27,12 +27,17 @@ BATCHES = (
 )
 CLOSE_REASONS = ("all_in", "full", "deadline")
 PROBES = ("round", "sent", "reference", "received")
-CPU = ("at", "used")
+# Running totals. `used` includes child processes, but not `spun`, which RPC's threads spin away.
+# `idle` is that of the host's cores, or -1 in the files of release 0.1.0.
+CPU = ("at", "used", "spun", "idle")
 GPU = ("at", "utilisation_percent", "memory_bytes", "power_mw")
 # `kind` is an index into PROFILE_KINDS, and `name` one into the process's `profile_names`.
 PROFILE = ("kind", "name", "start", "end")
 PROFILE_KINDS = ("kernel", "copy", "api", "operator")
-TIMINGS = ("batch_size", "calls", "back_to_back", "served", "launching")
+# What `forward` timed. The first three times are means, and the last two are of the served calls.
+TIMINGS = ("batch_size", "calls", "back_to_back", "served", "launching", "median", "longest")
+# What a batch of each of a few sizes cost, timed alone after the load.
+COSTS = ("batch_size", "forward")
 # A user's program. `name` and `detail` are indexes into the chunk's lists; detail is -1 for none.
 EVENTS = ("kind", "name", "start", "end", "thread", "detail")
 MARK, SPAN, IDLE_SPAN, DEVICE_SPAN, REQUEST, RECEIVED, BATCH, DEVICE_BATCH = range(8)
@@ -47,6 +52,7 @@ COLUMNS: dict[str, tuple[str, ...]] = {
     "gpu": GPU,
     "profile": PROFILE,
     "timings": TIMINGS,
+    "costs": COSTS,
     "events": EVENTS,
 }
 # For each (table, column) that an earlier release did not write, the value that its files get.
@@ -56,7 +62,11 @@ DEFAULTS: dict[tuple[str, str], int] = {
     ("batches", "submitted"): 0,
     ("batches", "awaited"): 0,
     ("batches", "read_beside"): 0,
+    ("cpu", "spun"): 0,
+    ("cpu", "idle"): -1,
     ("timings", "launching"): 0,
+    ("timings", "median"): 0,
+    ("timings", "longest"): 0,
 }
 
 Tables = dict[str, np.ndarray]

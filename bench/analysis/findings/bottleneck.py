@@ -1,15 +1,21 @@
 """The finding that says what limits a point's rate, and what to try."""
 
+from statistics import fmean, median
+
 from bench.analysis.findings.evidence import Evidence, RunEvidence, cores_are_full
+from bench.analysis.findings.load import headroom
+from bench.analysis.findings.without_server import limit_without_server
 from bench.analysis.result import Finding, Metrics
 from bench.analysis.units import duration, number, percent
-from bench.plan.settings import Point
+
+_PART = 0.12  # of the agent's time; less is no cause
+_SLOWER = 3  # times the others' thinking
 
 
 def find_bottleneck(evidence: Evidence) -> Finding | None:
     metrics = evidence.metrics
     if isinstance(evidence, RunEvidence) and not evidence.point.served:
-        return _without_server(metrics, evidence.point)
+        return limit_without_server(evidence)
     time = metrics.agent_time
     if not (time and metrics.stages_s.to_observer):
         return None
@@ -19,6 +25,8 @@ def find_bottleneck(evidence: Evidence) -> Finding | None:
     if _thinking_fills_the_cores(metrics):
         # What looks like transit is then a wait for a core.
         thinking, transit = thinking + transit, 0
+    if isinstance(evidence, RunEvidence) and (cause := _caused_by_waiting(evidence, thinking)):
+        return cause
     shares = {
         _device_bound: time.forward,
         _transport_bound: transit,
@@ -39,103 +47,120 @@ def _thinking_fills_the_cores(metrics: Metrics) -> bool:
     return cores_are_full(metrics) and thinking_cores >= metrics.cpu.cores / 2
 
 
-def _device_bound(evidence: Evidence, share: float) -> Finding:
-    remedy = "Make the batches larger, or the model cheaper."
-    if isinstance(evidence, RunEvidence):
-        remedy = _for_a_busy_device(evidence.point, evidence.metrics.resolved.on_cuda)
-    return Finding(
-        "device_bound",
-        f"The model limits the rate: it runs for {percent(share)} of the agent's time, on batches "
-        f"of {number(evidence.metrics.mean_batch)}. Removing all else would give at most "
-        f"{1 / share:.2f} times the rate at this batch size. {remedy}",
+def _caused_by_waiting(evidence: RunEvidence, thinking: float) -> Finding | None:
+    """Idle time that looks like the observers' doing, but that a batch which waits less ends."""
+    metrics, point, remedy = evidence.metrics, evidence.point, evidence.remedy
+    time, changes = metrics.agent_time, remedy.changes if remedy else {}
+    is_sooner = (
+        changes.get("max_wait_ms") == 0
+        or changes.get("overlap") is True
+        or int(changes.get("max_batch", point.batch_limit())) < point.batch_limit()
+    )
+    if not (is_sooner and point.batch and time and metrics.think_s) or thinking < _PART:
+        return None
+    if (time.filling or 0) >= _PART and (who := _slow_observer(evidence)):
+        return evidence.with_remedy(
+            "slow_observer",
+            f"Batches wait for a slow observer: {who}. For {percent(time.filling)} of its time the "
+            f"agent holds the others' requests, for up to --max_wait_ms {point.max_wait_ms:g}, "
+            "and the device idles.",
+        )
+    if time.forward < _PART:
+        return None
+    forward_s = metrics.stages_s.means()["forward"]
+    return evidence.with_remedy(
+        "taking_turns",
+        f"The observers and the device take turns: the device idles for {percent(thinking)} of the "
+        f"time while they think ({duration(metrics.think_s.mean)} a request), and they wait while "
+        f"it runs ({duration(forward_s)} a batch, {percent(time.forward)} of the time). A round "
+        "costs the sum of the two.",
     )
 
 
-def _for_a_busy_device(point: Point, on_cuda: bool) -> str:
-    if not point.batch:
-        return "Try --batch True."
-    if point.max_batch and point.max_batch * (2 if point.overlap else 1) < point.supply():
-        larger = "a higher --max_batch"
-    elif point.worker:
-        larger = "infer.many with a higher --states_per_request"
-    else:
-        larger = f"--in_flight {point.in_flight * 4}"
-    faster = "--cuda_graphs True or --precision fp16" if on_cuda else "a faster device"
-    return (
-        f"Try larger batches ({larger}) if `forward` shows that they are cheaper a state, "
-        f"{faster}, or --agents {point.agents + 1} with a device each."
+def _slow_observer(evidence: RunEvidence) -> str | None:
+    """In words, the observer that always thinks longer, or the pauses that any of them makes."""
+    point = evidence.point
+    thinks = {
+        name: think
+        for agent, team in enumerate(evidence.teams)
+        for name, think in zip(point.observers_of(agent), team.think_us)
+    }
+    means = {name: fmean(think) for name, think in thinks.items()}
+    slowest = max(means, key=means.__getitem__)
+    others = [mean for name, mean in means.items() if name != slowest]
+    if others and means[slowest] >= _SLOWER * median(others):
+        return (
+            f"{slowest} thinks for {duration(means[slowest] / 1e6)} a request, and the others "
+            f"for {duration(median(others) / 1e6)}"
+        )
+    pooled = [time for think in thinks.values() for time in think]
+    usual, longest = median(pooled), max(pooled)
+    if fmean(pooled) >= 1.3 * usual and longest >= _SLOWER * usual:
+        return (
+            f"thinking usually takes {duration(usual / 1e6)}, but now and then "
+            f"{duration(longest / 1e6)} or more"
+        )
+    return None
+
+
+def _device_bound(evidence: Evidence, share: float) -> Finding:
+    metrics = evidence.metrics
+    text = (
+        f"The model takes the largest part of the agent's time: {percent(share)}, on batches of "
+        f"{number(metrics.mean_batch)}. Removing all else would give at most {1 / share:.2f} times "
+        "the rate at this batch size."
+    )
+    if not isinstance(evidence, RunEvidence):
+        return Finding("device_bound", f"{text} Make the batches larger, or the model cheaper.")
+    otherwise = "Only a cheaper model or a faster device would"
+    if metrics.resolved.on_cuda:
+        otherwise += "; `forward` shows what graphs, compiling or a lower precision do for it"
+    elif not metrics.resolved.simulated:
+        otherwise += "; `forward` shows what compiling does for it"
+    return evidence.with_remedy(
+        "device_bound", f"{text} {headroom(evidence)}".strip(), f"{otherwise}."
     )
 
 
 def _agent_bound(evidence: Evidence, share: float) -> Finding:
     metrics = evidence.metrics
     assert isinstance(evidence, RunEvidence) and metrics.requests_per_s
-    point = evidence.point
-    each_s = share * point.agents / metrics.requests_per_s
-    remedy = f"fewer, larger requests (--states_per_request {point.states_per_request * 16})"
-    if not point.batch:
-        remedy = "--batch True"
-    elif metrics.resolved.transport != "shm":
-        remedy += ", or --transport shm on one host"
-    return Finding(
+    each_s = share * evidence.point.agents / metrics.requests_per_s
+    return evidence.with_remedy(
         "agent_bound",
         "The agent's own work limits the rate: reading, copying and replying take "
         f"{percent(share)} of its time, {duration(each_s)} a request, and the device idles "
-        f"meanwhile. Try {remedy}.",
+        "meanwhile.",
+        "Sending several states in each request would spread that cost.",
     )
 
 
 def _transport_bound(evidence: Evidence, share: float) -> Finding:
     stages = evidence.metrics.stages_s
     assert stages.to_agent and stages.to_observer
-    remedy = "Send several states in a request, or keep several requests in flight."
-    if isinstance(evidence, RunEvidence):
-        point = evidence.point
-        remedy = "Try "
-        if point.transport.startswith("rpc"):
-            remedy += "--transport shm on one host or tcp across several, and "
-        remedy += f"fewer, larger requests (--states_per_request {point.states_per_request * 16})."
-    return Finding(
-        "transport_bound",
+    text = (
         f"The transport limits the rate: for {percent(share)} of its time the agent waits for "
         f"requests and replies in transit ({duration(stages.to_agent.p50)} there and "
-        f"{duration(stages.to_observer.p50)} back, at p50), and the device idles. {remedy}",
+        f"{duration(stages.to_observer.p50)} back, at p50), and the device idles."
     )
+    if isinstance(evidence, RunEvidence):
+        otherwise = "Sending several states in each request would spread that cost."
+        return evidence.with_remedy("transport_bound", text, otherwise)
+    remedy = "Send several states in a request, or keep several requests in flight."
+    return Finding("transport_bound", f"{text} {remedy}")
 
 
 def _observer_bound(evidence: Evidence, share: float) -> Finding:
     metrics = evidence.metrics
     assert metrics.agent_time and metrics.think_s
-    if not isinstance(evidence, RunEvidence):
-        remedy = "Add workers while there are free cores, or make their own work cheaper."
-    elif cores_are_full(metrics):
-        remedy = "The cores are full, so only more cores or cheaper thinking will help."
-    else:
-        remedy = f"Try --observers {evidence.point.observers * 2}, while there are free cores."
     forward = metrics.agent_time.forward
-    return Finding(
-        "observer_bound",
+    text = (
         f"The observers limit the rate: for {percent(share)} of its time the agent waits while "
         f"they think ({duration(metrics.think_s.mean)} a request), so a faster device would gain "
-        f"at most {percent(forward / (1 - forward))}. {remedy}",
+        f"at most {percent(forward / (1 - forward))}."
     )
-
-
-def _without_server(metrics: Metrics, point: Point) -> Finding:
-    assert metrics.mean_batch and metrics.requests_per_s and metrics.states_per_s
-    assert metrics.stages_s.forward and metrics.think_s
-    requests_a_batch = metrics.mean_batch * metrics.requests_per_s / metrics.states_per_s
-    model_s, think_s = metrics.stages_s.forward.mean / requests_a_batch, metrics.think_s.mean
-    both = f"a request costs {duration(model_s)} in the model and {duration(think_s)} of thinking"
-    if think_s > model_s:
-        return Finding(
-            "observer_bound",
-            f"Thinking limits the rate: {both}, so no server could gain more than "
-            f"{percent(model_s / think_s)}. Add cores and observers, or make the thinking cheaper.",
-        )
-    more = "infer.many" if point.worker else f"--in_flight {point.in_flight * 16}"
-    return Finding(
-        "device_bound",
-        f"The model limits the rate: {both}. Try batching inside each observer ({more}); "
-        "`advise` measures that against a server.",
-    )
+    if isinstance(evidence, RunEvidence):
+        otherwise = "Only more cores or cheaper thinking would."
+        return evidence.with_remedy("observer_bound", text, otherwise)
+    remedy = "Add workers while there are free cores, or make their own work cheaper."
+    return Finding("observer_bound", f"{text} {remedy}")

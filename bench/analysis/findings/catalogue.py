@@ -2,19 +2,29 @@
 
 from collections.abc import Callable
 
-from bench.analysis.findings import validity, waste
+from bench.analysis.findings import pauses, validity, waste
 from bench.analysis.findings.bottleneck import find_bottleneck
 from bench.analysis.findings.evidence import Evidence, RecordingEvidence, RunEvidence
-from bench.analysis.findings.load import overloaded
+from bench.analysis.findings.load import keeps_up, overloaded
 from bench.analysis.result import Finding
+
+# These say how far the figures can be trusted. The others say what the figures mean.
+WARNINGS = {
+    *("cpu_saturated", "machine_busy", "short_run", "unstable"),
+    *("repeats_disagree", "clock_uncertain", "first_calls", "stalls"),
+}
 
 
 def find(evidence: Evidence) -> list[Finding]:
-    if isinstance(evidence, RunEvidence):
-        found = [check(evidence) for check in _FOR_A_RUN]
-    else:
-        found = [check(evidence) for check in _FOR_A_RECORDING]
-    return [finding for finding in found if finding]
+    if not isinstance(evidence, RunEvidence):
+        return [finding for check in _FOR_A_RECORDING if (finding := check(evidence))]
+    found = [finding for check in _FOR_A_RUN if (finding := check(evidence))]
+    if distortions := [each for each in found if each.code in _DISTORTING and each.changes]:
+        # The costs that were measured are not the point's own, so no forecast from them holds.
+        return distortions + [each for each in found if each.code in _STILL_TRUE]
+    if any(each.code == "slow_observer" for each in found):  # which says why batches wait
+        return [each for each in found if each.code != "waiting_to_fill"]
+    return found
 
 
 def _bottleneck(evidence: Evidence) -> Finding | None:
@@ -24,15 +34,23 @@ def _bottleneck(evidence: Evidence) -> Finding | None:
     return find_bottleneck(evidence) if metrics.requests and metrics.mean_batch else None
 
 
+_DISTORTING = {"too_many_threads", "first_calls"}
+_STILL_TRUE = WARNINGS - _DISTORTING - {"stalls"}  # those would be their effect
 _FOR_A_RUN: list[Callable[[RunEvidence], Finding | None]] = [
+    waste.too_many_threads,
+    pauses.first_calls,
     overloaded,
     _bottleneck,
+    waste.waiting_to_fill,
+    keeps_up,
+    pauses.stalls,
     waste.launch_bound,
     waste.agents_unbalanced,
-    waste.waiting_to_fill,
     waste.batch_cannot_fill,
+    validity.machine_busy,
     validity.cpu_saturated,
     validity.short_run,
+    validity.repeats_disagree,
     validity.unstable,
     validity.clock_uncertain,
 ]

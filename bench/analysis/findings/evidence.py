@@ -1,9 +1,12 @@
 """All that a finding may reason from. A run's remedies are flags, and a recording's are advice."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
-from bench.analysis.result import IdleSpan, Metrics, Profile
-from bench.plan.settings import Point
+from bench.analysis.findings.remedy import Adviser, Remedy
+from bench.analysis.metrics.workload import Team
+from bench.analysis.result import Finding, IdleSpan, Metrics, Profile
+from bench.plan.settings import Options, Point
 
 SATURATED = 0.85  # of a host's cores
 
@@ -13,6 +16,28 @@ class RunEvidence:
     metrics: Metrics
     point: Point
     profile: Profile | None = None
+    teams: list[Team] = field(default_factory=list)
+    rates: list[float] = field(default_factory=list)  # of the repeats
+    options: Options = field(default_factory=Options)
+    swept: tuple[str, ...] = ()
+
+    @cached_property
+    def adviser(self) -> Adviser:
+        return Adviser(self.metrics, self.point, self.options, self.teams, self.swept)
+
+    @cached_property
+    def remedy(self) -> Remedy | None:
+        """There is one for the whole point, so that no two findings contradict each other."""
+        return self.adviser.best()
+
+    def with_remedy(self, code: str, text: str, otherwise: str = "") -> Finding:
+        """`otherwise` is what can be done if no setting helps."""
+        if self.remedy:
+            return Finding(code, f"{text} {self.remedy.sentence()}", self.remedy.changes)
+        verdict = "No setting would gain much."
+        if not self.adviser.can_forecast:
+            verdict = "The run is too short to tell which setting would help."
+        return Finding(code, f"{text} {verdict} {otherwise}".rstrip())
 
 
 @dataclass(frozen=True)

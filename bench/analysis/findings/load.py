@@ -1,10 +1,10 @@
-"""Findings about an open loop, and the randomness of its arrivals."""
+"""Findings about an open loop, and how much more its device could serve."""
 
 import math
 
 from bench.analysis.findings.evidence import Evidence, RunEvidence
 from bench.analysis.result import Finding
-from bench.analysis.units import number
+from bench.analysis.units import number, percent
 
 
 def chance(count: float, evidence: Evidence) -> float:
@@ -26,10 +26,42 @@ def overloaded(evidence: Evidence) -> Finding | None:
     is_growing = growth_s > max(0.02 * window_s, quarters[0] / 2, 0.02)
     if load.achieved_per_s >= load.offered_per_s * (1 - margin) and not is_growing:
         return None
-    return Finding(
-        "overloaded",
+    assert isinstance(evidence, RunEvidence)
+    text = (
         f"Only {number(load.achieved_per_s)} of the {number(load.offered_per_s)} requests/s "
         f"offered were served, and {load.never_sent:,} were never sent. Latency grows for as "
-        f"long as the run lasts, so its percentiles describe no steady state. Try --rate "
-        f"{load.achieved_per_s * 0.8:.3g}, or raise the limit named next.",
+        "long as the run lasts, so its percentiles describe no steady state."
+    )
+    otherwise = f"The load must stay below about {number(load.achieved_per_s * 0.9)} requests/s."
+    if not evidence.point.served:
+        return Finding("overloaded", f"{text} {otherwise}")
+    return evidence.with_remedy("overloaded", text, otherwise)
+
+
+def keeps_up(evidence: RunEvidence) -> Finding | None:
+    load, time = evidence.metrics.open_loop, evidence.metrics.agent_time
+    if not (load and time) or overloaded(evidence):
+        return None
+    text = (
+        f"The server keeps up with the {number(load.offered_per_s)} requests/s offered, and the "
+        f"model runs for {percent(time.forward)} of the time. {headroom(evidence)}"
+    )
+    return evidence.with_remedy("keeps_up", text.strip())
+
+
+def headroom(evidence: RunEvidence) -> str:
+    """A server that takes what is waiting is almost always busy, so busy is not yet full."""
+    if not (evidence.teams and evidence.metrics.states_per_s):
+        return ""
+    curves = [team.curve for team in evidence.teams]
+    sizes = [
+        max(each.sizes, key=lambda size: size / max(each.cost_us(size), 0.01)) for each in curves
+    ]
+    most = sum(size / max(each.cost_us(size), 0.01) * 1e6 for size, each in zip(sizes, curves))
+    times = most / evidence.metrics.states_per_s
+    if times < 1.1:
+        return "The device has no headroom at any batch size that is known."
+    return (
+        f"The device has headroom: on batches of {sizes[0]:,} it could run {number(most)} "
+        f"states/s, {number(times)} times as many."
     )

@@ -4,22 +4,50 @@ import math
 
 from bench.analysis.findings.evidence import Evidence, RunEvidence, cores_are_full
 from bench.analysis.findings.load import chance
-from bench.analysis.result import Finding
+from bench.analysis.result import Changes, Finding
 from bench.analysis.units import duration, number, percent
+from bench.plan.changes import as_flags
 
 FEWEST_REQUESTS, FEWEST_BATCHES, SHORTEST_WINDOW_S = 200, 20, 0.2
-UNSTABLE = 0.1
+UNSTABLE, DISAGREE, BUSY_MACHINE = 0.1, 1.2, 0.2
 
 
 def cpu_saturated(evidence: RunEvidence) -> Finding | None:
     cpu = evidence.metrics.cpu
     if not (cpu and cores_are_full(evidence.metrics)):
         return None
+    others = f", and other programs {cpu.others:.1f}," if (cpu.others or 0) >= 0.05 else ""
     return Finding(
         "cpu_saturated",
-        f"Our processes used {cpu.used:.1f} of the {cpu.cores:g} cores of {cpu.host}. "
+        f"Our processes used {cpu.used:.1f}{others} of the {cpu.cores:g} cores of {cpu.host}. "
         "Waiting for a core counts into every stage, so each looks slower than it is. Measure on "
-        "as many cores as you will use, or with fewer --observers.",
+        "as many cores as you will use.",
+    )
+
+
+def machine_busy(evidence: RunEvidence) -> Finding | None:
+    cpu = evidence.metrics.cpu
+    # The kernel counts idle time in hundredths of a second, too coarse for a shorter window.
+    if not (cpu and cpu.others and evidence.metrics.window_s >= SHORTEST_WINDOW_S):
+        return None
+    if cpu.others < BUSY_MACHINE * cpu.cores:
+        return None
+    return Finding(
+        "machine_busy",
+        f"Programs outside this run used {cpu.others:.1f} of the {cpu.cores:g} cores of "
+        f"{cpu.host}, so the figures may be lower, and less steady, than on a quiet machine.",
+    )
+
+
+def repeats_disagree(evidence: RunEvidence) -> Finding | None:
+    rates = evidence.rates
+    if len(rates) < 2 or max(rates) < DISAGREE * min(rates):
+        return None
+    return Finding(
+        "repeats_disagree",
+        f"The {len(rates)} repeats ran at {number(min(rates))} to {number(max(rates))} requests/s, "
+        f"{percent(max(rates) / min(rates) - 1)} apart, so a smaller difference between points "
+        "means nothing. More repeats narrow the interval, and a quiet machine the spread.",
     )
 
 
@@ -29,15 +57,21 @@ def short_run(evidence: Evidence) -> Finding | None:
     is_enough = requests >= FEWEST_REQUESTS and window_s >= SHORTEST_WINDOW_S
     if not requests or (is_enough and not 0 < batches < FEWEST_BATCHES):
         return None
-    remedy = "Record for longer."
-    if isinstance(evidence, RunEvidence):
-        remedy = f"Try --duration_s {max(3, math.ceil(window_s * 10))}."
-    return Finding(
-        "short_run",
+    text = (
         f"The window holds only {requests:,} requests and {batches:,} batches in "
         f"{duration(window_s)}, so the rate is rough and the high percentiles rest on a few "
-        f"samples. {remedy}",
+        "samples."
     )
+    if not isinstance(evidence, RunEvidence):
+        return Finding("short_run", f"{text} Record for longer.")
+    # A run's length is given in one of two ways, which cannot be mixed.
+    seconds, point = max(3, math.ceil(window_s * 10)), evidence.point
+    longer: Changes = {"duration_s": seconds}
+    if point.duration_s is None:
+        longer = {"episodes": math.ceil(point.episodes * min(seconds / window_s, 1000))}
+    if not evidence.adviser.accepts(longer):
+        return Finding("short_run", f"{text} Measure for longer.")
+    return Finding("short_run", f"{text} Try {as_flags(longer)}.", longer)
 
 
 def unstable(evidence: Evidence) -> Finding | None:
@@ -53,7 +87,7 @@ def unstable(evidence: Evidence) -> Finding | None:
         return None
     remedy = "Leave out the warm-up with --skip, or record for longer."
     if isinstance(evidence, RunEvidence):
-        remedy = "Try a longer --warmup_s and --duration_s, --repeats 5, and a quiet machine."
+        remedy = "A longer warm-up and window, repeats and a quiet machine all steady it."
     return Finding(
         "unstable",
         f"The window's quarters ran at {number(min(rates))} to {number(max(rates))} requests/s, "

@@ -3,8 +3,10 @@
 import math
 
 from bench.analysis.findings.evidence import Evidence, RecordingEvidence, RunEvidence
-from bench.analysis.result import Finding
+from bench.analysis.findings.remedy import WORTH, Remedy
+from bench.analysis.result import Changes, Finding
 from bench.analysis.units import duration, number, percent
+from bench.plan.changes import as_flags
 
 WAITING_SHARE = 0.3
 BUSY, IDLE = 0.8, 0.5
@@ -30,13 +32,15 @@ def launch_bound(evidence: RunEvidence) -> Finding | None:
     profile = evidence.profile
     if not (profile and profile.kernel_s and (profile.launch_s or 0) > profile.kernel_s):
         return None
-    graphs = "" if evidence.point.cuda_graphs else "--cuda_graphs True, or "
-    return Finding(
-        "launch_bound",
+    text = (
         f"Under the profiler, launching kernels took {duration(profile.launch_s)} and running "
         f"them {duration(profile.kernel_s)}; one really ran for "
-        f"{percent(profile.kernel_share)} of the time. Try {graphs}larger batches.",
+        f"{percent(profile.kernel_share)} of the time."
     )
+    graphs: Changes = {"cuda_graphs": True}
+    if evidence.adviser.accepts(graphs):
+        return Finding("launch_bound", f"{text} Try {as_flags(graphs)}.", graphs)
+    return Finding("launch_bound", f"{text} Larger batches would spread that cost.")
 
 
 def agents_unbalanced(evidence: Evidence) -> Finding | None:
@@ -47,12 +51,11 @@ def agents_unbalanced(evidence: Evidence) -> Finding | None:
     if not (busy and max(busy.values()) > BUSY and min(busy.values()) < IDLE):
         return None
     most, least = max(busy, key=busy.__getitem__), min(busy, key=busy.__getitem__)
-    flag = " (--device)" if isinstance(evidence, RunEvidence) else ""
     return Finding(
         "agents_unbalanced",
         f"{most} is busy for {percent(busy[most])} of its time and {least} for "
         f"{percent(busy[least])}, so {most}'s observers queue while a device idles. Give the "
-        f"agents equal devices{flag}, or {most} fewer observers.",
+        f"agents equal devices, or {most} fewer observers.",
     )
 
 
@@ -67,25 +70,46 @@ def waiting_to_fill(evidence: RunEvidence) -> Finding | None:
     wait_s = min(means["queue"] * open_share, max_wait_ms / 1e3)
     if wait_s * timed_out < WAITING_SHARE * latency_s:
         return None
-    return Finding(
-        "waiting_to_fill",
+    text = (
         f"{percent(timed_out)} of batches waited out --max_wait_ms {max_wait_ms:g}, at a mean "
         f"size of {number(metrics.mean_batch)}. That is about {duration(wait_s * timed_out)} of "
-        f"the mean latency of {duration(latency_s)}. Try --max_wait_ms 0.",
+        f"the mean latency of {duration(latency_s)}."
     )
+    # Where the point's remedy leaves the wait as it is, the wait is worth what it costs.
+    is_to_blame = evidence.remedy and evidence.remedy.changes.keys() & {"max_wait_ms", "max_batch"}
+    return evidence.with_remedy("waiting_to_fill", text) if is_to_blame else None
 
 
 def batch_cannot_fill(evidence: RunEvidence) -> Finding | None:
-    point = evidence.point
+    point, remedy = evidence.point, evidence.remedy
     if not (point.served and point.batch and point.max_batch) or point.max_batch <= point.supply():
         return None
-    flag, now = "in_flight", point.in_flight
-    if point.worker:
-        flag, now = "states_per_request", point.states_per_request
-    needed = math.ceil(point.max_batch / point.supply() * now)
-    return Finding(
-        "batch_cannot_fill",
+    text = (
         f"--max_batch is {point.max_batch}, but an agent's observers can have only "
-        f"{point.supply()} states in flight, so no batch is larger than that. To fill it, try "
-        f"--{flag} {needed}.",
+        f"{point.supply()} states in flight, so no batch is larger than that."
+    )
+    fill: Changes = {"in_flight": math.ceil(point.max_batch / point.supply() * point.in_flight)}
+    gain = evidence.adviser.weigh(fill)
+    is_contradicted = remedy and "max_batch" in remedy.changes
+    if remedy and "in_flight" in remedy.changes:
+        return evidence.with_remedy("batch_cannot_fill", text)
+    if gain and gain.rate >= WORTH and not is_contradicted:
+        return Finding("batch_cannot_fill", f"{text} {Remedy(fill, gain).sentence()}", fill)
+    return Finding("batch_cannot_fill", text)
+
+
+def too_many_threads(evidence: RunEvidence) -> Finding | None:
+    point, metrics = evidence.point, evidence.metrics
+    if not (metrics.cpu and point.threads > 1 and "cpu" in (metrics.resolved.device or "")):
+        return None
+    runners = math.ceil(len(point.model_runners) / len(metrics.resolved.hosts))
+    if runners * point.threads <= metrics.cpu.cores:
+        return None
+    fewer: Changes = {"threads": max(int(metrics.cpu.cores // runners), 1)}
+    return Finding(
+        "too_many_threads",
+        f"{runners} process(es) run the model with {point.threads} threads each, on "
+        f"{metrics.cpu.cores:g} cores. A thread that waits for a core holds up its whole batch, "
+        f"which takes {duration(metrics.stages_s.means()['forward'])}. Try {as_flags(fewer)}.",
+        fewer,
     )

@@ -5,14 +5,19 @@ from statistics import median
 
 from msgspec import structs
 
-from bench.analysis.result import Metrics, Percentiles, PerRepeat, Spread
+from bench.analysis.result import Latencies, Metrics, Percentiles, PerRepeat, Spread
 from bench.analysis.statistics import interval
+
+
+def middle_of(repeats: list[Metrics]) -> int:
+    """The index of the repeat with the median rate."""
+    by_rate = sorted(range(len(repeats)), key=lambda index: repeats[index].requests_per_s or 0)
+    return by_rate[(len(repeats) - 1) // 2]
 
 
 def combine(repeats: list[Metrics]) -> Metrics:
     """Rates and percentiles are medians. Breakdowns are the median repeat's, so they add up."""
-    by_rate = sorted(repeats, key=lambda each: each.requests_per_s or 0)
-    middle = by_rate[(len(repeats) - 1) // 2]
+    middle = repeats[middle_of(repeats)]
     requests_per_s = median(each.requests_per_s or 0.0 for each in repeats)
     open_loop = middle.open_loop
     # A clock that was bad in one repeat must show, whichever repeat is the median.
@@ -22,16 +27,18 @@ def combine(repeats: list[Metrics]) -> Metrics:
         out_of_order=sum(each.clock.out_of_order for each in repeats),
         out_of_order_beyond_bound=sum(each.clock.out_of_order_beyond_bound for each in repeats),
     )
+    first_calls = [each.first_calls for each in repeats if each.first_calls]
     return structs.replace(
         middle,
         requests_per_s=requests_per_s,
         states_per_s=median(each.states_per_s or 0.0 for each in repeats),
-        agent_latency=_medians(each.agent_latency for each in repeats),
+        agent_latency=_latencies(each.agent_latency for each in repeats),
         agent_throughput=_medians(each.agent_throughput for each in repeats),
-        observer_latency=_medians(each.observer_latency for each in repeats),
+        observer_latency=_latencies(each.observer_latency for each in repeats),
         observer_throughput=_medians(each.observer_throughput for each in repeats),
         open_loop=structs.replace(open_loop, achieved_per_s=requests_per_s) if open_loop else None,
         clock=clock,
+        first_calls=max(first_calls, key=lambda calls: calls.time_s, default=None),
     )
 
 
@@ -55,3 +62,11 @@ def spread_of(figures: Iterable[float | None]) -> Spread:
 def _medians(repeats: Iterable[Percentiles | None]) -> Percentiles | None:
     rows = [structs.astuple(each) for each in repeats if each]
     return Percentiles(*map(median, zip(*rows))) if rows else None
+
+
+def _latencies(repeats: Iterable[Latencies | None]) -> Latencies | None:
+    rows = [structs.astuple(each) for each in repeats if each]
+    if not rows:
+        return None
+    *percentiles, longest = zip(*rows)
+    return Latencies(*map(median, percentiles), max=max(longest))  # type: ignore[misc]

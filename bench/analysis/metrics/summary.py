@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 from msgspec import structs
 
-from bench.analysis.metrics import agent_time, resources
+from bench.analysis.metrics import agent_time, resources, stalls
 from bench.analysis.metrics.stages import Transit, find_transit, stages
 from bench.analysis.read.events import Batches, Events
 from bench.analysis.result import (
@@ -15,14 +15,13 @@ from bench.analysis.result import (
     AgentTime,
     Clocks,
     CloseReasons,
-    FirstCalls,
     IdleSplit,
     Metrics,
     OpenLoop,
     Resolved,
     Stages,
 )
-from bench.analysis.statistics import percentiles, summary
+from bench.analysis.statistics import latencies, percentiles, summary
 from bench.store.tables import CLOSE_REASONS
 
 Shares = TypeVar("Shares", AgentTime, IdleSplit)
@@ -50,9 +49,9 @@ def summarise(events: Events) -> Metrics:
     padding = float(1 - batches.states.sum() / max(batches.padded.sum(), 1))
     beside = [a.host_beside_forward for a in per_agent if a.host_beside_forward is not None]
     return Metrics(
-        agent_latency=percentiles(agent_s),
+        agent_latency=latencies(agent_s),
         agent_throughput=percentiles(agent_throughput),
-        observer_latency=percentiles(observer_s),
+        observer_latency=latencies(observer_s),
         observer_throughput=percentiles(observer_throughput),
         requests=int(measured.sum()),
         window_s=window_s,
@@ -71,7 +70,8 @@ def summarise(events: Events) -> Metrics:
         filling_while=_mean_of([agent.filling_while for agent in per_agent]),
         host_beside_forward=fmean(beside) if beside else None,
         per_agent=per_agent or None,
-        first_calls=_first_calls(events),
+        first_calls=stalls.count_first_calls(events),
+        stalls=stalls.summarise_stalls(events),
         cpu=resources.cpu_use(events),
         resolved=_resolved(events),
         clock=clocks,
@@ -81,18 +81,6 @@ def summarise(events: Events) -> Metrics:
 def _close_reasons(batches: Batches) -> CloseReasons | None:
     counts = {name: int((batches.reason == i).sum()) for i, name in enumerate(CLOSE_REASONS)}
     return CloseReasons(**counts) if any(counts.values()) else None
-
-
-def _first_calls(events: Events) -> FirstCalls | None:
-    times_ns: list[float] = []
-    for agent, device in events.agents.items():
-        if device.warmed_sizes is not None:
-            own = events.batches.take(events.batches.agent == agent)
-            sizes, firsts = np.unique(own.padded, return_index=True)
-            cold = own.take(firsts[~np.isin(sizes, device.warmed_sizes)])
-            is_inside = events.inside(cold.forward_start) | events.inside(cold.forward_end)
-            times_ns += (cold.forward_end - cold.forward_start)[is_inside].tolist()
-    return FirstCalls(len(times_ns), sum(times_ns) / 1e9) if times_ns else None
 
 
 def _open_loop(events: Events, achieved_per_s: float) -> OpenLoop | None:
@@ -180,6 +168,7 @@ def _resolved(events: Events) -> Resolved:
         spare_ranks=setup.spare_ranks,
         master_addr=setup.met_at[0] if setup.met_at else None,
         master_port=setup.met_at[1] if setup.met_at else None,
+        parameters=next((device.parameters for device in devices), None),
         tf32=next((list(device.tf32) for device in devices if device.tf32 is not None), None),
     )
 

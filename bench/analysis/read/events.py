@@ -100,6 +100,8 @@ class DeviceInfo:
     reply: str | None = None
     warmed_sizes: tuple[int, ...] | None = None  # None if unknown, or if that makes no difference
     tf32: tuple[str, ...] | None = None
+    parameters: int | None = None
+    costs_ns: tuple[tuple[int, int], ...] = ()  # of a few batch sizes, each timed alone
 
     @property
     def is_simulated(self) -> bool:
@@ -127,6 +129,8 @@ class Process:
     device: DeviceInfo | None = None
     clock: Correction = Correction()
     counters: dict[str, Counter] = field(default_factory=dict)
+    spinning: Counter | None = None  # the cores that RPC's threads spin on
+    idle_cores: Counter | None = None  # of its host
     slices: list[Slice] = field(default_factory=list)
     other_work: Intervals | None = None  # when a user's server did something else than serve
 
@@ -141,6 +145,7 @@ class Setup:
     overlaps: bool = False
     pads_batches: bool = False
     max_batch: int | None = None
+    max_wait_ns: float = 0
     rate: float | None = None  # what an open loop offered
     never_sent: int = 0
     spare_ranks: int | None = None

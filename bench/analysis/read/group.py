@@ -46,17 +46,17 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
             same_host = own.clock_host == header.processes["coordinator"].clock_host
             fit = fit_clock(group.tables[f"{name}/probes"], same_host)
         correct[name] = partial(fit.correct, origin_ns=header.phases[0][1])
-        device = DeviceInfo(
-            own.device, own.device_description, own.state, own.reply, own.warmed_sizes, own.tf32
-        )
+        cpu = group.tables[f"{name}/cpu"]
         process = Process(
             name=name,
             role=role,
             host=own.host,
             clock_host=own.clock_host,
             cores=own.cores,
-            device=device if name in point.model_runners else None,
+            device=_device(group, name) if name in point.model_runners else None,
             clock=Correction(True, fit.offsets_ns[0], fit.drift, fit.bound_ns, fit.round_trip_ns),
+            spinning=_cores(cpu, "spun", correct[name]),
+            idle_cores=_cores(cpu, "idle", correct[name]) if (cpu["idle"] >= 0).all() else None,
             counters=_counters(group, name, correct[name]),
             slices=_phases(header)
             if role == "coordinator"
@@ -72,6 +72,7 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
         overlaps=point.overlap,
         pads_batches=point.cuda_graphs and any("cuda" in each.device for each in headers),
         max_batch=point.batch_limit(),
+        max_wait_ns=point.max_wait_ms * 1e6,
         rate=point.rate,
         never_sent=sum(each.never_sent for each in headers),
         spare_ranks=header.spare_ranks,
@@ -166,10 +167,29 @@ def _batches(table: np.ndarray, served: np.ndarray, correct: Correct, agent: int
     return part
 
 
+def _device(group: Group, name: str) -> DeviceInfo:
+    own, costs = group.header.processes[name], group.tables.get(f"{name}/costs")
+    return DeviceInfo(
+        name=own.device,
+        description=own.device_description,
+        state=own.state,
+        reply=own.reply,
+        warmed_sizes=own.warmed_sizes,
+        tf32=own.tf32,
+        parameters=own.parameters,
+        costs_ns=() if costs is None else tuple(costs.tolist()),
+    )
+
+
+def _cores(cpu: np.ndarray, column: str, correct: Correct) -> Counter:
+    """From a running total of CPU time to the cores in use."""
+    cores = np.maximum(np.diff(cpu[column]), 0) / np.maximum(np.diff(cpu["at"]), 1)
+    return correct(cpu["at"]), np.append(cores, 0)
+
+
 def _counters(group: Group, name: str, correct: Correct) -> dict[str, Counter]:
     cpu, gpu = group.tables[f"{name}/cpu"], group.tables[f"{name}/gpu"]
-    cores = np.maximum(np.diff(cpu["used"]), 0) / np.maximum(np.diff(cpu["at"]), 1)
-    counters = {CPU_COUNTER: (correct(cpu["at"]), np.append(cores, 0))}
+    counters = {CPU_COUNTER: _cores(cpu, "used", correct)}
     for column, (title, scale) in GPU_COUNTERS.items():
         samples = gpu[gpu[column] >= 0]
         if len(samples):

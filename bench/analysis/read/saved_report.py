@@ -22,6 +22,7 @@ class SavedReport:
     complete: bool
     machine: Machine
     versions: Versions
+    stops_early: bool = False  # as `advise` does with a row that is settled
     results: list[PointResult]
 
 
@@ -47,6 +48,7 @@ def read_saved_report(content: JsonObject, path: Path) -> SavedReport:
         complete=outline.complete,
         machine=outline.machine,
         versions=outline.versions,
+        stops_early=content["command"] == "advise",
         results=results,
     )
 

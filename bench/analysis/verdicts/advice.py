@@ -1,37 +1,35 @@
-"""Should I build a server? The verdict and its reasons, from the results that `advise` measured."""
+"""Should I build a server? The verdict, from the results that `advise` measured."""
 
-import json
 import math
-import shlex
-from dataclasses import asdict, replace
-from statistics import geometric_mean
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from bench.analysis.findings.evidence import cores_are_full
 from bench.analysis.result import PointResult, simulated_devices
-from bench.analysis.statistics import ratio
 from bench.analysis.units import duration, number
-from bench.plan.settings import Point
+from bench.analysis.verdicts import advice_reasons as reasons
+from bench.analysis.verdicts.advice_rows import Row, Rows
 from bench.plan.sweep import Plan
-from bench.plan.values import to_text
 
-Verdict = Literal["server", "local", "tie"]
-
-
-class Row(Struct, frozen=True, kw_only=True):
-    point: int
-    setup: str
-    states_per_s: float
-    ratio: float  # to the baseline
-    interval: tuple[float, float] | None
-    mean_batch: float | None
-    change: str  # what the user would have to change
+Verdict = Literal["server", "local", "tie", "unknown"]
+_OPENINGS = {"server": "Build a server", "local": "Do not build a server", "tie": "It is a tie"}
 
 
-class Advice(Struct, frozen=True, kw_only=True):
-    verdict: Verdict
+@dataclass(frozen=True)
+class Question:
+    plan: Plan
+    tables: Sequence[Sequence[int]]  # the indexes of each one's points, the most observers first
+    train_ms: float = 0
+    unchecked_curves: Sequence[str] = ()
+
+
+class TableAdvice(Struct, frozen=True, kw_only=True):
+    """For one number of observers."""
+
+    observers: int
+    verdict: Verdict  # for the workers as they are, with and without a server
     text: str
     caution: str | None
     rows: list[Row]
@@ -42,152 +40,140 @@ class Advice(Struct, frozen=True, kw_only=True):
     not_measured: list[str]
     best: int  # a point's number
     best_flags: str
+    server: int  # the point of the best server for the workers as they are
 
 
-def advise(plan: Plan, results: list[PointResult]) -> Advice | None:
-    """None until the baseline and one server for the workers as they are have been measured."""
-    base = plan.points[0]
-    servers = [r for r in results if r.settings.served and r.settings.in_flight == base.in_flight]
-    if not servers or results[0].point != 1:
+class Advice(TableAdvice, frozen=True, kw_only=True):
+    by_observers: list[TableAdvice]  # the smaller numbers, rising
+    pays_from: int | None  # the fewest observers from which on the verdict is always `server`
+
+
+def advise(question: Question, results: list[PointResult]) -> Advice | None:
+    """None until the first table has its baseline and one server."""
+    largest, *smaller = (_advise_on(question, table, results) for table in question.tables)
+    if largest is None:
         return None
-    baseline = results[0]
-    # The best of several servers is judged, so their intervals must hold together.
-    rows = {result.point: _row(result, baseline, len(servers)) for result in results}
-    server = max(servers, key=lambda result: rows[result.point].ratio)
-    best = max(rows.values(), key=lambda row: row.ratio)
-    low, high = rows[server.point].interval or (0, math.inf)
-    verdict: Verdict = "tie"
-    if low > 1:
-        verdict = "server"
-    elif high < 1:
-        verdict = "local"
-    ceiling_ratio = _ceiling_ratio(baseline)
-    findings = [finding for result in results for finding in result.findings]
-    return Advice(
+    others = [each for each in smaller if each]
+    pays_from = None
+    for each in [largest, *others]:
+        if each.verdict != "server":
+            break
+        pays_from = each.observers
+    fields = structs.asdict(largest)
+    if others and largest.verdict != "unknown":
+        fields["text"] += _from_where(pays_from, [largest, *others])
+    return Advice(**fields, by_observers=others[::-1], pays_from=pays_from)
+
+
+def rows_of(question: Question, table: Sequence[int], results: list[PointResult]) -> Rows | None:
+    own = [result for result in results if result.point - 1 in table]
+    return Rows(own, question.train_ms) if own and own[0].point - 1 == table[0] else None
+
+
+def still_to_measure(question: Question, results: list[PointResult]) -> list[int]:
+    """The indexes of the points that need a repeat, or another. None do, once all is settled."""
+    repeats = {r.point - 1: len(r.per_repeat.states_per_s.values) for r in results}
+    wanted = [index for table in question.tables for index in table if index not in repeats]
+    for table in question.tables:
+        if rows := rows_of(question, table, results):
+            wanted += [point - 1 for point in rows.worth_repeating()]
+    return sorted(
+        index for index in wanted if repeats.get(index, 0) < question.plan.options.repeats
+    )
+
+
+def _advise_on(
+    question: Question, table: Sequence[int], results: list[PointResult]
+) -> TableAdvice | None:
+    rows, plan = rows_of(question, table, results), question.plan
+    if not (rows and rows.servers):
+        return None
+    server = rows.by_point[rows.best_of(rows.servers).point]
+    trusted = [result for result in rows.results if not result.warnings]
+    best, is_known = rows.best_of(trusted), len(trusted) == len(rows.results)
+    verdict = _verdict(server) if is_known else "unknown"
+    text = _on_a_server(verdict, server, rows) if is_known else _without_a_verdict(rows, plan)
+    ceiling, findings = reasons.ceiling(rows), [f for r in rows.results for f in r.findings]
+    not_measured = reasons.not_measured(rows, len(question.tables) > 1, question.train_ms)
+    return TableAdvice(
+        observers=rows.baseline.settings.observers,
         verdict=verdict,
-        text=_sentence(verdict, rows[server.point], best, results),
+        text=f"{_on_the_best(rows, best, is_known, question.train_ms)} {text}",
         caution=next((each.text for each in findings if each.code == "short_run"), None),
-        rows=list(rows.values()),
-        why=_why(baseline, server),
-        assumed=_assumed(baseline, ceiling_ratio),
-        ceiling_states_per_s=ceiling_ratio * baseline.states_per_s if ceiling_ratio else None,
-        ceiling_ratio=ceiling_ratio,
-        not_measured=_not_measured(plan, results),
+        rows=list(rows.by_point.values()),
+        why=reasons.why(rows),
+        assumed=reasons.assumed(rows, ceiling, list(question.unchecked_curves)),
+        ceiling_states_per_s=ceiling,
+        ceiling_ratio=ceiling and ceiling / rows.by_point[rows.baseline.point].states_per_s,
+        not_measured=not_measured + [plan.label(i) for i in table if i + 1 not in rows.by_point],
         best=best.point,
-        best_flags=_flags(plan.points[best.point - 1], plan),
+        best_flags=reasons.flags_of(best.settings, plan.options),
+        server=server.point,
     )
 
 
-def _row(result: PointResult, baseline: PointResult, comparisons: int) -> Row:
-    point, rates = result.settings, result.per_repeat.states_per_s.values
-    estimate = ratio(rates, baseline.per_repeat.states_per_s.values, comparisons)
-    parts, changes = [f"in each worker ({result.resolved.device})"], []
-    if point.served:
-        wait = f"wait {point.max_wait_ms:g} ms" if point.max_wait_ms else "no wait"
-        parts = [f"{point.transport} server", wait]
-        changes.append("add a server")
-    if point.in_flight != baseline.settings.in_flight:
-        parts.append(f"{point.in_flight} games")
-        changes.append("interleave games")
-    if point.cuda_graphs:
-        parts.append("graphs")
-    return Row(
-        point=result.point,
-        setup=", ".join(parts),
-        states_per_s=geometric_mean(rates),
-        ratio=estimate.value,
-        interval=None if result is baseline else estimate.bounds,
-        mean_batch=result.mean_batch,
-        change="both" if len(changes) > 1 else "".join(changes) or "nothing",
-    )
+def _verdict(server: Row) -> Verdict:
+    low, high = server.interval or (0, math.inf)
+    if low > 1:
+        return "server"
+    return "local" if high < 1 else "tie"
 
 
-def _sentence(verdict: Verdict, server: Row, best: Row, results: list[PointResult]) -> str:
-    simulated = simulated_devices(results)
+def _on_the_best(rows: Rows, best: PointResult, is_known: bool, train_ms: float) -> str:
+    row = rows.by_point[best.point]
+    opening = "Fastest" if is_known else "Fastest without a server"
+    if best is rows.baseline:
+        return f"{opening} is `{row.setup}`, which changes nothing."
+    text = f"{opening} is `{row.setup}`, at {number(row.ratio)} times the baseline"
+    if is_known and not best.settings.served:
+        text += ", with no server"
+    if best not in rows.servers:
+        text += ", if the workers can be rewritten"
+    if row.loop_ratio:
+        text += (
+            f"; with {train_ms:g} ms of training a state, the whole loop gains "
+            f"{number(row.loop_ratio)} times"
+        )
+    return text + "."
+
+
+def _on_a_server(verdict: Verdict, server: Row, rows: Rows) -> str:
+    simulated = simulated_devices(rows.results)
     where = f" on the simulated {' and '.join(simulated)}" if simulated else ""
-    opening = {"server": "Build a server", "local": "Do not build a server", "tie": "It is a tie"}
     low, high = server.interval or (0, math.inf)
     spread = f"{number(low)} to {number(high)}" if high < 100 * low else "no useful interval"
+    opening = _OPENINGS[verdict]
     if verdict == "tie" and high > 2 * low:
-        opening["tie"] = "Too noisy to call, so raise --repeats or --duration_s"
-    text = (
-        f"{opening[verdict]}: for the workers as they are, the best server{where} runs at "
-        f"{number(server.ratio)} times the rate of a model in each worker ({spread})."
-    )
-    if best.change in ("interleave games", "both"):
-        text += f" If they can be rewritten, `{best.setup}` gives {number(best.ratio)} times."
-    return text
-
-
-def _why(baseline: PointResult, server: PointResult) -> str:
-    stages = server.stages_s.means()
-    own_s, total_s = baseline.stages_s.means()["forward"], sum(stages.values())
-    text = (
-        f"A worker's own model call takes {duration(own_s)}. A request to the best server takes "
-        f"{duration(total_s)}: {duration(stages['forward'])} in the model, on batches of "
-        f"{number(server.mean_batch)}, {duration(stages['queue'])} queueing and "
-        f"{duration(total_s - stages['forward'] - stages['queue'])} in transit and copies "
-        f"(p95 {duration(server.observer_latency.p95)} in all)."
-    )
-    if baseline.cpu and (cores_are_full(baseline) or cores_are_full(server)):
-        text += (
-            f" The {baseline.cpu.cores:g} cores were full, so these times include waiting "
-            "for one, and more cores may change the verdict."
-        )
-    return text
-
-
-def _ceiling_ratio(baseline: PointResult) -> float | None:
-    """The gain from free inference, with which a worker would only think."""
-    point = baseline.settings
-    if not (point.think_ms or point.worker or point.env):
-        return None
-    return point.observers / baseline.think_s.mean / baseline.requests_per_s
-
-
-def _assumed(baseline: PointResult, ceiling_ratio: float | None) -> str:
-    if ceiling_ratio is None:
-        return (
-            "The workers do no work between requests, so free inference would have no ceiling. "
-            "Think time decides the answer: give yours with --think_ms, --env or --worker."
-        )
-    point = baseline.settings
-    sources = [f"--think_ms {point.think_ms:g} ({point.think})"] if point.think_ms else []
-    sources += [name.rpartition("/")[2] for name in (point.worker, point.env) if name]
+        opening = "Too noisy to call, so raise --repeats or --duration_s"
+    loop = f", and the whole loop at {number(server.loop_ratio)}" if server.loop_ratio else ""
     return (
-        f"Think time comes from {' and '.join(sources)}, and measured "
-        f"{duration(baseline.think_s.mean)} a request with any wait for a core. Free inference "
-        f"would give about {number(ceiling_ratio * baseline.states_per_s)} states/s, "
-        f"{number(ceiling_ratio)} times the baseline."
+        f"{opening}: for the workers as they are, the best server{where} runs at "
+        f"{number(server.ratio)} times the rate of a model in each worker ({spread}){loop}."
     )
 
 
-def _not_measured(plan: Plan, results: list[PointResult]) -> list[str]:
-    base, measured = plan.points[0], {result.point for result in results}
-    left = ["training on the same device", "other numbers of workers"]
-    if len({point.in_flight for point in plan.points}) == 1:
-        why = "your worker's loop blocks" if base.worker else "they would pass a limit"
-        left.insert(0, f"several games a worker ({why})")
-    if simulated_devices(results):
-        left.insert(0, "a real device")
-    elif not any(result.resolved.on_cuda for result in results):
-        left.insert(0, "a GPU (try --device sim:FILE)")
-    else:
-        left.append(f"workers on {'their CPUs' if base.device_of(0) != 'cpu' else 'the GPU'}")
-    return left + [plan.label(i) for i in range(len(plan.points)) if i + 1 not in measured]
+def _without_a_verdict(rows: Rows, plan: Plan) -> str:
+    seconds, batch = reasons.break_even(rows)
+    needed = (
+        f"A server pays if its device runs a batch of {number(batch)} in under {duration(seconds)}"
+    )
+    if seconds <= 0:
+        needed = "Here a server would lose even if its device took no time"
+    command = reasons.forward_command(rows.baseline.settings, plan.options)
+    return (
+        "No verdict on a server: the simulated device's curve is another model's, so the servers' "
+        f"rows do not hold for this one. {needed}. To measure the right curve, run `{command}` on "
+        "that device."
+    )
 
 
-def _flags(point: Point, plan: Plan) -> str:
-    """The settings that differ from the defaults."""
-    default = replace(Point(), width=point.out_features, world_size=point.world_size)
-    if not point.served:
-        point = replace(point, max_wait_ms=default.max_wait_ms)
-    if not point.served and point.device_of(0) == "cpu":
-        point = replace(point, device=default.device)
-    words = []
-    for name, value in asdict(point).items():
-        if value != getattr(default, name):
-            words += [f"--{name}", to_text(value)]
-    if plan.options.model_args:
-        words += ["--model_args", json.dumps(plan.options.model_args)]
-    return shlex.join(words)
+def _from_where(pays_from: int | None, tables: list[TableAdvice]) -> str:
+    if pays_from is None:
+        winning = [str(each.observers) for each in reversed(tables) if each.verdict == "server"]
+        if winning:
+            return f" A server pays only with {' or '.join(winning)} workers."
+        return " A server pays with none of these numbers of workers."
+    fewer = [each.observers for each in tables if each.observers < pays_from]
+    if fewer:
+        return f" A server pays from {pays_from} workers on, but not clearly with {fewer[0]}."
+    return f" A server pays already with {pays_from} workers, the fewest that were measured."

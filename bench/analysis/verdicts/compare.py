@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from bench.analysis.read.saved_report import SavedReport
-from bench.analysis.result import PointResult, Spread, simulated_devices
+from bench.analysis.result import PointResult, Spread, simulated_devices, warnings_of
 from bench.analysis.statistics import critical_t, ratio
 from bench.analysis.units import duration, percent
 from bench.analysis.verdicts import matching
@@ -16,6 +16,12 @@ from bench.analysis.verdicts import matching
 Verdict = Literal["ok", "regression", "inconclusive"]
 EXIT_CODES: dict[Verdict, int] = {"ok": 0, "regression": 1, "inconclusive": 3}
 FEWEST_REPEATS, MOST_REPEATS = 3, 100
+_DISTURBED = {
+    "machine_busy": "other programs used the cores",
+    "repeats_disagree": "the repeats disagree",
+    "unstable": "the rate changed within a window",
+    "stalls": "a process stalled",
+}
 
 
 class Change(Struct, frozen=True, kw_only=True):
@@ -34,6 +40,7 @@ class GrownStage(Struct, frozen=True):
     stage: str
     old_s: float
     new_s: float
+    is_clear: bool  # beyond the noise of the repeats
 
 
 class ComparedPoint(Struct, frozen=True, kw_only=True):
@@ -53,13 +60,16 @@ class Comparison(Struct, frozen=True, kw_only=True):
     tolerance: float
     comparisons: int
     simulated: list[str]
+    warnings: list[str]
     points: list[ComparedPoint]
     unmatched: list[str]
     differences: list[str]
+    lacking: int  # of OLD's points, in NEW
+    disturbances: list[str]  # signs that the machine was not quiet
 
 
 def compare(old: SavedReport, new: SavedReport, tolerance: float) -> Comparison:
-    pairs, unmatched = matching.match(old, new)
+    pairs, unmatched, lacking = matching.match(old, new)
     comparisons = len(pairs) * 2  # a rate and a latency for each
     points = []
     for before, after in pairs:
@@ -85,16 +95,25 @@ def compare(old: SavedReport, new: SavedReport, tolerance: float) -> Comparison:
         verdict, text = "inconclusive", _inconclusive(changes, tolerance)
     else:
         verdict = "ok"
-        text = f"No regression: a loss beyond {percent(tolerance)} is ruled out at every point."
+        where = "every point that was compared" if unmatched else "every point"
+        text = f"No regression: a loss beyond {percent(tolerance)} is ruled out at {where}."
+    disturbances = _disturbances(pairs)
+    if verdict == "inconclusive":
+        text += _signs(points, disturbances)
+    if lacking:
+        text += f" NEW lacks {lacking} of OLD's {len(old.results)} points, which are not judged."
     return Comparison(
         verdict=verdict,
         text=text,
         tolerance=tolerance,
         comparisons=comparisons,
         simulated=simulated_devices(result for pair in pairs for result in pair),
+        warnings=warnings_of(result for pair in pairs for result in pair),
         points=points,
         unmatched=unmatched,
         differences=matching.differences(old, new, pairs),
+        lacking=lacking,
+        disturbances=disturbances,
     )
 
 
@@ -151,7 +170,43 @@ def _grown_stage(before: PointResult, after: PointResult) -> GrownStage | None:
     if stage not in work and cause in ("prepare", "forward", "reply"):
         is_in_step = growth[cause] / old[cause] * sum(old.values()) >= total / 2
         stage = cause if is_in_step else stage
-    return GrownStage(stage, old[stage], new[stage])
+    later, earlier = (result.per_repeat.stage_means_s[stage] for result in (after, before))
+    return GrownStage(
+        stage, old[stage], new[stage], _has_clearly_grown(later, earlier, sum(old.values()))
+    )
+
+
+def _has_clearly_grown(new: list[float], old: list[float], latency_s: float) -> bool:
+    if min(*new, *old) <= 0 or median(new) - median(old) < 0.05 * latency_s:
+        return False
+    bounds = ratio(new, old).bounds
+    # With too few repeats for a useful interval, a stage that is far slower in all of them counts.
+    return bool(bounds and bounds[0] > 1.05) or min(new) > 1.4 * max(old)
+
+
+def _disturbances(pairs: list[matching.Pair]) -> list[str]:
+    signs = [
+        f"in {side}, {_DISTURBED[finding.code]}"
+        for place, side in enumerate(("OLD", "NEW"))
+        for pair in pairs
+        for finding in pair[place].findings
+        if finding.code in _DISTURBED
+    ]
+    return list(dict.fromkeys(signs))
+
+
+def _signs(points: list[ComparedPoint], disturbances: list[str]) -> str:
+    """What can be said even without a verdict."""
+    text, grown = "", [(p.label, p.grew) for p in points if p.grew and p.grew.is_clear]
+    if grown:
+        label, grew = max(grown, key=lambda each: each[1].new_s / each[1].old_s)
+        text += (
+            f" At {label}, `{grew.stage}` clearly grew, from {duration(grew.old_s)} to "
+            f"{duration(grew.new_s)}."
+        )
+    if disturbances:
+        text += f" The machine may have been disturbed: {'; '.join(disturbances)}."
+    return text
 
 
 def _regression(points: list[ComparedPoint], tolerance: float) -> str:

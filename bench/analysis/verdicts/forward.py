@@ -1,13 +1,16 @@
 """Is batching worth anything for this model? From the timings that `forward` saved."""
 
+import itertools
+
 from msgspec import Struct, structs
 
 from bench.analysis.units import duration, number
 from bench.plan.settings import Point
 from bench.store.archive import Archive
-from bench.store.curve import Curve
+from bench.store.curve import Curve, is_step
 from bench.store.headers import TimingsHeader
 
+UNEVEN = 1.5  # the mean over the median
 LEVEL = 1.25  # the gain has levelled off where a state costs at most this many times the least
 
 
@@ -20,6 +23,8 @@ class Row(Struct, frozen=True, kw_only=True):
     served_us: float
     served_us_per_state: float
     host_us: float | None  # the part of `served_us` that cannot overlap
+    median_us: float | None  # of the served calls
+    longest_us: float | None
 
 
 class Judgement(Struct, frozen=True, kw_only=True):
@@ -35,12 +40,14 @@ class ForwardVerdict(Judgement, frozen=True, kw_only=True):
     rows: list[Row]
     out_of_memory_at: int | None
     too_slow_at: int | None
+    steps: list[int]  # the sizes after which the cost jumps
+    notes: list[str]
 
 
 def judge_timings(timings: Archive[TimingsHeader], point: Point) -> ForwardVerdict:
     header, table = timings.header, timings.tables["timings"]
     first_us = float(table["back_to_back"][0] / 1e3 / table["batch_size"][0])
-    columns = ("batch_size", "calls", "back_to_back", "served", "launching")
+    columns = ("batch_size", "calls", "back_to_back", "served", "launching", "median", "longest")
     rows = [
         Row(
             batch_size=size,
@@ -51,8 +58,10 @@ def judge_timings(timings: Archive[TimingsHeader], point: Point) -> ForwardVerdi
             served_us=served_ns / 1e3,
             served_us_per_state=served_ns / 1e3 / size,
             host_us=launching_ns / 1e3 or None,
+            median_us=median_ns / 1e3 or None,
+            longest_us=longest_ns / 1e3 or None,
         )
-        for size, calls, call_ns, served_ns, launching_ns in zip(
+        for size, calls, call_ns, served_ns, launching_ns, median_ns, longest_ns in zip(
             *(table[name].tolist() for name in columns)
         )
     ]
@@ -61,18 +70,46 @@ def judge_timings(timings: Archive[TimingsHeader], point: Point) -> ForwardVerdi
         how += f", compiled with {point.compile}"
     model = point.model.rpartition("/")[2]
     name = f"{header.device_description}, {model} on {header.state}, {how}"
+    steps = [pair for pair in itertools.pairwise(rows) if _is_step(*pair)]
     return ForwardVerdict(
-        **structs.asdict(judge(curve_of(name, rows), point)),
+        **structs.asdict(judge(curve_of(name, rows, header), point)),
         name=name,
         rows=rows,
         out_of_memory_at=header.out_of_memory,
         too_slow_at=header.too_slow,
+        steps=[below.batch_size for below, _ in steps],
+        notes=_notes(rows, steps),
     )
 
 
-def curve_of(name: str, rows: list[Row]) -> Curve:
+def curve_of(name: str, rows: list[Row], header: TimingsHeader) -> Curve:
     sizes, costs = [row.batch_size for row in rows], [row.served_us for row in rows]
-    return Curve(name, sizes, costs, [row.host_us for row in rows if row.host_us] or None)
+    host_us = [row.host_us for row in rows if row.host_us] or None
+    return Curve(name, sizes, costs, host_us, header.state, header.reply, header.parameters)
+
+
+def _is_step(below: Row, above: Row) -> bool:
+    costs = [row.median_us or row.served_us for row in (below, above)]
+    return above.batch_size == below.batch_size + 1 and is_step(below.batch_size, *costs)
+
+
+def _notes(rows: list[Row], steps: list[tuple[Row, Row]]) -> list[str]:
+    notes = [
+        f"The cost steps up from {duration(below.served_us / 1e6)} at batch {below.batch_size:,} "
+        f"to {duration(above.served_us / 1e6)} at {above.batch_size:,}, so a --max_batch of "
+        f"{below.batch_size:,} serves more than one just above it."
+        for below, above in steps
+    ]
+    for row in rows:
+        if row.median_us and row.longest_us and row.served_us >= UNEVEN * row.median_us:
+            notes.append(
+                f"The calls are uneven: at batch {row.batch_size:,} most take about "
+                f"{duration(row.median_us / 1e6)}, but some up to "
+                f"{duration(row.longest_us / 1e6)}. The table and the curve hold the mean, which "
+                "decides the rate; a simulated device will not show the tail."
+            )
+            break
+    return notes
 
 
 def judge(curve: Curve, point: Point) -> Judgement:

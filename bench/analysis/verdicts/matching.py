@@ -23,8 +23,8 @@ def label(report: SavedReport, result: PointResult) -> str:
     return describe(result.settings, report.swept) or f"point {result.point}"
 
 
-def match(old: SavedReport, new: SavedReport) -> tuple[list[Pair], list[str]]:
-    """The pairs, in NEW's order, and the labels of points that have no partner."""
+def match(old: SavedReport, new: SavedReport) -> tuple[list[Pair], list[str], int]:
+    """The pairs in NEW's order, the labels of the other points, and how many of OLD's NEW lacks."""
     before, after = _by_key(old), _by_key(new)
     pairs = [pair for key in after for pair in zip(before.get(key, []), after[key])]
     is_old_simulated = bool(simulated_devices(old.results))
@@ -33,13 +33,22 @@ def match(old: SavedReport, new: SavedReport) -> tuple[list[Pair], list[str]]:
         raise BadInput(f"{side} ran on a simulated device and the other on a real one")
     if not pairs:
         raise BadInput(f"the two runs have no point in common{_nearest(before, after)}")
+    lacking = len(old.results) - len(pairs)
+    repeated = [pair for pair in pairs if not (_was_cut(old, pair[0]) or _was_cut(new, pair[1]))]
+    pairs = repeated or pairs
     alone = [
         f"{side} {label(report, result)}"
         for place, (side, report) in enumerate((("OLD", old), ("NEW", new)))
         for result in report.results
         if not any(result is pair[place] for pair in pairs)
     ]
-    return sorted(pairs, key=lambda pair: pair[1].point), alone
+    return sorted(pairs, key=lambda pair: pair[1].point), alone, lacking
+
+
+def _was_cut(report: SavedReport, result: PointResult) -> bool:
+    """Whether `advise` stopped this row before it had enough repeats for a comparison."""
+    repeats = len(result.per_repeat.requests_per_s.values)
+    return report.stops_early and report.complete and repeats < min(report.options.repeats, 3)
 
 
 def differences(old: SavedReport, new: SavedReport, pairs: list[Pair]) -> list[str]:

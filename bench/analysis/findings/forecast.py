@@ -1,0 +1,110 @@
+"""What another setting would do to a point's rate and p95, reckoned from the run itself."""
+
+from dataclasses import dataclass
+
+from bench.analysis.findings.replay import Overheads, replay
+from bench.analysis.metrics.workload import Team
+from bench.analysis.result import Changes, Metrics
+from bench.plan.changes import apply
+from bench.plan.settings import Point
+
+# What a request costs over each transport, beside RPC. docs/performance.md has the measurement.
+_TRANSPORT_COST = {"rpc": 1.0, "tcp": 0.14, "shm": 0.09}
+_REQUESTS_A_BATCH_COSTS = 2  # the agent's work for a batch as such, in its work for one request
+_USABLE = 0.9  # of the cores; beyond that, processes wait for them too often
+_SIMULATED_SPIN_US = 200  # the end of its wait, for which a simulated device uses a core
+_THREAD_US = 100  # what handing a batch to the CPU's model thread and back costs
+_MOST_TEAMS = 4
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Above 1 is better, for both."""
+
+    rate: float
+    p95: float
+
+
+class Forecaster:
+    """For a point with a server."""
+
+    def __init__(self, metrics: Metrics, point: Point, teams: list[Team]) -> None:
+        self._metrics, self._point, self._teams = metrics, point, teams
+        self._outcomes: dict[Point, tuple[float, float]] = {}
+
+    def gain(self, changes: Changes) -> Gain:
+        rate, p95 = self._outcome(self._point)
+        new_rate, new_p95 = self._outcome(apply(self._point, changes))
+        return Gain(new_rate / rate, p95 / new_p95)
+
+    def _outcome(self, point: Point) -> tuple[float, float]:
+        if point not in self._outcomes:
+            teams = self._teams[:_MOST_TEAMS]
+            played = [
+                replay(team, point, agent, self._overheads(agent, point))
+                for agent, team in enumerate(teams)
+            ]
+            scale = len(self._teams) / len(teams)
+            rate = scale * sum(each.requests_per_s for each in played)
+            cores = self._observer_cpu_s(point) * rate + scale * sum(
+                self._agent_cores(agent, each.forward_share, each.batches_per_s, each.host_share)
+                for agent, each in enumerate(played)
+            )
+            slowing = max(cores / self._free_cores(), 1)
+            self._outcomes[point] = rate / slowing, max(each.p95_us for each in played) * slowing
+        return self._outcomes[point]
+
+    def _transport_factor(self, point: Point) -> float:
+        new, old = (_TRANSPORT_COST[each.transport[:3]] for each in (point, self._point))
+        return new / old
+
+    def _host_share(self, agent: int) -> float:
+        """The agent's own work, without its stalls."""
+        own = (self._metrics.per_agent or [])[agent]
+        stalls = [s for s in self._metrics.stalls if s.process == own.name and s.stage != "forward"]
+        share = (own.agent_time.host or 0) + (own.host_beside_forward or 0)
+        return max(share - sum(each.share for each in stalls), share / 10)
+
+    def _overheads(self, agent: int, point: Point) -> Overheads:
+        metrics, team, factor = self._metrics, self._teams[agent], self._transport_factor(point)
+        host_us = self._host_share(agent) * metrics.window_s * 1e6 / team.batches
+        each_us = host_us / (team.mean_requests + _REQUESTS_A_BATCH_COSTS)
+        batch_us = each_us * _REQUESTS_A_BATCH_COSTS
+        stages = metrics.stages_s.known()
+        there, back = (max(stages[name].p50, 0) * 1e6 for name in ("to_agent", "to_observer"))
+        # The agent's work is only part of what RPC costs, so it shrinks less than transit does.
+        host_factor = factor**0.5
+        batch_us, each_us = batch_us * host_factor, each_us * host_factor
+        if point.overlap and not self._point.overlap and self._device(agent) == "cpu":
+            batch_us += _THREAD_US
+        return Overheads(there * factor, back * factor, batch_us, each_us)
+
+    def _device(self, agent: int) -> str:
+        return (self._metrics.per_agent or [])[agent].device
+
+    def _agent_cores(self, agent: int, forward: float, batches_per_s: float, host: float) -> float:
+        if self._device(agent) == "sim":
+            return host + min(forward, batches_per_s * _SIMULATED_SPIN_US / 1e6)
+        return host + forward * (self._point.threads if self._device(agent) == "cpu" else 1)
+
+    def _observer_cpu_s(self, point: Point) -> float:
+        """For one request: its thinking, as far as that uses a core, and its transport."""
+        metrics = self._metrics
+        if not (metrics.cpu and metrics.requests_per_s and metrics.think_s):
+            return 0
+        cores = sum(metrics.cpu.processes.get(name) or 0 for name in self._point.observer_names)
+        whole_s = cores / metrics.requests_per_s
+        only_sleeps = point.think == "sleep" and not (point.worker or point.env)
+        host_s = sum(map(self._host_share, range(len(self._teams)))) / metrics.requests_per_s
+        # Thinking may not use the CPU, so the transport is taken to cost at least the agent's part.
+        transport_s = whole_s if only_sleeps else max(whole_s - metrics.think_s.mean, host_s)
+        transport_s = min(transport_s, whole_s)
+        return whole_s - transport_s * (1 - self._transport_factor(point))
+
+    def _free_cores(self) -> float:
+        cpu = self._metrics.cpu
+        if not cpu:
+            return float("inf")
+        # With several hosts, each is taken to be like the fullest.
+        free = max(_USABLE * cpu.cores - (cpu.others or 0), cpu.used, 0.1)
+        return free * len(self._metrics.resolved.hosts)

@@ -1,0 +1,132 @@
+"""Choose the change that helps a point most: of the server if one does, and else of the load."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from bench.analysis.findings.forecast import Forecaster, Gain
+from bench.analysis.metrics.workload import Team
+from bench.analysis.result import Changes, Metrics
+from bench.plan.changes import apply, as_flags, is_valid
+from bench.plan.settings import Options, Point
+
+WORTH = 1.2  # the least gain that is worth proposing, given how rough a forecast is
+_CLEARLY_BETTER = 1.05  # what a change must gain over a simpler one to be preferred
+_SAME_RATE = 0.97
+_FEWEST_BATCHES = 8
+_MOST_CHANGES = 3
+
+
+@dataclass(frozen=True)
+class Remedy:
+    changes: Changes
+    gain: Gain
+    is_of_the_server: bool = True
+
+    def sentence(self) -> str:
+        effect = f"about {self.gain.rate:.1f} times the rate"
+        if self.gain.rate < WORTH:
+            effect = f"a p95 about {1 - 1 / self.gain.p95:.0%} lower at the same rate"
+        text = f"Try {as_flags(self.changes)}, which should give {effect}."
+        return (
+            text if self.is_of_the_server else f"No setting of the server would gain much. {text}"
+        )
+
+
+def worth_of(gain: Gain) -> float:
+    """One figure for both aims. A higher rate counts before a lower p95."""
+    if gain.rate >= WORTH:
+        return gain.rate * 1000
+    return gain.p95 if gain.rate >= _SAME_RATE else 0
+
+
+class Adviser:
+    """Proposes only changes that the plan accepts for this point."""
+
+    def __init__(
+        self,
+        metrics: Metrics,
+        point: Point,
+        options: Options,
+        teams: list[Team],
+        swept: tuple[str, ...],
+    ) -> None:
+        self._metrics, self._point, self._options = metrics, point, options
+        self._teams, self._swept = teams, swept
+        self.can_forecast = point.served and bool(teams) and metrics.batches >= _FEWEST_BATCHES
+        self._forecaster = Forecaster(metrics, point, teams)
+
+    def accepts(self, changes: Changes) -> bool:
+        return is_valid(self._point, changes, self._options)
+
+    def weigh(self, changes: Changes) -> Gain | None:
+        is_known = self.can_forecast and self.accepts(changes)
+        return self._forecaster.gain(changes) if is_known else None
+
+    def best(self) -> Remedy | None:
+        if not self.can_forecast:
+            return None
+        chosen: Changes = {}
+        worth = 1.0
+        # One change after another, for as long as each adds enough to those before it.
+        for _ in range(_MOST_CHANGES):
+            step, step_worth = self._best_of(self._server_changes(chosen), chosen, worth * WORTH)
+            if not step:
+                break
+            chosen, worth = chosen | step, step_worth
+        if chosen:
+            return Remedy(chosen, self._forecaster.gain(chosen))
+        if self._point.rate:
+            return None
+        # Adding load never lowers a latency, so only a higher rate counts.
+        chosen, _ = self._best_of(self._load_changes(), {}, WORTH * 1000)
+        return Remedy(chosen, self._forecaster.gain(chosen), False) if chosen else None
+
+    def more_observers(self) -> Changes:
+        """Named as the sweep names them, since the two flags cannot be given together."""
+        point = self._point
+        if "world_size" in self._swept:
+            return {"world_size": point.world_size + point.observers}
+        return {"observers": point.observers * 2}
+
+    def _best_of(
+        self, steps: Iterator[Changes], chosen: Changes, least: float
+    ) -> tuple[Changes, float]:
+        best: Changes = {}
+        best_worth = 0.0
+        for step in steps:
+            gain = None if step.keys() & chosen.keys() else self.weigh(chosen | step)
+            if gain and worth_of(gain) >= max(least, best_worth * _CLEARLY_BETTER):
+                best, best_worth = step, worth_of(gain)
+        return best, best_worth
+
+    def _server_changes(self, chosen: Changes) -> Iterator[Changes]:
+        """The simplest and surest first."""
+        point = apply(self._point, chosen)
+        yield {"batch": True}
+        if len(self._metrics.resolved.hosts) == 1:
+            yield {"transport": "shm"}
+        elif point.transport.startswith("rpc"):
+            yield {"transport": "tcp"}
+        if point.batch:
+            yield {"max_wait_ms": 0}
+            if point.max_wait_ms < Point.max_wait_ms:
+                yield {"max_wait_ms": Point.max_wait_ms}
+            for size in self._batch_limits(point):
+                yield {"max_batch": size}
+        else:  # batching alone may wait for batches that never fill
+            yield {"batch": True, "max_wait_ms": 0}
+        yield {"overlap": not point.overlap}
+
+    def _batch_limits(self, point: Point) -> list[int]:
+        """All, half and a quarter of what can be in flight, and where the device is cheapest."""
+        supply, unit, curve = point.supply(), point.states_per_request, self._teams[0].curve
+        sizes = [supply, supply // 2, supply // 4]
+        if known := [size for size in curve.sizes if size < supply]:
+            sizes.append(min(known, key=lambda size: curve.cost_us(size) / size))
+        whole = dict.fromkeys(max(size // unit, 1) * unit for size in sizes)
+        return [size for size in whole if size != point.batch_limit()]
+
+    def _load_changes(self) -> Iterator[Changes]:
+        yield self.more_observers()
+        for times in (4, 16):
+            yield {"in_flight": self._point.in_flight * times}

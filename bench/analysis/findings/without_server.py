@@ -1,0 +1,56 @@
+"""What limits a point whose observers each run the model themselves."""
+
+from bench.analysis.findings.evidence import RunEvidence
+from bench.analysis.findings.forecast import Gain
+from bench.analysis.findings.remedy import WORTH, Remedy
+from bench.analysis.result import Finding
+from bench.analysis.units import duration, percent
+
+_MORE_GAMES = 8
+
+
+def limit_without_server(evidence: RunEvidence) -> Finding:
+    metrics = evidence.metrics
+    assert metrics.mean_batch and metrics.requests_per_s and metrics.states_per_s
+    assert metrics.stages_s.forward and metrics.think_s
+    requests_a_batch = metrics.mean_batch * metrics.requests_per_s / metrics.states_per_s
+    model_s, think_s = metrics.stages_s.forward.mean / requests_a_batch, metrics.think_s.mean
+    thinking = f"{duration(think_s)} of" if think_s else "no"
+    both = f"a request costs {duration(model_s)} in the model and {thinking} thinking"
+    code, text = "device_bound", f"The model limits the rate: {both}."
+    if think_s > model_s:
+        code = "observer_bound"
+        text = (
+            f"Thinking limits the rate: {both}, so no server could gain more than "
+            f"{percent(model_s / think_s)}."
+        )
+    remedies = [_more_games(evidence, model_s, think_s), _more_observers(evidence)]
+    valid = [
+        remedy
+        for remedy in remedies
+        if remedy and remedy.gain.rate >= WORTH and evidence.adviser.accepts(remedy.changes)
+    ]
+    against = "" if think_s > model_s else " `advise` measures what a server would do."
+    if not valid:
+        return Finding(code, f"{text} No setting would gain much without a server.{against}")
+    best = max(valid, key=lambda remedy: remedy.gain.rate)
+    return Finding(code, f"{text} {best.sentence()}{against}", best.changes)
+
+
+def _more_games(evidence: RunEvidence, model_s: float, think_s: float) -> Remedy | None:
+    """Each observer then batches its own games."""
+    point, batch = evidence.point, round(evidence.metrics.mean_batch or 1)
+    if point.rate or not evidence.teams:
+        return None
+    curve = evidence.teams[0].curve
+    cheaper = curve.cost_us(batch * _MORE_GAMES) / _MORE_GAMES / curve.cost_us(batch)
+    gain = (model_s + think_s) / (model_s * cheaper + think_s)
+    return Remedy({"in_flight": point.in_flight * _MORE_GAMES}, Gain(gain, 0))
+
+
+def _more_observers(evidence: RunEvidence) -> Remedy | None:
+    cpu = evidence.metrics.cpu
+    if not (cpu and cpu.used) or evidence.point.rate or evidence.metrics.resolved.on_cuda:
+        return None
+    gain = min((0.9 * cpu.cores - (cpu.others or 0)) / cpu.used, 2)
+    return Remedy(evidence.adviser.more_observers(), Gain(gain, 0))

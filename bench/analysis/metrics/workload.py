@@ -1,0 +1,81 @@
+"""What a run shows of its workload and its costs, apart from the settings that it ran with."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bench.analysis.metrics.stages import by_observer
+from bench.analysis.metrics.stalls import is_first_call, is_stalled_forward
+from bench.analysis.read.events import Batches, DeviceInfo, Events
+from bench.store.curve import Curve
+
+_THINK_SAMPLES, _SIZE_SAMPLES = 128, 31
+
+
+@dataclass(frozen=True)
+class Team:
+    """One device and the observers that use it."""
+
+    curve: Curve
+    think_us: list[list[float]]  # for each observer, times that are typical of it
+    request_states: list[int]  # typical sizes
+    batches: int  # in the window
+    mean_requests: float  # in a batch
+
+
+def describe_teams(events: Events, curves: list[Curve | None]) -> list[Team]:
+    """`curves` has an entry for each device, which is None unless it is simulated.
+
+    Returns none if a device ran no batch in the window.
+    """
+    requests, teams = events.requests, []
+    agent_of = events.of_batch(events.batches.agent)
+    rows_of = [rows[events.inside(requests.sent[rows])] for _, rows in by_observer(events)]
+    rng = np.random.default_rng(0)
+    for (agent, device), curve in zip(events.agents.items(), curves):
+        batches = events.batches.take(events.batches.agent == agent)
+        is_inside = events.inside(batches.closed)
+        is_usual = is_inside & ~is_first_call(batches, device) & ~is_stalled_forward(batches)
+        own = [rows for rows in rows_of if len(rows) and agent_of[rows[0]] == agent]
+        if not (is_usual.any() and own):
+            return []
+        thinks = [(requests.sent[rows] - requests.think_start[rows]) / 1e3 for rows in own]
+        sizes = _typical(requests.states[np.concatenate(own)], _SIZE_SAMPLES, rng)
+        team = Team(
+            curve=curve or _measured_curve(batches.take(is_usual), device),
+            think_us=[_typical(think, _THINK_SAMPLES, rng) for think in thinks],
+            request_states=[round(size) for size in sizes],
+            batches=int(is_inside.sum()),
+            mean_requests=float(batches.requests[is_inside].mean()),
+        )
+        teams.append(team)
+    return teams
+
+
+def _typical(values: np.ndarray, count: int, rng: np.random.Generator) -> list[float]:
+    """Means of equal parts of the sorted values, shuffled, so rare pauses keep their weight."""
+    parts = np.array_split(np.sort(values), min(count, len(values)))
+    return list(rng.permutation([part.mean() for part in parts]).tolist())
+
+
+def _measured_curve(batches: Batches, device: DeviceInfo) -> Curve:
+    """Its shape is that of the sizes timed alone, and its level that of the batches that ran."""
+    seen_us = (batches.forward_end - batches.forward_start) / 1e3
+    if len(device.costs_ns) > 1:
+        sizes = [size for size, _ in device.costs_ns]
+        shape = np.maximum.accumulate([max(cost, 1) for _, cost in device.costs_ns])
+        costs = shape * seen_us.sum() / np.interp(batches.states, sizes, shape).sum()
+    else:
+        # Release 0.1.0 timed none. Where the sizes hardly differ, assume half of the cost is fixed.
+        mean = float(batches.states.mean())
+        slope = seen_us.mean() / mean / 2
+        if batches.states.std() > 0.2 * mean:
+            slope = np.clip(np.polyfit(batches.states, seen_us, 1)[0], 0, seen_us.mean() / mean)
+        sizes = [1, max(int(batches.states.max()), 2)]
+        costs = seen_us.mean() + slope * (np.array(sizes) - mean)
+    costs = np.maximum(costs, 0.01)
+    # On a GPU the agent is busy while it launches. On a CPU the model holds Python's lock for a
+    # time that hardly grows with the batch, so the smallest size's cost is the most it can be.
+    on_gpu = device.name.startswith("cuda")
+    held_us = float((batches.submitted - batches.gathered).mean() / 1e3 if on_gpu else costs[0])
+    return Curve(device.name, sizes, costs.tolist(), [held_us] * len(sizes))

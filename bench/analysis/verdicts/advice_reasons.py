@@ -1,0 +1,137 @@
+"""What `advise` says below its table: why, what it assumed, and what it did not measure."""
+
+import math
+import shlex
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+
+from bench.analysis.findings.evidence import cores_are_full
+from bench.analysis.result import PointResult, simulated_devices
+from bench.analysis.units import duration, number
+from bench.analysis.verdicts.advice_rows import Rows
+from bench.plan.settings import Options, Point
+from bench.plan.values import to_text
+
+# The settings that a model's cost depends on.
+_OF_THE_MODEL = (
+    *("model", "state_size", "state_dtype", "nlayers", "out_features", "width"),
+    *("precision", "compile", "env"),
+)
+
+
+def why(rows: Rows) -> str:
+    baseline, server = rows.baseline, rows.best_of(rows.servers)
+    stages = server.stages_s.means()
+    own_s, total_s = baseline.stages_s.means()["forward"], sum(stages.values())
+    text = (
+        f"A worker's own model call takes {duration(own_s)}. A request to the best server takes "
+        f"{duration(total_s)}: {duration(stages['forward'])} in the model, on batches of "
+        f"{number(server.mean_batch)}, {duration(stages['queue'])} queueing and "
+        f"{duration(total_s - stages['forward'] - stages['queue'])} in transit and copies "
+        f"(p95 {duration(server.observer_latency.p95)} in all)."
+    )
+    point = baseline.settings
+    if point.in_flight == 1 and point.batch and (point.max_batch or math.inf) >= point.supply():
+        text += (
+            f" Each worker blocks on its request, so no batch can hold more than "
+            f"{point.supply():,} state(s), however many the device could take."
+        )
+    if baseline.cpu and (cores_are_full(baseline) or cores_are_full(server)):
+        text += (
+            f" The {baseline.cpu.cores:g} cores were full, so these times include waiting "
+            "for one, and more cores may change the verdict."
+        )
+    return text
+
+
+def ceiling(rows: Rows) -> float | None:
+    """The states/s of workers that only think. None if they do not think."""
+    point, cpu = rows.baseline.settings, rows.baseline.cpu
+    if not (point.think_ms or point.worker or point.env):
+        return None
+    at_once = float(point.observers)
+    if cpu and not point.worker and (point.env or point.think == "spin"):
+        at_once = min(at_once, cpu.cores * len(rows.baseline.resolved.hosts))
+    # Waiting for a core lengthens thinking, so the shortest that any row saw is the truest.
+    think_s = min(r.think_s.mean * r.requests_per_s / r.states_per_s for r in rows.results)
+    return max(at_once / think_s, *(row.states_per_s for row in rows.by_point.values()))
+
+
+def assumed(rows: Rows, ceiling_per_s: float | None, unchecked_curves: list[str]) -> str:
+    text = (
+        "The workers do no work between requests, so free inference would have no ceiling. "
+        "Think time decides the answer: give yours with --think_ms, --env or --worker."
+    )
+    if ceiling_per_s:
+        baseline, point = rows.baseline, rows.baseline.settings
+        sources = [f"--think_ms {point.think_ms:g} ({point.think})"] if point.think_ms else []
+        sources += [name.rpartition("/")[2] for name in (point.worker, point.env) if name]
+        times = ceiling_per_s / rows.by_point[baseline.point].states_per_s
+        text = (
+            f"Think time comes from {' and '.join(sources)}, and measured "
+            f"{duration(baseline.think_s.mean)} a request with any wait for a core. Free inference "
+            f"would give about {number(ceiling_per_s)} states/s, {number(times)} times the "
+            "baseline."
+        )
+    for name in unchecked_curves:
+        text += f" The curve of {name} names no model, so advise could not check that it is yours."
+    return text
+
+
+def break_even(rows: Rows) -> tuple[float, float]:
+    """The longest that a device may take for a batch if a server is to pay, and that batch's size.
+
+    It is reckoned from servers that fill their batches, where the device's time adds to the rest.
+    """
+    base_rate = rows.by_point[rows.baseline.point].states_per_s
+
+    def allowed(server: PointResult) -> tuple[float, float]:
+        batch, rate = server.mean_batch or 1, rows.by_point[server.point].states_per_s
+        slack_s = batch * server.settings.agents * (1 / base_rate - 1 / rate)
+        return server.stages_s.means()["forward"] + slack_s, batch
+
+    in_turn = [r for r in rows.servers if r.settings.max_wait_ms and not r.settings.overlap]
+    return max(map(allowed, in_turn or rows.servers))
+
+
+def not_measured(rows: Rows, has_several_tables: bool, train_ms: float) -> list[str]:
+    base, left = rows.baseline.settings, []
+    if simulated_devices(rows.results):
+        left.append("a real device")
+    elif not any(result.resolved.on_cuda for result in rows.results):
+        left.append("a GPU (try --device sim:FILE)")
+    if len({result.settings.in_flight for result in rows.results}) == 1:
+        why_not = "your worker's loop blocks" if base.worker else "they would pass a limit"
+        left.append(f"several games a worker ({why_not})")
+    left.append("training on the same device" if train_ms else "training (give --train_ms)")
+    if not has_several_tables:
+        left.append("other numbers of workers (give --observers 2,8,32)")
+    if any(result.resolved.on_cuda for result in rows.results):
+        left.append(f"workers on {'their CPUs' if base.device_of(0) != 'cpu' else 'the GPU'}")
+    return left
+
+
+def flags_of(point: Point, options: Options) -> str:
+    """The flags with which `run` measures that point."""
+    if not point.served:  # leave out what only an agent would use
+        device = point.device if point.device_of(0) != "cpu" else Point.device
+        agent_only = {name: getattr(Point, name) for name in ("batch", "max_batch", "max_wait_ms")}
+        point = replace(point, agents=1, device=device, **agent_only)
+    names = [name for name in asdict(point) if name != "world_size"]
+    return shlex.join(_differing(point, names, options))
+
+
+def forward_command(point: Point, options: Options) -> str:
+    return shlex.join(["actorbench", "forward", *_differing(point, _OF_THE_MODEL, options)])
+
+
+def _differing(point: Point, names: Iterable[str], options: Options) -> list[str]:
+    default, words = replace(Point(), width=point.out_features), []
+    for name in names:
+        # The default is a world size, so it means fewer observers when there are more agents.
+        is_needed = name == "observers" and point.agents > 1
+        if is_needed or getattr(point, name) != getattr(default, name):
+            words += [f"--{name}", to_text(getattr(point, name))]
+    if options.model_args:
+        words += ["--model_args", to_text(options.model_args)]
+    return words
