@@ -79,7 +79,7 @@ def _by_key(report: SavedReport) -> dict[Key, list[PointResult]]:
 
 
 def _general(name: str, value: Any) -> Any:
-    if name in ("model", "worker") and value:
+    if name in ("model", "worker", "env") and value:
         return os.path.basename(value)
     if name == "device":
         return "+".join("sim" if part.startswith("sim:") else part for part in split_devices(value))
