@@ -94,7 +94,12 @@ class Start(Message, frozen=True):
 
 
 class EndGroup(Message, frozen=True):
-    """Kill every member, and answer with `GroupEnded`."""
+    """End every member, and answer with `GroupEnded`.
+
+    If the group went well, each member gets this too, tidies up, and answers with `Tidied`.
+    """
+
+    went_well: bool
 
 
 class Exit(Message, frozen=True):
@@ -142,6 +147,10 @@ class Done(Message, frozen=True):
     """The measurement is saved."""
 
 
+class Tidied(Message, frozen=True):
+    """The exit handlers of users' code have run. This goes no further than the fork server."""
+
+
 class Blame(enum.IntEnum):
     """One fault makes many processes fail. The lowest is the one to report."""
 
@@ -172,5 +181,6 @@ AnyMessage = (
     | StoreOpen
     | Notice
     | Done
+    | Tidied
     | Failure
 )

@@ -16,7 +16,7 @@ from bench.host import process
 from bench.host.waiting import readable
 from bench.processes.channel import SILENCE_S, Channel
 from bench.processes.failure import from_status
-from bench.processes.fork_server import inspection
+from bench.processes.fork_server import ending, inspection
 from bench.processes.messages import (
     AnySpec,
     Blame,
@@ -96,6 +96,10 @@ class ForkServer:
         elif isinstance(message, Start):
             self._start(message.spec)
         elif isinstance(message, EndGroup):
+            if message.went_well:
+                channels = {child.spec.name: child.channel for child in self._children}
+                ending.let_tidy_up(channels, self._supervisor)
+                ending.terminate([child.pid for child in self._children], self._supervisor.beat)
             self._end_children()
             self._supervisor.send(GroupEnded())
 

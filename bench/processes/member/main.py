@@ -9,17 +9,21 @@ from typing import NoReturn
 
 from bench.host import process
 from bench.host.clock import SkewedClock
+from bench.host.waiting import readable
 from bench.processes import failure, network
 from bench.processes.channel import Channel
+from bench.processes.member import tidying
 from bench.processes.member.watchdog import Watchdog
 from bench.processes.messages import (
     AgentSpec,
     AnySpec,
     CoordinatorSpec,
     Done,
+    EndGroup,
     FollowerSpec,
     Notice,
     StoreOpen,
+    Tidied,
     TimerSpec,
 )
 from bench.roles.activity import SetUp
@@ -32,6 +36,7 @@ from bench.store.folder import RunFolder
 
 def run_member(spec: AnySpec, fork_server: Channel, scratch: Path) -> NoReturn:
     _detach(spec)
+    tidying.forget_inherited_handlers()
     watchdog = Watchdog(spec.name, spec.timeout_s, fork_server)
     set_up = SetUp(scratch, lambda text: fork_server.send(Notice(text)))
     try:
@@ -45,8 +50,12 @@ def run_member(spec: AnySpec, fork_server: Channel, scratch: Path) -> NoReturn:
     except BaseException as error:
         watchdog.fail(failure.from_exception(spec.name, error))
     watchdog.activity = lambda: None
-    while True:  # until the fork server ends the group; peers may still be reading from us
-        time.sleep(60)
+    while fork_server.is_open:  # until it ends the group; peers may still be reading from us
+        for message in fork_server.read() if readable([fork_server], 60) else []:
+            if isinstance(message, EndGroup):
+                tidying.run_exit_handlers()
+                fork_server.send(Tidied())
+    os._exit(1)
 
 
 def _detach(spec: AnySpec) -> None:

@@ -103,15 +103,15 @@ class Supervisor:
                 if isinstance(message, kind):
                     return message
 
-    def end_group(self) -> None:
-        self._ask_all(EndGroup(), GroupEnded, ignore_members=True)
+    def end_group(self, went_well: bool = True) -> None:
+        self._ask_all(EndGroup(went_well), GroupEnded, ignore_members=True)
         for connection in self._connections:
             connection.members.clear()
 
     def abort_group(self) -> None:
         """End a group whose failure the caller has dealt with, so that another can start."""
         self._failures, self._failed_s = [], None
-        self.end_group()
+        self.end_group(went_well=False)
 
     def while_watching(self, work: Callable[[], T]) -> T:
         """Do long work in a thread, while heartbeats go on and signals and failures are heard."""
