@@ -1,5 +1,7 @@
 """The ways a command ends early, each with its exit code."""
 
+_LONGEST_CAUSE = 300
+
 
 class BenchError(Exception):
     """A failure whose message says all that the user needs."""
@@ -43,6 +45,14 @@ class Stop(BaseException):
 
     Like `KeyboardInterrupt`, it passes through `except Exception`.
     """
+
+
+def in_one_line(error: BaseException) -> str:
+    """Another library's error, as part of a message of ours."""
+    text = " ".join(str(error).split())
+    if len(text) > _LONGEST_CAUSE:
+        text = text[:_LONGEST_CAUSE] + "..."
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 # What torch's CPU allocator, the CUDA runtime and driver, cuBLAS and cuDNN say when they run out.

@@ -115,10 +115,6 @@ def small_memory(most):
     return Module(forward)
 
 
-def time_first():
-    return Module(lambda states: {"policy": states, "memory": states.new_zeros(2, len(states))})
-
-
 def squeezing():
     return Module(lambda states: states.flatten(1)[:, :3].squeeze())
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.analysis.load import load as load_folders
-from bench.errors import RunFailed
+from bench.errors import BadInput, RunFailed
 from bench.experiment import other_ranks
 from bench.experiment import run as sweep
 from bench.experiment.outcome import conduct
@@ -22,6 +22,8 @@ def run(**settings: Any) -> dict[str, Any]:
     Raises `BadInput` or `RunFailed`. Finished points stay in the run folder, for `load`. Under
     torchrun every rank calls this, and all but rank 0 get an empty dict.
     """
+    for name in ("model", "worker", "env"):
+        _check_is_text(name, settings.get(name))
     flags = {lookup(k).name: to_text(value) for k, value in settings.items() if value is not None}
     world = torchrun.world()
     if world and world.rank:
@@ -34,6 +36,18 @@ def run(**settings: Any) -> dict[str, Any]:
         outcome.error.add_note(f"What finished is in {outcome.folder}.")
         raise outcome.error
     return to_content(outcome.report)
+
+
+def _check_is_text(name: str, given: Any) -> None:
+    for value in given if isinstance(given, list | tuple) else [given]:
+        if value is not None and not isinstance(value, str | os.PathLike):
+            remedy = f'put a function for it in a file, and pass {name}="FILE.py:NAME"'
+            if name == "model":
+                remedy += ", or save it and pass the path of the .pt2, .pt, .onnx or .zip file"
+            raise BadInput(
+                f"{name} is a {type(value).__name__} object, but other processes must load it by "
+                f"name; {remedy}"
+            )
 
 
 def load(*folders: str | os.PathLike[str], skip: int = 0) -> dict[str, Any]:

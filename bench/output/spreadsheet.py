@@ -12,7 +12,7 @@ from bench.plan.settings import SETTINGS
 
 _FIGURES = ("requests", "window_s", "requests_per_s", "states_per_s", "mean_batch")
 # New columns go last, so that a script which counts columns keeps working.
-_LAST_SETTINGS = ("overlap", "compile")
+_LAST_SETTINGS = ("overlap", "compile", "model_method")
 
 
 def render_csv(report: ResultsReport) -> str:

@@ -12,7 +12,7 @@ import yaml
 from bench.errors import BadInput
 from bench.plan import shipped, yaml_file
 from bench.plan.settings import Setting, lookup
-from bench.plan.values import split_devices
+from bench.plan.values import file_of, split_devices
 
 
 def read_config(name: str) -> dict[str, list[Any]]:
@@ -65,7 +65,7 @@ def _typed(node: yaml.Node, path: Path) -> Any:
 def _beside(folder: Path, name: str, value: Any) -> Any:
     if name in ("run_dir", "output_file_path"):
         return _join(folder, value)
-    if name in ("model", "worker") and value.rpartition(":")[0].endswith(".py"):
+    if name in ("model", "worker", "env") and file_of(value):
         return _join(folder, value)
     if name == "device":
         return "+".join(_device_beside(folder, part) for part in split_devices(value))

@@ -7,7 +7,7 @@ import numpy as np
 from bench.errors import BadInput
 from bench.plan import limits
 from bench.plan.settings import Options, Point
-from bench.plan.values import BUILT_IN_MODELS, split_devices
+from bench.plan.values import split_devices
 
 
 def check(point: Point, options: Options) -> None:
@@ -73,8 +73,12 @@ def _check_workload(point: Point) -> None:
 
 def check_sweep(points: tuple[Point, ...], options: Options) -> None:
     """Refuse a setting that no point of the sweep would use."""
-    if options.model_args and all(point.model in BUILT_IN_MODELS for point in points):
-        raise BadInput("--model_args is for your own model; name it with --model FILE.py:NAME")
+    if not any(point.has_own_model for point in points):
+        remedy = "is for your own model; name it with --model FILE.py:NAME"
+        if options.model_args:
+            raise BadInput(f"--model_args {remedy}")
+        if any(point.model_method for point in points):
+            raise BadInput(f"--model_method {remedy}")
     graphed = [point for point in points if point.cuda_graphs]
     if graphed and all(point.device_of(0) == "cpu" for point in graphed):
         raise BadInput("--cuda_graphs True with --transport local needs --device cuda")

@@ -53,7 +53,10 @@ class Point:
     overlap: bool = _is(
         False, v.boolean, BATCHING, "gather the next batch and answer the last while one runs")
     model: str = _is(
-        "mlp", v.model, MODEL, "mlp, tower, noop, FILE.py:NAME or MODULE:NAME")
+        "mlp", v.model, MODEL,
+        "mlp, tower, noop, FILE.py:NAME, MODULE:NAME, or a .zip, .pt2, .pt or .onnx file")
+    model_method: str | None = _is(
+        None, v.method, MODEL, "call this method of your model, such as get_action_and_value")
     state_size: str = _is(
         "10-20-10", v.shape, MODEL, "shape of one state")
     state_dtype: str = _is(
@@ -90,7 +93,8 @@ class Point:
     arrivals: str = _is(
         "poisson", v.choice("poisson", "even"), LOAD, "spacing of an open loop: poisson or even")
     env: str | None = _is(
-        None, v.plain, LOAD, "a gymnasium environment to step, such as CartPole-v1")
+        None, v.plain, LOAD,
+        "a gymnasium environment to step: an ID like CartPole-v1, MODULE:ID or FILE.py:NAME")
     worker: str | None = _is(
         None, v.reference, LOAD, "your own loop: FILE.py:NAME or MODULE:NAME")
     episodes: int = _is(
@@ -107,6 +111,11 @@ class Point:
     @property
     def served(self) -> bool:
         return self.transport != "local"
+
+    @property
+    def has_own_model(self) -> bool:
+        """Whether the model is the user's, from code or from a file."""
+        return self.model not in v.BUILT_IN_MODELS
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from bench.plan import limits
 TRUE = ("yes", "true", "t", "y", "on", "1")
 FALSE = ("no", "false", "f", "n", "off", "0")
 BUILT_IN_MODELS = ("mlp", "tower", "noop")
+MODEL_FILES = (".zip", ".pt2", ".pt", ".pth", ".onnx")
 
 
 def boolean(text: str) -> bool:
@@ -79,10 +80,33 @@ def reference(text: str) -> str:
 def model(text: str) -> str:
     if text.lower() in BUILT_IN_MODELS:
         return text.lower()
+    if is_model_file(text):
+        return plain(text)
     try:
         return reference(text)
     except ValueError:
-        raise ValueError("expected mlp, tower, noop, FILE.py:NAME or MODULE:NAME") from None
+        raise ValueError(
+            "expected mlp, tower, noop, FILE.py:NAME, MODULE:NAME or a file that ends in "
+            + ", ".join(MODEL_FILES)
+        ) from None
+
+
+def method(text: str) -> str:
+    if not text.isidentifier():
+        raise ValueError("expected the name of a method, such as get_action_and_value")
+    return text
+
+
+def is_model_file(text: str) -> bool:
+    return text.lower().endswith(MODEL_FILES)
+
+
+def file_of(text: str | None) -> str | None:
+    """The file that a model, a worker or an environment is in, if it names one."""
+    if text and is_model_file(text):
+        return text
+    source = (text or "").rpartition(":")[0]
+    return source if source.endswith(".py") else None
 
 
 def split_devices(text: str) -> list[str]:

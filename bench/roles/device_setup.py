@@ -31,6 +31,7 @@ class OpenDevice:
     parameters: int | None  # of the model
     warmed_sizes: tuple[int, ...] | None = None  # None where a first call costs no more
     tf32: tuple[str, ...] | None = None  # on a GPU, what may run as tf32
+    notes: tuple[str, ...] = ()  # for the user
 
 
 def open_device(job: Job, index: int, clock: Clock, set_up: SetUp) -> OpenDevice:
@@ -42,9 +43,8 @@ def open_device(job: Job, index: int, clock: Clock, set_up: SetUp) -> OpenDevice
     rules.check_bytes(point, eager.signature.reply.nbytes, "answer")
     capacity, pairs = point.batch_limit(index), 2 if point.overlap else 1
     if curve := job.curves.get(point.device_of(index)):
-        return OpenDevice(
-            SimulatedDevice(curve, eager.signature, capacity, clock, pairs), eager.parameters
-        )
+        simulated = SimulatedDevice(curve, eager.signature, capacity, clock, pairs)
+        return OpenDevice(simulated, eager.parameters, notes=eager.notes)
     model = compiled(eager, job, where, capacity, set_up)
     with torch.inference_mode():
         sizes = padded_sizes(capacity, point.fewest_states)
@@ -53,9 +53,8 @@ def open_device(job: Job, index: int, clock: Clock, set_up: SetUp) -> OpenDevice
         sizes = sizes_to_warm(point, capacity)
         warmed = warm(device, sizes, limits.WARMING_S * 10**9, clock, set_up.advance)
     set_up.begin("setting up")
-    return OpenDevice(
-        device, eager.parameters, tuple(warmed), uses_of_tf32() if where.type == "cuda" else None
-    )
+    tf32 = uses_of_tf32() if isinstance(device, CudaDevice) else None
+    return OpenDevice(device, eager.parameters, tuple(warmed), tf32, eager.notes)
 
 
 def select(point: Point, index: int) -> torch.device:
@@ -91,9 +90,9 @@ def compiled(
     set_up.begin("compiling the model", limits.COMPILING_S)
     # All that decides the compiled code. A user's function may build another model for each seed.
     identity = (
-        *(job.run_id, point.compile, point.model, point.seed if ":" in point.model else None),
+        *(job.run_id, point.compile, point.model, point.seed if point.has_own_model else None),
         *(eager.signature.state, eager.signature.reply, point.nlayers, point.width),
-        *(point.out_features, point.env, point.precision, point.threads),
+        *(point.out_features, point.model_method, point.env, point.precision, point.threads),
         torch.cuda.get_device_name(where) if where.type == "cuda" else "cpu",
     )
     folder = set_up.scratch / hashlib.sha256(ascii(identity).encode()).hexdigest()[:20]
@@ -118,6 +117,8 @@ def place(
     """Give the model buffers of valid states, and if asked a graph for each size; then check it."""
     # The dry run has already shown that the model takes 3 states, and `costs` needs two sizes.
     capacity = max(sizes) if point.cuda_graphs else max(*sizes, 3)
+    if isinstance(eager, LoadedModel) and eager.module is None:
+        where = torch.device("cpu")  # it takes NumPy arrays, and moves them itself
     device: CpuDevice | CudaDevice
     if where.type == "cuda":
         device = CudaDevice(model, capacity, clock, where, pairs=2 if point.overlap else 1)

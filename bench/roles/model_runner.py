@@ -51,6 +51,7 @@ class ModelRunner:
         self.device.close()
         header = structs.replace(
             process,
+            notes=(*process.notes, *self._opened.notes),
             device=self.device.name,
             device_description=self.device.description,
             state=self.device.signature.state.describe(),

@@ -7,7 +7,7 @@ import numpy as np
 
 from bench.plan.settings import Point
 from bench.serving.layout import Buffer, Signature
-from bench.workload.environment import Environments
+from bench.workload.environments.stepping import Environments
 
 # From a game and its last reply, or None at the start of an episode, to its next request.
 NextStates = Callable[[int, Buffer | None], bytes]

@@ -3,25 +3,53 @@
 import importlib
 import importlib.util
 import os
+import re
 import socket
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from bench.errors import BadInput
+from bench.plan.settings import Point
+from bench.plan.values import file_of
+
+
+def anchored(point: Point) -> Point:
+    """The point with absolute paths. Call it before any user's code, which may change directory."""
+    _put_first(os.getcwd())
+    given = {"model": point.model, "worker": point.worker, "env": point.env}
+    absolute: dict[str, Any] = {
+        name: os.path.join(os.getcwd(), text)
+        for name, text in given.items()
+        if text and file_of(text)
+    }
+    return replace(point, **absolute)
 
 
 def resolve(reference: str) -> Callable[..., Any]:
     source, _, name = reference.rpartition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    module = _from_file(Path(source)) if source.endswith(".py") else _from_name(source)
-    found = getattr(module, name, None)
+    found = getattr(import_source(source), name, None)
     if not callable(found):
         raise BadInput(f"{source} has no function or class called {name}")
     return found
+
+
+def import_source(source: str) -> ModuleType:
+    """`source` is a file, or a module that is installed or in the working directory."""
+    _put_first(os.getcwd())
+    if not source.endswith(".py"):
+        return _from_name(source)
+    path = Path(source).resolve()
+    _put_first(str(path.parent))
+    return _from_package(path) or _from_file(path)
+
+
+def _put_first(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
 
 
 def _from_name(name: str) -> ModuleType:
@@ -33,10 +61,36 @@ def _from_name(name: str) -> ModuleType:
         raise BadInput(f"host {socket.gethostname()} has no module {name}") from None
 
 
+def _from_package(path: Path) -> ModuleType | None:
+    """Under its dotted name, so that it can import the rest of its package. None if it has none."""
+    root = path.parent
+    needs_package = re.search(rb"^\s*from\s+\.", path.read_bytes(), re.MULTILINE)
+    if needs_package:  # then its folder is a package even without an __init__.py
+        root = root.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    *packages, stem = path.relative_to(root).with_suffix("").parts
+    if not packages or any("." in part for part in (*packages, stem)):
+        return None
+    # Without the file's own folder at first, where model/model.py would hide the package `model`.
+    sys.path[:] = [
+        str(root),
+        *(each for each in sys.path if each not in map(str, (root, path.parent))),
+    ]
+    try:
+        package = importlib.import_module(".".join(packages))
+    except ImportError:
+        if needs_package:
+            raise
+        return None  # the file may well do without what its package lacks
+    finally:
+        sys.path.insert(1, str(path.parent))
+    if path.parent not in [Path(folder).resolve() for folder in getattr(package, "__path__", [])]:
+        return None  # something else has the package's name
+    return package if stem == "__init__" else importlib.import_module(f"{package.__name__}.{stem}")
+
+
 def _from_file(path: Path) -> ModuleType:
-    path = path.resolve()
-    if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))
     # Under its own name where that is free, so that its neighbours and pickles find it.
     for name in (path.stem, f"_actorbench_{abs(hash(path))}"):
         loaded = sys.modules.get(name)

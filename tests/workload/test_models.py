@@ -74,7 +74,6 @@ def test_a_file_imports_its_neighbours_and_a_module_is_found_in_the_working_dire
 @pytest.mark.parametrize(
     ("model", "args", "cause"),
     [
-        (f"{USERS}:time_first", None, r"'memory' is not batch-first: a batch of 3 gave .*\(2, 3\)"),
         (f"{USERS}:absent", None, "no function or class called absent"),
         (f"{USERS}:echo", {"sise": 1}, "sise"),
         ("absent.module:net", None, "has no module absent.module"),

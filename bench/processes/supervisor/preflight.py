@@ -7,6 +7,7 @@ from bench.errors import BadInput
 from bench.plan import limits
 from bench.plan.settings import Point
 from bench.plan.sweep import Plan
+from bench.plan.values import file_of
 from bench.processes.messages import Host
 from bench.processes.torchrun import World
 from bench.store.headers import Wire
@@ -17,13 +18,8 @@ _FILES_ON_SHM_WIRE, _FILES_ON_TCP_WIRE, _FILES_OF_ITS_OWN = 44, 6, 40
 
 def files_of(points: Iterable[Point]) -> list[str]:
     """The users' files that hosts should look for."""
-    named = {_file_of(name) for point in points for name in (point.model, point.worker)}
-    return sorted(filter(None, named))
-
-
-def _file_of(reference: str | None) -> str | None:
-    source = (reference or "").rpartition(":")[0]
-    return source if source.endswith(".py") else None
+    names = {name for point in points for name in (point.model, point.worker, point.env)}
+    return sorted({file for name in names if (file := file_of(name))})
 
 
 def choose_wire(plan: Plan, hosts: list[Host]) -> Wire:
@@ -69,10 +65,12 @@ def check_point(point: Point, wire: Wire, hosts: list[Host], world: World | None
         check_model_host(point, index, where[name])
     for name in point.observer_names:
         _check_file(point.worker, where[name])
+        _check_file(point.env, where[name])
 
 
 def check_model_host(point: Point, index: int, host: Host) -> None:
     _check_file(point.model, host)
+    _check_file(point.env, host)
     device = point.device_of(index)
     if device.startswith("cuda") and int(device[5:] or 0) >= host.gpus:
         build = "" if host.cuda else f"; its torch {host.torch} is built without CUDA"
@@ -83,8 +81,8 @@ def check_model_host(point: Point, index: int, host: Host) -> None:
 
 
 def _check_file(reference: str | None, host: Host) -> None:
-    if _file_of(reference) in host.missing_files:
-        raise BadInput(f"host {host.name} has no file {_file_of(reference)}")
+    if file_of(reference) in host.missing_files:
+        raise BadInput(f"host {host.name} has no file {file_of(reference)}")
 
 
 def _files(processes: int, transport: str) -> int:

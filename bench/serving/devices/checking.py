@@ -13,6 +13,7 @@ from bench.errors import RunFailed
 from bench.serving.devices.protocol import Device, Model
 from bench.serving.devices.rows import Rows
 from bench.serving.layout import Layout
+from bench.serving.nesting import named
 
 _LARGEST_BATCH = 33  # of a size that graphs pad
 _FEWEST_ROWS = 32
@@ -57,7 +58,7 @@ def disagreement(
 ) -> str | None:
     """Compares two arrays of replies, and says where they differ by more than rounding explains."""
     for field, ours, theirs in zip(layout.fields, layout.columns(found), layout.columns(expected)):
-        name = "the output" if field.key is None else f"the output {field.key!r}"
+        name = named("the output", field.path)
         if theirs.dtype.kind == "f":
             finite = np.abs(theirs[np.isfinite(theirs)])
             scale = max(float(np.median(finite)) if finite.size else 0, _SMALLEST_SCALE)

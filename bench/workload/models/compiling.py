@@ -16,7 +16,8 @@ import torch
 
 from bench.errors import BadInput, is_out_of_memory
 from bench.serving.devices.protocol import Model
-from bench.workload.models.load import LoadedModel, draw_inputs
+from bench.workload.models.dry_run import draw_inputs
+from bench.workload.models.load import LoadedModel
 
 Call = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 # Kernels work for any batch size, but are tuned for the one that they were traced with.

@@ -28,6 +28,15 @@ class Mlp(nn.Sequential):
         return noise.sub_(logits).argmin(1)
 
 
+class ScoringMlp(Mlp):
+    """For actions that are not one choice: a noisy number for each output."""
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        flat = states.view(-1, self.inputs).to(self.get_parameter("0.weight").dtype)
+        scores: torch.Tensor = nn.Sequential.forward(self, flat)
+        return scores + torch.randn_like(scores)
+
+
 def _convolution(size_in: int, size_out: int, kernel: int) -> nn.Sequential:
     return nn.Sequential(
         nn.Conv2d(size_in, size_out, kernel, padding=kernel // 2, bias=False),
@@ -36,10 +45,21 @@ def _convolution(size_in: int, size_out: int, kernel: int) -> nn.Sequential:
 
 
 class Tower(nn.Module):
-    """An AlphaZero-style residual tower. Returns move probabilities and a value."""
+    """An AlphaZero-style residual tower. Returns move probabilities, or scores, and a value."""
 
-    def __init__(self, shape: tuple[int, ...], width: int, nlayers: int, actions: int) -> None:
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        width: int,
+        nlayers: int,
+        actions: int,
+        channels_last: bool = False,
+        scores: bool = False,
+    ) -> None:
         super().__init__()
+        self._channels_last, self._scores = channels_last, scores
+        if channels_last:
+            shape = (shape[2], shape[0], shape[1])
         planes, squares = shape[0], shape[1] * shape[2]
         self.stem = _convolution(planes, width, 3)
         self.blocks = nn.ModuleList(
@@ -57,10 +77,13 @@ class Tower(nn.Module):
     def forward(self, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if not states.is_floating_point():
             states = states.to(self.stem.get_parameter("0.weight").dtype)
+        if self._channels_last:
+            states = states.permute(0, 3, 1, 2)
         x = self.stem(states).relu()
         for block in self.blocks:
             x = (x + block(x)).relu()
-        return self.policy(x).softmax(1), self.value(x).squeeze(1)
+        policy = self.policy(x)
+        return policy if self._scores else policy.softmax(1), self.value(x).squeeze(1)
 
 
 class Noop(nn.Module):
@@ -68,3 +91,14 @@ class Noop(nn.Module):
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         return torch.zeros(len(states), dtype=torch.int64, device=states.device)
+
+
+class ScoringNoop(nn.Module):
+    """For actions that are not one choice: a zero for each output."""
+
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        self._outputs = outputs
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        return torch.zeros(len(states), self._outputs, device=states.device)

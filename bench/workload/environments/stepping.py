@@ -1,0 +1,77 @@
+"""Step an observer's environments with the model's actions, and carry its recurrent state."""
+
+import atexit
+import contextlib
+import os
+from typing import Any
+
+import numpy as np
+
+from bench.plan.settings import Point
+from bench.serving.layout import Buffer, Layout, Signature
+from bench.workload.environments import making
+from bench.workload.environments.actions import Actions
+from bench.workload.environments.observations import Observations
+
+
+def describe(point: Point) -> tuple[Observations, Actions]:
+    """What a model must take and return. It makes one environment, and closes it again."""
+    name = str(point.env)
+    with contextlib.chdir(os.getcwd()):  # the model's files are yet to be read
+        env, first = making.start(name, point.seed)
+        with env:
+            return Observations(env.observation_space, first, name), Actions(env.action_space, name)
+
+
+class Environments:
+    """One environment for each state of each game."""
+
+    def __init__(self, point: Point, signature: Signature, rng: np.random.Generator) -> None:
+        name, self._state, self._reply = str(point.env), signature.state, signature.reply
+        self._games: list[list[Any]] = [[] for _ in range(point.in_flight)]
+        for envs in self._games:
+            for _ in range(point.states_per_request):
+                env, first = making.start(name, int(rng.integers(2**31)))
+                atexit.register(env.close)
+                envs.append(env)
+        self._actions = Actions(env.action_space, name)
+        self._sources = Observations(env.observation_space, first, name).sources(self._state)
+        self._carried = dict(signature.carried)
+        self._action_field = _action_field(self._reply, set(self._carried.values()))
+        example = np.frombuffer(signature.example or b"", self._state.dtype)
+        self._example = [column[0] for column in self._state.columns(example)]
+
+    def next_states(self, game: int, reply: Buffer | None) -> bytes:
+        """Step with the reply's actions; without a reply, start again."""
+        envs = self._games[game]
+        if reply is None:
+            return self._encode([env.reset()[0] for env in envs], [True] * len(envs), [])
+        answers = self._reply.columns(np.frombuffer(reply, self._reply.dtype))
+        observations, are_new = [], []
+        for env, answer in zip(envs, answers[self._action_field]):
+            observation, _, terminated, truncated, _ = env.step(self._actions.of(answer))
+            are_new.append(terminated or truncated)
+            observations.append(env.reset()[0] if are_new[-1] else observation)
+        return self._encode(observations, are_new, answers)
+
+    def _encode(
+        self, observations: list[Any], are_new: list[bool], answers: list[np.ndarray]
+    ) -> bytes:
+        by_field = []
+        for index, example in enumerate(self._example):
+            if read := self._sources.get(index):
+                by_field.append([read(observation) for observation in observations])
+            elif index in self._carried and answers:
+                carried = answers[self._carried[index]]
+                by_field.append([example if new else last for new, last in zip(are_new, carried)])
+            else:
+                by_field.append([example] * len(observations))
+        return self._state.encode_fields(by_field)
+
+
+def _action_field(reply: Layout, carried: set[int]) -> int:
+    """The output named `action`, or else the first that is no recurrent state."""
+    indexes = range(len(reply.fields))
+    named = [index for index in indexes if reply.fields[index].path[-1:] == ("action",)]
+    named.sort(key=lambda index: len(reply.fields[index].path))
+    return [*named, *(index for index in indexes if index not in carried), 0][0]

@@ -1,0 +1,106 @@
+"""Call a model as it expects: from a tensor for each field of a state, to its own output."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import torch
+
+from bench.errors import BadInput
+from bench.serving.layout import Layout
+from bench.serving.nesting import KeyPath
+
+Run = Callable[[list[torch.Tensor]], Any]
+
+
+def runner(
+    function: Callable[..., Any],
+    state: Layout,
+    batch_second: Collection[KeyPath],
+    dtype: torch.dtype | None,
+    takes_numpy: bool,
+) -> Run:
+    """With `dtype`, floating-point states are cast to it."""
+    moved = [field.path in batch_second for field in state.fields]
+    is_spread, is_dict, build = _is_spread(function, state), state.tree.type is dict, state.build
+
+    def run(inputs: list[Any]) -> Any:
+        if dtype:
+            inputs = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
+        if batch_second:
+            inputs = [x.transpose(0, 1).contiguous() if m else x for x, m in zip(inputs, moved)]
+        if takes_numpy:
+            inputs = [x.numpy() for x in inputs]
+        if not is_spread:
+            return function(build(inputs))
+        return function(**build(inputs)) if is_dict else function(*build(inputs))
+
+    return run
+
+
+def with_autocast(run: Run, device: torch.device, dtype: torch.dtype) -> Run:
+    def run_with_autocast(inputs: list[torch.Tensor]) -> Any:
+        with torch.autocast(device.type, dtype, cache_enabled=False):
+            return run(inputs)
+
+    return run_with_autocast
+
+
+def as_tensor(output: Any) -> torch.Tensor:
+    """An array of any library. Reading it waits for a library that computes in the background."""
+    if isinstance(output, torch.Tensor):
+        return output
+    array = np.asarray(output)
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    return torch.from_numpy(np.require(array, requirements=("C", "W")))
+
+
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    signature = _signature(function)
+    return list(signature.parameters) if signature else []
+
+
+def _is_spread(function: Callable[..., Any], state: Layout) -> bool:
+    """Whether a dict becomes keyword arguments, or a tuple positional ones."""
+    if state.form == "array":
+        return False
+    signature = _signature(function)
+    if signature is None:
+        return True
+    try:
+        if state.tree.type is dict:
+            signature.bind(**dict.fromkeys(state.keys))
+        else:
+            signature.bind(*state.keys)
+        return True
+    except TypeError as error:
+        cause = error
+    try:
+        signature.bind(state)
+    except TypeError:
+        raise BadInput(
+            f"the model takes ({', '.join(signature.parameters)}), but its state is "
+            f"{state.describe()}: {cause}; return an example with an entry for each argument"
+        ) from None
+    return False
+
+
+def _signature(function: Any) -> inspect.Signature | None:
+    if isinstance(function, torch.nn.Module):
+        function = function.forward
+    if isinstance(function, torch.ScriptMethod):
+        kind, required = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+        return inspect.Signature(
+            [
+                inspect.Parameter(
+                    arg.name, kind, default=None if arg.has_default_value() else required
+                )
+                for arg in function.schema.arguments[1:]
+            ]
+        )
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):
+        return None

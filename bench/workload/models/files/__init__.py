@@ -1,0 +1,1 @@
+"""`--model FILE`: saved models, each read by its own library."""
