@@ -1,10 +1,10 @@
 """An observer: sends the load, as a closed loop, an open loop or the user's own worker."""
 
-import contextlib
 import inspect
 import random
 import time
 from concurrent.futures import Future
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -18,13 +18,14 @@ from bench.roles.local_client import LocalClient
 from bench.roles.member import Member
 from bench.roles.model_runner import ModelRunner
 from bench.roles.request_log import RequestLog
+from bench.roles.worker_threads import until_stopped
 from bench.serving.layout import Buffer
 from bench.serving.transports.choose import open_client
 from bench.serving.transports.protocol import Client
 from bench.store.tables import Tables
 from bench.workload import user_code
 from bench.workload.arrivals import Schedule
-from bench.workload.games import open_games
+from bench.workload.games import open_games, think
 from bench.workload.worker import Infer
 
 _LONGEST_POLL_NS = 20_000_000
@@ -41,7 +42,7 @@ class Observer(Member):
         self._idle_turns = 0
 
     def configure(self, job: Job, index: int, agent: Endpoint | None) -> None:
-        point = job.point
+        point = user_code.anchored(job.point)
         self._job, self._index, self._rank = job, index, 1 + point.agents + index
         self._log = RequestLog(point, job.profile, lambda: self._finished.set_result(None))
         self._client: Client
@@ -192,8 +193,6 @@ class Observer(Member):
             nonlocal think_start, is_first
             if self._stopping:
                 raise Stop
-            if self._is_polling:
-                raise BadInput("infer was called from two threads at once; use infer.many")
             self._is_polling = True
             sent = clock()
             client.send(0, states)
@@ -209,12 +208,14 @@ class Observer(Member):
             self._is_polling = False
             return client.reply(0)
 
-        infer = Infer(point, self._signature, exchange)
-        with contextlib.suppress(Stop):
+        thinking = partial(think, point) if point.think_ms else None
+        infer = Infer(self._signature, point.states_per_request, exchange, thinking)
+        with until_stopped(lambda: self._stopping and not self._is_polling):
             while not self._stopping:
                 self._play(infer, rank=self._rank, seed=int(self._rng.integers(2**31)))
         if not self._stopping:
             raise BadInput("the worker raised bench.Stop before the run was over; return instead")
+        infer.wait_until_idle()  # a thread that the worker did not join may still await a reply
 
     def _load_activity(self) -> Activity:
         log, point = self._log, self._job.point

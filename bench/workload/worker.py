@@ -1,25 +1,47 @@
 """`--worker`: the blocking `infer` that a user's own loop is handed."""
 
+import threading
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from bench.errors import BadInput
-from bench.plan.settings import Point
 from bench.serving.layout import Buffer, Signature
-from bench.workload.games import think
+
+
+@dataclass(eq=False)
+class _Call:
+    """Of a thread that found a request under way."""
+
+    states: bytes
+    count: int
+    replies: list[Any] | None = None
 
 
 class Infer:
-    """NumPy in, NumPy out. Raises `bench.Stop` when the run is over."""
+    """NumPy in, NumPy out. Raises `bench.Stop` when the run is over.
+
+    Any number of threads may call it. One request is under way at a time, and the calls that came
+    meanwhile share the next, as far as they fit.
+    """
 
     def __init__(
-        self, point: Point, signature: Signature, exchange: Callable[[bytes], Buffer]
+        self,
+        signature: Signature,
+        max_states: int,
+        exchange: Callable[[bytes], Buffer],
+        think: Callable[[int], None] | None = None,
     ) -> None:
-        self._point, self._signature, self._exchange = point, signature, exchange
-        self.max_states = point.states_per_request
+        """`exchange` sends one request and returns its reply. `think` gets a number of states."""
+        self.max_states = max_states
+        self._encode, self._decode = signature.state.encode, signature.reply.decode
+        self._exchange, self._think = exchange, think
+        self._turn = threading.Lock()  # held by the thread whose request is under way
+        self._waiting: list[_Call] = []  # oldest first
+        self._turn_ended = threading.Condition()
 
     def __call__(self, state: Any) -> Any:
-        return self.many([state])[0]
+        return self._answer([state])[0]
 
     def many(self, states: Iterable[Any]) -> list[Any]:
         """One request of up to `max_states` states."""
@@ -29,8 +51,62 @@ class Infer:
                 f"infer.many got {len(states)} states, but --states_per_request is "
                 f"{self.max_states}; raise it"
             )
-        if not states:
-            return []
-        if self._point.think_ms:
-            think(self._point, len(states))
-        return self._signature.reply.decode(self._exchange(self._signature.state.encode(states)))
+        return self._answer(states) if states else []
+
+    def wait_until_idle(self) -> None:
+        """Returns once the request that is under way, if any, has its reply."""
+        self._turn.acquire()
+        self._turn.release()
+        self._wake_others()
+
+    def _answer(self, states: list[Any]) -> list[Any]:
+        if self._think:
+            self._think(len(states))
+        encoded = self._encode(states)
+        if self._waiting or not self._turn.acquire(False):
+            return self._answer_with_others(_Call(encoded, len(states)))
+        try:
+            return self._decode(self._exchange(encoded))
+        finally:
+            self._turn.release()
+            if self._waiting:
+                self._wake_others()
+
+    def _answer_with_others(self, call: _Call) -> list[Any]:
+        self._waiting.append(call)
+        try:
+            while call.replies is None:
+                with self._turn_ended:
+                    self._turn_ended.wait_for(lambda: call.replies or self._turn.acquire(False))
+                    if call.replies:
+                        break
+                try:
+                    self._send_oldest()
+                finally:
+                    self._turn.release()
+                    self._wake_others()
+        except BaseException:
+            with self._turn_ended:
+                if call in self._waiting:
+                    self._waiting.remove(call)
+            raise
+        return call.replies
+
+    def _send_oldest(self) -> None:
+        """If the request fails, its calls stay waiting: each thread meets the failure itself."""
+        calls, room = [], self.max_states
+        for call in self._waiting[:room]:
+            if call.count > room:
+                break
+            calls.append(call)
+            room -= call.count
+        replies = self._decode(self._exchange(b"".join(call.states for call in calls)))
+        with self._turn_ended:
+            for call in calls:
+                call.replies, replies = replies[: call.count], replies[call.count :]
+                if call in self._waiting:
+                    self._waiting.remove(call)
+
+    def _wake_others(self) -> None:
+        with self._turn_ended:
+            self._turn_ended.notify_all()

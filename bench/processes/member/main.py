@@ -31,6 +31,7 @@ from bench.roles.agent import Agent
 from bench.roles.coordinator import Coordinator
 from bench.roles.forward_timer import ForwardTimer
 from bench.roles.observer import Observer
+from bench.roles.worker_threads import watch_threads
 from bench.store.folder import RunFolder
 
 
@@ -83,6 +84,8 @@ def _follow(spec: FollowerSpec, watchdog: Watchdog, set_up: SetUp) -> None:
     member = (
         Agent(clock, set_up, address) if isinstance(spec, AgentSpec) else Observer(clock, set_up)
     )
+    if isinstance(member, Observer):
+        watch_threads(lambda error: watchdog.fail(failure.from_exception(spec.name, error)))
     rpc_group.join(spec, member)
     watchdog.activity = member.activity
     member.work()
