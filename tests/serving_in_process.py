@@ -1,0 +1,46 @@
+"""Load a model as an agent does, and ask it as a worker does, all in the test's own process."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from bench.plan.sweep import make_plan
+from bench.roles.activity import SetUp
+from bench.roles.device_setup import open_device
+from bench.roles.job import Job
+from bench.serving.devices.protocol import run_batch
+from bench.workload.environments.stepping import Environments
+from bench.workload.worker import Infer
+from tests.launching import ROOT
+
+MODELS, ENVS, WORKERS = (ROOT / f"tests/users_{name}.py" for name in ("models", "envs", "workers"))
+
+
+class Served:
+    def __init__(self, model="mlp", model_args=None, **flags):
+        flags = {"model": model, "observers": 1, "states_per_request": 4, **flags}
+        self.point = make_plan({name: str(value) for name, value in flags.items()}).points[0]
+        job = Job(point=self.point, transport="shm", model_args=model_args)
+        self.opened = open_device(job, 0, time.perf_counter_ns, SetUp(Path("scratch").resolve()))
+        self.signature = self.opened.device.signature
+        self.state = self.signature.state.describe()
+        self.infer = Infer(self.signature, self.point.states_per_request, self._exchange)
+
+    def play(self, steps):
+        """Steps the environments, and returns each step's states and replies."""
+        games = Environments(self.point, self.signature, np.random.default_rng(0))
+        reply, seen = None, []
+        for _ in range(steps):
+            states = games.next_states(0, reply)
+            reply = self._exchange(states)
+            seen.append((self.signature.state.decode(states), self.signature.reply.decode(reply)))
+        return seen
+
+    def _exchange(self, states):
+        device, count = self.opened.device, len(states) // self.signature.state.nbytes
+        device.buffers[0].states[: len(states)] = states
+        with torch.inference_mode():
+            run_batch(device, count)
+        return bytes(device.buffers[0].replies[: count * self.signature.reply.nbytes])

@@ -1,0 +1,154 @@
+"""Saved models, made here by the real libraries, answer as those libraries do."""
+
+import importlib.util
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from bench.errors import BadInput
+from tests import users_models
+from tests.launching import QUICK, errors_in
+from tests.serving_in_process import ENVS, Served
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+STATES = torch.rand(3, 4, generator=torch.Generator().manual_seed(0))
+BATCH = torch.export.Dim("batch")
+
+
+def save(name, is_fixed=False):
+    net = users_models.net()
+    if name == "traced.pt":
+        torch.jit.trace(net, STATES).save(name)
+    elif name == "scripted.pt":
+        torch.jit.script(net).save(name)
+    elif name == "pickled.pt":
+        torch.save(net, name)
+    elif name == "weights.pt":
+        torch.save(net.state_dict(), name)
+    elif name.endswith(".pt2"):
+        sizes = None if is_fixed else ({0: BATCH},)
+        torch.export.save(torch.export.export(net, (STATES,), dynamic_shapes=sizes), name)
+    elif name.endswith(".onnx"):
+        pytest.importorskip("onnx")
+        pytest.importorskip("onnxruntime")
+        axes = None if is_fixed else {"x": {0: "batch"}}
+        torch.onnx.export(net, (STATES,), name, input_names=["x"], dynamic_axes=axes, dynamo=False)
+    return name
+
+
+@pytest.mark.parametrize("name", ["traced.pt", "scripted.pt", "pickled.pt", "net.pt2", "net.onnx"])
+def test_one_net_in_each_format(name):
+    holds_shape = name not in ("scripted.pt", "pickled.pt")
+    served = Served(save(name), **({} if holds_shape else {"state_size": 4}))
+    assert served.state == "float32[4]"
+    assert served.opened.parameters == (None if name == "net.onnx" else 58)
+    expected = users_models.net()(STATES).detach()
+    np.testing.assert_allclose(served.infer.many(STATES.numpy()), expected, atol=1e-6)
+    np.testing.assert_allclose(served.infer(STATES[1].numpy()), expected[1], atol=1e-6)
+
+
+class Recurrent(torch.nn.Module):
+    def forward(self, x, memory):
+        return {"action": x[:, :2].argmax(1), "memory": memory + x}
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_an_exported_program_says_where_its_batch_is(by_name):
+    memory, sizes = torch.zeros(2, 3, 4), {"x": {0: BATCH}, "memory": {1: BATCH}}
+    inputs = ((STATES,), {"memory": memory}) if by_name else ((STATES, memory),)
+    torch.export.save(torch.export.export(Recurrent(), *inputs, dynamic_shapes=sizes), "net.pt2")
+    served, x, memory = Served("net.pt2"), np.arange(4), np.ones((2, 4))
+    reply = served.infer({"x": x, "memory": memory} if by_name else (x, memory))
+    assert reply["memory"].tolist() == [[1, 2, 3, 4]] * 2
+    pytest.importorskip("gymnasium")
+    first, second = Served("net.pt2", env=f"{ENVS}:two_choices").play(2)
+    assert np.array_equal(second[0][0]["memory" if by_name else 1], first[1][0]["memory"])
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "cause"),
+    [
+        ("weights.pt", {}, "only weights.*load_state_dict"),
+        ("scripted.pt", {}, r"fails on a batch of float32\[10, 20, 10\].*--state_size"),
+        ("traced.pt", {"compile": "inductor"}, "cannot look into a TorchScript model"),
+        ("fixed.pt2", {}, "fixed batch size.*dynamic_shapes"),
+        ("fixed.onnx", {}, "fixed batch size.*dynamic_axes"),
+        ("net.onnx", {"precision": "bf16"}, "needs a torch module"),
+        ("traced.pt", {"model_args": {"width": 3}}, "takes none"),
+    ],
+)
+def test_a_file_that_cannot_be_served_is_told_why(name, flags, cause):
+    with pytest.raises(BadInput, match=cause) as caught:
+        Served(save(name, is_fixed=name.startswith("fixed")), **flags)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("suffix", [".zip", ".pt2", ".pt", ".onnx"])
+def test_a_damaged_file_is_one_line(suffix, capfd):
+    Path(f"net{suffix}").write_text("version https://example.com/large-files\n")
+    with pytest.raises(BadInput, match=r"cannot be read as|pip install") as caught:
+        Served(f"net{suffix}")
+    assert "\n" not in str(caught.value) and not capfd.readouterr().err
+
+
+def test_a_missing_library_is_named(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(BadInput, match="pip install stable-baselines3"):
+        Served("policy.zip")
+
+
+def test_a_missing_file_is_found_before_anything_starts(measuring_command):
+    (error,) = errors_in(measuring_command("--model", "absent.onnx", code=2).err)
+    assert "has no file absent.onnx" in error
+
+
+def saved_policy(algorithm, policy, env, **options):
+    library = pytest.importorskip("stable_baselines3")
+    from bench.workload.environments import making
+
+    if algorithm not in ("PPO", "A2C"):
+        options["buffer_size"] = 10
+    model = getattr(library, algorithm)(policy, making.start(env, 0)[0], seed=0, **options)
+    model.save("policy.zip")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "policy", "env", "options"),
+    [
+        ("PPO", "MlpPolicy", "Pendulum-v1", {}),
+        ("PPO", "MlpPolicy", "Pendulum-v1", {"use_sde": True}),
+        ("SAC", "MlpPolicy", "Pendulum-v1", {}),
+        ("TD3", "MlpPolicy", "Pendulum-v1", {}),
+        ("DQN", "MlpPolicy", "CartPole-v1", {}),
+        ("A2C", "MlpPolicy", "FrozenLake-v1", {}),
+        ("PPO", "MultiInputPolicy", f"{ENVS}:goal", {}),
+        pytest.param("PPO", "CnnPolicy", f"{ENVS}:pong", {"n_steps": 64}, marks=pytest.mark.soak),
+    ],
+)
+def test_a_stable_baselines3_policy_answers_as_predict_does(algorithm, policy, env, options):
+    if policy == "CnnPolicy":
+        pytest.importorskip("ale_py")
+        pytest.importorskip("cv2")
+    model = saved_policy(algorithm, policy, env, **options)
+    for states, replies in Served("policy.zip", env=env).play(3):
+        for state, reply in zip(states, replies, strict=True):
+            np.testing.assert_allclose(
+                reply, model.predict(state, deterministic=True)[0], atol=1e-5
+            )
+
+
+def test_a_stable_baselines3_policy_can_sample_or_give_its_values():
+    saved_policy("PPO", "MlpPolicy", "Pendulum-v1")
+    sampling = Served("policy.zip", {"deterministic": False})
+    assert sampling.infer(np.ones(3)) != sampling.infer(np.ones(3))
+    assert len(Served("policy.zip", model_method="forward").infer(np.ones(3))) == 3
+
+
+def test_files_go_through_a_real_run(measure):
+    pytest.importorskip("gymnasium")
+    models = ",".join(save(name) for name in ("scripted.pt", "net.onnx"))
+    done = measure("--model", models, "--env", "CartPole-v1", "--observers", 2, *QUICK)
+    assert [result["resolved"]["reply"] for result in done.results()] == ["float32[2]"] * 2

@@ -1,0 +1,71 @@
+"""A worker's threads, and its end."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bench
+from bench.serving.layout import Layout, Signature
+from bench.workload.worker import Infer
+from tests.launching import QUICK, USERS, errors_in, until
+from tests.serving_in_process import WORKERS
+
+NUMBER = Layout.of(np.int64(0))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_calls_that_wait_share_the_next_request(fails):
+    sizes, may_answer = [], threading.Event()
+
+    def exchange(states):
+        sizes.append(len(states) // 8)
+        assert may_answer.wait(60)
+        if fails:
+            raise bench.Stop
+        return (np.frombuffer(states, np.int64) * 10).tobytes()
+
+    infer = Infer(Signature(NUMBER, NUMBER, None), 3, exchange)
+    with ThreadPoolExecutor(4) as pool:
+        calls = [pool.submit(infer.many, [1])]
+        until(lambda: sizes)
+        for states in ([2, 3], [4], [5]):
+            calls.append(pool.submit(infer.many, states))
+            until(lambda: len(infer._waiting) == len(calls) - 1)
+        may_answer.set()
+    if fails:
+        assert all(isinstance(call.exception(), bench.Stop) for call in calls)
+    else:
+        assert [call.result() for call in calls] == [[10], [20, 30], [40], [50]]
+        assert sizes == [1, 3, 1]
+    assert not infer._waiting
+
+
+def test_each_thread_gets_its_own_answer_and_all_end_with_the_run(measure):
+    done = measure(
+        *("--model", f"{USERS}:echo", "--worker", f"{WORKERS}:searches", "--timeout_s", 20),
+        *("--states_per_request", 3, "--observers", 2, "--transport", "shm", *QUICK),
+    )
+    assert done.results()[0]["requests"] == 40 and max(done.group().requests.states) == 3
+
+
+def test_an_exception_in_a_thread_fails_the_run(measuring_command):
+    done = measuring_command("--worker", f"{WORKERS}:faulty_thread", "--observers", 1, code=1)
+    assert "observer2 raised KeyError" in errors_in(done.err)[0] and "own bug" in done.err
+
+
+def test_a_run_that_ends_well_lets_a_worker_tidy_up(measure):
+    done = measure("--worker", f"{WORKERS}:untidy", "--observers", 1, *QUICK)
+    assert Path("ended").read_text() == "-9"
+    assert not [path for path in Path("made").read_text().split() if os.path.exists(path)]
+    (span,) = bench.load("recording")["spans"]["names"]
+    assert span["count"] >= done.results()[0]["requests"]
+
+
+@pytest.mark.soak
+def test_an_exit_handler_has_a_deadline(measuring_command):
+    done = measuring_command("--worker", f"{WORKERS}:never_done", "--observers", 1, *QUICK)
+    assert "exit handlers of observer2 did not finish" in done.err
