@@ -48,13 +48,17 @@ class Watchdog:
 
     def _hang(self, activity: Activity) -> Failure:
         models = [thread for thread in threading.enumerate() if thread.name == MODEL_THREAD]
-        thread = (
-            models[0] if models and activity.doing == RUNNING_THE_MODEL else threading.main_thread()
-        )
-        frame = sys._current_frames()[thread.ident or 0]
-        frames = "".join(users_frames(traceback.extract_stack(frame)).format())
+        # While it sets up, too, the main thread may be waiting for the model's.
+        frames = "".join(_stack_of(thread) for thread in models)
+        if not (models and activity.doing == RUNNING_THE_MODEL):
+            frames += _stack_of(threading.main_thread())
         return Failure(
             Blame.CONSEQUENCE if activity.for_others else Blame.HANG,
             f"{self._name} hung for {self._limit_s(activity):g} s while {activity.doing}",
             frames + "If it is only slow, raise --timeout_s.",
         )
+
+
+def _stack_of(thread: threading.Thread) -> str:
+    frame = sys._current_frames()[thread.ident or 0]
+    return "".join(users_frames(traceback.extract_stack(frame)).format())
