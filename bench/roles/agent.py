@@ -42,7 +42,8 @@ class Agent(Member):
         assert self._model is not None
         device, log = self._model.device, self._model.log
         serve(self._server, self._batcher, device, log, self._clock, self._control)
-        device.in_model_thread(self._server.close)  # after the device's last call to wake it
+        device.on_ready = lambda: None
+        device.in_model_thread(self._server.close)  # there, no call to wake it can be under way
 
     def drain(self) -> None:
         """The load is ending, so a batch may never fill: wait no more."""

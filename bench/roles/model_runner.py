@@ -66,7 +66,6 @@ class ModelRunner:
     def _costs(self, warmed: tuple[int, ...]) -> np.ndarray:
         """The measurement is over, so a size at which the model fails must not spoil it."""
         rows = []
-        self.device.on_ready = lambda: None
         with contextlib.suppress(Exception), torch.inference_mode():
             rows = time_sizes(self.device, warmed)
         return np.array(rows, dtype_of(COSTS))
