@@ -194,3 +194,36 @@ def branching():
         return states
 
     return Module(forward), np.zeros(4, np.float32)
+
+
+def stalling():
+    """Loses 0.1 s in every 0.3."""
+    due_s = 0
+
+    def forward(states):
+        nonlocal due_s
+        if time.monotonic() > due_s:
+            due_s = time.monotonic() + 0.3
+            time.sleep(0.1)
+        return states.flatten(1)[:, 0]
+
+    return Module(forward)
+
+
+def every_tenth_is_slow():
+    calls = itertools.count()
+
+    def forward(states):
+        if next(calls) % 10 == 9:
+            time.sleep(0.003)
+        return states.flatten(1)[:, 0]
+
+    return Module(forward)
+
+
+def stepping():
+    def forward(states):
+        time.sleep(0.02 if len(states) <= 44 else 0.03)
+        return states.flatten(1)[:, 0]
+
+    return Module(forward)

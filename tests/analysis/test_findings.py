@@ -1,4 +1,3 @@
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,8 +8,10 @@ from bench.analysis.findings.catalogue import find
 from bench.analysis.findings.evidence import RunEvidence
 from bench.analysis.metrics.profile import summarise_profile
 from bench.analysis.metrics.summary import summarise
+from bench.analysis.metrics.workload import describe_teams
 from bench.analysis.read.events import Slice
 from bench.analysis.result import AgentTime, CpuUse, OpenLoop
+from bench.plan.changes import as_flags
 from bench.plan.settings import Point
 from tests.analysis.synthetic import lockstep
 from tests.launching import codes, sim
@@ -21,13 +22,15 @@ POINT = Point(observers=4, world_size=6, transport="tcp")
 PLAIN = summarise(lockstep(rounds=20))
 
 
-def found(result=None, point=POINT, profile=None, **stamps):
-    metrics = structs.replace(summarise(lockstep(**stamps)), **(result or {}))
-    return [finding.code for finding in find(RunEvidence(metrics, point, profile))]
+def found(result=None, point=POINT, profile=None, replayed=False, rates=(), **stamps):
+    events = lockstep(**stamps)
+    metrics = structs.replace(summarise(events), **(result or {}))
+    teams = describe_teams(events, [None]) if replayed else []
+    return [each.code for each in find(RunEvidence(metrics, point, profile, teams, list(rates)))]
 
 
-def cpu(used):
-    return {"cpu": CpuUse(host="h", cores=2, used=used, processes={})}
+def cpu(used, others=None):
+    return {"cpu": CpuUse(host="h", cores=2, used=used, others=others, processes={})}
 
 
 def load(offered, quarters=(0.01, 0.3, 0.02, 0.01)):
@@ -67,6 +70,8 @@ def test_a_plain_run_has_only_its_limit():
 
 
 SLOWING = np.linspace(100, 140, 2000).round()
+SPARSE = {"point": replace(POINT, rate=100, in_flight=64), "replayed": True}
+STALLING = np.where(np.arange(2000) % 500 == 250, 20_000, 100)
 
 
 @pytest.mark.parametrize(
@@ -86,11 +91,26 @@ SLOWING = np.linspace(100, 140, 2000).round()
             {"point": replace(POINT, max_batch=5)},
             {"point": replace(POINT, max_batch=4)},
         ),
-        ("waiting_to_fill", {"wait": 10_000, "reason": "deadline"}, {"wait": 10_000}),
         (
             "waiting_to_fill",
-            {"wait": 300, "reason": "deadline"},
-            {"wait": 30, "reason": "deadline"},
+            {"wait": 10_000, "reason": "deadline", **SPARSE},
+            {"wait": 10_000, **SPARSE},
+        ),
+        (
+            "waiting_to_fill",
+            {"wait": 300, "reason": "deadline", **SPARSE},
+            {"wait": 30, "reason": "deadline", **SPARSE},
+        ),
+        ("taking_turns", {"think": 2000, "forward": 2000, "replayed": True}, {"replayed": True}),
+        ("stalls", {"forward": STALLING}, {"forward": STALLING // 4 + 100}),
+        ("keeps_up", {"result": load(1020)}, {"result": load(1500)}),
+        ("machine_busy", {"result": cpu(1, others=0.8)}, {"result": cpu(1, others=0.1)}),
+        ("cpu_saturated", {"result": cpu(1, others=0.8)}, {"result": cpu(1, others=0.1)}),
+        ("repeats_disagree", {"rates": [100, 130, 101]}, {"rates": [100, 110, 101]}),
+        (
+            "too_many_threads",
+            {"point": replace(POINT, threads=3), "result": cpu(1)},
+            {"point": replace(POINT, threads=2), "result": cpu(1)},
         ),
         ("agents_unbalanced", {"result": agents(0.95, 0.2)}, {"result": agents(0.95, 0.7)}),
         ("launch_bound", {"profile": profile(48, 34)}, {"profile": profile(20, 34)}),
@@ -127,9 +147,10 @@ def test_real_processes_provoke_each_limit(code, words, measure):
 def test_following_a_remedy_helps_a_simulated_device(tmp_path, measure):
     words = ["--device", sim(tmp_path, 3), "--transport", "tcp", "--max_batch", 12, *BASE]
     (before,) = measure(*words).results()
-    (text,) = (f["text"] for f in before["findings"] if f["code"] == "batch_cannot_fill")
+    (finding,) = (each for each in before["findings"] if each["code"] == "batch_cannot_fill")
+    assert finding["changes"] == {"in_flight": 4} and "--in_flight 4" in finding["text"]
     (after,) = measure(
-        *words, *re.search(r"(--in_flight) (\d+)", text).groups(), "--run_dir", "after"
+        *words, *as_flags(finding["changes"]).split(), "--run_dir", "after"
     ).results()
     assert after["mean_batch"] == pytest.approx(12, abs=0.5) and "batch_cannot_fill" not in codes(
         after

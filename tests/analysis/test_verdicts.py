@@ -1,3 +1,4 @@
+import shlex
 from dataclasses import replace
 
 import numpy as np
@@ -8,13 +9,14 @@ from scipy import stats
 from bench.analysis.metrics.repeats import per_repeat
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.read.saved_report import SavedReport
-from bench.analysis.result import PerRepeat, PointResult, Spread
+from bench.analysis.result import Finding, PerRepeat, PointResult, Spread, Times
 from bench.analysis.statistics import ratio
 from bench.analysis.verdicts import forward
-from bench.analysis.verdicts.advice import advise
+from bench.analysis.verdicts.advice import Question, advise, still_to_measure
 from bench.analysis.verdicts.compare import compare
 from bench.errors import BadInput
 from bench.host.machine import Machine
+from bench.output.comparison_text import render_markdown
 from bench.plan.alternatives import alternatives
 from bench.plan.curve import read_curve
 from bench.plan.settings import Options, Point
@@ -124,29 +126,117 @@ def test_what_cannot_be_compared():
         compare(real, report(simulated, device="sim:x"), 0.1)
 
 
+def question_of(on_cuda=False, train_ms=0, **flags):
+    plan, tables = alternatives(make_plan(flags, {"repeats": "5"}), "shm", on_cuda)
+    return Question(plan, tables, train_ms)
+
+
+def results_of(question, gain_of, repeats=4):
+    points = enumerate(question.plan.points, 1)
+    return [result_of(STEADY[:repeats] * gain_of(p), point=n, settings=p) for n, p in points]
+
+
 @pytest.mark.parametrize(("gain", "verdict"), [(0.5, "local"), (1.002, "tie"), (2, "server")])
 def test_advice_judges_the_workers_as_they_are(gain, verdict):
-    plan = alternatives(make_plan({}), "shm", on_cuda=True)
-    assert [p.cuda_graphs for p in plan.points].count(True) == 3 and len(plan.points) == 10
-    results = [
-        result_of(
-            STEADY * (9 if p.in_flight > 1 else gain if p.served else 1), point=n + 1, settings=p
-        )
-        for n, p in enumerate(plan.points)
-    ]
-    advice = advise(plan, results)
+    question = question_of(on_cuda=True)
+    points = question.plan.points
+    assert [p.cuda_graphs for p in points].count(True) == 4 and len(points) == 13
+    results = results_of(question, lambda p: 9 if p.in_flight > 1 else gain if p.served else 1)
+    advice = advise(question, results)
     assert advice.verdict == verdict and advice.best_flags == "--transport local --in_flight 16"
-    assert "9.00 times" in advice.text and advice.ceiling_ratio is None
+    assert "9.00 times the baseline, with no server" in advice.text.split(". ")[0]
+    assert advice.ceiling_ratio is None and "Each worker blocks" in advice.why
 
 
 def test_a_tie_from_noise_says_so():
-    plan = alternatives(make_plan({}), "shm", on_cuda=False)
-    results = [
-        result_of([10, 20], point=1, settings=plan.points[0]),
-        result_of([300, 301], point=3, settings=plan.points[2]),
+    question = question_of()
+    points = question.plan.points
+    results = [result_of([10, 20], None, 1, points[0]), result_of([300, 301], None, 4, points[3])]
+    advice = advise(question, results)
+    assert advice.verdict == "tie" and "Too noisy" in advice.text
+
+
+def test_the_best_flags_give_the_best_row():
+    question = question_of(agents="2", observers="8", state_size="4")
+    for best in question.plan.points:
+        flags = advise(
+            question, results_of(question, lambda p, best=best: 1 + (p == best))
+        ).best_flags
+        words = shlex.split(flags)
+        (again,) = make_plan({name[2:]: text for name, text in zip(words[::2], words[1::2])}).points
+        same = ("observers", "transport", "in_flight", "overlap", "max_wait_ms", "state_size")
+        assert all(getattr(again, name) == getattr(best, name) for name in same)
+        assert again.agents == best.agents or not best.served
+
+
+def test_advice_says_from_how_many_workers_a_server_pays():
+    question = question_of(observers="2,8,32")
+    advice = advise(question, results_of(question, lambda p: p.observers / 4 if p.served else 1))
+    assert (advice.observers, advice.verdict, advice.pays_from) == (32, "server", 8)
+    assert [(each.observers, each.verdict) for each in advice.by_observers] == [
+        (2, "local"),
+        (8, "server"),
     ]
-    advice = advise(plan, results)
-    assert advice.verdict == "tie" and advice.text.startswith("Too noisy")
+    assert "pays from 8 workers on" in advice.text
+
+
+def test_training_shrinks_the_gain_and_no_row_passes_the_ceiling():
+    question = question_of(train_ms=1, think_ms="1")
+    results = results_of(question, lambda p: 4 if p.served else 1)
+    advice = advise(question, [structs.replace(r, think_s=Times(0.01, 0, 0)) for r in results])
+    assert max(row.loop_ratio for row in advice.rows) == pytest.approx(2 / 1.25, rel=0.01)
+    assert advice.ceiling_states_per_s >= max(row.states_per_s for row in advice.rows)
+    assert advice.ceiling_ratio * advice.rows[0].states_per_s == pytest.approx(
+        advice.ceiling_states_per_s
+    )
+
+
+def test_another_model_s_curve_gives_no_verdict_but_what_a_device_must_do():
+    question = question_of(model="tower", state_size="2-3-3")
+    results = results_of(question, lambda p: 2 if p.served else 1)
+    results = [structs.replace(r, warnings=("other",) * r.settings.served) for r in results]
+    advice = advise(question, results)
+    assert advice.verdict == "unknown" and "transport local" in advice.best_flags
+    # A batch of 4 has 4 ms at the baseline's rate. It took 2 ms, of which the device had 0.1.
+    assert "a batch of 4.00 in under 2.10 ms" in advice.text
+    assert "`actorbench forward --model tower --state_size 2-3-3`" in advice.text
+
+
+def test_only_rows_that_could_change_the_advice_are_repeated():
+    question = question_of()
+    gains = [1, 1.2, 1.1, 0.3, 0.3, 3, 2.5, 2, 9]
+
+    def wanted(repeats):
+        results = results_of(question, lambda p: gains[question.plan.points.index(p)], repeats)
+        return still_to_measure(question, results)
+
+    assert still_to_measure(question, []) == list(range(9))
+    assert (wanted(1), wanted(2), wanted(3)) == ([0, 5, 6, 7, 8], [0, 5, 8], [])
+
+
+def test_a_verdict_says_what_new_lacks_what_grew_and_what_disturbed_it():
+    old = report(result_of(STEADY), result_of(STEADY, seed=1))
+    assert "NEW lacks 1 of OLD's 2 points" in compare(old, report(result_of(STEADY)), 0.1).text
+    noisy = result_of([600, 1000, 1300])
+    stages = noisy.per_repeat.stage_means_s | {"forward": [2e-4]}
+    noisy = structs.replace(
+        noisy,
+        per_repeat=structs.replace(noisy.per_repeat, stage_means_s=stages),
+        findings=[Finding("machine_busy", "")],
+    )
+    text = compare(old, report(noisy), 0.1).text
+    assert text.startswith("Inconclusive") and "`forward` clearly grew" in text
+    assert "in NEW, other programs used the cores" in text
+
+
+def test_markdown_keeps_users_text_as_text():
+    model = "_a_|`b`@me<i>.py:f"
+    old, new = (
+        replace(report(result_of(STEADY * n), model=model), swept=("model",)) for n in (2, 1)
+    )
+    lines = render_markdown(compare(old, new, 0.1)).splitlines()
+    assert f"At `` model={model} ``, throughput" in lines[0]
+    assert lines[4].startswith("| `` model=_a_\\|`b`@me<i>.py:f `` |")
 
 
 def test_the_published_curve_needs_more_than_eight_blocking_workers():

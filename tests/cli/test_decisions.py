@@ -35,6 +35,22 @@ def test_forward_stops_short_of_a_size_that_would_count_as_a_hang(measuring_comm
     assert written("run")["forward"]["too_slow_at"] == 1000 and written("run")["complete"]
 
 
+def test_a_curve_holds_mean_costs_and_names_its_model(measuring_command):
+    model = ("--model", f"{USERS}:every_tenth_is_slow", "--state_size", 4)
+    done = measuring_command("forward", *model, "--batch_sizes", 1, "--run_dir", "run")
+    curve = read_curve("run/curve.yaml")
+    assert curve.forward_us[0] >= 290 and "The calls are uneven" in done.out
+    assert (curve.state, curve.reply, curve.parameters) == ("float32[4]", "float32[]", 0)
+
+
+@pytest.mark.soak
+def test_forward_finds_a_step_between_two_sizes(measuring_command):
+    model = ("--model", f"{USERS}:stepping", "--state_size", 4)
+    measuring_command("forward", *model, "--batch_sizes", "16,64", "--run_dir", "run")
+    assert written("run")["forward"]["steps"] == [44] and written("run")["complete"]
+    assert read_curve("run/curve.yaml").sizes == [16, 44, 45, 64]
+
+
 def test_forward_needs_no_rpc(tmp_path):
     without = site(tmp_path, NO_RPC)
     done = launch("forward", "--model", "noop", "--batch_sizes", 1, "--run_dir", "run", env=without)
@@ -52,6 +68,7 @@ def test_advise_says_server_for_a_costly_model_and_runs_only_what_a_worker_allow
     assert advice["verdict"] == "server" and "simulated flat 3 ms" in advice["text"]
     assert {row["change"] for row in advice["rows"]} == {"nothing", "add a server"}
     assert 300 < advice["ceiling_states_per_s"] <= 1000  # two workers that each sleep 2 ms
+    assert "could not check" in advice["assumed"] and done.report()["complete"]
     assert "your worker's loop blocks" in " ".join(advice["not_measured"])
     assert len(done.out.splitlines()) <= 26  # and four that name the files
 

@@ -51,7 +51,8 @@ def test_stages_add_up_and_the_figures_are_numpy_s(sweep):
         latency = requests.received - requests.due
         assert np.array_equal(sum(v for _, v in stages(group, find_transit(group))), latency)
         for name, value in result["observer latency (seconds)"].items():
-            assert value == pytest.approx(np.percentile(latency[measured], int(name[1:])) / 1e9)
+            rank = 100 if name == "max" else int(name[1:])
+            assert value == pytest.approx(np.percentile(latency[measured], rank) / 1e9)
         start, end = requests.sent[measured].min(), requests.received[measured].max()
         replies = ((requests.received >= start) & (requests.received <= end)).sum()
         assert result["requests_per_s"] == pytest.approx(replies / (end - start) * 1e9)

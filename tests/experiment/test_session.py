@@ -40,18 +40,21 @@ def test_a_point_that_is_named_twice_is_measured_twice(supervisor):
 def test_advise_records_that_it_left_out_graphs(supervisor, monkeypatch):
     monkeypatch.setattr(advise, "_on_cuda", lambda *args: True)
     monkeypatch.setattr("bench.experiment.session.check_plan", lambda *args: None)
-    session, tried = advise.begin(supervisor, FLAGS | {"repeats": "2"}), []
+    session, tried = advise.begin(supervisor, FLAGS | {"repeats": "1"}), []
+    really_measure = session.measure_group
 
     def measure_group(group):
         tried.append(group.point)
         if session.run.plan.points[group.point].cuda_graphs:
             raise BadInput("the model cannot be captured")
+        really_measure(group)
 
     monkeypatch.setattr(session, "measure_group", measure_group)
     advise.script(session)
     graphed = [i for i, point in enumerate(session.run.plan.points) if point.cuda_graphs]
     assert list(session.run.folder.read_header()["left_out"]) == graphed
     assert [index for index in tried if index in graphed] == graphed[:1]
+    assert bench.load("run")["complete"]
 
 
 def test_heartbeats_go_on_during_a_long_analysis(monkeypatch, many_files):

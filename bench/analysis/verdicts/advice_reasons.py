@@ -14,7 +14,7 @@ from bench.plan.values import to_text
 
 # The settings that a model's cost depends on.
 _OF_THE_MODEL = (
-    *("model", "state_size", "state_dtype", "nlayers", "out_features", "width"),
+    *("model", "model_method", "state_size", "state_dtype", "nlayers", "out_features", "width"),
     *("precision", "compile", "env"),
 )
 
@@ -52,9 +52,16 @@ def ceiling(rows: Rows) -> float | None:
     at_once = float(point.observers)
     if cpu and not point.worker and (point.env or point.think == "spin"):
         at_once = min(at_once, cpu.cores * len(rows.baseline.resolved.hosts))
-    # Waiting for a core lengthens thinking, so the shortest that any row saw is the truest.
-    think_s = min(r.think_s.mean * r.requests_per_s / r.states_per_s for r in rows.results)
-    return max(at_once / think_s, *(row.states_per_s for row in rows.by_point.values()))
+    rates = [
+        at_once / r.think_s.mean * r.states_per_s / r.requests_per_s
+        for r in rows.results
+        if r.think_s.mean
+    ]
+    fastest = max(row.states_per_s for row in rows.by_point.values())
+    if rates and rates[0] >= fastest:
+        return rates[0]
+    # A row beat the baseline's figure, so the baseline's thinking included waits for a core.
+    return max([*rates, fastest])
 
 
 def assumed(rows: Rows, ceiling_per_s: float | None, unchecked_curves: list[str]) -> str:

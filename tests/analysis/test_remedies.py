@@ -1,0 +1,152 @@
+"""The remedy that a replay chooses, for workloads whose best setting is known."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from msgspec import structs
+
+from bench.analysis.findings.catalogue import find
+from bench.analysis.findings.evidence import RunEvidence
+from bench.analysis.findings.replay import Overheads, replay
+from bench.analysis.metrics.summary import summarise
+from bench.analysis.metrics.workload import Team
+from bench.analysis.result import AgentTime, CpuUse, FirstCalls, IdleSplit
+from bench.plan import changes
+from bench.plan.settings import Options, Point
+from bench.plan.sweep import make_plan
+from bench.store.curve import Curve
+from tests.analysis.synthetic import lockstep
+from tests.launching import USERS, codes, sim
+
+FREE = Overheads(0, 0, 0, 0)
+FLAT = Curve("flat", [1, 1024], [1000, 1000])
+LINEAR = Curve("linear", [1, 64], [500, 32_000])
+STEPPED = Curve("stepped", [1, 32, 33, 64], [3500, 3800, 6200, 7500])
+
+
+def point_of(**flags):
+    flags = {"transport": "shm", **flags}
+    return make_plan({name: str(value) for name, value in flags.items()}).points[0]
+
+
+def team_of(curve, *thinks):
+    return Team(curve, [list(think) for think in thinks or [[0]]], [1], 2000, 4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "rate"),
+    [({}, 8 / 0.008), ({"max_wait_ms": 0}, 8 / 0.0045), ({"batch": False}, 8 / 0.0045)],
+)
+def test_a_replay_gives_the_rates_that_arithmetic_does(flags, rate):
+    """Without a wait, the first lone batch splits the observers up for good."""
+    team = team_of(LINEAR, [4000, 4001], [4001, 4000], [4002, 3999])
+    assert replay(team, point_of(**flags), 0, FREE).requests_per_s == pytest.approx(rate, rel=0.08)
+
+
+def test_a_replay_gives_a_known_queue_s_batches():
+    """Inoue, arXiv 1912.06322: the exact mean batch at this rate is 5.63."""
+    team = team_of(Curve("V100", [1, 1024], [2031.2, 149138.6]))
+    played = replay(team, point_of(rate=2086, max_wait_ms=0, observers=4, in_flight=32), 0, FREE)
+    assert played.requests_per_s / played.batches_per_s == pytest.approx(5.63, rel=0.15)
+
+
+def evidence_of(point, team, think=0, **figures):
+    metrics = summarise(lockstep(think=think, forward=1000, there=5, back=5))
+    return RunEvidence(structs.replace(metrics, **figures), point, teams=[team])
+
+
+@pytest.mark.parametrize(
+    ("flags", "team", "expected"),
+    [
+        ({"batch": False}, team_of(FLAT), {"batch": True}),
+        ({"max_batch": 2}, team_of(FLAT), {"max_batch": 8}),
+        ({"observers": 3, "in_flight": 11}, team_of(STEPPED), {"max_batch": 32}),
+        ({"observers": 3, "in_flight": 11, "max_batch": 32}, team_of(STEPPED), None),
+        ({}, team_of(LINEAR), None),
+        ({}, team_of(FLAT), {"in_flight": 16}),
+        ({"worker": "w.py:w"}, team_of(FLAT), {"observers": 16}),
+        ({"rate": 200}, team_of(FLAT), {"max_wait_ms": 0}),
+        ({"rate": 200, "max_wait_ms": 0}, team_of(FLAT), None),
+    ],
+)
+def test_the_server_s_settings_come_first_and_nothing_is_proposed_in_vain(flags, team, expected):
+    remedy = evidence_of(point_of(**flags), team).remedy
+    assert (remedy and remedy.changes) == expected
+
+
+def test_pauses_are_blamed_on_the_wait_and_not_on_too_few_observers():
+    pausing = [30] * 63 + [50_000]
+    team = team_of(Curve("quick", [1], [100]), *(pausing[n:] + pausing[:n] for n in (0, 9, 30, 50)))
+    waiting = {
+        "agent_time": AgentTime(0.02, 0.02, 0.9, 0.06),
+        "filling_while": IdleSplit(0.9, 0, 0, 0),
+    }
+    first = find(evidence_of(point_of(observers=4), team, **waiting))[0]
+    assert (first.code, first.changes) == ("slow_observer", {"max_wait_ms": 0})
+
+
+def test_more_observers_are_not_proposed_for_cores_that_are_full():
+    point, team = point_of(observers=4, think_ms=9), team_of(Curve("quick", [1], [10]), [9000])
+    for each, expected in ((0.01, {"observers": 8}), (0.5, None)):
+        use = CpuUse(host="h", cores=2, used=4 * each, processes=dict.fromkeys(point.ranks, each))
+        remedy = evidence_of(point, team, 9000, cpu=use, requests_per_s=444.0).remedy
+        assert (remedy and remedy.changes) == expected
+
+
+def test_first_calls_come_before_any_forecast():
+    calls = FirstCalls(count=3, time_s=0.9, warmed_up_to=5)
+    first, *others = find(evidence_of(point_of(), team_of(FLAT), first_calls=calls))
+    assert (first.code, first.changes) == ("first_calls", {"max_batch": 5})
+    assert not any(each.changes for each in others)
+
+
+def test_a_change_must_be_one_and_be_accepted():
+    worker = Point(worker="w.py:w")
+    for bad in ({"observers": 8}, {"in_flight": 4}, {"observers": 1000}, {"max_batch": 0}):
+        assert not changes.is_valid(worker, bad, Options())
+    assert changes.apply(worker, {"observers": 3}) == replace(worker, observers=3, world_size=5)
+
+
+def test_each_point_of_a_sweep_gets_its_own_valid_remedy(measure, tmp_path):
+    done = measure(
+        *("--observers", "2,4", "--max_batch", "1,4", "--transport", "shm", "--state_size", 4),
+        *("--device", sim(tmp_path, 3), "--duration_s", 0.25, "--warmup_s", 0.05),
+    )
+    firsts = [result["findings"][0]["changes"] for result in done.results()]
+    assert (firsts[0]["max_batch"], firsts[2]["max_batch"]) == (2, 4)
+    assert "device_bound (point 1)" in done.out and "device_bound (point 3)" in done.out
+    assert (
+        done.report()["best_point"] == 4 and "Best: point 4 (observers=4 max_batch=4)" in done.out
+    )
+    for result in done.results():
+        point, proposed = point_of(observers=result["observers"], max_batch=result["max_batch"]), {}
+        for finding in result["findings"]:
+            assert changes.is_valid(point, finding["changes"], Options())
+            assert all(proposed.setdefault(k, v) == v for k, v in finding["changes"].items())
+
+
+def test_stalls_are_measured_and_marked_in_the_trace(measure):
+    flags = ("--observers", 2, "--transport", "shm", "--duration_s", 0.8, "--warmup_s", 0.05)
+    done = measure("--model", f"{USERS}:stalling", *flags)
+    (result,) = done.results()
+    worst = result["stalls"][0]
+    assert (worst["process"], worst["stage"]) == ("agent", "forward") and "stalls" in codes(result)
+    assert 0.05 < worst["mean_s"] < 0.13 and result["observer latency (seconds)"]["max"] >= 0.1
+    done.write_files()
+    events = json.loads(Path("run/trace.json").read_text())["traceEvents"]
+    assert sum(event["name"] == "stall in forward" for event in events) == worst["count"]
+
+
+def test_a_curve_of_another_model_is_named_in_every_output(measure, command):
+    flags = ("--device", "sim:rtx3090", "--observers", 1, "--transport", "shm", "--steps", 5)
+    done = measure(*flags, "--warmup_s", 0)
+    done.write_files()
+    texts = [Path("run", name).read_text() for name in ("report.json", "report.html", "trace.json")]
+    texts += [done.out, command("report", "run", "--csv").out]
+    texts.append(command("compare", "run", "run", code=3).out)
+    assert all("723,990 against" in " ".join(text.split()) for text in texts)
+    assert 'class="warning">WARNING' in texts[1] and "<code>--episodes" in texts[1]
+    own = measure("--config", "deep_cfr", *flags, "--warmup_s", 0, "--run_dir", "own")
+    assert own.results()[0]["warnings"] == []
