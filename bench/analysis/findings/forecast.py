@@ -8,7 +8,8 @@ from bench.analysis.result import Changes, Metrics
 from bench.plan.changes import apply
 from bench.plan.settings import Point
 
-# What a request costs over each transport, beside RPC. docs/performance.md has the measurement.
+# Roughly what a request costs over each transport, beside RPC. These are a little below the ratios
+# of the rates in docs/performance.md, which include the model's time.
 _TRANSPORT_COST = {"rpc": 1.0, "tcp": 0.14, "shm": 0.09}
 _REQUESTS_A_BATCH_COSTS = 2  # the agent's work for a batch as such, in its work for one request
 _USABLE = 0.9  # of the cores; beyond that, processes wait for them too often
@@ -35,7 +36,10 @@ class Forecaster:
     def gain(self, changes: Changes) -> Gain:
         rate, p95 = self._outcome(self._point)
         new_rate, new_p95 = self._outcome(apply(self._point, changes))
-        return Gain(new_rate / rate, p95 / new_p95)
+        # What the replay leaves unexplained of the measured p95 is jitter. Batching keeps it.
+        jitter = max(self._metrics.observer_latency.p95 * 1e6 - p95, 0)
+        new_jitter = jitter * self._transport_factor(apply(self._point, changes))
+        return Gain(new_rate / rate, (p95 + jitter) / (new_p95 + new_jitter))
 
     def _outcome(self, point: Point) -> tuple[float, float]:
         if point not in self._outcomes:

@@ -12,6 +12,8 @@ from bench.plan.settings import Options, Point
 WORTH = 1.2  # the least gain that is worth proposing, given how rough a forecast is
 _CLEARLY_BETTER = 1.05  # what a change must gain over a simpler one to be preferred
 _SAME_RATE = 0.97
+_RATE_COUNTS = 1000  # times as much as p95
+_HIGHER_RATE = WORTH * _RATE_COUNTS
 _FEWEST_BATCHES = 8
 _MOST_CHANGES = 3
 
@@ -27,15 +29,15 @@ class Remedy:
         if self.gain.rate < WORTH:
             effect = f"a p95 about {1 - 1 / self.gain.p95:.0%} lower at the same rate"
         text = f"Try {as_flags(self.changes)}, which should give {effect}."
-        return (
-            text if self.is_of_the_server else f"No setting of the server would gain much. {text}"
-        )
+        if self.is_of_the_server:
+            return text
+        return f"No setting of the server would raise the rate much. {text}"
 
 
 def worth_of(gain: Gain) -> float:
     """One figure for both aims. A higher rate counts before a lower p95."""
     if gain.rate >= WORTH:
-        return gain.rate * 1000
+        return gain.rate * _RATE_COUNTS
     return gain.p95 if gain.rate >= _SAME_RATE else 0
 
 
@@ -73,13 +75,12 @@ class Adviser:
             if not step:
                 break
             chosen, worth = chosen | step, step_worth
-        if chosen:
-            return Remedy(chosen, self._forecaster.gain(chosen))
-        if self._point.rate:
-            return None
-        # Adding load never lowers a latency, so only a higher rate counts.
-        chosen, _ = self._best_of(self._load_changes(), {}, WORTH * 1000)
-        return Remedy(chosen, self._forecaster.gain(chosen), False) if chosen else None
+        of_the_server = Remedy(chosen, self._forecaster.gain(chosen)) if chosen else None
+        if self._point.rate or worth >= _HIGHER_RATE:
+            return of_the_server
+        # Observers that ask as fast as they can are after a higher rate, more than a lower p95.
+        load, _ = self._best_of(self._load_changes(), {}, _HIGHER_RATE)
+        return Remedy(load, self._forecaster.gain(load), False) if load else of_the_server
 
     def more_observers(self) -> Changes:
         """Named as the sweep names them, since the two flags cannot be given together."""
