@@ -13,6 +13,7 @@ from bench.analysis.read.events import Slice
 from bench.analysis.result import AgentTime, CpuUse, OpenLoop
 from bench.plan.changes import as_flags
 from bench.plan.settings import Point
+from bench.store.curve import Curve
 from tests.analysis.synthetic import lockstep
 from tests.launching import codes, sim
 
@@ -22,10 +23,10 @@ POINT = Point(observers=4, world_size=6, transport="tcp")
 PLAIN = summarise(lockstep(rounds=20))
 
 
-def found(result=None, point=POINT, profile=None, replayed=False, rates=(), **stamps):
+def found(result=None, point=POINT, profile=None, replayed=False, curve=None, rates=(), **stamps):
     events = lockstep(**stamps)
     metrics = structs.replace(summarise(events), **(result or {}))
-    teams = describe_teams(events, [None]) if replayed else []
+    teams = describe_teams(events, [curve]) if replayed else []
     return [each.code for each in find(RunEvidence(metrics, point, profile, teams, list(rates)))]
 
 
@@ -71,6 +72,7 @@ def test_a_plain_run_has_only_its_limit():
 
 SLOWING = np.linspace(100, 140, 2000).round()
 SPARSE = {"point": replace(POINT, rate=100, in_flight=64), "replayed": True}
+IN_TURN = {"think": 2000, "forward": 2000, "replayed": True}  # at a flat cost, turns lose nothing
 STALLING = np.where(np.arange(2000) % 500 == 250, 20_000, 100)
 
 
@@ -101,7 +103,7 @@ STALLING = np.where(np.arange(2000) % 500 == 250, 20_000, 100)
             {"wait": 300, "reason": "deadline", **SPARSE},
             {"wait": 30, "reason": "deadline", **SPARSE},
         ),
-        ("taking_turns", {"think": 2000, "forward": 2000, "replayed": True}, {"replayed": True}),
+        ("taking_turns", {**IN_TURN, "curve": Curve("linear", [1, 4], [500, 2000])}, IN_TURN),
         ("stalls", {"forward": STALLING}, {"forward": STALLING // 4 + 100}),
         ("keeps_up", {"result": load(1020)}, {"result": load(1500)}),
         ("machine_busy", {"result": cpu(1, others=0.8)}, {"result": cpu(1, others=0.1)}),

@@ -40,8 +40,9 @@ def without_prose(value):
         return [without_prose(item) for item in value]
     if not isinstance(value, dict):
         return value
-    prose = ("text", "why", "assumed", "not_measured", "findings", "notes", "run_dir", "started")
-    return {key: without_prose(item) for key, item in value.items() if key not in prose}
+    prose = ("text", "why", "assumed", "caution", "not_measured", "findings", "notes")
+    changing = (*prose, "run_dir", "started")
+    return {key: without_prose(item) for key, item in value.items() if key not in changing}
 
 
 @pytest.mark.parametrize(

@@ -37,12 +37,12 @@ def team_of(curve, *thinks):
 
 @pytest.mark.parametrize(
     ("flags", "rate"),
-    [({}, 8 / 0.008), ({"max_wait_ms": 0}, 8 / 0.0045), ({"batch": False}, 8 / 0.0045)],
+    [({}, 2 / 0.002), ({"max_wait_ms": 0}, 2 / 0.0015), ({"batch": False}, 2 / 0.0015)],
 )
 def test_a_replay_gives_the_rates_that_arithmetic_does(flags, rate):
     """Without a wait, the first lone batch splits the observers up for good."""
-    team = team_of(LINEAR, [4000, 4001], [4001, 4000], [4002, 3999])
-    assert replay(team, point_of(**flags), 0, FREE).requests_per_s == pytest.approx(rate, rel=0.08)
+    team, point = team_of(LINEAR, [1000], [1001]), point_of(observers=2, **flags)
+    assert replay(team, point, 0, FREE).requests_per_s == pytest.approx(rate, rel=0.02)
 
 
 def test_a_replay_gives_a_known_queue_s_batches():

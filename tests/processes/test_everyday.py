@@ -92,7 +92,7 @@ def test_a_hundred_groups_in_a_row():
         (["--resume", "absent"], "no run folder"),
         (["--resume", "absent", "--steps", "3"], "cannot take --steps"),
         (["report", "absent"], "absent is no folder"),
-        (["advise", "--observers", "2,4"], "observers is swept"),
+        (["advise", "--think_ms", "1,2"], "think_ms is swept"),
         (["forward", "--device", "sim:rtx3090"], "real device"),
     ],
 )
