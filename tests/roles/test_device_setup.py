@@ -65,7 +65,7 @@ def test_warming_stops_at_its_cap_or_where_memory_ends(seen, monkeypatch):
 def test_first_calls_in_the_window_are_counted():
     events = lockstep(rounds=10, forward=[100, 100, 900, 100, 700, *[100] * 5])
     events.batches.padded[:] = [4, 4, 5, 5, 6, 4, 4, 5, 6, 4]
-    for warmed, expected in (((4,), FirstCalls(2, 0.0016)), ((4, 5, 6), None), (None, None)):
+    for warmed, expected in (((4,), FirstCalls(2, 0.0016, 4)), ((4, 5, 6), None), (None, None)):
         events.agents[0] = DeviceInfo("cpu", warmed_sizes=warmed)
         assert summarise(events).first_calls == expected
 
