@@ -211,7 +211,9 @@ def test_only_rows_that_could_change_the_advice_are_repeated():
         return still_to_measure(question, results)
 
     assert still_to_measure(question, []) == list(range(9))
-    assert (wanted(1), wanted(2), wanted(3)) == ([0, 5, 6, 7, 8], [0, 5, 8], [])
+    assert (wanted(1), wanted(2), wanted(3)) == ([0, 5, 8], [0, 5, 8], [])
+    gains[5:8] = 1.5, 1.2, 0.9
+    assert (wanted(1), wanted(2)) == ([0, 5, 6, 7, 8], [0, 5, 8])
 
 
 def test_a_verdict_says_what_new_lacks_what_grew_and_what_disturbed_it():

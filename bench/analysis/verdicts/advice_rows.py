@@ -45,14 +45,16 @@ class Rows:
     def worth_repeating(self) -> list[int]:
         """The points whose next repeat could change the advice.
 
-        Every row that is still in the running gets a second. After that only the best server, the
-        best row and the baseline go on, until it is clear how they compare.
+        Every row that could be the best, or could turn the verdict, gets a second. After that only
+        the best server, the best row and the baseline go on, until it is clear how they compare.
         """
         rows, wanted = self.by_point, set()
         for kind in filter(None, (self.servers, self.results)):
             best = rows[self.best_of(kind).point]
             if best.point != self.baseline.point and not best.is_settled:
                 wanted |= {best.point, self.baseline.point}
+            if kind is self.servers and best.ratio >= _OUT_OF_THE_RUNNING:
+                continue  # a server pays, whichever of them is the best
             for row in (rows[result.point] for result in kind):
                 if row.repeats < 2 and row.ratio * _OUT_OF_THE_RUNNING > best.ratio:
                     wanted.add(row.point)
