@@ -61,7 +61,8 @@ def headroom(evidence: RunEvidence) -> str:
     times = most / evidence.metrics.states_per_s
     if times < 1.1:
         return "The device has no headroom at any batch size that is known."
+    largest = ", the largest of known cost," if sizes[0] == max(curves[0].sizes) else ""
     return (
-        f"The device has headroom: on batches of {sizes[0]:,} it could run {number(most)} "
-        f"states/s, {number(times)} times as many."
+        f"The device has headroom: on batches of {sizes[0]:,}{largest} it could run "
+        f"{number(most)} states/s, {number(times)} times as many."
     )
