@@ -37,7 +37,8 @@ class Forecaster:
         rate, p95 = self._outcome(self._point)
         new_rate, new_p95 = self._outcome(apply(self._point, changes))
         # What the replay leaves unexplained of the measured p95 is jitter. Batching keeps it.
-        jitter = max(self._metrics.observer_latency.p95 * 1e6 - p95, 0)
+        measured = self._metrics.observer_latency
+        jitter = max(measured.p95 * 1e6 - p95, 0) if measured else 0
         new_jitter = jitter * self._transport_factor(apply(self._point, changes))
         return Gain(new_rate / rate, (p95 + jitter) / (new_p95 + new_jitter))
 
