@@ -10,6 +10,7 @@ from bench.analysis.units import duration, number, percent
 
 _PART = 0.12  # of the agent's time; less is no cause
 _SLOWER = 3  # times the others' thinking
+_SEND_SEVERAL = "Sending several states in each request would spread that cost."
 
 
 def find_bottleneck(evidence: Evidence) -> Finding | None:
@@ -131,7 +132,7 @@ def _agent_bound(evidence: Evidence, share: float) -> Finding:
         "The agent's own work limits the rate: reading, copying and replying take "
         f"{percent(share)} of its time, {duration(each_s)} a request, and the device idles "
         "meanwhile.",
-        "Sending several states in each request would spread that cost.",
+        _SEND_SEVERAL,
     )
 
 
@@ -144,8 +145,7 @@ def _transport_bound(evidence: Evidence, share: float) -> Finding:
         f"{duration(stages.to_observer.p50)} back, at p50), and the device idles."
     )
     if isinstance(evidence, RunEvidence):
-        otherwise = "Sending several states in each request would spread that cost."
-        return evidence.with_remedy("transport_bound", text, otherwise)
+        return evidence.with_remedy("transport_bound", text, _SEND_SEVERAL)
     remedy = "Send several states in a request, or keep several requests in flight."
     return Finding("transport_bound", f"{text} {remedy}")
 
