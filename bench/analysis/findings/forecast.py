@@ -34,12 +34,13 @@ class Forecaster:
         self._outcomes: dict[Point, tuple[float, float]] = {}
 
     def gain(self, changes: Changes) -> Gain:
+        changed = apply(self._point, changes)
         rate, p95 = self._outcome(self._point)
-        new_rate, new_p95 = self._outcome(apply(self._point, changes))
+        new_rate, new_p95 = self._outcome(changed)
         # What the replay leaves unexplained of the measured p95 is jitter. Batching keeps it.
         measured = self._metrics.observer_latency
         jitter = max(measured.p95 * 1e6 - p95, 0) if measured else 0
-        new_jitter = jitter * self._transport_factor(apply(self._point, changes))
+        new_jitter = jitter * self._transport_factor(changed)
         return Gain(new_rate / rate, (p95 + jitter) / (new_p95 + new_jitter))
 
     def _outcome(self, point: Point) -> tuple[float, float]:
