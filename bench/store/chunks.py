@@ -1,25 +1,26 @@
 """A recording on disk: a file of chunks, each a length and an archive that stands alone."""
 
-import json
-import math
+import contextlib
 import os
 import re
 import struct
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta, Struct, structs
 
-from bench.errors import Damaged
+from bench.errors import BadInput, Damaged, RunFailed
 from bench.store import tables
 from bench.store.archive import Archive, decode_archive
-from bench.store.files import read_bytes, write_atomically
+from bench.store.files import write_atomically
 from bench.store.headers import Nanoseconds
 from bench.store.upgrade import FORMAT
+from bench.store.user_values import key_text, plain
 
 SUFFIX = ".timeline"
 Arguments = dict[str, Any]  # the keywords that a user gave to a span or a mark
@@ -27,7 +28,6 @@ Arguments = dict[str, Any]  # the keywords that a user gave to a span or a mark
 BufferedEvent = tuple[int, Any, int, int, int, Arguments | None]
 _FRAME = struct.Struct("<4sQ")
 _MAGIC = b"abtl"
-_LONGEST_TEXT, _MOST_ITEMS, _DEEPEST = 1000, 100, 4
 
 
 class RecordedProcess(Struct, frozen=True, kw_only=True):
@@ -40,9 +40,14 @@ class RecordedProcess(Struct, frozen=True, kw_only=True):
     keep_last: Annotated[int, Meta(gt=0)] | None
     started_ns: Nanoseconds
     started_wall_ns: Nanoseconds
+    parent: str | None = None  # equal for the children of one process, if multiprocessing made them
+    visible_devices: str | None = None  # CUDA_VISIBLE_DEVICES
+
+    def file_stem(self) -> str:
+        return f"{re.sub(r'[^A-Za-z0-9_-]', '_', self.name)[:60]}-{self.pid}-{self.id}"
 
 
-class Detail(Struct, frozen=True, omit_defaults=True):
+class Detail(Struct, frozen=True, omit_defaults=True, gc=False):
     args: Arguments | None = None
     keys: tuple[str, ...] = ()  # a batch's
 
@@ -54,6 +59,10 @@ class ChunkHeader(RecordedProcess, frozen=True, kw_only=True):
     names: list[str]
     details: list[Detail]
     threads: dict[str, str]  # their names, by the id in the table of events
+    flushed_wall_ns: Nanoseconds | None = None
+    # The block of the tail that its events came from, and the place where they ended in it.
+    from_tail: tuple[int, int] | None = None
+    is_last: bool | None = None  # None if its writer does not say
 
 
 Chunk = Archive[ChunkHeader]
@@ -61,35 +70,32 @@ Chunk = Archive[ChunkHeader]
 
 class ChunkFile:
     def __init__(self, folder: Path, process: RecordedProcess) -> None:
-        stem = re.sub(r"[^A-Za-z0-9_-]", "_", process.name)[:60]
-        self._path = folder / f"{stem}-{process.pid}-{process.id}{SUFFIX}"
+        self._path = folder / f"{process.file_stem()}{SUFFIX}"
         self._process, self._size = process, 0
         # With keep_last: the chunks that a rewrite of the file keeps, each with its event count.
         self._newest: deque[tuple[int, bytes]] = deque()
+        self._newest_events = self._newest_bytes = 0
 
     @property
     def is_new(self) -> bool:
         return not self._size
 
     def append(
-        self, events: list[BufferedEvent], probes: list[tuple[int, ...]], total: int
+        self,
+        events: list[BufferedEvent],
+        probes: list[tuple[int, ...]],
+        total: int,
+        from_tail: tuple[int, int] | None = None,
+        is_last: bool | None = None,
     ) -> None:
-        """`total` counts every event so far, kept or not. A failed write leaves no torn chunk."""
+        """`total` counts every event so far, kept or not. A failed write changes nothing."""
         if keep_last := self._process.keep_last:
             events = events[-keep_last:]
-        body = _encode(events, probes, self._process, total).encode()
+        made = make_chunk(events, probes, self._process, total)
+        header = structs.replace(made.header, from_tail=from_tail, is_last=is_last)
+        body = Archive(header, made.tables).encode()
         chunk = _FRAME.pack(_MAGIC, len(body)) + body
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        if keep_last:
-            self._newest.append((len(events), chunk))
-            kept = sum(count for count, _ in self._newest)
-            while kept - self._newest[0][0] >= keep_last:
-                kept -= self._newest.popleft()[0]
-            if self._size > sum(len(data) for _, data in self._newest) * 2:
-                whole = b"".join(data for _, data in self._newest)
-                write_atomically(self._path, whole)
-                self._size = len(whole)
-                return
         try:
             with self._path.open("ab") as file:
                 file.write(chunk)
@@ -97,21 +103,44 @@ class ChunkFile:
             os.truncate(self._path, self._size)
             raise
         self._size += len(chunk)
+        if keep_last:
+            self._forget_old_chunks(len(events), chunk, keep_last)
+
+    def _forget_old_chunks(self, count: int, chunk: bytes, keep_last: int) -> None:
+        newest = self._newest
+        # An idle process writes only probes. Those next to its events are all that they need.
+        if not count and len(newest) > 1 and not newest[-1][0] and not newest[-2][0]:
+            self._newest_bytes -= len(newest.pop()[1])
+        newest.append((count, chunk))
+        self._newest_events += count
+        self._newest_bytes += len(chunk)
+        while self._newest_events - newest[0][0] >= keep_last:
+            old_count, old_chunk = newest.popleft()
+            self._newest_events -= old_count
+            self._newest_bytes -= len(old_chunk)
+        if self._size > 2 * self._newest_bytes:
+            with contextlib.suppress(RunFailed):  # the file is whole as it is, only longer
+                write_atomically(self._path, b"".join(data for _, data in newest))
+                self._size = self._newest_bytes
 
 
-def read_chunks(path: Path) -> tuple[list[Chunk], bool]:
-    """The whole chunks, and whether a torn one followed them."""
-    data, at, chunks = read_bytes(path), 0, []
-    while at + _FRAME.size <= len(data):
-        magic, length = _FRAME.unpack_from(data, at)
-        if magic != _MAGIC:
-            raise Damaged(path, f"no chunk starts at byte {at}")
-        end = at + _FRAME.size + length
-        if end > len(data):
-            break
-        chunks.append(_decode(data[at + _FRAME.size : end], path))
-        at = end
-    return chunks, at < len(data)
+def read_chunks(path: Path) -> Iterator[tuple[Chunk | None, int]]:
+    """One chunk at a time, with its size in bytes. A torn one at the end is None."""
+    try:
+        with path.open("rb") as file:
+            at, size = 0, os.fstat(file.fileno()).st_size
+            while at + _FRAME.size <= size:
+                magic, length = _FRAME.unpack(file.read(_FRAME.size).ljust(_FRAME.size))
+                if magic != _MAGIC:
+                    raise Damaged(path, f"no chunk starts at byte {at}")
+                if at + _FRAME.size + length > size:
+                    break
+                yield _decode(file.read(length), path), _FRAME.size + length
+                at += _FRAME.size + length
+            if at < size:
+                yield None, size - at
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
 
 
 def _decode(data: bytes, path: Path) -> Chunk:
@@ -124,7 +153,7 @@ def _decode(data: bytes, path: Path) -> Chunk:
     return chunk
 
 
-def _encode(
+def make_chunk(
     events: list[BufferedEvent], probes: list[tuple[int, ...]], process: RecordedProcess, total: int
 ) -> Chunk:
     names: dict[str, int] = {}
@@ -133,7 +162,11 @@ def _encode(
     for kind, name, start, end, thread, args in events:
         keys: tuple[str, ...] = ()
         if kind in (tables.BATCH, tables.DEVICE_BATCH):
-            name, keys = "batch", tuple(map(key_text, name))
+            is_several = isinstance(name, list | tuple | np.ndarray | range)
+            name, keys = "batch", tuple(map(key_text, name if is_several else [name]))
+        elif name is None and args:  # it was given by keyword
+            args = dict(args)
+            name = key_text(args.pop("name", None) or args.pop("key", None))
         elif type(name) is not str:
             name = key_text(name)
         detail = -1
@@ -147,42 +180,15 @@ def _encode(
         **structs.asdict(process),
         format=FORMAT,
         total=total,
-        flushed_ns=time.perf_counter_ns(),
         names=list(names),
         details=details,
-        threads={str((each.ident or 0) >> 1): each.name for each in threading.enumerate()},
+        flushed_ns=time.perf_counter_ns(),
+        flushed_wall_ns=time.time_ns(),
+        threads=thread_names(threading.enumerate()),
     )
     probe_table = np.array(probes, tables.dtype_of(tables.PROBES))
     return Archive(header, {"events": log.table(), "probes": probe_table})
 
 
-def key_text(key: Any) -> str:
-    """Equal for keys that the wire may have changed: a tuple into a list, say."""
-    value = plain(key, limited=False)
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def plain(value: Any, depth: int = 0, limited: bool = True) -> Any:
-    """Any value as JSON of a bounded size."""
-    most, longest = (_MOST_ITEMS, _LONGEST_TEXT) if limited else (None, None)
-    try:
-        if value is None or type(value) in (bool, int):
-            return value
-        if getattr(value, "shape", None) == ():
-            value = value.item()
-        if isinstance(value, int):
-            return value if isinstance(value, bool) else int(value)
-        if isinstance(value, float):
-            return float(value) if math.isfinite(value) else str(value)
-        if isinstance(value, dict) and depth < _DEEPEST:
-            return {_exact(k): plain(v, depth + 1, limited) for k, v in list(value.items())[:most]}
-        if isinstance(value, list | tuple) and depth < _DEEPEST:
-            return [plain(item, depth + 1, limited) for item in value[:most]]
-        return _exact(value)[:longest]
-    except Exception:  # the user's own __str__
-        return f"<{type(value).__name__}>"
-
-
-def _exact(value: object) -> str:
-    """A `str` and no subclass of it, which a user's own `__str__` may return."""
-    return str.__str__(str(value))
+def thread_names(threads: list[threading.Thread]) -> dict[str, str]:
+    return {str((each.ident or 0) >> 1): each.name for each in threads}

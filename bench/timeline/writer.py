@@ -1,36 +1,31 @@
-"""One process's recording: the background work that empties its buffer and probes its clock."""
+"""One process's recording: the thread that turns its buffered events into chunks.
+
+Only that thread writes chunks. The user's threads ask it to, and share no lock with it, so a signal
+handler can neither interrupt a write nor wait for the code that it interrupted.
+"""
 
 import contextlib
 import logging
 import multiprocessing.util
 import os
+import queue
 import secrets
 import socket
 import threading
 import time
-from collections import deque
 from pathlib import Path
 from typing import Any
 
-from bench.errors import BadInput
+import psutil
+
 from bench.host.clock import clock_host
-from bench.host.probes import ClockServer, probe
-from bench.store import chunks
+from bench.store import chunks, tail
+from bench.timeline.buffer import Block, Buffer
+from bench.timeline.reference_clock import Prober, listen_at, parse_address
 
-Address = tuple[str, int]
-MOST_BUFFERED = 500_000  # events between two flushes; past that, the oldest are dropped
-FLUSH_S, PROBE_S = 1.0, 2.0
-_TRIM_S, _RETRY_S, _PATIENCE_S, _PROBE_TIMEOUT_S = 0.1, 0.1, 10, 1.0
+FLUSH_S = 1.0
+LONGEST_WAIT_S = 10.0  # of `flush` and `stop`; what is not written by then is still in the tail
 _log = logging.getLogger("actorbench")
-
-
-def parse_address(what: str, value: int | str | None) -> Address | None:
-    if value is None:
-        return None
-    host, _, port = str(value).rpartition(":")
-    if not (port.isdecimal() and 0 < int(port) < 65_536):
-        raise BadInput(f'{what} must be a port or "host:port", not {value!r}')
-    return host or "127.0.0.1", int(port)
 
 
 class Writer:
@@ -40,68 +35,54 @@ class Writer:
         self,
         name: str,
         folder: Path,
-        listen: Address | None,
-        connect: Address | None,
-        keep_last: int | None,
+        listen: object = None,
+        connect: object = None,
+        keep_last: Any = None,
+        is_inherited: bool = False,
     ) -> None:
-        self.events: deque[chunks.BufferedEvent] = deque()
-        self._name, self._folder, self._connect, self._keep_last = name, folder, connect, keep_last
+        self._name, self._folder, self._is_inherited = name, folder, is_inherited
         self._warned: set[str] = set()
-        self._server = self._listen(listen) if listen else None
-        process = chunks.RecordedProcess(
-            id=secrets.token_hex(4),
-            name=name,
-            host=socket.gethostname(),
-            clock_host=clock_host(),
-            pid=os.getpid(),
-            listens=self._server is not None,
-            keep_last=keep_last,
-            started_ns=time.perf_counter_ns(),
-            started_wall_ns=time.time_ns(),
-        )
+        self._keep_last = self._checked_count(keep_last)
+        own_address = parse_address("listen", listen, self.warn)
+        reference = parse_address("connect", connect, self.warn)
+        self._server = listen_at(own_address, self.warn) if own_address else None
+        self._prober = Prober(reference, self.warn) if reference else None
+        process = _describe(name, self._server is not None, self._keep_last)
         self._file = chunks.ChunkFile(folder, process)
-        self._probes: deque[tuple[int, ...]] = deque(maxlen=1000)
-        self._last_probe: list[tuple[int, ...]] = []
-        self._rounds = self._taken = self._dropped = self._on_device = 0
+        self.buffer = Buffer(folder, process, self._warn_of_disk)
+        if not is_inherited:  # a forked child that records nothing leaves no file
+            self.buffer.grow()
+        self._probes: list[tuple[int, ...]] = []  # the last one saved, and those since
+        self._saved = 0
         self._cuda: Any = None
-        self._is_inherited = False
-        self._lock, self._closed = threading.Lock(), threading.Event()
-        jobs = [self._keep_flushing, self._keep_trimming]
-        if connect:
-            jobs.append(self._keep_probing)
-        for job in jobs:
-            threading.Thread(target=job, name="actorbench recorder", daemon=True).start()
+        self.is_closed = False
+        # Each is whether to write the last chunk, and a queue for the answer. Unlike the other
+        # queues and events of the standard library, these may be used in a signal handler.
+        self._orders: queue.SimpleQueue[tuple[bool, queue.SimpleQueue[None]]] = queue.SimpleQueue()
+        self._thread = _start_thread(self._keep_writing)
+        if self._prober:
+            # Without a saved probe, a process that is killed early could not be corrected.
+            _start_thread(self._prober.keep_probing, self.flush)
         # multiprocessing's children skip atexit, and forget finalizers made before they start.
         self._close_at_exit()
         multiprocessing.util.register_after_fork(self, Writer._close_at_exit)
 
     def for_child(self) -> "Writer":
-        """After a fork: the parent keeps its file, its events and its port."""
-        self._closed = threading.Event()
-        self._closed.set()
+        """After a fork: the parent keeps its files, its events and its port."""
+        self.is_closed = True
+        self.buffer.leave_to_parent()
         if self._server:
             self._server.close_sockets()
-        child = Writer(self._name, self._folder, None, None, self._keep_last)
-        child._is_inherited = True
-        return child
+        return Writer(self._name, self._folder, keep_last=self._keep_last, is_inherited=True)
 
-    def flush(self, is_last: bool = False) -> None:
-        with self._lock:
-            try:
-                self._write(is_last)
-            except Exception as error:
-                reason = getattr(error, "strerror", None) or error
-                self._warn("write", f"cannot write to {self._folder} ({reason}); events are lost")
+    def flush(self) -> None:
+        if not self.is_closed:
+            self._order(is_last=False)
 
     def close(self) -> None:
-        if self._closed.is_set():
-            return
-        self._closed.set()
-        if self._connect and not self._probe() and not self._rounds:
-            self._warn_of_clock()
-        self.flush(is_last=True)
-        if self._server:
-            self._server.close()
+        if not self.is_closed:
+            self.is_closed = True
+            self._order(is_last=True)
 
     def begin_on_device(self, device: str) -> object:
         """None if the device cannot be timed."""
@@ -114,86 +95,125 @@ class Writer:
                 self._cuda = CudaSpans()
             return self._cuda.begin(device)
         except Exception as error:
-            self._warn("cuda", f"cannot time {device} ({error}); its spans show the host's time")
+            self.warn("cuda", f"cannot time {device} ({error}); its spans show the host's time")
             return None
 
     def end_on_device(self, begun: object, row: tuple[Any, ...]) -> None:
         with contextlib.suppress(Exception):  # a failed GPU is for the user's own code to meet
             self._cuda.end(begun, row)
 
-    def _close_at_exit(self) -> None:
-        multiprocessing.util.Finalize(None, self.close, exitpriority=-100)
-
-    def _write(self, is_last: bool) -> None:
-        events = []
-        with contextlib.suppress(IndexError):  # another thread may be dropping some
-            for _ in range(len(self.events)):
-                events.append(self.events.popleft())
-        self._taken += len(events)
-        if self._cuda:
-            try:
-                resolved = self._cuda.resolve(wait=is_last)
-                self._on_device = self._cuda.finished
-                events += resolved
-            except Exception as error:
-                self._warn("cuda", f"cannot read CUDA events ({error}); spans show the host's time")
-        probes = [self._probes.popleft() for _ in range(len(self._probes))]
-        if events or probes or ((self._file.is_new or is_last) and not self._is_inherited):
-            # Each chunk repeats the probe before it, since `keep_last` drops the older chunks.
-            probes = self._last_probe + probes
-            self._last_probe = probes[-1:]
-            self._file.append(events, probes, self._taken + self._dropped + self._on_device)
-
-    def _keep_trimming(self) -> None:
-        """Drop the oldest events of a full buffer.
-
-        This has its own thread, because the flusher may be stuck on a disk, and a check in every
-        call of the recorder would slow the user's program.
-        """
-        while not self._closed.wait(_TRIM_S):
-            with contextlib.suppress(IndexError):
-                while len(self.events) > MOST_BUFFERED:
-                    for _ in range(len(self.events) - MOST_BUFFERED):
-                        self.events.popleft()
-                        self._dropped += 1
-
-    def _keep_flushing(self) -> None:
-        while not self._closed.wait(FLUSH_S):
-            self.flush()
-
-    def _listen(self, address: Address) -> ClockServer | None:
-        try:
-            return ClockServer(*address)
-        except OSError as error:
-            self._warn("listen", f"cannot listen on {address[0]}:{address[1]} ({error.strerror})")
-            return None
-
-    def _keep_probing(self) -> None:
-        """The reference may start later than we do."""
-        impatient_s, pause_s = time.monotonic() + _PATIENCE_S, 0.0
-        while not self._closed.wait(pause_s):
-            has_answered = self._probe()
-            is_early = not self._rounds and time.monotonic() < impatient_s
-            if not (has_answered or is_early):
-                self._warn_of_clock()
-            pause_s = _RETRY_S if is_early else PROBE_S
-
-    def _probe(self) -> bool:
-        assert self._connect is not None
-        try:
-            rows = probe(self._connect, time.perf_counter_ns, _PROBE_TIMEOUT_S)
-        except (OSError, UnicodeError):
-            return False
-        self._probes.append((self._rounds, *min(rows, key=lambda row: row[2] - row[0])))
-        self._rounds += 1
-        return True
-
-    def _warn_of_clock(self) -> None:
-        assert self._connect is not None
-        host, port = self._connect
-        self._warn("clock", f"no clock answers at {host}:{port}; recording goes on")
-
-    def _warn(self, kind: str, text: str) -> None:
+    def warn(self, kind: str, text: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
             _log.warning("actorbench recorder (%s): %s", self._name, text)
+
+    def _checked_count(self, keep_last: Any) -> int | None:
+        with contextlib.suppress(Exception):
+            if keep_last == int(keep_last) > 0:
+                return int(keep_last)
+        if keep_last is not None:
+            wanted = "keep_last must be a positive whole number"
+            self.warn("keep_last", f"{wanted}, not {keep_last!r}; all events are kept")
+        return None
+
+    def _close_at_exit(self) -> None:
+        multiprocessing.util.Finalize(None, self.close, exitpriority=-100)
+
+    def _order(self, is_last: bool) -> None:
+        answer: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._orders.put((is_last, answer))
+        if threading.get_ident() != self._thread.ident:  # a __del__ may run on any thread
+            with contextlib.suppress(queue.Empty):
+                answer.get(timeout=LONGEST_WAIT_S)
+
+    def _keep_writing(self) -> None:
+        is_last = False
+        while not is_last:
+            answer = None
+            with contextlib.suppress(queue.Empty):
+                is_last, answer = self._orders.get(timeout=FLUSH_S)
+            if is_last and self._prober:
+                self._prober.finish()
+            try:
+                self._write(is_last)
+            except Exception as error:
+                self._warn_of_disk(error)
+            if is_last and self._server:
+                self._server.close()
+            if answer:
+                answer.put(None)
+
+    def _write(self, is_last: bool) -> None:
+        """After a failure, the events stay in their blocks for the next try."""
+        for block in list(self.buffer.blocks):
+            is_finished = is_last or block is not self.buffer.current
+            if is_finished:
+                block.seal()
+            self._save(block)
+            if is_finished:
+                self.buffer.retire(block)
+        on_device = self._passed_on_device(wait=is_last)
+        has_probes = self._prober and self._prober.unsaved
+        has_nothing = self._is_inherited and self._file.is_new
+        if on_device or has_probes or (is_last and not has_nothing):
+            self._append(on_device, 0, None, is_last)
+
+    def _save(self, block: Block) -> None:
+        if data := block.unsaved():
+            events, undecodable = tail.decode_events(data)
+            until = block.saved + len(data)
+            self._append(events, len(events) + undecodable, (block.number, until), False)
+            block.saved = until
+
+    def _append(
+        self,
+        events: list[chunks.BufferedEvent],
+        taken: int,
+        from_tail: tuple[int, int] | None,
+        is_last: bool,
+    ) -> None:
+        while self._prober and self._prober.unsaved:
+            self._probes.append(self._prober.unsaved.popleft())
+        total = self._saved + taken + self.buffer.dropped
+        total += self._cuda.finished if self._cuda else 0
+        self._file.append(events, self._probes, total, from_tail, is_last)
+        self._saved += taken
+        # Each chunk repeats the probe before it, since `keep_last` drops the older chunks.
+        self._probes = self._probes[-1:]
+
+    def _passed_on_device(self, wait: bool) -> list[chunks.BufferedEvent]:
+        try:
+            return list(self._cuda.resolve(wait)) if self._cuda else []
+        except Exception as error:
+            self.warn("cuda", f"cannot read CUDA events ({error}); spans show the host's time")
+            return []
+
+    def _warn_of_disk(self, error: Exception) -> None:
+        reason = getattr(error, "strerror", None) or error
+        self.warn("write", f"cannot write to {self._folder} ({reason}); events may be lost")
+
+
+def _describe(name: str, listens: bool, keep_last: int | None) -> chunks.RecordedProcess:
+    parent = None
+    if process := multiprocessing.parent_process():
+        with contextlib.suppress(psutil.Error):
+            parent = f"{process.pid}/{psutil.Process(process.pid).create_time()}"
+    return chunks.RecordedProcess(
+        id=secrets.token_hex(4),
+        name=name,
+        host=socket.gethostname(),
+        clock_host=clock_host(),
+        pid=os.getpid(),
+        listens=listens,
+        keep_last=keep_last,
+        started_ns=time.perf_counter_ns(),
+        started_wall_ns=time.time_ns(),
+        parent=parent,
+        visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
+    )
+
+
+def _start_thread(job: Any, *args: object) -> threading.Thread:
+    thread = threading.Thread(target=job, args=args, name="actorbench recorder", daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,9 @@
+import pytest
+
+from bench import timeline
+
+
+@pytest.fixture(autouse=True)
+def stopped():
+    yield
+    timeline.stop()
