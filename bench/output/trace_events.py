@@ -23,9 +23,8 @@ def lanes(starts: Sequence[float], ends: Sequence[float]) -> list[int]:
     return chosen
 
 
-def _json(value: Any) -> str:
-    # Perfetto shows escapes literally, and hangs on NaN.
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+# Perfetto shows escapes literally, and hangs on NaN.
+_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
 class TraceWriter:

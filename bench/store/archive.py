@@ -1,10 +1,12 @@
 """An archive: tables of stamps, and a typed header that describes them, as one .npz file."""
 
+import contextlib
 import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import msgspec
 import numpy as np
 from msgspec import Struct
 
@@ -15,8 +17,8 @@ from bench.store.tables import Tables
 Header = TypeVar("Header")
 
 
-class _Contents(Struct, frozen=True):
-    meta: codec.JsonObject
+class _Contents(Struct, Generic[Header], frozen=True):
+    meta: Header
     tables: list[str]
 
 
@@ -46,13 +48,23 @@ def decode_archive(data: bytes, kind: type[Header], path: Path) -> Archive[Heade
             text = arrays["header"].tobytes()
     except Exception as error:  # zipfile, zlib and NumPy raise a dozen kinds between them
         raise Damaged(path, str(error) or type(error).__name__) from None
-    contents = codec.convert(codec.parse(text, path), _Contents, path)
-    if "format" in contents.meta:  # a group's format is named by its run.json instead
-        upgrade.check_format(contents.meta, path)
+    contents = _decode_contents(text, kind, path)
     if missing := [name for name in contents.tables if name not in arrays]:
         raise Damaged(path, f"it lacks the table `{missing[0]}`")
     found = {
         name: upgrade.upgrade_table(name.rpartition("/")[2], arrays[name], path)
         for name in contents.tables
     }
-    return Archive(codec.convert(contents.meta, kind, path), found)
+    return Archive(contents.meta, found)
+
+
+def _decode_contents(text: bytes, kind: type[Header], path: Path) -> _Contents[Header]:
+    # In one pass, which is five times as quick, if all is as this release expects it.
+    with contextlib.suppress(ValueError, RecursionError):
+        contents = msgspec.json.decode(text, type=_Contents[kind])  # type: ignore[valid-type]
+        if getattr(contents.meta, "format", upgrade.FORMAT) == upgrade.FORMAT:
+            return contents
+    loose = codec.convert(codec.parse(text, path), _Contents[codec.JsonObject], path)
+    if "format" in loose.meta:  # a group's format is named by its run.json instead
+        upgrade.check_format(loose.meta, path)
+    return _Contents(codec.convert(loose.meta, kind, path), loose.tables)
