@@ -1,5 +1,7 @@
 """Sets of time intervals, and how much of other intervals they cover."""
 
+from functools import cached_property
+
 import numpy as np
 
 
@@ -13,11 +15,20 @@ class Intervals:
         opens = np.ones(len(starts), bool)
         opens[1:] = starts[1:] > ends[:-1]
         self.starts, self.ends = starts[opens], ends[np.roll(opens, -1)]
+        self.total = float((self.ends - self.starts).sum())
+
+    @cached_property
+    def _running_total(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each start and end, and how much of the set lies before it."""
         lengths = self.ends - self.starts
-        self.total = float(lengths.sum())
         after = np.cumsum(lengths)
-        self._edges = np.column_stack([self.starts, self.ends]).ravel()
-        self._so_far = np.column_stack([after - lengths, after]).ravel()
+        edges, so_far = (self.starts, self.ends), (after - lengths, after)
+        return np.column_stack(edges).ravel(), np.column_stack(so_far).ravel()
+
+    @staticmethod
+    def union(parts: "list[Intervals]") -> "Intervals":
+        starts, ends = [part.starts for part in parts], [part.ends for part in parts]
+        return Intervals(np.concatenate([[], *starts]), np.concatenate([[], *ends]))
 
     def joined(self, starts: np.ndarray, ends: np.ndarray) -> "Intervals":
         return Intervals(np.append(self.starts, starts), np.append(self.ends, ends))
@@ -29,8 +40,8 @@ class Intervals:
         """The time that the set covers of each interval; 0 for an empty or unknown one."""
         if not self.total:
             return np.zeros(len(starts))
-        before = np.interp(starts, self._edges, self._so_far)
-        return np.fmax(np.interp(ends, self._edges, self._so_far) - before, 0)
+        before = np.interp(starts, *self._running_total)
+        return np.fmax(np.interp(ends, *self._running_total) - before, 0)
 
     def shared_with(self, other: "Intervals") -> float:
         return float(self.covered(other.starts, other.ends).sum())
@@ -46,3 +57,6 @@ class Intervals:
         with np.errstate(invalid="ignore"):
             rest = other.joined(*gaps)
         return Intervals(rest.ends[:-1], rest.starts[1:])
+
+    def intersection(self, other: "Intervals") -> "Intervals":
+        return self.without(self.without(other))

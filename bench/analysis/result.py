@@ -54,7 +54,7 @@ class Stages(Struct, frozen=True):
 
 
 class AgentTime(Struct, frozen=True):
-    """Shares of the window, which add up to 1. A recording may lack all but the first."""
+    """Shares of the window, which add up to 1. A recording may lack `host` and `filling`."""
 
     forward: float
     host: float | None
@@ -226,6 +226,36 @@ class ProfileRow(Struct, frozen=True, kw_only=True):
     max_s: float
 
 
+class HostActivity(Struct, frozen=True):
+    """Shares of the time in which no kernel ran, by what the host did meanwhile."""
+
+    launching: float
+    allocating: float
+    synchronising: float
+    copying: float
+    other_api: float
+    operator: float
+    nothing_recorded: float
+
+
+class ProfiledPart(Struct, frozen=True, kw_only=True):
+    """A step, all annotations of one name, or the steady state. Its shares add up to 1."""
+
+    name: str
+    count: int
+    total_s: float
+    kernel_share: float | None
+    idle_while: HostActivity | None
+
+
+class Launching(Struct, frozen=True, kw_only=True):
+    """The model's forwards in the steady state, from a first launch to a last kernel."""
+
+    forward_s: float
+    kernel_s: float  # the part of that in which a kernel ran
+    launches: int
+
+
 class Profile(Struct, frozen=True, kw_only=True):
     window_s: float
     kernel_share: float | None
@@ -234,14 +264,46 @@ class Profile(Struct, frozen=True, kw_only=True):
     kernels: list[ProfileRow]
     cuda_api: list[ProfileRow]
     cpu_operators: list[ProfileRow]
+    kernel_calls: int = 0
+    launch_calls: int = 0
+    idle_while: HostActivity | None = None
+    steps: tuple[ProfiledPart, ...] = ()
+    start_up: ProfiledPart | None = None
+    steady: ProfiledPart | None = None  # all but the start-up
+    launching: Launching | None = None
+    # The share of the steady state in which the host waited for a device that shows no work.
+    unexplained_wait: float | None = None
 
 
-class IdleSpan(Struct, frozen=True):
-    """A span of a user's program during which no batch runs."""
+class Window(Struct, frozen=True):
+    """Of a recording, in seconds since its first process started it."""
+
+    start_s: float
+    end_s: float
+    starts_with: str
+    ends_with: str
+
+
+class Unpaired(Struct, frozen=True, kw_only=True):
+    """Recorded events whose partner, of the same key and at a possible time, is missing."""
+
+    requests: int
+    receipts: int
+    batch_keys: int
+
+
+class SpanShare(Struct, frozen=True):
+    """All spans of one name in one process of a user's program."""
 
     process: str
     name: str
     share: float  # of the window
+
+
+class IdleSpan(SpanShare, frozen=True):
+    """Spans during which the device idles."""
+
+    count: int
 
 
 class Finding(Struct, frozen=True):
@@ -281,7 +343,12 @@ class PointResult(Result, frozen=True, kw_only=True):
 
 
 class RecordingResult(Result, frozen=True, kw_only=True):
+    """Of recordings, of a profiler's trace, or of both."""
+
     idle_spans: list[IdleSpan]
+    device_spans: list[SpanShare]  # which run on the device, and count as `forward`
+    window: Window | None
+    unpaired: Unpaired
 
 
 def simulated_devices(results: Iterable[Metrics]) -> list[str]:

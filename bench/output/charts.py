@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 from msgspec import structs
 
-from bench.analysis.result import SHARES, STAGES, Percentiles, Result
+from bench.analysis.result import SHARES, STAGES, HostActivity, Percentiles, Profile, Result
 from bench.analysis.units import duration
 from bench.plan.values import to_text
 
@@ -36,8 +36,17 @@ COLOURS = {
     "host": "#cc6677",
     "filling": "#ddcc77",
     "no_requests": "#cccccc",
+    "kernel": "#117733",
+    "launching": "#cc6677",
+    "allocating": "#882255",
+    "synchronising": "#88ccee",
+    "copying": "#332288",
+    "other_api": "#aa4499",
+    "operator": "#ddcc77",
+    "nothing_recorded": "#cccccc",
 }
 MOST_IN_LEGEND = 10
+_MOST_PROFILES, _MOST_STEPS = 4, 12
 _WIDTH = 9.5
 _LONGEST_LABEL = 44
 
@@ -107,6 +116,23 @@ def sweep_charts(results: Sequence[Result], swept: Sequence[str]) -> Iterator[Ch
         ]
         shares = [structs.asdict(agent.agent_time) for _, agent in agents]
         yield "Where each agent's time went", _stacked(names, shares, SHARES, totals=False)
+    for result in results:
+        if result.profile and result.profile.idle_while and len(results) <= _MOST_PROFILES:
+            where = f", point {result.point}" if len(results) > 1 else ""
+            caption = f"The GPU's time under the profiler{where}: a kernel ran, or the host was"
+            yield caption, _gpu_time(result.profile)
+
+
+def _gpu_time(profile: Profile) -> str:
+    rows = [("whole", profile.kernel_share, profile.idle_while)]
+    parts = [profile.start_up, profile.steady] if profile.start_up else []
+    for part in filter(None, [*parts, *profile.steps[:_MOST_STEPS]]):
+        rows.append((short(part.name), part.kernel_share, part.idle_while))
+    shares = [
+        {"kernel": busy or 0} | (structs.asdict(idle) if idle else {}) for _, busy, idle in rows
+    ]
+    kinds = ("kernel", *HostActivity.__struct_fields__)
+    return _stacked([name for name, _, _ in rows], shares, kinds, totals=False)
 
 
 def _against(timed: list[_Timed], name: str, swept: Sequence[str]) -> str:

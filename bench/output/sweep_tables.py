@@ -11,11 +11,10 @@ from bench.analysis.result import (
     STAGES,
     GpuUse,
     PointResult,
-    Profile,
-    ProfileRow,
     Result,
 )
 from bench.analysis.units import MISSING, duration, number, percent
+from bench.output.profile_tables import profile_tables
 from bench.output.table import Table
 from bench.plan.values import to_text
 
@@ -79,9 +78,8 @@ def details(report: ResultsReport) -> list[Table]:
     ]
     for result in results:
         if result.profile:
-            tables += _profile(
-                result.profile, f", point {result.point}" if len(results) > 1 else ""
-            )
+            where = f", point {result.point}" if len(results) > 1 else ""
+            tables += profile_tables(result.profile, where)
     return [each for each in tables if each.rows]
 
 
@@ -176,22 +174,3 @@ def _gpus(result: Result) -> Rows:
             figures = [percent(used), number(gpu.memory_mib), number(gpu.power_w)]
             rows.append([agent.name, *figures, percent(result.padding_share)])
     return rows
-
-
-def _profile(profile: Profile, where: str) -> list[Table]:
-    def table(what: str, rows: list[ProfileRow], remark: str = "") -> Table:
-        headers = ["name", "share", "total", "calls", "average", "min", "max"]
-        title = f"{what} under the profiler{where}{remark}"
-        return Table(title, headers, [_profile_cells(row) for row in rows])
-
-    running = f"; a kernel ran for {percent(profile.kernel_share)} of the time"
-    return [
-        table("Kernels and copies", profile.kernels, running),
-        table("CUDA API calls", profile.cuda_api),
-        table("CPU operators (own time)", profile.cpu_operators),
-    ]
-
-
-def _profile_cells(row: ProfileRow) -> list[str]:
-    each = [duration(row.mean_s), duration(row.min_s), duration(row.max_s)]
-    return [row.name, percent(row.share), duration(row.total_s), f"{row.calls:,}", *each]

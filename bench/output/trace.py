@@ -8,19 +8,26 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bench.analysis.read.events import Events, Process, Slice
+from bench.analysis.read.events import Events, Process, Slice, rows_by
 from bench.analysis.report import ResultsReport
 from bench.analysis.result import simulated_devices, warnings_of
 from bench.analysis.view import View
 from bench.output.trace_events import TraceWriter, lanes
-from bench.store.tables import CLOSE_REASONS, PROFILE_KINDS
+from bench.store.tables import ANNOTATION, API, CLOSE_REASONS, COPY, KERNEL, OPERATOR
 
 # Perfetto draws an arrow from one slice's end to another's start. So that it can leave a request's
 # start and meet its end, each of those gets a slice of this length.
 _TIP_NS = 1000
 _SHORTEST_THINK_NS = 2000
 _MOST_STALLS = 1000  # of one process and stage
-_PROFILE_TRACKS = dict(zip(PROFILE_KINDS, ("kernels", "copies", "CUDA API", "CPU operators")))
+_PROFILE_TRACKS = {
+    ANNOTATION: "annotations",
+    OPERATOR: "CPU operators",
+    API: "CUDA API",
+    KERNEL: "kernels",
+    COPY: "copies",
+}
+OUR_TRACE_STARTS = '{"displayTimeUnit":"ns","otherData":'
 
 
 def render_trace(report: ResultsReport) -> Iterator[str]:
@@ -30,12 +37,13 @@ def render_trace(report: ResultsReport) -> Iterator[str]:
         "warnings": warnings_of(report.results),
     }
     about = {key: value for key, value in about.items() if value}
-    yield f'{{"displayTimeUnit":"ns","otherData":{json.dumps(about)},"traceEvents":[\n'
+    yield f'{OUR_TRACE_STARTS}{json.dumps(about)},"traceEvents":[\n'
     views = sorted([*report.views, *report.profiles], key=lambda view: view.excerpt.wall_ns)
     end_ns, separator = 0.0, ""
     for view in views:
         # Groups never overlap, even if the wall clock stepped between them.
         trace.shift_ns = max(view.excerpt.wall_ns - views[0].excerpt.wall_ns, end_ns)
+        trace.shift_ns += _head_start(view.excerpt)
         end_ns = trace.shift_ns + _length(view.excerpt)
         lines = _group(trace, view)
         while chunk := list(itertools.islice(lines, 10_000)):
@@ -46,6 +54,12 @@ def render_trace(report: ResultsReport) -> Iterator[str]:
 
 def _length(events: Events) -> float:
     return max((each.end or 0 for each in events.processes[0].slices), default=0)
+
+
+def _head_start(events: Events) -> float:
+    """A profile may begin before the recordings, and Perfetto drops what has a negative time."""
+    profiles = [each.profiled for each in events.processes if each.profiled]
+    return max([0.0, *(-float(profiled.start.min()) for profiled in profiles)])
 
 
 def _group(trace: TraceWriter, view: View) -> Iterator[str]:
@@ -61,7 +75,7 @@ def _group(trace: TraceWriter, view: View) -> Iterator[str]:
     yield from _requests(trace, events, batch_tracks)
     yield from _stalls(trace, view)
     for index, process in enumerate(events.processes):
-        yield from _slices(trace, process, _shown(events, index))
+        yield from _slices(trace, process, process.slices + _profiler_slices(events, index))
         for name, (times, values) in process.counters.items():
             for at, value in zip(times.tolist(), values.tolist()):
                 yield trace.counter(process.name, name, at, value)
@@ -150,21 +164,31 @@ def _queue_depth(trace: TraceWriter, events: Events, agent: int) -> Iterator[str
         yield trace.counter(events.processes[agent].name, "queue depth", at, depth)
 
 
-def _shown(events: Events, index: int) -> list[Slice]:
-    """The profiler's slices appear only in the batches that the trace shows."""
-    slices = events.processes[index].slices
-    if not (events.source == "run" and index in events.agents):
-        return slices
-    own = events.batches.agent == index
-    first = events.batches.closed[own].min(initial=math.inf)
-    last = events.batches.done[own].max(initial=-math.inf)
-    return [each for each in slices if first <= each.start <= last]
+def _profiler_slices(events: Events, index: int) -> list[Slice]:
+    """A track for each kind and thread or stream. A run's appear only in the batches shown."""
+    profiled = events.processes[index].profiled
+    if profiled and events.source == "run":
+        own = events.batches.agent == index
+        first = events.batches.closed[own].min(initial=math.inf)
+        last = events.batches.done[own].max(initial=-math.inf)
+        profiled = profiled.take((profiled.start >= first) & (profiled.start <= last))
+    if not profiled:
+        return []
+    slices = []
+    for kind, title in _PROFILE_TRACKS.items():
+        of_kind = profiled.take(profiled.kind == kind)
+        for number, (_, rows) in enumerate(rows_by(of_kind.thread)):
+            place = "stream" if kind in (KERNEL, COPY) else "thread"
+            track = f"{title}, {place} {number + 1}" if number else title
+            columns = (of_kind.name[rows], of_kind.start[rows], of_kind.end[rows])
+            slices += [Slice(track, *row) for row in zip(*(each.tolist() for each in columns))]
+    return slices
 
 
 def _slices(trace: TraceWriter, process: Process, slices: list[Slice]) -> Iterator[str]:
     by_track = defaultdict(list)
     for each in slices:
-        by_track[_PROFILE_TRACKS.get(each.track, each.track)].append(each)
+        by_track[each.track].append(each)
     for title, own in by_track.items():
         ends = [each.start if each.end is None else each.end for each in own]
         for each, lane in zip(own, lanes([each.start for each in own], ends)):

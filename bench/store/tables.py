@@ -31,9 +31,10 @@ PROBES = ("round", "sent", "reference", "received")
 # `idle` is that of the host's cores, or -1 in the files of release 0.1.0.
 CPU = ("at", "used", "spun", "idle")
 GPU = ("at", "utilisation_percent", "memory_bytes", "power_mw")
-# `kind` is an index into PROFILE_KINDS, and `name` one into the process's `profile_names`.
-PROFILE = ("kind", "name", "start", "end")
-PROFILE_KINDS = ("kernel", "copy", "api", "operator")
+# The profiler's events. `name` is an index into the process's `profile_names`.
+# `thread` numbers the threads and streams, and `device` is the GPU of a kernel or a copy.
+PROFILE = ("kind", "name", "start", "end", "thread", "device")
+KERNEL, COPY, API, OPERATOR, ANNOTATION = range(5)
 # What `forward` timed. The first three times are means, and the last two are of the served calls.
 TIMINGS = ("batch_size", "calls", "back_to_back", "served", "launching", "median", "longest")
 # What a batch of each of a few sizes cost, timed alone after the load.
@@ -64,6 +65,8 @@ DEFAULTS: dict[tuple[str, str], int] = {
     ("batches", "read_beside"): 0,
     ("cpu", "spun"): 0,
     ("cpu", "idle"): -1,
+    ("profile", "thread"): 0,
+    ("profile", "device"): 0,
     ("timings", "launching"): 0,
     ("timings", "median"): 0,
     ("timings", "longest"): 0,

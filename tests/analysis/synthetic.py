@@ -2,10 +2,25 @@
 
 import numpy as np
 
-from bench.analysis.read.events import Batches, DeviceInfo, Events, Process, Requests, Setup
+from bench.analysis.read.events import (
+    Batches,
+    DeviceInfo,
+    Events,
+    Process,
+    Profiled,
+    Requests,
+    Setup,
+)
 from bench.store.tables import CLOSE_REASONS
 
 US = 1000
+
+
+def profiled(rows):
+    """Each row is a kind, a name, a start and an end, on one thread and one device."""
+    kind, name, start, end = zip(*rows)
+    times = np.array([start, end], float)
+    return Profiled(np.array(kind), np.array(name, object), *times, *np.zeros((2, len(rows)), int))
 
 
 def lockstep(

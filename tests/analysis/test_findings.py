@@ -9,12 +9,12 @@ from bench.analysis.findings.evidence import RunEvidence
 from bench.analysis.metrics.profile import summarise_profile
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.metrics.workload import describe_teams
-from bench.analysis.read.events import Slice
 from bench.analysis.result import AgentTime, CpuUse, OpenLoop
 from bench.plan.changes import as_flags
 from bench.plan.settings import Point
+from bench.store import tables
 from bench.store.curve import Curve
-from tests.analysis.synthetic import lockstep
+from tests.analysis.synthetic import lockstep, profiled
 from tests.launching import codes, sim
 
 POINT = Point(observers=4, world_size=6, transport="tcp")
@@ -55,14 +55,16 @@ def bound(seconds):
 
 def profile(launch_us, kernel_us):
     group = lockstep(rounds=10)
-    for start in group.batches.forward_start:
-        group.processes[0].slices.extend(
-            [
-                Slice("api", "cudaLaunchKernel", start, start + launch_us * 1000),
-                Slice("api", "cudaStreamSynchronize", start + 70_000, start + 100_000),
-                Slice("kernel", "gemm", start, start + kernel_us * 1000),
-            ]
+    rows = [
+        (kind, name, start + after_us * 1000, start + (after_us + length_us) * 1000)
+        for start in group.batches.forward_start
+        for kind, name, after_us, length_us in (
+            (tables.API, "cudaLaunchKernel", 0, launch_us),
+            (tables.API, "cudaStreamSynchronize", 70, 30),
+            (tables.KERNEL, "gemm", 0, kernel_us),
         )
+    ]
+    group.processes[0] = replace(group.processes[0], profiled=profiled(rows))
     return summarise_profile(group)
 
 
@@ -115,7 +117,7 @@ STALLING = np.where(np.arange(2000) % 500 == 250, 20_000, 100)
             {"point": replace(POINT, threads=2), "result": cpu(1)},
         ),
         ("agents_unbalanced", {"result": agents(0.95, 0.2)}, {"result": agents(0.95, 0.7)}),
-        ("launch_bound", {"profile": profile(48, 34)}, {"profile": profile(20, 34)}),
+        ("launch_bound", {"profile": profile(10, 34)}, {"profile": profile(68, 60)}),
         ("overloaded", {"result": load(1500)}, {"result": load(1020)}),
         ("overloaded", {"result": load(1040, (0.1, 0.2, 0.3, 0.4))}, {"result": load(1040)}),
         ("cpu_saturated", {"result": cpu(1.9)}, {"result": cpu(1.2)}),

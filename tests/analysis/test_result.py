@@ -8,9 +8,9 @@ from bench.analysis.intervals import Intervals
 from bench.analysis.metrics.profile import self_times
 from bench.analysis.metrics.repeats import combine, per_repeat
 from bench.analysis.metrics.summary import summarise
-from bench.analysis.read.events import Slice
 from bench.analysis.units import duration, number
-from tests.analysis.synthetic import lockstep
+from bench.store import tables
+from tests.analysis.synthetic import lockstep, profiled
 
 
 def test_known_stamps_give_known_figures():
@@ -79,7 +79,8 @@ def test_intervals_agree_with_sets(first, second):
 
 def test_an_operator_s_own_time_leaves_out_its_children():
     spans = [(0, 100), (0, 30), (10, 20), (50, 60), (100, 110)]
-    assert self_times([Slice("operator", "x", *span) for span in spans]) == [60, 20, 10, 10, 10]
+    operators = profiled([(tables.OPERATOR, "x", *span) for span in spans])
+    assert self_times(operators).tolist() == [60, 20, 10, 10, 10]
 
 
 def test_units_keep_three_digits():

@@ -2,7 +2,7 @@
 
 import math
 
-from bench.analysis.findings.evidence import Evidence, RecordingEvidence, RunEvidence
+from bench.analysis.findings.evidence import Evidence, RunEvidence
 from bench.analysis.findings.remedy import WORTH, Remedy
 from bench.analysis.result import Changes, Finding
 from bench.analysis.units import duration, number, percent
@@ -10,37 +10,6 @@ from bench.plan.changes import as_flags
 
 WAITING_SHARE = 0.3
 BUSY, IDLE = 0.8, 0.5
-
-
-def idle_in_span(evidence: RecordingEvidence) -> Finding | None:
-    time = evidence.metrics.agent_time
-    if not (evidence.idle_spans and time):
-        return None
-    named = " and ".join(
-        f"`{span.name}` in {span.process} ({percent(span.share)} of the time)"
-        for span in evidence.idle_spans
-    )
-    return Finding(
-        "idle_in_span",
-        f"No batch runs during {named}, while batches run for only {percent(time.forward)}. "
-        "Overlap that work with serving: move it to a process or device of its own, or do it "
-        "less often.",
-    )
-
-
-def launch_bound(evidence: RunEvidence) -> Finding | None:
-    profile = evidence.profile
-    if not (profile and profile.kernel_s and (profile.launch_s or 0) > profile.kernel_s):
-        return None
-    text = (
-        f"Under the profiler, launching kernels took {duration(profile.launch_s)} and running "
-        f"them {duration(profile.kernel_s)}; one really ran for "
-        f"{percent(profile.kernel_share)} of the time."
-    )
-    graphs: Changes = {"cuda_graphs": True}
-    if evidence.adviser.accepts(graphs):
-        return Finding("launch_bound", f"{text} Try {as_flags(graphs)}.", graphs)
-    return Finding("launch_bound", f"{text} Larger batches would spread that cost.")
 
 
 def agents_unbalanced(evidence: Evidence) -> Finding | None:

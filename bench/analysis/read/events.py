@@ -3,6 +3,7 @@
 Times are nanoseconds from the group's start, held as floats; NaN is what was not recorded.
 """
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Literal, Self
@@ -30,7 +31,9 @@ class Columns:
         return len(next(iter(vars(self).values())))
 
     def take(self, rows: np.ndarray) -> Self:
-        return type(self)(**{name: column[rows] for name, column in vars(self).items()})
+        """The result may share memory with this one."""
+        wanted = _as_slice(rows) if rows.dtype == bool else rows
+        return type(self)(**{name: column[wanted] for name, column in vars(self).items()})
 
     @classmethod
     def join(cls, parts: list[dict[str, np.ndarray]]) -> Self:
@@ -39,6 +42,19 @@ class Columns:
         if not parts:
             return cls(**{name: np.zeros(0, int) for name in names})
         return cls(**{name: np.concatenate([part.pop(name) for part in parts]) for name in names})
+
+
+def _as_slice(mask: np.ndarray) -> np.ndarray | slice:
+    """Rows that lie side by side, as most do, need no copy."""
+    first, count = int(mask.argmax()) if len(mask) else 0, np.count_nonzero(mask)
+    return slice(first, first + count) if mask[first : first + count].all() else mask
+
+
+def rows_by(groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each distinct value, with its rows in their order."""
+    order = np.argsort(groups, kind="stable")
+    values, firsts = np.unique(groups[order], return_index=True)
+    return zip(values.tolist(), np.split(order, firsts[1:]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,9 +95,29 @@ class Batches(Columns):
     reason: np.ndarray  # index into CLOSE_REASONS; negative when unknown
 
 
+@dataclass(frozen=True, eq=False)
+class Profiled(Columns):
+    """What torch.profiler saw in one process; `tables.PROFILE` describes the columns."""
+
+    kind: np.ndarray
+    name: np.ndarray  # of strings
+    start: np.ndarray
+    end: np.ndarray
+    thread: np.ndarray
+    device: np.ndarray
+
+    @classmethod
+    def of(
+        cls, table: np.ndarray, names: Sequence[str], correct: Callable[[np.ndarray], np.ndarray]
+    ) -> Self:
+        name = np.array(names, object)[table["name"]]
+        times = correct(table["start"]), correct(table["end"])
+        return cls(table["kind"], name, *times, table["thread"], table["device"])
+
+
 @dataclass(frozen=True)
 class Slice:
-    """A span or mark of a user's program, an event of the profiler, or a phase of a point."""
+    """A span or mark of a user's program, or a phase of a point, as a picture shows it."""
 
     track: str
     name: str
@@ -133,6 +169,8 @@ class Process:
     idle_cores: Counter | None = None  # of its host
     slices: list[Slice] = field(default_factory=list)
     other_work: Intervals | None = None  # when a user's server did something else than serve
+    device_work: Intervals | None = None  # when the user's spans ran on this server's device
+    profiled: Profiled | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,6 +199,7 @@ class Events:
     batches: Batches
     wall_ns: int
     notes: tuple[str, ...] = ()
+    lasts_until: float = 0  # a recording's window also holds the work that follows its last batch
 
     @property
     def served(self) -> bool:
@@ -175,9 +214,13 @@ class Events:
         """From the first measured send to the last measured reply."""
         if self.measured.any():
             sent, received = self.requests.sent, self.requests.received
-            return float(sent[self.measured].min()), float(received[self.measured].max())
+            return float(sent[self.measured].min()), max(
+                float(received[self.measured].max()), self.lasts_until
+            )
         if len(self.batches):
-            return float(self.batches.closed.min()), float(self.batches.done.max())
+            return float(self.batches.closed.min()), max(
+                float(self.batches.done.max()), self.lasts_until
+            )
         return 0.0, 0.0
 
     @cached_property
@@ -192,15 +235,16 @@ class Events:
         """A column of the batches, for each request."""
         return np.append(column, np.nan)[self.requests.batch]
 
-    def excerpt(self, count: int) -> "Events":
-        """The window's first `count` requests, with their batches."""
-        later = np.flatnonzero(self.requests.sent >= self.window[0])
+    def excerpt(self, count: int, start: float = 0) -> "Events":
+        """The window's first `count` requests from `start` on, with their batches."""
+        later = np.flatnonzero(self.requests.sent >= max(self.window[0], start))
         if len(later) > count:
             later = later[np.argpartition(self.requests.sent[later], count)[:count]]
         requests = self.requests.take(later[np.argsort(self.requests.sent[later], kind="stable")])
         kept = np.unique(requests.batch[requests.batch >= 0])
         if not len(self.requests):
-            kept = np.arange(min(count, len(self.batches)))
+            later = np.flatnonzero(self.batches.closed >= start)
+            kept = np.sort(later[np.argsort(self.batches.closed[later], kind="stable")[:count]])
         renumbered = np.where(requests.batch >= 0, np.searchsorted(kept, requests.batch), -1)
         return replace(
             self, requests=replace(requests, batch=renumbered), batches=self.batches.take(kept)

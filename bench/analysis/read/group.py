@@ -16,6 +16,7 @@ from bench.analysis.read.events import (
     DeviceInfo,
     Events,
     Process,
+    Profiled,
     Requests,
     Setup,
     Slice,
@@ -58,9 +59,8 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
             spinning=_cores(cpu, "spun", correct[name]),
             idle_cores=_cores(cpu, "idle", correct[name]) if (cpu["idle"] >= 0).all() else None,
             counters=_counters(group, name, correct[name]),
-            slices=_phases(header)
-            if role == "coordinator"
-            else _profile(group, name, correct[name]),
+            slices=_phases(header) if role == "coordinator" else [],
+            profiled=_profile(group, name, correct[name]),
         )
         processes.append(process)
     requests, batches = _join(group, point, correct, path)
@@ -205,13 +205,7 @@ def _phases(header: GroupHeader) -> list[Slice]:
     ]
 
 
-def _profile(group: Group, name: str, correct: Correct) -> list[Slice]:
+def _profile(group: Group, name: str, correct: Correct) -> Profiled | None:
     table = group.tables.get(f"{name}/profile")
-    if table is None:
-        return []
-    titles = group.header.processes[name].profile_names
-    columns = (table["kind"], table["name"], correct(table["start"]), correct(table["end"]))
-    return [
-        Slice(tables.PROFILE_KINDS[kind], titles[title], start, end)
-        for kind, title, start, end in zip(*(column.tolist() for column in columns))
-    ]
+    names = group.header.processes[name].profile_names
+    return None if table is None else Profiled.of(table, names, correct)

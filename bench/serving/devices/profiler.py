@@ -1,6 +1,5 @@
 """Run torch.profiler, and put its events on our clock."""
 
-import json
 import tempfile
 from pathlib import Path
 
@@ -9,18 +8,10 @@ import torch
 
 from bench.host.clock import Clock
 from bench.store import tables
-from bench.store.codec import JsonObject
+from bench.store.profiler_trace import ProfilerTrace, read_profiler_trace
 
 _ANCHOR = "actorbench_anchor"
 _ANCHOR_TRIES = 20
-_KINDS = {
-    "kernel": "kernel",
-    "gpu_memcpy": "copy",
-    "gpu_memset": "copy",
-    "cuda_runtime": "api",
-    "cuda_driver": "api",
-    "cpu_op": "operator",
-}
 
 
 class Profiler:
@@ -41,7 +32,7 @@ class Profiler:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "profile.json"
             self._profile.export_chrome_trace(str(path))
-            return align(json.loads(path.read_bytes())["traceEvents"], self._readings)
+            return align(read_profiler_trace(path), self._readings)
 
     def _anchor(self) -> None:
         for _ in range(_ANCHOR_TRIES):
@@ -49,25 +40,17 @@ class Profiler:
                 self._readings.append(self._clock())
 
 
-def align(events: list[JsonObject], readings: list[int]) -> tuple[np.ndarray, list[str]]:
+def align(trace: ProfilerTrace, readings: list[int]) -> tuple[np.ndarray, list[str]]:
     """Each reading lies inside an anchor; the shortest at each end tie the two clocks together."""
-    slices = sorted((e for e in events if e.get("ph") == "X"), key=lambda e: float(e["ts"]))
-    anchors = [e for e in slices if e["name"] == _ANCHOR and e.get("cat") == "user_annotation"]
-    pairs, half = list(zip(anchors, readings, strict=True)), len(readings) // 2
-    (first, first_ns), (last, last_ns) = (
-        min(part, key=lambda pair: pair[0]["dur"]) for part in (pairs[:half], pairs[half:])
-    )
-    first_us, last_us = (float(e["ts"]) + e["dur"] / 2 for e in (first, last))
-    ns_per_us = (last_ns - first_ns) / (last_us - first_us)
-
-    log, names = tables.Log(tables.PROFILE), dict[str, int]()
-    for event in slices:
-        if kind := _KINDS.get(event.get("cat", "")):
-            start_us = float(event["ts"]) - first_us
-            log.add(
-                tables.PROFILE_KINDS.index(kind),
-                names.setdefault(event["name"], len(names)),
-                first_ns + round(start_us * ns_per_us),
-                first_ns + round((start_us + event["dur"]) * ns_per_us),
-            )
-    return log.table(), list(names)
+    table = np.sort(trace.table, order="start")
+    is_anchor = (table["name"] == trace.names.index(_ANCHOR)) & (table["kind"] == tables.ANNOTATION)
+    anchors, table = table[is_anchor], table[~is_anchor]
+    lengths, middles = anchors["end"] - anchors["start"], (anchors["start"] + anchors["end"]) / 2
+    assert len(anchors) == len(readings), "the profiler lost an anchor"
+    half = len(readings) // 2
+    first, last = lengths[:half].argmin(), half + lengths[half:].argmin()
+    rate = (readings[last] - readings[first]) / (middles[last] - middles[first])
+    for column in ("start", "end"):
+        since_first = np.rint((table[column] - middles[first]) * rate).astype(np.int64)
+        table[column] = readings[first] + since_first
+    return table, trace.names

@@ -1,0 +1,53 @@
+"""Kernels' names, which may run to a thousand characters, in a form that fits a table."""
+
+import re
+from collections import Counter
+
+WIDTH = 44
+_NOISE = re.compile(r"^void |\(anonymous namespace\)::|\b(?:at|c10|std|native|detail|cuda)::")
+_WORD = re.compile(r"\w+")
+
+
+def short_name(name: str) -> str:
+    return _cut(_tidy(name), WIDTH)
+
+
+def short_names(names: list[str]) -> list[str]:
+    """Different names stay different. Those that begin alike show a word that only they have."""
+    tidied = [_tidy(name) for name in names]
+    heads = [name[: WIDTH // 2] for name in tidied]
+    shown = []
+    for index, name in enumerate(tidied):
+        rivals = [
+            other for n, other in enumerate(tidied) if n != index and heads[n] == heads[index]
+        ]
+        shown.append(
+            _set_apart(name, rivals) if rivals and len(name) > WIDTH else _cut(name, WIDTH)
+        )
+    uses = Counter(shown)
+    return [
+        f"{_cut(name, WIDTH - 4)} #{row + 1}" if uses[name] > 1 else name
+        for row, name in enumerate(shown)
+    ]
+
+
+def _tidy(name: str) -> str:
+    return " ".join(_NOISE.sub("", name).split())
+
+
+def _set_apart(name: str, rivals: list[str]) -> str:
+    others = [set(_WORD.findall(rival)) for rival in rivals]
+    # The word that the fewest rivals have; of those, a real word before a number, then the first.
+    word = min(
+        _WORD.finditer(name),
+        key=lambda word: (sum(word[0] in own for own in others), word[0].isdigit()),
+        default=None,
+    )
+    if word is None or word.end() <= WIDTH - 3:
+        return _cut(name, WIDTH)
+    end = word[0][-(WIDTH - 18) :]
+    return f"{name[: WIDTH - 3 - len(end)]}...{end}"
+
+
+def _cut(name: str, width: int) -> str:
+    return name if len(name) <= width else f"{name[: width - 3]}..."
