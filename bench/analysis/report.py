@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from bench.analysis.metrics.spans import Spans
+from bench.analysis.read.recording_files import Ending
 from bench.analysis.read.saved_run import SavedRun
 from bench.analysis.result import PointResult, RecordingResult, Result
 from bench.analysis.verdicts.advice import Advice
@@ -49,13 +50,26 @@ class RecordingSummary(Struct, frozen=True, kw_only=True):
     events: int
     dropped: int
     clock: Literal["corrected", "uncorrected"]
+    ending: Ending
+
+
+class TraceSummary(Struct, frozen=True, kw_only=True):
+    """A trace of torch.profiler."""
+
+    file: str
+    process: str
+    devices: list[str]
+    events: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecordingReport(ResultsReport):
+    """Of a user's own program. The nth trace of the profiler is the nth result's `profile`."""
+
     results: list[RecordingResult]
     skip: int
     recordings: list[RecordingSummary]
+    profiler_traces: list[TraceSummary]
     spans: Spans | None
 
 

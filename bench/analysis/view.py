@@ -22,13 +22,13 @@ class View:
     stalls: list[StallsOf]
 
     @staticmethod
-    def of(title: str, events: Events, requests: int) -> "View":
+    def of(title: str, events: Events, requests: int, start: float = 0) -> "View":
         latency = (events.requests.received - events.requests.due)[events.measured] / 1e9
         shares = _QUANTILES if len(latency) else np.zeros(0)
         sizes = events.batches.states[events.inside(events.batches.closed)]
         return View(
             title=title,
-            excerpt=events.excerpt(requests),
+            excerpt=events.excerpt(requests, start),
             window=events.window,
             latency_s=(np.quantile(latency, shares) if len(latency) else shares, shares),
             batch_sizes=np.unique(sizes, return_counts=True),

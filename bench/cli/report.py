@@ -1,9 +1,18 @@
-"""`report`: rebuild all outputs from a run folder, or from recordings."""
+"""`report`: rebuild all outputs from a run folder, from recordings, or from a profiler's trace."""
 
 import argparse
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
+from tqdm import tqdm
+
 from bench.analysis.load import load
+from bench.analysis.progress import OnProgress, unobserved
+from bench.analysis.read.recording_files import size_of
 from bench.analysis.read.recordings import read_recordings
 from bench.analysis.report import ResultsReport
 from bench.cli.command import AddFlag, Command, typed
@@ -11,13 +20,18 @@ from bench.cli.console import json_if, named_copy, say, show
 from bench.errors import BadInput
 from bench.output.event_text import render_events
 from bench.output.spreadsheet import render_csv
+from bench.output.trace import OUR_TRACE_STARTS
 from bench.plan import values
 from bench.plan.settings import SETTINGS
 from bench.store.folder import is_run_folder
 
+SLOW_BYTES = 20_000_000  # from this much input on, there is progress on stderr
+_GZIP_RATIO = 20  # what a profiler's trace typically shrinks by
+
 
 def _add_flags(add: AddFlag, add_form: AddFlag) -> None:
-    add("folders", nargs="+", metavar="DIR", help="the outputs go into the first")
+    text = "folders, or traces of torch.profiler; the outputs go into the first folder, if any"
+    add("paths", nargs="+", metavar="PATH", help=text)
     add_form("--csv", action="store_true", help="print one row for each point")
     add_form("--events", action="store_true", help="print every recorded event")
     text = "leave out each recorded process's first N iterations (default: 0)"
@@ -25,32 +39,91 @@ def _add_flags(add: AddFlag, add_form: AddFlag) -> None:
 
 
 def _act(args: argparse.Namespace) -> int:
-    folders = [Path(name) for name in args.folders]
+    paths = [Path(name) for name in args.paths]
     if args.events:
-        if any(map(is_run_folder, folders)):
-            raise BadInput("--events is for recordings; a run's events are in its trace.json")
-        say(render_events(read_recordings(folders), args.skip))
-        return 0
+        return _list_events(paths, args.skip)
     trace_requests = None
     if "trace_requests" in args.settings:
         trace_requests = SETTINGS["trace_requests"].read(args.settings["trace_requests"])
-    report = load(folders, args.skip, trace_requests)
+    copy = named_copy(args.settings)
+    with _progress(paths) as progress:
+        report = load(paths, args.skip, trace_requests, progress)
     text = json_if(args.json, report)
     if args.csv:
         if not isinstance(report, ResultsReport):
-            raise BadInput(f"--csv gives a row for each point, and {folders[0]} has no points")
+            raise BadInput(f"--csv gives a row for each point, and {paths[0]} has no points")
         text = render_csv(report)
-    show(report, folders[0], named_copy(args.settings), text)
+    show(report, _output_folder(paths), copy, text)
     return 0
+
+
+def _list_events(paths: list[Path], skip: int) -> int:
+    if any(map(is_run_folder, paths)):
+        raise BadInput("--events is for recordings; a run's events are in its trace.json")
+    if any(map(os.path.isfile, paths)):
+        raise BadInput("--events is for folders with recordings, and takes no file")
+    with _progress(paths) as progress:
+        found = read_recordings(paths, progress)
+    say(render_events(found, skip))
+    return 0
+
+
+def _output_folder(paths: list[Path]) -> Path:
+    """A profiler's trace is often named trace.json, like ours, and must not be written over."""
+    first = next((path for path in paths if path.is_dir()), None)
+    if first and is_run_folder(first):
+        return first
+    stem = re.sub(r"(\.pt\.trace)?(\.json)?(\.gz)?$", "", paths[0].name, flags=re.I)
+    folder = first or Path("reports") / f"profile-{stem[:200]}"
+    while _holds_a_foreign_trace(folder):
+        folder /= "report"
+    with contextlib.suppress(OSError):  # writing into it gives the error, after the tables
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _holds_a_foreign_trace(folder: Path) -> bool:
+    path = folder / "trace.json"
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return not OUR_TRACE_STARTS.encode().startswith(file.read(len(OUR_TRACE_STARTS)))
+
+
+@contextlib.contextmanager
+def _progress(paths: list[Path]) -> Iterator[OnProgress]:
+    """A bar on a terminal, and otherwise one plain line for each stage."""
+    sizes = [size_of(path) * (_GZIP_RATIO if path.suffix == ".gz" else 1) for path in paths]
+    if sum(sizes) < SLOW_BYTES:
+        yield unobserved
+        return
+    form = "{percentage:3.0f}%|{bar:20}| {elapsed} {desc}"
+    with tqdm(total=1, bar_format=form, leave=False, disable=None) as bar:
+        stages: set[str] = set()
+
+        def update(stage: str, share: float) -> None:
+            if stage not in stages and bar.disable:
+                print(stage, file=sys.stderr, flush=True)
+            stages.add(stage)
+            if not bar.disable:
+                bar.n = share
+                bar.set_description_str(stage)
+
+        yield update
 
 
 COMMAND = Command(
     name="report",
-    summary="rebuild all outputs from a run folder, or from recordings of your own program",
-    examples=["report reports/20260101-120000 --csv", "report host1/tl host2/tl --skip 5"],
+    summary="rebuild all outputs from a run folder, or analyse your own program's recordings or "
+    "torch.profiler trace",
+    examples=[
+        "report reports/20260101-120000 --csv",
+        "report host1/tl host2/tl --skip 5",
+        "report trace.json.gz",
+    ],
     act=_act,
     add_flags=_add_flags,
-    operands=" DIR...",
+    operands=" PATH...",
     measures=False,
     settings=("trace_requests", "output_file_path"),
 )

@@ -51,7 +51,7 @@ def _check_is_text(name: str, given: Any) -> None:
 
 
 def load(*folders: str | os.PathLike[str], skip: int = 0) -> dict[str, Any]:
-    """The content of report.json for a run folder, or for recordings. Writes nothing."""
+    """The content of report.json for a run folder, recordings or profiles. Writes nothing."""
     if not folders:
         raise TypeError("load() needs a folder")
     return to_content(load_folders([Path(folder) for folder in folders], skip))

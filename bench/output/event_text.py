@@ -4,7 +4,10 @@ import heapq
 import json
 from collections.abc import Iterator
 
-from bench.analysis.read.iterations import number, title_of
+import numpy as np
+
+from bench.analysis.read.iterations import iterations_of, kept_by
+from bench.analysis.read.recorded_columns import ON_DEVICE
 from bench.analysis.read.recordings import Event, Recording, Recordings
 from bench.analysis.units import MISSING
 from bench.store import tables
@@ -19,14 +22,17 @@ def render_events(found: Recordings, skip: int) -> Iterator[str]:
 
 def _lines(process: Recording, skip: int) -> Iterator[tuple[float, str]]:
     name = process.name if process.fit else f"{process.name} (uncorrected)"
-    for event, (iteration, is_kept) in zip(process.events, number(process.events, skip)):
-        if is_kept:
-            cells = [f"{event.start / 1e9:.6f}", name, iteration or MISSING, *_describe(event)]
-            yield event.start, "\t".join(" ".join(cell.split()) for cell in cells)
+    rows = np.flatnonzero(kept_by(skip, process.columns))
+    iterations = [*process.vocabulary.iterations, MISSING]
+    for event, iteration in zip(process.events_at(rows), iterations_of(process.columns)[rows]):
+        cells = [f"{event.start / 1e9:.6f}", name, iterations[iteration], *_describe(event)]
+        yield event.start, "\t".join(" ".join(cell.split()) for cell in cells)
 
 
 def _describe(event: Event) -> tuple[str, str]:
-    name, args = title_of(event), {k: v for k, v in event.args.items() if k != "iteration"}
+    name, args = event.name, {k: v for k, v in event.args.items() if k != "iteration"}
+    if event.kind in ON_DEVICE:
+        name += f" [{event.args['device']}]"
     if event.kind in (tables.REQUEST, tables.RECEIVED):
         name, args["key"] = "request" if event.kind == tables.REQUEST else "received", event.name
     if event.keys:

@@ -85,6 +85,7 @@ def _recording(report: RecordingReport) -> JsonObject:
         "started": report.started,
         "skip": report.skip,
         "recordings": report.recordings,
+        "profiler_traces": report.profiler_traces,
         "spans": report.spans,
         "benchmark_results": report.results,
     }

@@ -14,7 +14,7 @@ def tables(report: ResultsReport, narrow: bool) -> tuple[list[Table], list[Table
     if isinstance(report, RecordingReport) and report.spans:
         spans = span_tables.tables(report.spans)
     if not any(result.requests or result.batches for result in report.results):
-        return [], spans
+        return [], spans + sweep_tables.details(report)
     return sweep_tables.headline(report, narrow), sweep_tables.details(report) + spans
 
 
@@ -76,7 +76,7 @@ def conditions(report: ResultsReport) -> list[str]:
     """What ran."""
     lines = [f"Simulated device: {name}." for name in simulated_devices(report.results)]
     if not isinstance(report, SweepReport):
-        return lines
+        return lines + span_tables.sources(report)
     if resolved := [result.resolved for result in report.results]:
         transports = dict.fromkeys(str(each.transport) for each in resolved)
         real = (each for each in resolved if not each.simulated)
@@ -104,7 +104,8 @@ def footnotes(report: ResultsReport) -> list[str]:
         beyond = sum(clock.out_of_order_beyond_bound for clock in clocks)
         line += f" {late:,} requests have a negative stage, {beyond:,} of them beyond the bound."
     notes = dict.fromkeys(note for result in report.results for note in result.notes)
-    return [line, *(f"Note: {note}" for note in notes)]
+    is_only_profiles = isinstance(report, RecordingReport) and not report.recordings
+    return [*([] if is_only_profiles else [line]), *(f"Note: {note}" for note in notes)]
 
 
 def _ranges(points: list[int]) -> str:

@@ -1,11 +1,13 @@
+import json
 import subprocess
 import sys
+from collections import Counter
+from pathlib import Path
 
 import pytest
 
 import bench
 from bench import timeline
-from bench.analysis.read.pairing import _pairs
 from bench.timeline import recorder
 from tests.browser import perfetto
 from tests.launching import LOCAL, ROOT, codes, launch, written
@@ -69,10 +71,144 @@ def test_what_keep_last_dropped_is_outside_the_window(at):
     assert result["requests"] == 3 and result["agent_time"]["forward"] == pytest.approx(0.8)
 
 
-def test_a_clock_bound_does_not_shift_the_pairs():
-    sends = [(start, start + 10, row) for row, start in enumerate((0, 10, 20))]
-    pairs = _pairs(sends, [(11, 0, 1), (21, 0, 2)], is_whole=False, slack=5)
-    assert [(send[2], row) for send, _, row in pairs] == [(1, 1), (2, 2)]
+def first(**how):
+    return loaded(**how)["benchmark_results"][0]
+
+
+def total(shares):
+    return sum(share or 0 for share in shares.values())
+
+
+def serve(at, start, end, keys=(0,), **how):
+    at(start)
+    with timeline.batch(keys, **how):
+        at(end)
+
+
+def work(at, name, start, end, **how):
+    at(start)
+    with timeline.span(name, **how):
+        at(end)
+
+
+def test_a_first_batch_that_nobody_asked_for_shifts_no_pair(at):
+    serve(at, 0, 1)
+    for start in range(10, 60, 10):
+        at(start)
+        timeline.received(0)
+        serve(at, start + 1, start + 3)
+    at(60)
+    timeline.received(0)
+    result = first()
+    assert result["agent latency (seconds)"]["p50"] == pytest.approx(0.003)
+    assert result["agent latency (seconds)"]["max"] == pytest.approx(0.003)
+    assert result["unpaired"] == {"requests": 0, "receipts": 1, "batch_keys": 0}
+
+
+def test_as_many_batches_as_requests_are_not_paired_backwards(at):
+    for start in (0, 10, 20):
+        serve(at, start, start + 1)
+        at(start + 2)
+        with timeline.request(0):
+            at(start + 5)
+    result = first()
+    assert result["unpaired"] == {"requests": 3, "receipts": 0, "batch_keys": 3}
+    assert not any(result["stages_s"].values()) and len(result["notes"]) == 3
+
+
+def test_stamps_inside_the_batch_give_no_negative_stage(at):
+    for start in (0, 10, 20):
+        request, batch = timeline.request(0), timeline.batch([0])
+        for after, step in enumerate((request.__enter__, batch.__enter__)):
+            at(start + after)
+            step()
+        at(start + 2)
+        timeline.received(0)
+        for after, span in ((4, request), (6, batch)):
+            at(start + after)
+            span.__exit__(None, None, None)
+    result = first()
+    means = {name: times["mean"] for name, times in result["stages_s"].items() if times}
+    assert means == {"forward": pytest.approx(0.003), "to_observer": 0}
+    assert result["clock"]["out_of_order"] == 0 and result["agent latency (seconds)"] is None
+
+
+def test_the_window_holds_the_last_training_step_and_says_so(at, command):
+    work(at, "load", 0, 50)
+    for start in (100, 200, 300):
+        serve(at, start, start + 30)
+        work(at, "train", start + 40, start + 100)
+    work(at, "wait", 400, 900, idle=True)
+    result = first()
+    assert result["window_s"] == pytest.approx(0.3)
+    assert list(result["agent_time"].values()) == [
+        *(pytest.approx(0.3), pytest.approx(0.6), None, pytest.approx(0.1))
+    ]
+    assert "Window: 300 ms, from the first batch" in command("report", "tl").out
+    assert result["window"]["ends_with"] == "`train`"
+
+
+@pytest.mark.parametrize(
+    ("device", "busy", "code"),
+    [
+        ("xpu", 0.9, "device_shared"),
+        ("xpu:0", 0.9, "device_shared"),
+        ("xpu:1", 0.3, "idle_in_span"),
+    ],
+)
+def test_a_span_on_the_model_s_device_keeps_it_busy(at, device, busy, code):
+    with timeline.span("everything", device=device):
+        for start in (0, 100, 200):
+            serve(at, start, start + 30, device="xpu:0")
+            at(start + 40)
+            with timeline.span("train", device=device):
+                work(at, "backward", start + 50, start + 100, device=device)
+    result = first()
+    assert result["agent_time"]["forward"] == pytest.approx(busy) and codes(result)[0] == code
+    assert total(result["agent_time"]) == pytest.approx(1)
+    shares = [(span["name"], round(span["share"], 6)) for span in result["device_spans"]]
+    assert shares == ([("train", 0.6)] if code == "device_shared" else [])
+
+
+@pytest.mark.parametrize(("visible", "busy"), [("3", 0.9), ("2", 0.3)])
+def test_a_trainer_s_gpu_is_known_by_its_real_number(at, monkeypatch, visible, busy):
+    monkeypatch.setattr("bench.timeline.writer.Writer.begin_on_device", lambda *_: None)
+    for name, devices in (("server", "2,3"), ("trainer", visible)):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", devices)
+        timeline.start(name, folder="tl")
+        for start in (0, 100, 200):
+            if name == "server":
+                serve(at, start, start + 30, device="cuda:1")
+            else:
+                work(at, "train", start + 40, start + 100, device="cuda:0")
+    assert first()["agent_time"]["forward"] == pytest.approx(busy)
+
+
+def test_work_between_all_batches_is_told_to_alternate(at):
+    for start in range(0, 300, 10):
+        serve(at, start, start + 2)
+        work(at, "envs", start + 2, start + 10)
+    assert "`envs` and the model take turns" in first()["findings"][0]["text"]
+
+
+def test_a_long_recording_s_trace_is_capped_and_its_figures_are_not(at, monkeypatch, command):
+    monkeypatch.setattr("bench.analysis.program_view.REQUESTS", 4)
+    monkeypatch.setattr("bench.analysis.program_view._LONGEST", 1)
+    monkeypatch.setattr("bench.cli.report.SLOW_BYTES", 0)
+    for start in range(0, 500, 10):
+        exchange(at, start, ("w", 1))
+        work(at, "step", start + 8, start + 9)
+    work(at, "train", 500, 600)
+    timeline.stop()
+    done = command("report", "tl")
+    assert done.err == "reading the recordings\nanalysing\n"
+    events = json.loads(Path("tl/trace.json").read_text())["traceEvents"]
+    shown = Counter(event["name"] for event in events if event["ph"] == "X")
+    assert (shown["request"], shown["step"], shown["train"]) == (4, 19, 1)
+    (result,) = written("tl")["benchmark_results"]
+    assert (
+        result["requests"] == 50 and "4 of the 50 requests and 20 of the 51" in result["notes"][0]
+    )
 
 
 def test_batches_with_other_keys_get_a_note_and_skip_applies_to_a_lone_server(at):
@@ -98,6 +234,7 @@ def test_what_was_not_recorded_is_null(at):
     result = loaded()["benchmark_results"][0]
     assert result["stages_s"]["queue"] is result["agent_time"]["filling"] is None
     assert result["agent latency (seconds)"] is None and result["agent_time"]["forward"] == 0.5
+    assert total(result["agent_time"]) == 1
 
 
 def test_a_span_around_everything_is_no_cause_of_idleness(at):
@@ -108,7 +245,7 @@ def test_a_span_around_everything_is_no_cause_of_idleness(at):
                 at(start + 29)
     result = loaded()["benchmark_results"][0]
     assert [span["name"] for span in result["idle_spans"]] == ["train"]
-    assert result["agent_time"]["host"] == pytest.approx(42 / 68)
+    assert result["agent_time"]["host"] == pytest.approx(63 / 89)
 
 
 def test_a_loop_s_durations_gaps_and_idle_time(at):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from bench.analysis.findings import pauses, validity, waste
+from bench.analysis.findings import pauses, profiled, recorded_spans, validity, waste
 from bench.analysis.findings.bottleneck import find_bottleneck
 from bench.analysis.findings.evidence import Evidence, RecordingEvidence, RunEvidence
 from bench.analysis.findings.load import keeps_up, overloaded
@@ -10,6 +10,7 @@ from bench.analysis.result import Finding
 
 # These say how far the figures can be trusted. The others say what the figures mean.
 WARNINGS = {
+    "gpu_not_traced",
     *("cpu_saturated", "machine_busy", "short_run", "unstable"),
     *("repeats_disagree", "clock_uncertain", "first_calls", "stalls"),
 }
@@ -25,6 +26,11 @@ def find(evidence: Evidence) -> list[Finding]:
     if any(each.code == "slow_observer" for each in found):  # which says why batches wait
         return [each for each in found if each.code != "waiting_to_fill"]
     return found
+
+
+def _shared_device_or_bottleneck(evidence: RecordingEvidence) -> Finding | None:
+    """Where the user's spans share the device, `forward` is not the model's alone."""
+    return recorded_spans.device_shared(evidence) or _bottleneck(evidence)
 
 
 def _bottleneck(evidence: Evidence) -> Finding | None:
@@ -44,7 +50,8 @@ _FOR_A_RUN: list[Callable[[RunEvidence], Finding | None]] = [
     waste.waiting_to_fill,
     keeps_up,
     pauses.stalls,
-    waste.launch_bound,
+    profiled.launch_bound_in_run,
+    profiled.not_traced_in_run,
     waste.agents_unbalanced,
     waste.batch_cannot_fill,
     validity.machine_busy,
@@ -55,8 +62,8 @@ _FOR_A_RUN: list[Callable[[RunEvidence], Finding | None]] = [
     validity.clock_uncertain,
 ]
 _FOR_A_RECORDING: list[Callable[[RecordingEvidence], Finding | None]] = [
-    waste.idle_in_span,
-    _bottleneck,
+    recorded_spans.idle_in_span,
+    _shared_device_or_bottleneck,
     waste.agents_unbalanced,
     validity.short_run,
     validity.unstable,

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from bench.analysis.findings.remedy import Adviser, Remedy
 from bench.analysis.metrics.workload import Team
-from bench.analysis.result import Finding, IdleSpan, Metrics, Profile
+from bench.analysis.result import Finding, IdleSpan, Metrics, Profile, SpanShare
 from bench.plan.settings import Options, Point
 
 SATURATED = 0.85  # of a host's cores
@@ -44,6 +44,7 @@ class RunEvidence:
 class RecordingEvidence:
     metrics: Metrics
     idle_spans: list[IdleSpan]
+    device_spans: list[SpanShare] = field(default_factory=list)
 
 
 Evidence = RunEvidence | RecordingEvidence

@@ -40,6 +40,9 @@ def cut_time(events: Events, agent: int) -> AgentStates:
     if other := events.processes[agent].other_work:
         waits = [wait.without(other) for wait in waits]
     forward = Intervals(batches.forward_start, batches.forward_end)
+    if on_device := events.processes[agent].device_work:
+        forward = Intervals.union([forward, on_device])
+        waits = [wait.without(on_device) for wait in waits]
     return AgentStates(*(intervals.within(start, end) for intervals in (forward, *waits)))
 
 
@@ -48,15 +51,18 @@ def shares(events: Events, time: AgentStates) -> AgentTime:
     forward, filling, no_requests = (
         intervals.total / length for intervals in (time.forward, time.filling, time.no_requests)
     )
-    # A recording shows a server's own work only if it has spans, and its waiting only if it says
-    # when requests were received.
-    knows_host = events.source == "run" or any(each.other_work for each in events.processes)
-    knows_waits = events.source == "run" or not np.isnan(events.batches.first_read).all()
+    host = max(1 - (forward + filling + no_requests), 0.0)
+    # A recording shows a server's own work only if it has spans or times a device, and tells the
+    # two waits apart only if it says when requests were received.
+    servers = [events.processes[agent] for agent in events.agents]
+    is_timed = bool((events.batches.forward_start != events.batches.closed).any())
+    knows_host = events.source == "run" or is_timed or any(each.other_work for each in servers)
+    knows_filling = events.source == "run" or not np.isnan(events.batches.first_read).all()
     return AgentTime(
         forward=forward,
-        host=max(1 - (forward + filling + no_requests), 0.0) if knows_host else None,
-        filling=filling if knows_waits else None,
-        no_requests=no_requests if knows_waits else None,
+        host=host if knows_host else None,
+        filling=filling if knows_filling else None,
+        no_requests=no_requests,
     )
 
 

@@ -1,19 +1,21 @@
 """The statistics of a recorded program's spans and marks."""
 
-from collections import Counter, defaultdict
-
 import numpy as np
 from msgspec import Struct
 
 from bench.analysis.intervals import Intervals
-from bench.analysis.read.events import Events
-from bench.analysis.read.iterations import NAMED, intervals_of, number, title_of
-from bench.analysis.read.recordings import ON_DEVICE, Recording
-from bench.analysis.result import IdleSpan
+from bench.analysis.read.events import rows_by
+from bench.analysis.read.iterations import iterations_of, kept_by
+from bench.analysis.read.recorded_columns import NAMED, ON_DEVICE, Recorded
+from bench.analysis.read.recording_events import RecordedEvents
+from bench.analysis.read.recordings import Recording
+from bench.analysis.result import IdleSpan, SpanShare
 from bench.store import tables
 
 # A span explains idle time if it holds this share of it, and batches all but cease during it.
 _SHARE_OF_IDLE, _CEASED = 0.15, 0.2
+_MOST_NAMES = 1000  # of one process; more come from putting a number into the name
+_MOST_DEVICE_SPANS = 10
 
 
 class SpanTimes(Struct, frozen=True):
@@ -47,70 +49,81 @@ class Spans(Struct, frozen=True):
     iterations: list[MeanIteration]
 
 
-def summarise_spans(processes: list[Recording], skip: int) -> Spans | None:
+def summarise_spans(processes: list[Recording], skip: int, notes: list[str]) -> Spans | None:
     names, loops = [], []
     for process in processes:
-        numbered = number(process.events, skip)
-        names += _by_name(process, [is_kept for _, is_kept in numbered])
-        if any(e.kind == tables.IDLE_SPAN or "iteration" in e.args for e in process.events):
-            loops += _by_iteration(process, numbered)
+        events = process.columns
+        is_kept = kept_by(skip, events)
+        names += _by_name(process, is_kept, notes)
+        if len(events.rows(tables.IDLE_SPAN)) or (events.iteration >= 0).any():
+            loops += _by_iteration(process, is_kept)
     return Spans(names, loops) if names else None
 
 
-def _by_name(process: Recording, kept: list[bool]) -> list[NamedSpans]:
-    counts: Counter[str] = Counter()
-    durations, gaps = defaultdict(list), defaultdict(list)
-    # A gap runs from the last thing to happen on the track: an end, or an enclosing span's start.
-    last: dict[str, float] = {}
-    open_ends: dict[str, list[float]] = defaultdict(list)
-    for event, is_kept in zip(process.events, kept):
-        track = event.args["device"] if event.kind in ON_DEVICE else event.thread
-        ended = [end for end in open_ends[track] if end <= event.start]
-        open_ends[track] = [end for end in open_ends[track] if end > event.start] + [event.end]
-        if is_kept and event.kind in NAMED:
-            title = title_of(event)
-            counts[title] += 1
-            if event.kind != tables.MARK:
-                durations[title].append(event.end - event.start)
-            if track in last:
-                gaps[title].append(event.start - max([last[track], *ended]))
-        last[track] = event.start
-    return [
-        NamedSpans(
-            process=process.name,
-            name=title,
-            count=count,
-            duration_s=_figures(durations[title]),
-            gap_s=_figures(gaps[title]),
+def _by_name(process: Recording, is_kept: np.ndarray, notes: list[str]) -> list[NamedSpans]:
+    events, vocabulary = process.columns, process.vocabulary
+    named = np.flatnonzero(is_kept & np.isin(events.kind, NAMED))
+    if not len(named):
+        return []
+    gaps = _gaps(events)[named]
+    lengths = np.where(events.kind[named] == tables.MARK, np.nan, events.end[named])
+    lengths -= events.start[named]
+    # A span's time on a device is a name of its own.
+    device = np.where(events.kind[named] == tables.DEVICE_SPAN, events.device[named], -1)
+    titles = events.name[named].astype(np.int64) * (len(vocabulary.devices) + 1) + device + 1
+    groups = [rows for _, rows in rows_by(titles)]
+    if len(groups) > _MOST_NAMES:
+        notes.append(
+            f"{process.name} uses {len(groups):,} names, and the tables list the {_MOST_NAMES:,} "
+            'with the most time. Pass what varies as an argument: span("game", number=7).'
         )
-        for title, count in counts.items()
-    ]
+        totals = np.bincount(np.unique(titles, return_inverse=True)[1], np.nan_to_num(lengths))
+        groups = [groups[each] for each in np.argsort(-totals, kind="stable")[:_MOST_NAMES]]
+    found = []
+    for rows in sorted(groups, key=lambda rows: rows[0]):
+        name, on = vocabulary.names[events.name[named[rows[0]]]], device[rows[0]]
+        spans = NamedSpans(
+            process=process.name,
+            name=f"{name} [{vocabulary.devices[on]}]" if on >= 0 else name,
+            count=len(rows),
+            duration_s=_figures(lengths[rows]),
+            gap_s=_figures(gaps[rows]),
+        )
+        found.append(spans)
+    return found
 
 
-def _figures(times_ns: list[float]) -> SpanTimes | None:
-    if not times_ns:
+def _gaps(events: Recorded) -> np.ndarray:
+    """A gap runs from the last thing to happen on the track: an end, or an enclosing start."""
+    gaps = np.full(len(events), np.nan)
+    track = np.where(np.isin(events.kind, ON_DEVICE), ~events.device, events.thread)
+    for _, rows in rows_by(track):
+        starts, ends = events.start[rows], events.end[rows]
+        ends = np.append(-np.inf, np.sort(ends[ends > starts]))
+        last_end = ends[np.searchsorted(ends, starts[1:], side="right") - 1]
+        gaps[rows[1:]] = starts[1:] - np.maximum(starts[:-1], last_end)
+    return gaps
+
+
+def _figures(times_ns: np.ndarray) -> SpanTimes | None:
+    times = times_ns[~np.isnan(times_ns)] / 1e9
+    if not len(times):
         return None
-    times = np.array(times_ns) / 1e9
     figures = [times.mean(), *np.percentile(times, (50, 95, 0, 100))]
     return SpanTimes(*map(float, figures))
 
 
-def _by_iteration(
-    process: Recording, numbered: list[tuple[str | None, bool]]
-) -> list[MeanIteration]:
+def _by_iteration(process: Recording, is_kept: np.ndarray) -> list[MeanIteration]:
     """An iteration lasts until the next begins, and the last until its last event ends."""
-    has_numbers = any(iteration for iteration, _ in numbered)
-    starts: dict[str | None, float] = {}
-    end = 0.0
-    for event, (iteration, is_kept) in zip(process.events, numbered):
-        if is_kept and (iteration or not has_numbers):
-            starts.setdefault(iteration, event.start)
-            end = max(end, event.end)
-    if not starts:
+    events, iteration = process.columns, iterations_of(process.columns)
+    if (iteration >= 0).any():
+        is_kept = is_kept & (iteration >= 0)
+    if not is_kept.any():
         return []
-    start, count = min(starts.values()), len(starts)
-    idle = intervals_of([e for e in process.events if e.kind == tables.IDLE_SPAN])
-    mean_s, idle_s = (end - start) / count / 1e9, idle.within(start, end).total / count / 1e9
+    start, end = float(events.start[is_kept].min()), float(events.end[is_kept].max())
+    count, waits = len(np.unique(iteration[is_kept])), events.rows(tables.IDLE_SPAN)
+    idle = Intervals(events.start[waits], events.end[waits]).within(start, end)
+    mean_s, idle_s = (end - start) / count / 1e9, idle.total / count / 1e9
     iteration_times = MeanIteration(
         process=process.name,
         iterations=count,
@@ -121,22 +134,43 @@ def _by_iteration(
     return [iteration_times]
 
 
-def find_idle_spans(events: Events, recordings: list[Recording]) -> list[IdleSpan]:
-    start, end = events.window
-    busy = Intervals(events.batches.forward_start, events.batches.forward_end).within(start, end)
+def find_idle_spans(recorded: RecordedEvents, recordings: list[Recording]) -> list[IdleSpan]:
+    """The spans during which no device runs, the costliest first."""
+    batches, (start, end) = recorded.events.batches, recorded.events.window
+    serving = Intervals(batches.forward_start, batches.forward_end)
+    other = [each.when for own in recorded.device_work.values() for each in own]
+    busy = Intervals.union([serving, *other]).within(start, end)
     if not busy.total:
         return []
-    found: list[IdleSpan] = []
+    least_ns, found = _SHARE_OF_IDLE * (end - start - busy.total), []
     for recording in recordings:
-        by_name = defaultdict(list)
-        for event in recording.events:
-            if event.kind in (tables.SPAN, tables.DEVICE_SPAN):
-                by_name[event.name].append(event)
-        for name, spans in by_name.items():
-            own = intervals_of(spans).within(start, end)
+        events = recording.columns
+        spans = events.rows(tables.SPAN, tables.DEVICE_SPAN)
+        totals = np.bincount(events.name[spans], events.end[spans] - events.start[spans])
+        spans = spans[totals[events.name[spans]] > least_ns]
+        for name, rows in rows_by(events.name[spans]):
+            own = Intervals(events.start[spans[rows]], events.end[spans[rows]]).within(start, end)
             during = busy.shared_with(own)
             has_ceased = during * (end - start) <= _CEASED * busy.total * own.total
-            if has_ceased and own.total - during > _SHARE_OF_IDLE * (end - start - busy.total):
+            if has_ceased and own.total - during > least_ns:
                 share = (own.total - during) / (end - start)
-                found.append(IdleSpan(recording.name, name, share))
+                title = recording.vocabulary.names[name]
+                found.append(IdleSpan(recording.name, title, share, len(own.starts)))
     return sorted(found, key=lambda span: -span.share)[:3]
+
+
+def find_device_spans(recorded: RecordedEvents) -> list[SpanShare]:
+    """The part of `forward` that is no batch, by span. Like it, a mean over the servers."""
+    batches, (start, end) = recorded.events.batches, recorded.events.window
+    shares: dict[tuple[str, str], float] = {}
+    for agent, works in recorded.device_work.items() if end > start else []:
+        own = batches.agent == agent
+        counted = Intervals(batches.forward_start[own], batches.forward_end[own])
+        for work in sorted(works, key=lambda work: -work.when.total)[:_MOST_DEVICE_SPANS]:
+            when = work.when.within(start, end)
+            share = (when.total - counted.shared_with(when)) / (end - start)
+            key = work.process, work.name
+            shares[key] = shares.get(key, 0) + share / len(recorded.device_work)
+            counted = Intervals.union([counted, when])  # or nested spans would count twice
+    found = [SpanShare(*key, share) for key, share in shares.items() if share > 1e-6]
+    return sorted(found, key=lambda span: -span.share)

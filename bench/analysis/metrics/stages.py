@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bench.analysis.intervals import Intervals
-from bench.analysis.read.events import Batches, Events
+from bench.analysis.read.events import Batches, Events, rows_by
 
 _FEWEST_SAMPLES = 10  # of the usual transit time; the first few requests of a run are slow
 
@@ -63,7 +63,7 @@ def stages(events: Events, transit: Transit) -> Iterator[tuple[str, np.ndarray]]
     # A recorded batch on the host is all `forward`.
     yield "prepare", nothing if recorded and not np.nansum(started - closed) else started - closed
     del closed
-    ended = events.of_batch(batches.forward_end)
+    ended = left_agent(events) if recorded else events.of_batch(batches.forward_end)
     yield "forward", ended - started
     del started
     yield "reply", (requests.replied if events.served else transit.delivered) - ended
@@ -73,11 +73,15 @@ def stages(events: Events, transit: Transit) -> Iterator[tuple[str, np.ndarray]]
 
 def left_agent(events: Events) -> np.ndarray:
     """A recording has no stamp for the reply, so its way back starts at the batch's end."""
-    return (
-        events.requests.replied
-        if events.source == "run"
-        else events.of_batch(events.batches.forward_end)
-    )
+    if events.source == "run":
+        return events.requests.replied
+    ended, received = events.of_batch(events.batches.forward_end), events.requests.received
+    # A server may reply inside the batch's span. Then the worker has its answer before that ends,
+    # and by more than the clocks' error explains.
+    clocks = [process.clock for process in events.processes]
+    error = 2 * max(clock.bound_ns if clock.is_corrected else np.inf for clock in clocks)
+    started = events.of_batch(events.batches.forward_start)
+    return np.where(ended - received > error, np.maximum(received, started), ended)
 
 
 def _behind_the_last(batches: Batches) -> np.ndarray:
@@ -107,10 +111,7 @@ def _busy(events: Events, agent: int) -> Intervals:
 
 
 def by_observer(events: Events) -> Iterator[tuple[int, np.ndarray]]:
-    observer = events.requests.observer
-    order = np.argsort(observer, kind="stable")
-    indexes, firsts = np.unique(observer[order], return_index=True)
-    return zip(indexes.tolist(), np.split(order, firsts[1:]))
+    return rows_by(events.requests.observer)
 
 
 def _usual(took: np.ndarray, was_held: np.ndarray, fallback: float) -> float:

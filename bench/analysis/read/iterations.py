@@ -1,45 +1,34 @@
-"""A recorded loop: which iteration each event is in."""
-
-from collections import Counter
+"""A recorded loop: which iteration each event is in, and which events `--skip` keeps."""
 
 import numpy as np
 
-from bench.analysis.intervals import Intervals
-from bench.analysis.read.recordings import ON_DEVICE, Event
-from bench.store import tables
-
-NAMED = (tables.MARK, tables.SPAN, tables.IDLE_SPAN, tables.DEVICE_SPAN)
+from bench.analysis.read.recorded_columns import ON_DEVICE, Recorded
 
 
-def number(events: list[Event], skip: int) -> list[tuple[str | None, bool]]:
-    """Each event's iteration, and whether `skip` keeps it.
-
-    An event that names none is in the one last named. If none ever is, `skip` leaves out the
-    first events of each name.
-    """
-    current: str | None = None
-    places: dict[str | None, int] = {}
-    iterations = []
-    for event in events:
-        own = str(event.args["iteration"]) if "iteration" in event.args else None
-        if own is not None:
-            places.setdefault(own, len(places))
-            current = current if event.kind in ON_DEVICE else own  # a device runs behind its host
-        iterations.append(own or current)
-    if places:
-        return [(each, places.get(each, -1) >= skip or not skip) for each in iterations]
-    seen: Counter[tuple[int, str]] = Counter()
-    kept: list[tuple[str | None, bool]] = []
-    for event in events:
-        name = event.kind, event.name if event.kind in NAMED else ""
-        seen[name] += 1
-        kept.append((None, seen[name] > skip))
-    return kept
+def iterations_of(events: Recorded) -> np.ndarray:
+    """An event that names none is in the one last named. Before the first, that is -1."""
+    # A device runs behind its host, so its events say nothing of those that follow.
+    names_one = (events.iteration >= 0) & ~np.isin(events.kind, ON_DEVICE)
+    last_naming = np.maximum.accumulate(np.where(names_one, np.arange(len(events)), -1))
+    inherited = np.where(last_naming >= 0, events.iteration[last_naming], -1)
+    return np.where(events.iteration >= 0, events.iteration, inherited)
 
 
-def intervals_of(events: list[Event]) -> Intervals:
-    return Intervals(*np.array([(e.start, e.end) for e in events]).reshape(-1, 2).T)
+def kept_by(skip: int, events: Recorded) -> np.ndarray:
+    """If no event names an iteration, `skip` leaves out the first events of each name."""
+    if not skip:
+        return np.ones(len(events), bool)
+    named = events.iteration[events.iteration >= 0]
+    if not len(named):
+        return rank_within(events.name.astype(np.int64) * 256 + events.kind) >= skip
+    distinct, firsts = np.unique(named, return_index=True)
+    return np.isin(iterations_of(events), distinct[np.argsort(firsts)][skip:])
 
 
-def title_of(event: Event) -> str:
-    return f"{event.name} [{event.args['device']}]" if event.kind in ON_DEVICE else event.name
+def rank_within(groups: np.ndarray) -> np.ndarray:
+    """For each row, how many rows of its group come before it."""
+    order = np.argsort(groups, kind="stable")
+    ordered = groups[order]
+    ranks = np.empty(len(groups), np.int64)
+    ranks[order] = np.arange(len(groups)) - np.searchsorted(ordered, ordered)
+    return ranks

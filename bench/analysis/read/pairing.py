@@ -1,154 +1,192 @@
 """Link recorded requests, receipts and batches by their keys."""
 
-import bisect
+import heapq
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bench.analysis.read.events import Batches, Requests
-from bench.analysis.read.iterations import number
-from bench.analysis.read.recordings import Event, Recording
+from bench.analysis.read.events import Batches, Requests, rows_by
+from bench.analysis.read.iterations import kept_by
+from bench.analysis.read.key_matching import Keyed, Matcher
+from bench.analysis.read.recorded_columns import Recorded
+from bench.analysis.read.recordings import Recording
+from bench.analysis.result import Unpaired
 from bench.store import tables
 
-# For each key, a start, an end and the row that it belongs to.
-ByKey = dict[str, list[tuple[float, float, int]]]
+
+@dataclass(frozen=True)
+class Linked:
+    requests: Requests
+    batches: Batches
+    unpaired: Unpaired
+    outlives_servers: bool  # whether requests went on after every server's last event
 
 
-def link(processes: list[Recording], skip: int) -> tuple[Requests, Batches]:
+def link(processes: list[Recording], skip: int) -> Linked:
     requests, sends = _requests(processes, skip)
-    # With requests, they alone set the window, and need their batches whatever is skipped.
-    batches, members = _batches(processes, 0 if len(requests) else skip)
+    # With requests, they alone start the window, and need their batches whatever is skipped.
+    batches, members, batch_of = _batches(processes, 0 if len(requests) else skip)
     start, end = _recorded_by_all(processes)
     requests.episode[(requests.sent < start) | (requests.sent > end)] = -1
-    receipts: ByKey = defaultdict(list)
-    for process in processes:
-        for event in process.events:
-            if event.kind == tables.RECEIVED:
-                receipts[event.name].append((event.start, event.start, 0))
-    is_whole = not any(process.dropped for process in processes)
-    slack = 2.0 * max(process.bound_ns for process in processes)
+    receipts, matcher = _receipts(processes), Matcher(processes)
 
-    def pairs(outer: ByKey, inner: ByKey) -> Iterator[tuple[tuple[float, float, int], float, int]]:
-        for key in outer.keys() & inner.keys():
-            yield from _pairs(sorted(outer[key]), sorted(inner[key]), is_whole, slack)
+    member = matcher.match(sends, members)
+    is_served = member >= 0
+    served_by = requests.batch[is_served] = batch_of[member[is_served]]
+    requests.states[is_served] = batches.states[served_by] / batches.requests[served_by]
 
-    for (_, _, row), read, _ in pairs(sends, receipts):
-        requests.read[row] = read
-    for (_, _, row), _, batch in pairs(sends, members):
-        requests.batch[row] = batch
-        requests.states[row] = batches.states[batch] / batches.requests[batch]
-    until_next: ByKey = {}
-    for key, own in receipts.items():
-        times = sorted(time for time, _, _ in own)
-        until_next[key] = [(time, end, 0) for time, end in zip(times, [*times[1:], math.inf])]
-    for (read, _, _), _, batch in pairs(until_next, members):
-        batches.first_read[batch] = np.fmin(batches.first_read[batch], read)
-    return requests, batches
+    receipt = matcher.match(sends, replace(receipts, end=receipts.start))
+    is_read = receipt >= 0
+    requests.read[is_read] = receipts.start[receipt[is_read]]
+    # A receipt that was stamped only during its batch says nothing of when the request came.
+    requests.read[requests.read > np.append(batches.closed, np.nan)[requests.batch]] = np.nan
+
+    member_of_receipt = matcher.match(receipts, members)
+    # Where the request was recorded too, it knows its batch better than the receipt does.
+    member_of_receipt[receipt[is_read]] = np.where(np.isnan(requests.read), -1, member)[is_read]
+    is_run = member_of_receipt >= 0
+    np.fmin.at(batches.first_read, batch_of[member_of_receipt[is_run]], receipts.start[is_run])
+
+    unpaired = Unpaired(
+        requests=int(((requests.episode >= 0) & ~is_served).sum()) if len(batches) else 0,
+        receipts=int((~is_run).sum()) if len(batches) and (len(requests) or not skip) else 0,
+        batch_keys=len(members) - int(is_served.sum()) if len(requests) else 0,
+    )
+    return Linked(requests, batches, unpaired, bool((requests.sent > end).any()))
 
 
 def _recorded_by_all(processes: list[Recording]) -> tuple[float, float]:
     """Where a process dropped its events, or a server was killed, nothing can be measured."""
     start, ends = -math.inf, []
     for process in processes:
-        kinds = {event.kind for event in process.events}
-        if process.dropped and kinds & {tables.REQUEST, tables.BATCH}:
-            start = max(start, process.events[0].start)
-        if tables.BATCH in kinds:
-            ends.append(max(event.end for event in process.events) + 2 * process.bound_ns)
+        events = process.columns
+        if process.dropped and len(events.rows(tables.REQUEST, tables.BATCH)):
+            start = max(start, events.start[0])
+        if len(events.rows(tables.BATCH)):
+            ends.append(events.end.max() + 2 * process.bound_ns)
     is_corrected = all(process.fit for process in processes)
     return (start, max(ends, default=math.inf)) if is_corrected else (-math.inf, math.inf)
 
 
-def _pairs(
-    outer: list[tuple[float, float, int]],
-    inner: list[tuple[float, float, int]],
-    is_whole: bool,
-    slack: float,
-) -> Iterator[tuple[tuple[float, float, int], float, int]]:
-    """The nth with the nth; if some are missing, each inner one with the one that it is in."""
-    if is_whole and len(outer) == len(inner):
-        yield from ((each, start, row) for each, (start, _, row) in zip(outer, inner))
-        return
-    starts = [start for start, _, _ in outer]
-    best: dict[int, tuple[float, float, int]] = {}
-    for time, _, row in inner:
-        after = bisect.bisect_right(starts, time)
-        distance, place = min(
-            (max(outer[at][0] - time, time - outer[at][1], 0), at)
-            for at in (after - 1, after)
-            if 0 <= at < len(outer)
-        )
-        if distance <= slack and (place not in best or distance < best[place][0]):
-            best[place] = distance, time, row
-    yield from ((outer[place], time, row) for place, (_, time, row) in best.items())
-
-
-def _requests(processes: list[Recording], skip: int) -> tuple[Requests, ByKey]:
-    rows: list[tuple[float, ...]] = []
-    sends: ByKey = defaultdict(list)
+def _receipts(processes: list[Recording]) -> Keyed:
+    """Each lasts until the next of its key."""
+    parts = []
     for index, process in enumerate(processes):
-        games: list[Event] = []  # the last request on each track
-        for event, (_, is_kept) in zip(process.events, number(process.events, skip)):
-            if event.kind != tables.REQUEST:
-                continue
-            own = [game for game, last in enumerate(games) if last.thread == event.thread]
-            game = next((game for game in own if games[game].end <= event.start), len(games))
-            # A thread that keeps several requests in flight has no think time of its own.
-            think_start = games[game].end if own == [game] else math.nan
-            games[game : game + 1] = [event]
-            sends[event.name].append((event.start, event.end, len(rows)))
-            rows.append((index, game, 0 if is_kept else -1, think_start, event.start, event.end))
-    observer, game_of, episode, think, sent, received = np.array(rows).reshape(-1, 6).T
+        events = process.columns
+        rows = events.rows(tables.RECEIVED)
+        parts.append(
+            {
+                "key": events.key[rows],
+                "start": events.start[rows],
+                "end": np.full(len(rows), np.inf),
+                "process": np.full(len(rows), index, np.int32),
+            }
+        )
+    receipts = Keyed.join(parts)
+    order = np.lexsort((receipts.start, receipts.key))
+    has_next = np.diff(receipts.key[order]) == 0
+    receipts.end[order[:-1][has_next]] = receipts.start[order[1:][has_next]]
+    return receipts
+
+
+def _requests(processes: list[Recording], skip: int) -> tuple[Requests, Keyed]:
+    parts = []
+    for index, process in enumerate(processes):
+        events = process.columns
+        rows = events.rows(tables.REQUEST)
+        sent, received = events.start[rows], events.end[rows]
+        game, think_start = _games(events.thread[rows], sent, received)
+        episode = np.where(kept_by(skip, events)[rows], 0, -1)
+        observer = np.full(len(rows), index)
+        parts.append((events.key[rows], observer, game, episode, think_start, sent, received))
+    key, observer, game, episode, think_start, sent, received = map(np.concatenate, zip(*parts))
     requests = Requests(
-        observer=observer.astype(int),
-        game=game_of.astype(int),
-        episode=episode.astype(int),
-        batch=np.full(len(rows), -1),
-        states=np.ones(len(rows)),
-        think_start=think,
+        observer=observer,
+        game=game,
+        episode=episode,
+        batch=np.full(len(key), -1),
+        states=np.ones(len(key)),
+        think_start=think_start,
         due=sent,
         sent=sent,
-        read=np.full(len(rows), np.nan),
-        replied=np.full(len(rows), np.nan),
+        read=np.full(len(key), np.nan),
+        replied=np.broadcast_to(np.nan, len(key)),
         received=received,
     )
-    return requests, sends
+    return requests, Keyed(key, sent, received, observer)
 
 
-def _batches(processes: list[Recording], skip: int) -> tuple[Batches, ByKey]:
-    rows: list[tuple[float, ...]] = []
-    members: ByKey = defaultdict(list)
+def _games(
+    thread: np.ndarray, sent: np.ndarray, received: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each request's track, of which a thread has one for each in flight, and its think's start."""
+    game, think_start, games = np.zeros(len(sent), int), np.full(len(sent), np.nan), 0
+    for _, rows in rows_by(thread):
+        overlaps = np.flatnonzero(sent[rows[1:]] < received[rows[:-1]])
+        # A thread that keeps several requests in flight has no think time of its own.
+        in_turn = rows[: overlaps[0] + 1] if len(overlaps) else rows
+        think_start[in_turn[1:]] = received[in_turn[:-1]]
+        game[rows] = games
+        if len(overlaps):
+            game[rows] += _tracks(sent[rows].tolist(), received[rows].tolist())
+        games = game[rows].max() + 1
+    return game, think_start
+
+
+def _tracks(starts: list[float], ends: list[float]) -> list[int]:
+    free_from: list[tuple[float, int]] = []
+    tracks = []
+    for start, end in zip(starts, ends):
+        is_free = free_from and free_from[0][0] <= start
+        tracks.append(heapq.heappop(free_from)[1] if is_free else len(free_from))
+        heapq.heappush(free_from, (end, tracks[-1]))
+    return tracks
+
+
+def _batches(processes: list[Recording], skip: int) -> tuple[Batches, Keyed, np.ndarray]:
+    """The batches, a row for each of their keys, and the batch of each such row."""
+    parts, keys = [], []
     for index, process in enumerate(processes):
-        on_device = {e.host_start: e for e in process.events if e.kind == tables.DEVICE_BATCH}
-        for event, (_, is_kept) in zip(process.events, number(process.events, skip)):
-            if event.kind != tables.BATCH or not is_kept:
-                continue
-            for key in event.keys:
-                members[key].append((event.start, event.end, len(rows)))
-            forward, states = on_device.get(event.start, event), event.args.get("states")
-            times = (event.start, forward.start, forward.end, max(event.end, forward.end))
-            count = len(event.keys)
-            rows.append((index, *times, count, states if type(states) is int else count))
-    agent, closed, start, end, done, requests, states = np.array(rows).reshape(-1, 7).T
+        events = process.columns
+        rows = np.flatnonzero((events.kind == tables.BATCH) & kept_by(skip, events))
+        forward, counts = _where_it_ran(events, rows), events.requests[rows].astype(int)
+        done = np.maximum(events.end[rows], events.end[forward])
+        times = (events.start[rows], events.start[forward], events.end[forward], done)
+        parts.append((np.full(len(rows), index), *times, counts, events.states[rows].astype(int)))
+        firsts = np.repeat(events.key[rows] - (np.cumsum(counts) - counts), counts)
+        keys.append(process.vocabulary.batch_keys[firsts + np.arange(counts.sum())])
+    agent, closed, start, end, done, requests, states = map(np.concatenate, zip(*parts))
     batches = Batches(
-        agent=agent.astype(int),
-        first_read=np.full(len(rows), np.nan),
-        last_read=np.full(len(rows), np.nan),
+        agent=agent,
+        first_read=np.full(len(agent), np.nan),
+        last_read=np.broadcast_to(np.nan, len(agent)),
         closed=closed,
         gathered=closed,
         submitted=closed,
         awaited=closed,
-        read_beside=np.zeros(len(rows)),
+        read_beside=np.broadcast_to(0.0, len(agent)),
         forward_start=start,
         forward_end=end,
         ready=done,
         done=done,
-        waited=np.full(len(rows), np.inf),  # all the time between batches
-        requests=requests.astype(int),
-        states=states.astype(int),
-        padded=states.astype(int),
-        reason=np.full(len(rows), -1),
+        waited=np.broadcast_to(np.inf, len(agent)),  # all the time between batches
+        requests=requests,
+        states=states,
+        padded=states,
+        reason=np.broadcast_to(np.int8(-1), len(agent)),
     )
-    return batches, members
+    batch_of = np.repeat(np.arange(len(agent)), requests)
+    at = closed[batch_of]
+    return batches, Keyed(np.concatenate(keys), at, at, agent[batch_of]), batch_of
+
+
+def _where_it_ran(events: Recorded, batches: np.ndarray) -> np.ndarray:
+    """For each of these rows, the row with its time on the device, or else itself."""
+    on_device = events.rows(tables.DEVICE_BATCH)
+    _, ours, theirs = np.intersect1d(
+        events.start[batches], events.host_start[on_device], return_indices=True
+    )
+    rows = batches.copy()
+    rows[ours] = on_device[theirs]
+    return rows

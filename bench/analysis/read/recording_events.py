@@ -1,39 +1,88 @@
 """From recordings to the same `Events` that a run gives."""
 
+from dataclasses import dataclass, replace
+
 import numpy as np
 
 from bench.analysis.intervals import Intervals
-from bench.analysis.read.events import Correction, DeviceInfo, Events, Process, Setup, Slice
-from bench.analysis.read.iterations import NAMED, intervals_of
+from bench.analysis.read.device_work import DeviceWork, device_of, other_work, work_on_device_of
+from bench.analysis.read.events import Correction, DeviceInfo, Events, Process, Setup
 from bench.analysis.read.pairing import link
-from bench.analysis.read.recordings import ON_DEVICE, Event, Recording, Recordings
+from bench.analysis.read.recordings import Recording, Recordings
+from bench.analysis.result import Unpaired, Window
 from bench.errors import BadInput
 from bench.store import tables
 
 
+@dataclass(frozen=True)
+class RecordedEvents:
+    events: Events
+    window: Window | None  # None without requests and batches
+    unpaired: Unpaired
+    device_work: dict[int, list[DeviceWork]]  # by the index of the server whose device it is on
+
+
 def events_of(found: Recordings, skip: int) -> Events:
-    requests, batches = link(found.processes, skip)
-    measured = requests.episode >= 0
-    if skip and len(requests) and not measured.any():
+    return read_events(found, skip).events
+
+
+def read_events(found: Recordings, skip: int) -> RecordedEvents:
+    linked = link(found.processes, skip)
+    if skip and len(linked.requests) and not (linked.requests.episode >= 0).any():
         raise BadInput(f"--skip {skip} leaves no request")
-    notes = list(found.notes)
-    unpaired = int((measured & (requests.batch < 0)).sum())
-    if unpaired and len(batches):
-        notes.append(f"{unpaired:,} request(s) match no batch's key, and have no stages.")
-    return Events(
+    on_devices = [work_on_device_of(each, found.processes) for each in found.processes]
+    events = Events(
         source="recording",
         setup=Setup(),
-        processes=[_process(each) for each in found.processes],
-        requests=requests,
-        batches=batches,
+        processes=[_process(*each) for each in zip(found.processes, on_devices)],
+        requests=linked.requests,
+        batches=linked.batches,
         wall_ns=found.wall_ns,
-        notes=tuple(notes),
     )
+    window = _window(events, [] if linked.outlives_servers else found.processes)
+    notes = (*found.notes, *_remarks(events, linked.unpaired))
+    events = replace(events, notes=notes, lasts_until=window[1] if window else 0)
+    device_work = {index: on_devices[index] for index in events.agents}
+    return RecordedEvents(events, window[0] if window else None, linked.unpaired, device_work)
 
 
-def _process(recording: Recording) -> Process:
-    events, fit = recording.events, recording.fit
-    batches = [event for event in events if event.kind == tables.BATCH]
+def _window(events: Events, processes: list[Recording]) -> tuple[Window, float] | None:
+    """Work that follows the last batch, such as training, belongs to the round that it ends."""
+    start, end = events.window
+    if end <= start:
+        return None
+    first, last = ("request", "reply") if events.measured.any() else ("batch", "batch")
+    for process in processes if len(events.batches) else []:
+        own = process.columns
+        spans = own.rows(tables.SPAN, tables.DEVICE_SPAN)
+        spans = spans[(own.host_start[spans] > start) & (own.end[spans] > end)]
+        spans = spans[~np.isin(own.name[spans], own.name[own.rows(tables.IDLE_SPAN)])]
+        if len(spans):
+            row = spans[own.end[spans].argmax()]
+            end, last = float(own.end[row]), f"`{process.vocabulary.names[own.name[row]]}`"
+    return Window(start / 1e9, end / 1e9, first, last), end
+
+
+def _remarks(events: Events, unpaired: Unpaired) -> list[str]:
+    notes, batches = [], events.batches
+    if unpaired.requests:
+        notes.append(f"{unpaired.requests:,} request(s) match no batch's key, and have no stages.")
+    if unpaired.batch_keys:
+        notes.append(f"{unpaired.batch_keys:,} key(s) of batches lie in no request of that key.")
+    if unpaired.receipts:
+        notes.append(f"{unpaired.receipts:,} receipt(s) are followed by no batch of their own.")
+    if unsized := int((batches.states == 0).sum()):
+        notes.append(f"{unsized:,} batch(es) have neither keys nor `states=`, and count as empty.")
+    if len(batches) and np.isnan(batches.first_read).all():
+        notes.append(
+            "No batch has a receipt, so `no_requests` is all the time between batches that no span "
+            "explains."
+        )
+    return notes
+
+
+def _process(recording: Recording, on_device: list[DeviceWork]) -> Process:
+    fit, device = recording.fit, device_of(recording)
     clock = Correction(is_corrected=False)
     if fit:
         clock = Correction(
@@ -43,27 +92,8 @@ def _process(recording: Recording) -> Process:
         name=recording.name if fit else f"{recording.name} (uncorrected)",
         role="recorded",
         host=recording.header.host,
-        device=DeviceInfo(batches[0].args.get("device", "unnamed")) if batches else None,
+        device=None if device is None else DeviceInfo(device),
         clock=clock,
-        slices=[_slice(event) for event in events if event.kind in NAMED],
-        other_work=_other_work(events, batches),
-    )
-
-
-def _other_work(events: list[Event], batches: list[Event]) -> Intervals | None:
-    """The spans of the serving threads that lie outside their batches."""
-    threads = {batch.thread for batch in batches}
-    spans = [e for e in events if e.kind == tables.SPAN and e.thread in threads]
-    times = np.array([(e.start, e.end) for e in spans]).reshape(-1, 2)
-    apart = times[~intervals_of(batches).meets(*times.T)]
-    return Intervals(*apart.T) if len(apart) else None
-
-
-def _slice(event: Event) -> Slice:
-    return Slice(
-        track=f"spans on {event.args['device']}" if event.kind in ON_DEVICE else event.thread,
-        name=event.name,
-        start=event.start,
-        end=None if event.kind == tables.MARK else event.end,
-        args=event.args | {"idle": True} if event.kind == tables.IDLE_SPAN else event.args,
+        other_work=None if device is None else other_work(recording),
+        device_work=Intervals.union([each.when for each in on_device]) if on_device else None,
     )

@@ -1,22 +1,27 @@
 """Read the recordings of a user's program, and put them on one clock."""
 
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from bench.analysis.progress import OnProgress, unobserved
+from bench.analysis.read.events import rows_by
+from bench.analysis.read.recorded_columns import Recorded, Vocabulary
+from bench.analysis.read.recording_files import Ending, ProcessFiles, read_files
 from bench.errors import BadInput
-from bench.store import tables
-from bench.store.chunks import SUFFIX, Arguments, Chunk, ChunkHeader, Detail, read_chunks
+from bench.store.chunks import Arguments, ChunkHeader
 from bench.store.clock_fit import ClockFit, fit_clock
 
-ON_DEVICE = (tables.DEVICE_SPAN, tables.DEVICE_BATCH)
-_NO_DETAIL = Detail()
+_UNPACKED_AT_ONCE = 50_000  # events
 
 
 class Event(NamedTuple):
+    """One row with its texts, for showing it. The statistics use the columns."""
+
     start: float
     end: float
     kind: int
@@ -27,117 +32,134 @@ class Event(NamedTuple):
     host_start: float  # differs from `start` for an event on a device
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Recording:
     name: str
     header: ChunkHeader
-    events: list[Event]  # by their start
+    columns: Recorded  # by their start
+    vocabulary: Vocabulary
     dropped: int
+    ending: Ending
     fit: ClockFit | None  # None if uncorrected
+    placement: ClockFit  # the fit, or else a guess from the time of day
     bound_ns: int
+    wall_readings: list[tuple[int, int]]  # the time of day, and its own clock at that moment
+
+    @property
+    def events(self) -> list[Event]:
+        return list(self.events_at(np.arange(len(self.columns))))
+
+    def events_at(self, rows: np.ndarray) -> Iterator[Event]:
+        for first in range(0, len(rows), _UNPACKED_AT_ONCE):
+            own = self.columns.take(rows[first : first + _UNPACKED_AT_ONCE])
+            events: dict[int, Event] = {}
+            for chunk, places in rows_by(own.chunk):
+                events |= zip(places.tolist(), self._unpack(chunk, own.take(places)))
+            yield from (events[place] for place in range(len(own)))
+
+    def _unpack(self, chunk: int, rows: Recorded) -> Iterator[Event]:
+        names, all_args, all_keys = self.vocabulary.texts_of(chunk)
+        times = (rows.start, rows.end, rows.host_start)
+        columns = (*times, rows.kind, rows.thread, rows.text, rows.detail)
+        for start, end, host_start, kind, thread, text, detail in zip(
+            *(column.tolist() for column in columns)
+        ):
+            args, keys = (all_args[detail], all_keys[detail]) if detail >= 0 else (None, ())
+            title = self.vocabulary.threads[thread]
+            yield Event(start, end, kind, names[text], title, args or {}, keys, host_start)
 
 
 @dataclass(frozen=True)
 class Recordings:
     processes: list[Recording]
+    origin_ns: int  # on the reference clock; all times count from there
     wall_ns: int
     notes: list[str]
 
 
-@dataclass(frozen=True)
-class _File:
-    path: Path
-    chunks: list[Chunk]
-    header: ChunkHeader
-    probes: np.ndarray
-
-
-def read_recordings(folders: list[Path]) -> Recordings:
+def read_recordings(folders: list[Path], progress: OnProgress = unobserved) -> Recordings:
     notes: list[str] = []
-    files = _latest_run(_read_files(folders, notes), notes)
+    files = read_files(folders, notes, progress)
     fits = _fit_clocks(files)
     placed = [fit or _by_wall_clock(file, files, fits) for file, fit in zip(files, fits)]
     origin_ns, wall_ns = min(
         (int(fit.correct(np.array([f.header.started_ns]), 0)[0]), f.header.started_wall_ns)
         for f, fit in zip(files, placed)
     )
+    processes = [
+        _recording(*each, origin_ns) for each in zip(files, _distinct_names(files), fits, placed)
+    ]
+    return Recordings(processes, origin_ns, wall_ns, notes + _what_is_missing(processes))
+
+
+def _distinct_names(files: list[ProcessFiles]) -> list[str]:
     uses = Counter(file.header.name for file in files)
-    processes: list[Recording] = []
-    for file, fit, place in zip(files, fits, placed):
-        header, events = file.header, _events(file, place, origin_ns)
+    names: dict[str, None] = {}
+    for header in (file.header for file in files):
         name = header.name
         if uses[name] > 1:
             name += f" ({header.host}:{header.pid})"
-        if name in (each.name for each in processes):
-            name += f" {header.id}"
-        dropped = max(header.total - len(events), 0)
-        stamps = np.concatenate([chunk.tables["events"]["start"] for chunk in file.chunks])
-        stamps = stamps[-len(events) :] if events else np.array([header.flushed_ns])
-        bound_ns = fit.bound_over(int(stamps.min()), int(stamps.max())) if fit else 0
-        if dropped:
-            notes.append(f"{name} dropped {dropped:,} of its {header.total:,} events.")
-        processes.append(Recording(name, header, events, dropped, fit, bound_ns))
-    return Recordings(processes, wall_ns, notes)
+        names[f"{name} {header.id}" if name in names else name] = None
+    return list(names)
 
 
-def _read_files(folders: list[Path], notes: list[str]) -> list[_File]:
-    found: dict[str, _File] = {}
-    for folder in folders:
-        paths = sorted(folder.rglob(f"*{SUFFIX}")) if folder.is_dir() else []
-        if not paths:
-            why = "holds neither a run.json nor recordings" if folder.is_dir() else "is no folder"
-            raise BadInput(f"{folder} {why}")
-        for path in paths:
-            chunks, is_torn = read_chunks(path)
-            if is_torn:
-                notes.append(f"The last chunk of {path.name} is torn, and was skipped.")
-            if chunks:
-                probes = np.concatenate([chunk.tables["probes"] for chunk in chunks])
-                file = _File(path, chunks, chunks[-1].header, probes)
-                # Of two copies of one recording, the later is the longer.
-                other = found.get(file.header.id, file)
-                found[file.header.id] = max(file, other, key=lambda f: f.header.flushed_ns)
-    if not found:
-        raise BadInput(f"{folders[0]} holds no whole chunk of a recording")
-    return sorted(found.values(), key=lambda f: (f.header.name, f.header.started_wall_ns))
+def _recording(
+    file: ProcessFiles, name: str, fit: ClockFit | None, placement: ClockFit, origin_ns: int
+) -> Recording:
+    header = file.header
+    columns, vocabulary = file.columns.finish()
+    first_kept = max(len(columns["start"]) - header.keep_last, 0) if header.keep_last else 0
+    stamps = columns["start"][first_kept:]
+    order = first_kept + np.argsort(stamps, kind="stable")
+    extent = (int(stamps.min()), int(stamps.max())) if len(stamps) else (header.flushed_ns,) * 2
+    del stamps
+    is_on_host = np.array_equal(columns["host_start"], columns["start"])
+    for title in columns:  # one at a time, to keep the peak of memory low
+        if title == "host_start" and is_on_host:
+            columns[title] = columns["start"]
+        elif title in ("start", "end", "host_start"):
+            columns[title] = placement.correct(columns[title][order], origin_ns)
+        else:
+            columns[title] = columns[title][order]
+    return Recording(
+        name=name,
+        header=header,
+        columns=Recorded(**columns),
+        vocabulary=vocabulary,
+        dropped=max(header.total - len(order), 0),
+        ending=file.ending,
+        fit=fit,
+        placement=placement,
+        bound_ns=fit.bound_over(extent[0], extent[1]) if fit else 0,
+        wall_readings=[(header.started_wall_ns, header.started_ns), *file.wall_readings],
+    )
 
 
-def _latest_run(files: list[_File], notes: list[str]) -> list[_File]:
-    """Leave out the files of an earlier run of the program into the same folder.
+def _what_is_missing(processes: list[Recording]) -> list[str]:
+    def named(ending: Ending) -> str:
+        counts = Counter(each.header.name for each in processes if each.ending == ending)
+        names = [name if n == 1 else f"{name} ({n:,} processes)" for name, n in counts.items()]
+        return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
-    On each host, files that overlap in time are one run. A file is stale if a later run has a
-    process of its name, unless its run probed the newest reference clock: then it is a worker
-    that was restarted.
-    """
-    stale: set[Path] = set()
-    listeners = [file.header for file in files if file.header.listens]
-    latest = max(listeners, key=lambda header: header.started_wall_ns, default=None)
-    reference_ns = latest.started_ns if latest else np.inf
-    by_host = defaultdict(list)
-    for file in sorted(files, key=lambda file: file.header.started_wall_ns):
-        by_host[file.header.host].append(file)
-    for own in by_host.values():
-        runs: list[list[_File]] = []
-        until_ns = 0
-        for file in own:
-            header = file.header
-            if not runs or header.started_wall_ns > until_ns:
-                runs.append([])
-            runs[-1].append(file)
-            lasted_ns = header.flushed_ns - header.started_ns
-            until_ns = max(until_ns, header.started_wall_ns + lasted_ns)
-        later: set[str] = set()
-        for run in reversed(runs):
-            names = {file.header.name for file in run}
-            is_current = any((file.probes["reference"] >= reference_ns).any() for file in run)
-            stale |= {file.path for file in run if names & later and not is_current}
-            later |= names
-    if stale:
-        notes.append(f"{len(stale)} recording(s) of an earlier run of the program were left out.")
-    return [file for file in files if file.path not in stale]
+    notes = [
+        f"{each.name} dropped {each.dropped:,} of its {each.header.total:,} events."
+        for each in processes
+        if each.dropped
+    ]
+    if names := named("killed"):
+        notes.append(
+            f"Killed or still running: {names}. All finished events are here, but a span that was "
+            "still open is missing, as is a GPU's time for the last second."
+        )
+    if names := named("cut_short"):
+        notes.append(
+            f"The last events of {names} may be missing: the recording was not stopped, and its "
+            ".tail files were not copied with it or could not be written."
+        )
+    return notes
 
 
-def _fit_clocks(files: list[_File]) -> list[ClockFit | None]:
+def _fit_clocks(files: list[ProcessFiles]) -> list[ClockFit | None]:
     """A process without probes of its own shares its host's clock."""
     homes = {file.header.clock_host for file in files if file.header.listens}
     if len(homes) > 1:
@@ -153,30 +175,13 @@ def _fit_clocks(files: list[_File]) -> list[ClockFit | None]:
     return [fit or of_host.get(file.header.clock_host) for file, fit in zip(files, own)]
 
 
-def _by_wall_clock(file: _File, files: list[_File], fits: list[ClockFit | None]) -> ClockFit:
-    def ahead_of_wall(each: _File) -> int:
+def _by_wall_clock(
+    file: ProcessFiles, files: list[ProcessFiles], fits: list[ClockFit | None]
+) -> ClockFit:
+    def ahead_of_wall(each: ProcessFiles) -> int:
         return int(each.header.started_ns - each.header.started_wall_ns)
 
     known, fit = next((other, fit) for other, fit in zip(files, fits) if fit)
     first = next(f for f in files if f.header.clock_host == file.header.clock_host)
     offset_ns = ahead_of_wall(first) - ahead_of_wall(known) + fit.offsets_ns[0]
     return replace(ClockFit(), offsets_ns=(offset_ns,))
-
-
-def _events(file: _File, fit: ClockFit, origin_ns: int) -> list[Event]:
-    titles = {k: v for chunk in file.chunks for k, v in chunk.header.threads.items()}
-    events = []
-    for chunk in file.chunks:
-        table, names, details = chunk.tables["events"], chunk.header.names, chunk.header.details
-        times = (fit.correct(table[name], origin_ns).tolist() for name in ("start", "end"))
-        columns = (table[name].tolist() for name in ("kind", "name", "thread", "detail"))
-        for start, end, kind, name, thread, index in zip(*times, *columns):
-            detail = details[index] if index >= 0 else _NO_DETAIL
-            args, host_start = detail.args or {}, start
-            if kind in ON_DEVICE:
-                host_start = float(fit.correct(np.array([args.pop("host")]), origin_ns)[0])
-            title = f"{titles.get(str(thread), 'thread')} {thread * 2:#x}"
-            events.append(
-                Event(start, end, kind, names[name], title, args, detail.keys, host_start)
-            )
-    return sorted(events[-(file.header.keep_last or len(events)) :], key=lambda e: e[0])

@@ -1,0 +1,94 @@
+"""The part of a user's program that its trace shows: no more than Perfetto opens with ease."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bench.analysis.read.events import Events, Process, Profiled, Slice
+from bench.analysis.read.recorded_columns import NAMED, ON_DEVICE
+from bench.analysis.read.recordings import Event, Recording
+from bench.analysis.units import duration
+from bench.analysis.view import View
+from bench.store import tables
+
+REQUESTS = 20_000  # by default; each makes a dozen events of the trace
+# For each of those requests, or of more if more are asked for:
+_SPANS_A_REQUEST, _PROFILED_A_REQUEST = 5, 10
+_LONGEST = 1000  # spans and profiled events that are shown wherever they lie
+
+
+def view_of(
+    events: Events, recordings: list[Recording], trace_requests: int | None, notes: list[str]
+) -> View:
+    """The first processes of `events` are the recordings. Adds a note if anything is left out."""
+    requests = REQUESTS if trace_requests is None else trace_requests
+    budget = max(requests, REQUESTS)
+    profiles = [each.profiled for each in events.processes if each.profiled]
+    # Where not all can be shown, the part that was profiled is the one to look at.
+    start = min((float(each.start.min()) for each in profiles), default=events.window[0])
+    served = len(events.requests) or len(events.batches)
+    view = View.of("the recording", events, requests, start if served > requests else 0)
+    named = [each.columns.rows(*NAMED) for each in recordings]
+    spans = _choose(
+        [
+            (each.columns.start[rows], each.columns.end[rows])
+            for each, rows in zip(recordings, named)
+        ],
+        budget * _SPANS_A_REQUEST,
+        start,
+    )
+    profiled = _choose(
+        [(each.start, each.end) for each in profiles], budget * _PROFILED_A_REQUEST, -np.inf
+    )
+    shown_slices = [
+        [_slice(event) for event in each.events_at(rows[chosen])]
+        for each, rows, chosen in zip(recordings, named, spans)
+    ]
+    shown_profiles = {each: each.take(chosen) for each, chosen in zip(profiles, profiled)}
+    processes = [
+        _showing(process, shown_slices[index] if index < len(recordings) else [], shown_profiles)
+        for index, process in enumerate(events.processes)
+    ]
+    counts = {
+        "requests" if len(events.requests) else "batches": (min(requests, served), served),
+        "spans and marks": (sum(map(len, spans)), sum(map(len, named))),
+        "events of the profiler": (sum(map(len, profiled)), sum(map(len, profiles))),
+    }
+    if cut := [f"{n:,} of the {of:,} {what}" for what, (n, of) in counts.items() if n < of]:
+        notes.append(
+            f"So that it opens, the trace shows at most {' and '.join(cut)}, from "
+            f"{duration(max(start, 0) / 1e9)} on. The figures count all. A --trace_requests above "
+            f"{budget:,} shows more."
+        )
+    return replace(view, excerpt=replace(view.excerpt, processes=processes))
+
+
+def _showing(process: Process, slices: list[Slice], shown: dict[Profiled, Profiled]) -> Process:
+    profiled = shown[process.profiled] if process.profiled else None
+    return replace(process, slices=slices, profiled=profiled, other_work=None, device_work=None)
+
+
+def _choose(
+    times: list[tuple[np.ndarray, np.ndarray]], most: int, start: float
+) -> list[np.ndarray]:
+    """Takes each process's starts and ends. Gives its rows among the longest and the first."""
+    sizes = [len(starts) for starts, _ in times]
+    if sum(sizes) <= most:
+        return [np.arange(size) for size in sizes]
+    starts, ends = (np.concatenate(column) for column in zip(*times))
+    # By urgency: the longest, then those from `start` on, then those just before it.
+    urgency = np.where(starts >= start, starts, 2 * starts.max() - starts)
+    urgency[np.argpartition(starts - ends, _LONGEST)[:_LONGEST]] = -np.inf
+    is_chosen = np.zeros(len(starts), bool)
+    is_chosen[np.argpartition(urgency, most)[:most]] = True
+    return [np.flatnonzero(part) for part in np.split(is_chosen, np.cumsum(sizes)[:-1])]
+
+
+def _slice(event: Event) -> Slice:
+    return Slice(
+        track=f"spans on {event.args['device']}" if event.kind in ON_DEVICE else event.thread,
+        name=event.name,
+        start=event.start,
+        end=None if event.kind == tables.MARK else event.end,
+        args=event.args | {"idle": True} if event.kind == tables.IDLE_SPAN else event.args,
+    )
