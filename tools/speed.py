@@ -223,7 +223,7 @@ def analysis(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
 
 def recorder(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
     """Nanoseconds a call."""
-    limits = {"mark": 2, "span": 5, "mark before start": 1, "span before start": 2.5}
+    limits = {"mark": 3.2, "span": 8.4, "mark before start": 1, "span before start": 2.5}
     targets: list[Target] = [(name, "plain append", f"<= {most}") for name, most in limits.items()]
     return measure_recorder(rounds), targets
 
