@@ -23,6 +23,7 @@ _IRRELEVANT = (
     "overlap",
     "think_ms",
     "think",
+    "think_from",
     "rate",
 )
 

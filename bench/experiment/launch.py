@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
+from bench.analysis.think_source import read_think_times
 from bench.errors import BadInput
 from bench.experiment.progress import Progress
 from bench.host import machine
 from bench.plan.settings import Options
-from bench.plan.sweep import Plan, make_plan
+from bench.plan.sweep import Plan, make_plan, with_think_times
 from bench.processes.messages import Host
 from bench.processes.supervisor import preflight
 from bench.processes.supervisor.supervisor import Supervisor
@@ -36,7 +37,8 @@ def plan_for(supervisor: Supervisor, flags: Flags, defaults: Flags | None = None
     plan = make_plan(flags, {**from_torchrun, **(defaults or {})})
     for warning in plan.warnings:
         Progress().warn(warning)
-    return plan
+    sources = sorted({point.think_from for point in plan.points if point.think_from})
+    return with_think_times(plan, {name: read_think_times(name) for name in sources})
 
 
 def inspect_hosts(supervisor: Supervisor, plan: Plan, cwd: str | None = None) -> list[Host]:
@@ -68,6 +70,7 @@ def describe_run(command: str, plan: Plan, curves: dict[str, Curve], host: Host)
         swept=list(plan.swept),
         points=[asdict(point) for point in plan.points],
         curves=curves,
+        think_times=plan.think_times,
         cwd=os.getcwd(),
         started=time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         machine=machine.describe(),

@@ -83,6 +83,7 @@ class Session:
             transport=preflight.resolve_transport(point, run.header.extra.wire),
             model_args=run.plan.options.model_args,
             curves=run.header.curves,
+            think_times=run.plan.think_times[point.think_from] if point.think_from else None,
             profile=group.repeat == PROFILE_PASS,
             run_id=self._run_id,
         )

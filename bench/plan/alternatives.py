@@ -19,6 +19,11 @@ def workloads_of(plan: Plan) -> list[Point]:
         raise BadInput(f"advise takes one workload, but {others[0]} is swept; give one value")
     if plan.points[0].rate:
         raise BadInput("advise finds the highest rate, so it cannot take --rate")
+    if plan.points[0].is_emulated:
+        raise BadInput(
+            "advise also runs the model in each worker, which emulated workers cannot do; give "
+            "--think spin or --think sleep, or plan for them with `tune`"
+        )
     wait_ms = max(point.max_wait_ms for point in plan.points) or Point.max_wait_ms
     plain = {
         replace(point, transport="rpc", cuda_graphs=False, overlap=False, max_wait_ms=wait_ms)
@@ -40,7 +45,7 @@ def alternatives(plan: Plan, direct: str, on_cuda: bool) -> tuple[Plan, list[lis
         for name, setting in SETTINGS.items()
         if setting.sweeps and name != "world_size" and len({getattr(p, name) for p in points}) > 1
     )
-    return checked(Plan(tuple(points), swept, plan.options, plan.warnings)), tables
+    return checked(replace(plan, points=tuple(points), swept=swept)), tables
 
 
 def _alternatives_to(base: Point, options: Options, direct: str, on_cuda: bool) -> list[Point]:

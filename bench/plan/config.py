@@ -63,7 +63,7 @@ def _typed(node: yaml.Node, path: Path) -> Any:
 
 
 def _beside(folder: Path, name: str, value: Any) -> Any:
-    if name in ("run_dir", "output_file_path"):
+    if name in ("run_dir", "output_file_path", "think_from"):
         return _join(folder, value)
     if name in ("model", "worker", "env") and file_of(value):
         return _join(folder, value)

@@ -1,6 +1,7 @@
 """Checks that concern several settings at once."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from bench.errors import BadInput
 from bench.plan import limits
 from bench.plan.settings import Options, Point
 from bench.plan.values import split_devices
+from bench.store.think_times import ThinkTimes
 
 
 def check(point: Point, options: Options) -> None:
@@ -62,13 +64,38 @@ def _check_processes(point: Point) -> None:
 
 
 def _check_workload(point: Point) -> None:
+    clashes: dict[str, object]
     if point.worker:
+        if point.think_from or point.is_emulated:
+            raise BadInput(
+                "--worker runs your own loop, which cannot be emulated as it is. Measure a few "
+                "such workers, and then give that run's folder to --think_from, without --worker"
+            )
         clashes = {"--rate": point.rate, "--env": point.env, "--in_flight": point.in_flight > 1}
-        for flag, given in clashes.items():
-            if given:
-                raise BadInput(f"--worker runs your own blocking loop, so it cannot take {flag}")
+        _refuse(clashes, "--worker runs your own blocking loop")
+    if point.think_from:
+        clashes = {"--think_ms": point.think_ms, "--env": point.env}
+        _refuse(clashes, "--think_from gives all the work between two requests")
+    if point.is_emulated:
+        clashes = {"--rate": point.rate, "--transport local": not point.served}
+        _refuse(clashes, "--think parallel emulates workers that each wait for a server's reply")
     if point.model == "tower" and len(point.shape) != 3 and not point.env:
         raise BadInput(f"--model tower needs a --state_size like 17-19-19, not {point.state_size}")
+
+
+def _refuse(clashes: Mapping[str, object], reason: str) -> None:
+    for flag, is_given in clashes.items():
+        if is_given:
+            raise BadInput(f"{reason}, so it cannot take {flag}")
+
+
+def check_think_times(point: Point, times: ThinkTimes, options: Options) -> None:
+    longest_s = max(times.think_us) / 1e6
+    if longest_s >= options.timeout_s and not point.is_emulated:
+        raise BadInput(
+            f"--think_from {point.think_from} has a pause of {longest_s:g} s, which counts as a "
+            "hang; raise --timeout_s above that"
+        )
 
 
 def check_sweep(points: tuple[Point, ...], options: Options) -> None:

@@ -82,12 +82,16 @@ class Point:
     think_ms: float = _is(
         0.0, v.number(0, DAY_S), LOAD, "work for each state before it is sent")
     think: str = _is(
-        "spin", v.choice("spin", "sleep"), LOAD, "whether thinking uses the CPU (spin) or sleeps")
+        "spin", v.choice("spin", "sleep", "parallel"), LOAD,
+        "spin uses the CPU, sleep does not, and parallel makes each game an emulated worker",
+        "spin, or parallel with think_from")
+    think_from: str | None = _is(
+        None, v.plain, LOAD, "draw think times and request sizes from this run or recording")
     in_flight: int = _is(
         1, v.whole(1, limits.SLOTS), LOAD, "independent games an observer plays",
         "1, or 64 with rate")
     states_per_request: int = _is(
-        1, v.whole(1, 1 << 20), LOAD, "states in a request; for a worker, the most")
+        1, v.whole(1, 1 << 20), LOAD, "states in a request; with worker or think_from, the most")
     rate: float | None = _is(
         None, v.number(0.001, limits.RATE), LOAD, "open loop: requests a second, in total")
     arrivals: str = _is(
@@ -102,7 +106,8 @@ class Point:
     steps: int = _is(
         100, v.whole(1, limits.REQUESTS), LENGTH, "requests in an episode")
     duration_s: float | None = _is(
-        None, v.number(0.001, DAY_S), LENGTH, "measure this long, instead of episodes x steps")
+        None, v.number(0.001, DAY_S), LENGTH, "measure this long, instead of episodes x steps",
+        "none, or 3 with emulated workers")
     warmup_s: float = _is(
         0.5, v.number(0, DAY_S), LENGTH, "unmeasured load before the window")
     seed: int = _is(
@@ -111,6 +116,16 @@ class Point:
     @property
     def served(self) -> bool:
         return self.transport != "local"
+
+    @property
+    def is_emulated(self) -> bool:
+        """Whether each game stands for a worker with a core of its own."""
+        return self.think == "parallel"
+
+    @property
+    def thinks(self) -> bool:
+        """Whether the settings ask for thinking, apart from that of a worker or an environment."""
+        return bool(self.think_ms or self.think_from)
 
     @property
     def has_own_model(self) -> bool:
@@ -156,7 +171,7 @@ class Point:
     @property
     def fewest_states(self) -> int:
         """In one request."""
-        return 1 if self.worker else self.states_per_request
+        return 1 if self.worker or self.think_from else self.states_per_request
 
     def observers_of(self, agent: int) -> list[str]:
         return self.observer_names[agent :: self.agents]

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from bench.errors import BadInput
@@ -11,6 +11,7 @@ from bench.plan import limits, rules
 from bench.plan.config import read_config
 from bench.plan.settings import SETTINGS, Options, Point, lookup
 from bench.plan.values import to_text
+from bench.store.think_times import ThinkTimes
 
 ALTERNATIVES = [({"world_size"}, {"observers"}), ({"duration_s"}, {"episodes", "steps"})]
 Chosen = dict[str, list[Any]]
@@ -22,6 +23,7 @@ class Plan:
     swept: tuple[str, ...]
     options: Options
     warnings: tuple[str, ...] = ()
+    think_times: dict[str, ThinkTimes] = field(default_factory=dict)  # by their `--think_from`
 
     def label(self, index: int) -> str:
         return describe(self.points[index], self.swept)
@@ -60,6 +62,23 @@ def make_plan(flags: Mapping[str, str], defaults: Mapping[str, str] | None = Non
     points = tuple(_point(dict(zip(axes, row))) for row in itertools.product(*axes.values()))
     swept = tuple(name for name, values in axes.items() if len(values) > 1)
     return checked(Plan(points, swept, options, _warnings(axes)))
+
+
+def with_think_times(plan: Plan, found: dict[str, ThinkTimes]) -> Plan:
+    """The plan with what its `--think_from` names, and with room for the largest request."""
+    points = []
+    for point in plan.points:
+        if point.think_from:
+            times = found[point.think_from]
+            if 1 < point.states_per_request < max(times.states):
+                raise BadInput(
+                    f"--think_from {point.think_from} has requests of {max(times.states)} states, "
+                    f"but --states_per_request is {point.states_per_request}; leave that out"
+                )
+            point = replace(point, states_per_request=max(point.states_per_request, *times.states))
+            rules.check_think_times(point, times, plan.options)
+        points.append(point)
+    return checked(replace(plan, points=tuple(points), think_times=found))
 
 
 def checked(plan: Plan) -> Plan:
@@ -104,6 +123,11 @@ def _point(given: Mapping[str, Any]) -> Point:
         values["observers"] = values.get("world_size", Point.world_size) - leaders
     values.setdefault("width", values.get("out_features", Point.out_features))
     values.setdefault("in_flight", 64 if "rate" in values else 1)
+    if "think_from" in values and "rate" not in values:
+        values.setdefault("think", "parallel")
+    # Episodes count for an observer, so each of its many workers would get only a few requests.
+    if values.get("think") == "parallel" and not values.keys() & {"episodes", "steps"}:
+        values.setdefault("duration_s", 3.0)
     return Point(**values)
 
 

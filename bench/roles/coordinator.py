@@ -65,7 +65,8 @@ class Coordinator:
         self._enter("end")
         sends = [archives[name].tables["sends"] for name in observers]
         if not job.profile and not any((table["episode"] >= 0).any() for table in sends):
-            raise BadInput("no request was due in the window; raise --rate or --duration_s")
+            flags = "--rate or --duration_s" if point.rate else "--duration_s"
+            raise BadInput(f"no request was due in the window; raise {flags}")
         header = GroupHeader(
             wall_ns=wall_ns,
             phases=self._phases,

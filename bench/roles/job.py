@@ -9,6 +9,7 @@ from bench.plan.settings import ModelArgs, Point
 from bench.serving.layout import Signature
 from bench.serving.slots import Slots
 from bench.store.curve import Curve
+from bench.store.think_times import ThinkTimes
 
 
 class Control(Protocol):
@@ -23,6 +24,7 @@ class Job(Struct, frozen=True, kw_only=True):
     transport: str  # `rpc` resolved to its wire
     model_args: ModelArgs | None = None
     curves: dict[str, Curve] = {}
+    think_times: ThinkTimes | None = None  # those of the point's `--think_from`
     profile: bool = False
     run_id: str = ""  # equal for jobs that may share a compiled model
 

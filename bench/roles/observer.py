@@ -1,10 +1,9 @@
-"""An observer: sends the load, as a closed loop, an open loop or the user's own worker."""
+"""An observer: sends the load, as a closed or open loop, a fleet or the user's own worker."""
 
 import inspect
 import random
 import time
 from concurrent.futures import Future
-from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -12,7 +11,9 @@ import torch
 
 from bench.errors import BadInput, Stop
 from bench.host.clock import Clock
+from bench.plan.settings import Point
 from bench.roles.activity import RUNNING_THE_MODEL, Activity, SetUp
+from bench.roles.fleet import Fleet
 from bench.roles.job import Endpoint, Job
 from bench.roles.local_client import LocalClient
 from bench.roles.member import Member
@@ -23,9 +24,11 @@ from bench.serving.layout import Buffer
 from bench.serving.transports.choose import open_client
 from bench.serving.transports.protocol import Client
 from bench.store.tables import Tables
+from bench.store.think_times import ThinkTimes
 from bench.workload import user_code
 from bench.workload.arrivals import Schedule
-from bench.workload.games import open_games, think
+from bench.workload.games import after_thinking, open_games
+from bench.workload.thinking import Thinking, think
 from bench.workload.worker import Infer
 
 _LONGEST_POLL_NS = 20_000_000
@@ -40,6 +43,7 @@ class Observer(Member):
         self._finished: Future[None] = Future()
         self._is_polling = self._stopping = False
         self._idle_turns = 0
+        self._fleet: Fleet | None = None
 
     def configure(self, job: Job, index: int, agent: Endpoint | None) -> None:
         point = user_code.anchored(job.point)
@@ -77,7 +81,15 @@ class Observer(Member):
                     f"{point.worker} must take (infer, *, rank, seed): {error}"
                 ) from None
         else:
-            self._next_states = open_games(point, self._signature, self._rng)
+            self._open_games(point, job.think_times)
+
+    def _open_games(self, point: Point, recorded: ThinkTimes | None) -> None:
+        games = self._next_states = open_games(point, self._signature, self._rng)
+        thinking, state_bytes = Thinking(point, recorded, self._rng), self._signature.state.nbytes
+        if point.is_emulated:
+            self._fleet = Fleet(self._client, self._log, self._clock, games, thinking, state_bytes)
+        elif point.thinks:
+            self._next_states = after_thinking(games, thinking, point.think, state_bytes)
 
     def started(self) -> Future[None]:
         """Done when the worker has sent its first request."""
@@ -100,7 +112,9 @@ class Observer(Member):
             self._run_worker(log)
             return
         with torch.inference_mode():
-            if point.rate:
+            if self._fleet:
+                self._fleet.play(point.in_flight, bool(point.env), lambda: self._stopping)
+            elif point.rate:
                 per_s, phase = point.rate / point.observers, self._index / point.observers
                 self._open_loop(log, Schedule(point.arrivals, per_s, start_ns, phase, self._rng))
             else:
@@ -111,7 +125,7 @@ class Observer(Member):
         playing = self._job.point.in_flight
         for game in range(playing):
             self._think_and_send(game, clock(), None)
-        if not (self._job.point.think_ms or self._job.point.env):
+        if not (self._job.point.thinks or self._job.point.env):
             self._resend_until_stopped([next_states(game, None) for game in range(playing)])
         while playing:
             self._is_polling = True
@@ -208,7 +222,10 @@ class Observer(Member):
             self._is_polling = False
             return client.reply(0)
 
-        thinking = partial(think, point) if point.think_ms else None
+        def think_about(states: int) -> None:
+            think(point.think, point.think_ms * states * 1e6)
+
+        thinking = think_about if point.think_ms else None
         infer = Infer(self._signature, point.states_per_request, exchange, thinking)
         with until_stopped(lambda: self._stopping and not self._is_polling):
             while not self._stopping:
@@ -219,8 +236,8 @@ class Observer(Member):
 
     def _load_activity(self) -> Activity:
         log, point = self._log, self._job.point
-        step = len(log) + self._idle_turns
-        if not self._is_polling:
+        step = len(log) + (self._fleet.idle_turns if self._fleet else self._idle_turns)
+        if not (self._fleet.is_polling if self._fleet else self._is_polling):
             doing = "running its worker, which did not call infer"
             return Activity(doing if point.worker else "making its next state", step)
         if point.served:
@@ -228,4 +245,4 @@ class Observer(Member):
         return Activity(RUNNING_THE_MODEL, step)
 
     def _own_tables(self) -> Tables:
-        return self._log.tables()
+        return self._log.tables() | (self._fleet.tables() if self._fleet else {})

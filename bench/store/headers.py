@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from bench.host.machine import Machine
 from bench.store.codec import JsonObject
 from bench.store.curve import Curve
+from bench.store.think_times import ThinkTimes
 
 Wire = Literal["rpc_shm", "rpc_tcp"]
 Nanoseconds = Annotated[int, Meta(gt=-(2**62), lt=2**62)]
@@ -39,6 +40,7 @@ class MeasuringHeader(Struct, frozen=True, kw_only=True):
     swept: list[str]
     points: list[JsonObject]
     curves: dict[str, Curve]  # by their `sim:FILE`
+    think_times: dict[str, ThinkTimes] = {}  # by their `--think_from`
     cwd: str  # what the settings' paths are relative to
     started: str
     machine: Machine

@@ -7,6 +7,8 @@ import numpy as np
 # An observer's requests. A game's nth send is its nth receipt, and its slot's nth row in SERVED.
 SENDS = ("game", "think_start", "due", "sent", "episode")  # episode is -1 when unmeasured
 RECEIPTS = ("game", "received")
+# With `--think parallel`, when each game's thinking was to end, and when its request was sent.
+TIMERS = ("due", "sent")
 # An agent's requests, in the order of their batches.
 SERVED = ("slot", "read", "states", "replied")
 BATCHES = (
@@ -45,6 +47,7 @@ MARK, SPAN, IDLE_SPAN, DEVICE_SPAN, REQUEST, RECEIVED, BATCH, DEVICE_BATCH = ran
 COLUMNS: dict[str, tuple[str, ...]] = {
     "sends": SENDS,
     "receipts": RECEIPTS,
+    "timers": TIMERS,
     "served": SERVED,
     "batches": BATCHES,
     "probes": PROBES,

@@ -131,6 +131,7 @@ class Process:
     counters: dict[str, Counter] = field(default_factory=dict)
     spinning: Counter | None = None  # the cores that RPC's threads spin on
     idle_cores: Counter | None = None  # of its host
+    timers: tuple[np.ndarray, np.ndarray] | None = None  # of emulated workers: due, and sent
     slices: list[Slice] = field(default_factory=list)
     other_work: Intervals | None = None  # when a user's server did something else than serve
 
@@ -148,6 +149,7 @@ class Setup:
     max_wait_ns: float = 0
     rate: float | None = None  # what an open loop offered
     never_sent: int = 0
+    emulated_workers: int = 0
     spare_ranks: int | None = None
     met_at: tuple[str, int] | None = None
 

@@ -58,6 +58,7 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
             spinning=_cores(cpu, "spun", correct[name]),
             idle_cores=_cores(cpu, "idle", correct[name]) if (cpu["idle"] >= 0).all() else None,
             counters=_counters(group, name, correct[name]),
+            timers=_timers(group, name, correct[name]),
             slices=_phases(header)
             if role == "coordinator"
             else _profile(group, name, correct[name]),
@@ -75,6 +76,7 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
         max_wait_ns=point.max_wait_ms * 1e6,
         rate=point.rate,
         never_sent=sum(each.never_sent for each in headers),
+        emulated_workers=point.observers * point.in_flight if point.is_emulated else 0,
         spare_ranks=header.spare_ranks,
         met_at=header.store,
     )
@@ -98,6 +100,8 @@ def _check_complete(group: Group, point: Point, path: Path) -> None:
             kinds.append("probes")
         if role == "observer":
             kinds += ["sends", "receipts"]
+        if role == "observer" and point.is_emulated:
+            kinds.append("timers")
         if name in point.model_runners:
             kinds += ["served", "batches"]
         group.require([f"{name}/{kind}" for kind in kinds], path)
@@ -195,6 +199,11 @@ def _counters(group: Group, name: str, correct: Correct) -> dict[str, Counter]:
         if len(samples):
             counters[title] = (correct(samples["at"]), samples[column] * scale)
     return counters
+
+
+def _timers(group: Group, name: str, correct: Correct) -> tuple[np.ndarray, np.ndarray] | None:
+    table = group.tables.pop(f"{name}/timers", None)
+    return None if table is None else (correct(table["due"]), correct(table["sent"]))
 
 
 def _phases(header: GroupHeader) -> list[Slice]:

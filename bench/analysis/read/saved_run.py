@@ -1,6 +1,6 @@
 """A run folder that holds measurements, with the plan that its run.json describes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from bench.analysis.read.events import Events
@@ -42,4 +42,6 @@ class SavedRun(Generic[Header]):
 def open_run(folder: RunFolder, kind: type[Header]) -> SavedRun[Header]:
     header = codec.convert(folder.read_header(), kind, folder.header_path)
     plan = restore_plan(header.points, header.swept, header.options, folder.header_path)
-    return SavedRun(folder, header, plan)
+    if {point.think_from for point in plan.points} - {None, *header.think_times}:
+        raise Damaged(folder.header_path, "it lacks the think times of a point's think_from")
+    return SavedRun(folder, header, replace(plan, think_times=header.think_times))
