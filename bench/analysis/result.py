@@ -87,6 +87,14 @@ class OpenLoop(Struct, frozen=True, kw_only=True):
     quarters_p50_s: list[float]
 
 
+class Emulation(Struct, frozen=True, kw_only=True):
+    """Of `--think parallel`."""
+
+    workers: int
+    late_s: Times | None  # how long after its thinking was to end each request was sent
+    unread_s: float  # how much longer than the fastest replies the mean one took to be taken up
+
+
 class GpuUse(Struct, frozen=True):
     utilisation_percent: float | None
     memory_mib: float | None
@@ -201,6 +209,7 @@ class Metrics(Struct, frozen=True, kw_only=True):
     host_beside_forward: float | None = None
     first_calls: FirstCalls | None = None
     stalls: tuple[Stalls, ...] = ()  # the costliest first
+    emulation: Emulation | None = None
 
 
 class Spread(Struct, frozen=True):
@@ -287,6 +296,19 @@ class RecordingResult(Result, frozen=True, kw_only=True):
 def simulated_devices(results: Iterable[Metrics]) -> list[str]:
     agents = [agent for result in results for agent in result.per_agent or []]
     return list(dict.fromkeys(str(a.device_name) for a in agents if a.device == "sim"))
+
+
+def emulation_of(results: Iterable[Metrics]) -> list[str]:
+    """What every output says if any of these had emulated workers."""
+    counts = sorted({result.emulation.workers for result in results if result.emulation})
+    if not counts:
+        return []
+    workers = f"{counts[0]:,} to {counts[-1]:,}" if len(counts) > 1 else f"{counts[0]:,}"
+    return [
+        f"The {workers} workers are emulated: a few processes send their requests, and thinking is "
+        "a timer. That leaves out the cores and memory that real workers need, the agent's cost of "
+        "waking each one, and pauses that they make together."
+    ]
 
 
 def warnings_of(results: Iterable[Result]) -> list[str]:

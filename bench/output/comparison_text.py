@@ -54,6 +54,7 @@ def _cells(change: Change, show: Callable[[float], str]) -> list[str]:
 
 def _notes(comparison: Comparison, quote: Quote) -> list[str]:
     notes = [f"Simulated device: {quote(name)}." for name in comparison.simulated]
+    notes += comparison.emulated
     notes += [f"Warning: {quote(warning)}" for warning in comparison.warnings]
     for point in comparison.points:
         is_in_the_verdict = len(comparison.points) == 1 and comparison.verdict == "regression"

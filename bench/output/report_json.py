@@ -11,6 +11,7 @@ from bench.analysis.report import (
     Report,
     SweepReport,
 )
+from bench.analysis.result import emulation_of
 from bench.analysis.verdicts.best import best_of
 from bench.plan.settings import DEFAULT_PORT
 from bench.store import codec
@@ -67,6 +68,7 @@ def _sweep(report: SweepReport) -> JsonObject:
         "swept": plan.swept,
         "complete": report.complete,
         "planned_points": len(plan.points),
+        "emulated": " ".join(emulation_of(report.results)) or None,
         "best_point": best_of(report.results).point if report.results else None,
         **_about(header),
         "benchmark_results": results,

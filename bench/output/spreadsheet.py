@@ -5,14 +5,14 @@ import io
 from typing import Any
 
 from bench.analysis.report import ResultsReport
-from bench.analysis.result import SHARES, STAGES, Result
+from bench.analysis.result import SHARES, STAGES, Result, emulation_of
 from bench.analysis.statistics import PERCENTILES
 from bench.plan.changes import as_flags
 from bench.plan.settings import SETTINGS
 
 _FIGURES = ("requests", "window_s", "requests_per_s", "states_per_s", "mean_batch")
 # New columns go last, so that a script which counts columns keeps working.
-_LAST_SETTINGS = ("overlap", "compile", "model_method")
+_LAST_SETTINGS = ("overlap", "compile", "model_method", "think_from")
 
 
 def render_csv(report: ResultsReport) -> str:
@@ -45,6 +45,7 @@ def _row(result: Result) -> dict[str, object]:
         "changes": as_flags(result.findings[0].changes) if result.findings else "",
         "warnings": " ".join(result.warnings),
         **result.values_of(_LAST_SETTINGS),
+        "emulated": " ".join(emulation_of([result])),
     }
 
 

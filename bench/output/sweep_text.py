@@ -1,7 +1,7 @@
 """What `run` and `report` print, and the sentences that the HTML shares."""
 
 from bench.analysis.report import RecordingReport, ResultsReport, SweepReport
-from bench.analysis.result import Finding, simulated_devices, warnings_of
+from bench.analysis.result import Finding, emulation_of, simulated_devices, warnings_of
 from bench.analysis.units import duration, number
 from bench.analysis.verdicts.best import best_of
 from bench.output import span_tables, sweep_tables
@@ -75,6 +75,7 @@ def warnings(report: ResultsReport) -> list[str]:
 def conditions(report: ResultsReport) -> list[str]:
     """What ran."""
     lines = [f"Simulated device: {name}." for name in simulated_devices(report.results)]
+    lines += emulation_of(report.results)
     if not isinstance(report, SweepReport):
         return lines
     if resolved := [result.resolved for result in report.results]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from bench.analysis.read.events import Events, Process, Slice
 from bench.analysis.report import ResultsReport
-from bench.analysis.result import simulated_devices, warnings_of
+from bench.analysis.result import emulation_of, simulated_devices, warnings_of
 from bench.analysis.view import View
 from bench.output.trace_events import TraceWriter, lanes
 from bench.store.tables import CLOSE_REASONS, PROFILE_KINDS
@@ -27,6 +27,7 @@ def render_trace(report: ResultsReport) -> Iterator[str]:
     trace = TraceWriter()
     about = {
         "simulated": simulated_devices(report.results),
+        "emulated": emulation_of(report.results),
         "warnings": warnings_of(report.results),
     }
     about = {key: value for key, value in about.items() if value}
@@ -116,6 +117,7 @@ def _requests(trace: TraceWriter, events: Events, batch_tracks: list[str]) -> It
         for observer, game in games
     }
     episodes: dict[int, int] = {}
+    think = "emulated think" if events.setup.emulated_workers else "think"
     names = ("observer", "game", "episode", "batch", "states", "think_start", "due", "sent")
     columns = (getattr(requests, name).tolist() for name in (*names, "received"))
     for observer, game, episode, batch, states, think_start, due, sent, received in zip(*columns):
@@ -125,7 +127,7 @@ def _requests(trace: TraceWriter, events: Events, batch_tracks: list[str]) -> It
             # Past the tip, or Perfetto would hang the arrow on this mark.
             yield trace.mark(track, f"episode {episode + 1}", sent + _TIP_NS + 1)
         if sent - think_start >= _SHORTEST_THINK_NS:
-            yield trace.slice(track, "think", think_start, sent)
+            yield trace.slice(track, think, think_start, sent)
         args = {"states": states} if states > 1 else {}
         if sent > due:
             args["backlog_us"] = (sent - due) / 1e3

@@ -52,6 +52,12 @@ def test_a_replay_gives_a_known_queue_s_batches():
     assert played.requests_per_s / played.batches_per_s == pytest.approx(5.63, rel=0.15)
 
 
+def test_a_replay_lets_emulated_workers_think_at_once():
+    point = point_of(observers=2, in_flight=24, think="parallel", max_wait_ms=0)
+    played = replay(team_of(FLAT, [10_000]), point, 0, FREE)
+    assert played.requests_per_s == pytest.approx(48 / 0.0115, rel=0.07)
+
+
 def evidence_of(point, team, think=0, **figures):
     metrics = summarise(lockstep(think=think, forward=1000, there=5, back=5))
     return RunEvidence(structs.replace(metrics, **figures), point, teams=[team])

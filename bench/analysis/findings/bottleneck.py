@@ -42,7 +42,7 @@ def find_bottleneck(evidence: Evidence) -> Finding | None:
 
 
 def _thinking_fills_the_cores(metrics: Metrics) -> bool:
-    if not (metrics.cpu and metrics.think_s and metrics.requests_per_s):
+    if metrics.emulation or not (metrics.cpu and metrics.think_s and metrics.requests_per_s):
         return False
     thinking_cores = metrics.think_s.mean * metrics.requests_per_s
     return cores_are_full(metrics) and thinking_cores >= metrics.cpu.cores / 2
@@ -160,7 +160,8 @@ def _observer_bound(evidence: Evidence, share: float) -> Finding:
         f"at most {percent(forward / (1 - forward))}."
     )
     if isinstance(evidence, RunEvidence):
-        otherwise = "Only more cores or cheaper thinking would."
+        more = "workers" if metrics.emulation else "cores"
+        otherwise = f"Only more {more} or cheaper thinking would."
         return evidence.with_remedy("observer_bound", text, otherwise)
     remedy = "Add workers while there are free cores, or make their own work cheaper."
     return Finding("observer_bound", f"{text} {remedy}")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from bench.analysis.findings import pauses, validity, waste
 from bench.analysis.findings.bottleneck import find_bottleneck
+from bench.analysis.findings.emulation import emulation_late
 from bench.analysis.findings.evidence import Evidence, RecordingEvidence, RunEvidence
 from bench.analysis.findings.load import keeps_up, overloaded
 from bench.analysis.result import Finding
@@ -11,13 +12,16 @@ from bench.analysis.result import Finding
 # These say how far the figures can be trusted. The others say what the figures mean.
 WARNINGS = {
     *("cpu_saturated", "machine_busy", "short_run", "unstable"),
-    *("repeats_disagree", "clock_uncertain", "first_calls", "stalls"),
+    *("repeats_disagree", "clock_uncertain", "first_calls", "stalls", "emulation_late"),
 }
 
 
 def find(evidence: Evidence) -> list[Finding]:
     if not isinstance(evidence, RunEvidence):
         return [finding for check in _FOR_A_RECORDING if (finding := check(evidence))]
+    if late := emulation_late(evidence):
+        # The load was not the one asked for, so nothing can be said of the server.
+        return [late, *(finding for check in _OF_THE_MACHINE if (finding := check(evidence)))]
     found = [finding for check in _FOR_A_RUN if (finding := check(evidence))]
     if distortions := [each for each in found if each.code in _DISTORTING and each.changes]:
         # The costs that were measured are not the point's own, so no forecast from them holds.
@@ -36,6 +40,7 @@ def _bottleneck(evidence: Evidence) -> Finding | None:
 
 _DISTORTING = {"too_many_threads", "first_calls"}
 _STILL_TRUE = WARNINGS - _DISTORTING - {"stalls"}  # those would be their effect
+_OF_THE_MACHINE = (validity.machine_busy, validity.cpu_saturated)
 _FOR_A_RUN: list[Callable[[RunEvidence], Finding | None]] = [
     waste.too_many_threads,
     pauses.first_calls,

@@ -100,7 +100,7 @@ class Forecaster:
             return 0
         cores = sum(metrics.cpu.processes.get(name) or 0 for name in self._point.observer_names)
         whole_s = cores / metrics.requests_per_s
-        only_sleeps = point.think == "sleep" and not (point.worker or point.env)
+        only_sleeps = point.think != "spin" and not (point.worker or point.env)
         host_s = sum(map(self._host_share, range(len(self._teams)))) / metrics.requests_per_s
         # Thinking may not use the CPU, so the transport is taken to cost at least the agent's part.
         transport_s = whole_s if only_sleeps else max(whole_s - metrics.think_s.mean, host_s)

@@ -128,6 +128,9 @@ class Adviser:
         return [size for size in whole if size != point.batch_limit()]
 
     def _load_changes(self) -> Iterator[Changes]:
+        if self._point.is_emulated:  # more games are more workers, and need no more processes
+            yield {"in_flight": self._point.in_flight * 2}
+            return
         yield self.more_observers()
         for times in (4, 16):
             yield {"in_flight": self._point.in_flight * times}

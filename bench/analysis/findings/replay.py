@@ -60,8 +60,11 @@ class _Replay:
         self.coming: list[_Request] = []  # a heap
         self.random, self.due_at = random.Random(0), [0.0] * self.observers
 
-    def send(self, observer: int, replied_at: float) -> None:
-        """The game whose reply leaves the agent then sends its next request."""
+    def send(self, observer: int, replied_at: float, part: float = 1) -> None:
+        """The game whose reply leaves the agent then sends its next request.
+
+        An emulated worker starts with only a `part` of its thinking before it.
+        """
         point = self.point
         start = max(replied_at + self.overheads.back, self.free_at[observer])
         waited = 0.0
@@ -73,7 +76,10 @@ class _Replay:
                 gap *= (observer + 1) / self.observers
             self.due_at[observer] += gap * self.bundle
             waited, start = max(start - self.due_at[observer], 0), max(start, self.due_at[observer])
-        sent = self.free_at[observer] = start + next(self.thinks[observer]) * self.bundle
+        if point.is_emulated:
+            sent = start + next(self.thinks[observer]) * part
+        else:
+            sent = self.free_at[observer] = start + next(self.thinks[observer]) * self.bundle
         request = (
             sent + self.overheads.there,
             observer,
@@ -105,7 +111,7 @@ class _Replay:
     def play(self) -> Replayed:
         curve, overheads, overlap = self.team.curve, self.overheads, self.point.overlap
         for _, observer in itertools.product(range(self.games), range(self.observers)):
-            self.send(observer, 0)
+            self.send(observer, 0, self.random.random() if self.point.is_emulated else 1)
         wanted = min(
             max(_REQUESTS_AN_OBSERVER * self.observers, 12 * self.slots, 800), _MOST_REQUESTS
         )

@@ -77,7 +77,8 @@ def split_idle_time(
 ) -> list[IdleSplit]:
     """`no_requests` and `filling`, each split by what the agent's observers were doing.
 
-    An observer with several games is in the first of the states that any of them is in.
+    An observer with several games is in the first of the states that any of them is in. Emulated
+    workers each count for themselves.
     """
     requests, waits = events.requests, (time.no_requests, time.filling)
     is_own = events.of_batch(events.batches.agent) == agent
@@ -90,6 +91,10 @@ def split_idle_time(
     for _, rows in by_observer(events):
         rows, union = rows[is_own[rows]], Intervals(np.zeros(0), np.zeros(0))
         for state, (starts, ends) in enumerate(states):
+            if events.setup.emulated_workers:
+                times = [wait.covered(starts[rows], ends[rows]).sum() for wait in waits]
+                so_far[:, state:] += np.array(times)[:, None]
+                continue
             union = union.joined(starts[rows], ends[rows])
             so_far[:, state] += [wait.shared_with(union) for wait in waits]
     splits = []

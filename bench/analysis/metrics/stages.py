@@ -41,6 +41,8 @@ def find_transit(events: Events) -> Transit:
                 arrived[rows[own][was_held]] = np.minimum(read[own], sent[own] + usual)[was_held]
         if events.source == "recording":
             continue  # a recording does not say what its observers were doing
+        if events.setup.emulated_workers:
+            continue  # one game's thinking does not keep another from its reply
         thinking = Intervals(requests.think_start[rows], sent).covered(left[rows], received)
         if thinking.any():
             took = received - left[rows]

@@ -101,6 +101,8 @@ def _stalled(events: Events) -> Iterator[tuple[int, str, np.ndarray, np.ndarray]
     requests = events.requests
     for observer, own_rows in by_observer(events):
         think_start, sent = requests.think_start[own_rows], requests.sent[own_rows]
+        if events.setup.emulated_workers:  # their pauses are planned, and hold up no other game
+            think_start = sent
         rows = _is_far_longer(sent - think_start)
         yield observer, "think", think_start[rows], sent[rows]
         if events.served:

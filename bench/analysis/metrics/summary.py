@@ -15,6 +15,7 @@ from bench.analysis.result import (
     AgentTime,
     Clocks,
     CloseReasons,
+    Emulation,
     IdleSplit,
     Metrics,
     OpenLoop,
@@ -72,6 +73,7 @@ def summarise(events: Events) -> Metrics:
         per_agent=per_agent or None,
         first_calls=stalls.count_first_calls(events),
         stalls=stalls.summarise_stalls(events),
+        emulation=_emulation(events),
         cpu=resources.cpu_use(events),
         resolved=_resolved(events),
         clock=clocks,
@@ -94,6 +96,19 @@ def _open_loop(events: Events, achieved_per_s: float) -> OpenLoop | None:
         achieved_per_s=achieved_per_s,
         never_sent=events.setup.never_sent,
         quarters_p50_s=[float(np.median(part)) for part in quarters],
+    )
+
+
+def _emulation(events: Events) -> Emulation | None:
+    timers = [process.timers for process in events.processes if process.timers]
+    if not timers:
+        return None
+    late_ns = np.concatenate([(sent - due)[events.inside(sent)] for due, sent in timers])
+    back_ns = (events.requests.received - events.requests.replied)[events.measured]
+    return Emulation(
+        workers=events.setup.emulated_workers,
+        late_s=summary(late_ns / 1e9),
+        unread_s=float(back_ns.mean() - np.percentile(back_ns, 1)) / 1e9 if len(back_ns) else 0.0,
     )
 
 

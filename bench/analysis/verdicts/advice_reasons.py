@@ -47,7 +47,7 @@ def why(rows: Rows) -> str:
 def ceiling(rows: Rows) -> float | None:
     """The states/s of workers that only think. None if they do not think."""
     point, cpu = rows.baseline.settings, rows.baseline.cpu
-    if not (point.think_ms or point.worker or point.env):
+    if not (point.thinks or point.worker or point.env):
         return None
     at_once = float(point.observers)
     if cpu and not point.worker and (point.env or point.think == "spin"):
@@ -73,6 +73,7 @@ def assumed(rows: Rows, ceiling_per_s: float | None, unchecked_curves: list[str]
         baseline, point = rows.baseline, rows.baseline.settings
         sources = [f"--think_ms {point.think_ms:g} ({point.think})"] if point.think_ms else []
         sources += [name.rpartition("/")[2] for name in (point.worker, point.env) if name]
+        sources += [point.think_from] if point.think_from else []
         times = ceiling_per_s / rows.by_point[baseline.point].states_per_s
         text = (
             f"Think time comes from {' and '.join(sources)}, and measured "
@@ -137,6 +138,7 @@ def _differing(point: Point, names: Iterable[str], options: Options) -> list[str
     for name in names:
         # The default is a world size, so it means fewer observers when there are more agents.
         is_needed = name == "observers" and point.agents > 1
+        is_needed |= name == "think" and bool(point.think_from)
         if is_needed or getattr(point, name) != getattr(default, name):
             words += [f"--{name}", to_text(getattr(point, name))]
     if options.model_args:

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from bench.analysis.read.saved_report import SavedReport
-from bench.analysis.result import PointResult, Spread, simulated_devices, warnings_of
+from bench.analysis.result import PointResult, Spread, emulation_of, simulated_devices, warnings_of
 from bench.analysis.statistics import critical_t, ratio
 from bench.analysis.units import duration, percent
 from bench.analysis.verdicts import matching
@@ -60,6 +60,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
     tolerance: float
     comparisons: int
     simulated: list[str]
+    emulated: list[str]
     warnings: list[str]
     points: list[ComparedPoint]
     unmatched: list[str]
@@ -108,6 +109,7 @@ def compare(old: SavedReport, new: SavedReport, tolerance: float) -> Comparison:
         tolerance=tolerance,
         comparisons=comparisons,
         simulated=simulated_devices(result for pair in pairs for result in pair),
+        emulated=emulation_of(result for pair in pairs for result in pair),
         warnings=warnings_of(result for pair in pairs for result in pair),
         points=points,
         unmatched=unmatched,

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 from msgspec import structs
@@ -79,8 +80,8 @@ def _by_key(report: SavedReport) -> dict[Key, list[PointResult]]:
 
 
 def _general(name: str, value: Any) -> Any:
-    if name in ("model", "worker", "env") and value:
-        return os.path.basename(value)
+    if name in ("model", "worker", "env", "think_from") and value:
+        return Path(value).name
     if name == "device":
         return "+".join("sim" if part.startswith("sim:") else part for part in split_devices(value))
     return value
