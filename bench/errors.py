@@ -13,6 +13,10 @@ class RunFailed(BenchError):
     """A process died, hung or raised, or a result could not be written."""
 
 
+class OutOfMemory(RunFailed):
+    """A process could not allocate what a batch needed."""
+
+
 class PeerLost(RunFailed):
     """Another process stopped answering: a consequence, whose cause lies elsewhere."""
 

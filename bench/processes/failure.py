@@ -6,7 +6,15 @@ import sysconfig
 import traceback
 from pathlib import Path
 
-from bench.errors import BadInput, BenchError, Interrupted, PeerLost, RunFailed, is_out_of_memory
+from bench.errors import (
+    BadInput,
+    BenchError,
+    Interrupted,
+    OutOfMemory,
+    PeerLost,
+    RunFailed,
+    is_out_of_memory,
+)
 from bench.processes.messages import Blame, Failure
 
 _PACKAGE = str(Path(__file__).resolve().parents[1]) + os.sep
@@ -20,7 +28,7 @@ def to_error(failure: Failure, when: str) -> BenchError:
     if failure.detail:
         separator = "\n" if "\n" in failure.detail else " "
         text = f"{text}:{separator}{failure.detail}"
-    return kinds[failure.exit_code](text)
+    return OutOfMemory(text) if failure.is_out_of_memory else kinds[failure.exit_code](text)
 
 
 def from_exception(name: str, error: BaseException) -> Failure:
@@ -35,7 +43,9 @@ def from_exception(name: str, error: BaseException) -> Failure:
     detail = "".join(summary.format()).rstrip()
     if is_out_of_memory(error):
         remedy = "\nLower --max_batch, --in_flight or --states_per_request, or try --precision."
-        return Failure(Blame.CAUSE, f"{name} ran out of memory", detail + remedy)
+        return Failure(
+            Blame.CAUSE, f"{name} ran out of memory", detail + remedy, is_out_of_memory=True
+        )
     return Failure(Blame.CAUSE, f"{name} raised {type(error).__name__}", detail)
 
 

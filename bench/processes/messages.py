@@ -166,6 +166,7 @@ class Failure(Message, frozen=True):
     text: str
     detail: str = ""
     exit_code: int = RunFailed.exit_code
+    is_out_of_memory: bool = False
 
 
 AnyMessage = (
