@@ -10,6 +10,7 @@ from bench.analysis.units import duration, number, percent
 
 _PART = 0.12  # of the agent's time; less is no cause
 _SLOWER = 3  # times the others' thinking
+_LITTLE = 0.2  # latency, as a share of the thinking
 _SEND_SEVERAL = "Sending several states in each request would spread that cost."
 
 
@@ -35,6 +36,8 @@ def find_bottleneck(evidence: Evidence) -> Finding | None:
         _agent_bound: time.host or 0,
     }
     largest = max(shares, key=lambda explain: shares[explain])
+    if largest is not _observer_bound and (cause := _rounds_are_mostly_thinking(evidence)):
+        return cause
     is_other_work = largest is _agent_bound or 1 - sum(shares.values()) > shares[largest]
     if is_other_work and not isinstance(evidence, RunEvidence):
         return None  # `idle_in_span` names what a user's server does besides serving
@@ -46,6 +49,24 @@ def _thinking_fills_the_cores(metrics: Metrics) -> bool:
         return False
     thinking_cores = metrics.think_s.mean * metrics.requests_per_s
     return cores_are_full(metrics) and thinking_cores >= metrics.cpu.cores / 2
+
+
+def _rounds_are_mostly_thinking(evidence: Evidence) -> Finding | None:
+    """A server that takes what is waiting looks busy even then."""
+    if not isinstance(evidence, RunEvidence) or not evidence.metrics.think_s:
+        return None
+    point, think_s = evidence.point, evidence.metrics.think_s.mean
+    latency_s = sum(evidence.metrics.stages_s.means().values())
+    waits_for_each_reply = point.is_emulated or (point.in_flight == 1 and not point.rate)
+    if not waits_for_each_reply or latency_s > _LITTLE * think_s:
+        return None
+    return evidence.with_remedy(
+        "observer_bound",
+        f"The workers limit the rate: each thinks for {duration(think_s)} and then waits only "
+        f"{duration(latency_s)} for its reply, so no server could give them more than "
+        f"{percent(latency_s / think_s)} more. {headroom(evidence)}".strip(),
+        "Only more workers or cheaper thinking would.",
+    )
 
 
 def _caused_by_waiting(evidence: RunEvidence, thinking: float) -> Finding | None:
