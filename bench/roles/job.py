@@ -26,6 +26,7 @@ class Job(Struct, frozen=True, kw_only=True):
     curves: dict[str, Curve] = {}
     think_times: ThinkTimes | None = None  # those of the point's `--think_from`
     profile: bool = False
+    finds_steps: bool = False  # after the load, look for sizes at which the model's cost jumps
     run_id: str = ""  # equal for jobs that may share a compiled model
 
 

@@ -10,8 +10,10 @@ from bench.host.clock import Clock
 from bench.roles.activity import SetUp
 from bench.roles.device_setup import open_device
 from bench.roles.job import Job
+from bench.roles.steps import with_steps
 from bench.serving.devices.costs import time_sizes
 from bench.serving.devices.profiler import Profiler
+from bench.serving.devices.protocol import run_batch
 from bench.serving.log import BatchLog
 from bench.serving.slots import Slots
 from bench.store.headers import ProcessHeader
@@ -24,7 +26,7 @@ class ModelRunner:
     def __init__(self, job: Job, index: int, clock: Clock, profile: bool, set_up: SetUp) -> None:
         self._opened = open_device(job, index, clock, set_up)
         self.device = self._opened.device
-        self.log = BatchLog()
+        self.log, self._finds_steps = BatchLog(), job.finds_steps
         point, signature = job.point, self.device.signature
         self.slots = Slots(
             observers=len(point.observers_of(index)) if point.served else 1,
@@ -68,4 +70,10 @@ class ModelRunner:
         rows = []
         with contextlib.suppress(Exception), torch.inference_mode():
             rows = time_sizes(self.device, warmed)
+            if self._finds_steps:
+                rows = with_steps(rows, list(warmed), self._forward_ns)
         return np.array(rows, dtype_of(COSTS))
+
+    def _forward_ns(self, size: int) -> int:
+        start_ns, end_ns = run_batch(self.device, size)
+        return end_ns - start_ns

@@ -1,11 +1,31 @@
 """Find where a model's cost jumps from one batch size to the next."""
 
+import itertools
 from collections.abc import Callable
 from statistics import median
 
 from bench.store.curve import is_step
 
 _CONFIRMATIONS = 5
+_LONGEST_SEARCHED_NS = 50_000_000  # with slower calls, the search would outlast the load
+_CALLS = 3
+
+
+def with_steps(
+    costs_ns: list[tuple[int, int]], sizes: list[int], time_ns: Callable[[int], int]
+) -> list[tuple[int, int]]:
+    """Adds the sizes on both sides of any step between those timed. Only `sizes` may be run."""
+
+    def cost_at(place: int) -> float:
+        return median(time_ns(sizes[place - 1]) for _ in range(_CALLS))
+
+    found = dict(costs_ns)
+    for (low, low_ns), (high, high_ns) in itertools.pairwise(costs_ns):
+        if low in sizes and high in sizes and high_ns <= _LONGEST_SEARCHED_NS:
+            places = sizes.index(low) + 1, sizes.index(high) + 1
+            if below := find_step(*places, (low_ns, high_ns), cost_at):
+                found |= {sizes[place - 1]: round(cost_at(place)) for place in (below, below + 1)}
+    return sorted(found.items())
 
 
 def find_step(
