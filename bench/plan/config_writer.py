@@ -1,0 +1,60 @@
+"""One point as a YAML file that `--config` reads back the same from any directory."""
+
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bench.plan import shipped
+from bench.plan.settings import Options, Point
+from bench.plan.values import file_of, split_devices
+
+
+def point_to_yaml(point: Point, options: Options, cwd: Path) -> str:
+    """`cwd` is what the point's paths are relative to."""
+    unused = {"world_size", *(("episodes", "steps") if point.duration_s else ())}
+    content: dict[str, Any] = {}
+    for name, value in asdict(point).items():
+        if value is not None and name not in unused:
+            value = _absolute(name, value, cwd)
+            # In a list, a comma is no sweep.
+            content[name] = [value] if isinstance(value, str) and "," in value else value
+    if options.model_args:  # as JSON, in which no text can be taken for a number
+        content["model_args"] = json.dumps(_absolute_files(options.model_args, cwd))
+    if options.timeout_s != Options.timeout_s:
+        content["timeout_s"] = options.timeout_s
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=10_000)
+
+
+def _absolute(name: str, value: Any, cwd: Path) -> Any:
+    if name == "device":
+        return "+".join(_device(part, cwd) for part in split_devices(value))
+    if name == "think_from" or (name in ("model", "worker", "env") and file_of(value)):
+        return os.path.normpath(cwd / value)
+    if name in ("model", "worker", "env") and ":" in value:
+        # A module in the working directory cannot be imported from another.
+        module, _, last = value.rpartition(":")
+        place = cwd.joinpath(*module.split("."))
+        for file in (place / "__init__.py", Path(f"{place}.py")):
+            if os.path.isfile(file):
+                return f"{file}:{last}"
+    return value
+
+
+def _device(device: str, cwd: Path) -> str:
+    file = device.removeprefix("sim:")
+    is_shipped = file in shipped.names(shipped.DEVICES) and not os.path.isfile(cwd / file)
+    return device if file == device or is_shipped else f"sim:{os.path.normpath(cwd / file)}"
+
+
+def _absolute_files(value: Any, cwd: Path) -> Any:
+    """As a config is read: text is a path if it has a `.` or a `/`, and names a file."""
+    if isinstance(value, dict):
+        return {key: _absolute_files(each, cwd) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_absolute_files(each, cwd) for each in value]
+    is_path = isinstance(value, str) and value.strip("./") and ("." in value or "/" in value)
+    return os.path.normpath(cwd / value) if is_path and os.path.exists(cwd / value) else value
