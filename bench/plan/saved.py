@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from bench.errors import BadInput, Damaged
+from bench.plan.search_space import SERVER_SETTINGS, Space
 from bench.plan.settings import SETTINGS, Options, Point
 from bench.plan.sweep import Plan
 from bench.plan.values import split_devices, to_text
 from bench.store.codec import JsonObject
+from bench.store.headers import Tuning
 
 
 def restore_plan(
@@ -16,6 +18,13 @@ def restore_plan(
         raise Damaged(path, "it names no points")
     restored = tuple(restore_point(point, path) for point in points)
     return Plan(restored, restore_swept(swept, path), restore_options(options, path))
+
+
+def restore_space(tuning: Tuning, first: JsonObject, options: Options, path: Path) -> Space:
+    given = tuple(restore_point(first | differences, path) for differences in tuning.given)
+    if not given or not set(tuning.free) <= set(SERVER_SETTINGS):
+        raise Damaged(path, "it does not say which settings may be searched")
+    return Space(given, restore_swept(list(tuning.listed), path), tuning.free, options)
 
 
 def restore_swept(names: list[str], path: Path) -> tuple[str, ...]:

@@ -23,6 +23,7 @@ class Plan:
     swept: tuple[str, ...]
     options: Options
     warnings: tuple[str, ...] = ()
+    named: tuple[str, ...] = ()  # the points' settings that were not left to their defaults
     think_times: dict[str, ThinkTimes] = field(default_factory=dict)  # by their `--think_from`
 
     def label(self, index: int) -> str:
@@ -61,7 +62,7 @@ def make_plan(flags: Mapping[str, str], defaults: Mapping[str, str] | None = Non
         raise BadInput(f"the sweep has {count:,} points, past the limit of {limits.POINTS:,}")
     points = tuple(_point(dict(zip(axes, row))) for row in itertools.product(*axes.values()))
     swept = tuple(name for name, values in axes.items() if len(values) > 1)
-    return checked(Plan(points, swept, options, _warnings(axes)))
+    return checked(Plan(points, swept, options, _warnings(axes), named=tuple(axes)))
 
 
 def with_think_times(plan: Plan, found: dict[str, ThinkTimes]) -> Plan:

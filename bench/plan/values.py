@@ -151,7 +151,9 @@ def share(text: str) -> float:
 
 
 def to_text(value: object) -> str:
-    """The text that parses back to `value`."""
+    """The text that parses back to `value`. None is a setting that was left to its default."""
+    if value is None:
+        return "default"
     if isinstance(value, dict):
         return json.dumps(value)
     if isinstance(value, list | tuple | range):

@@ -20,11 +20,27 @@ class Versions(Struct, frozen=True):
     cuda: str | None
 
 
+class Tuning(Struct, frozen=True, kw_only=True):
+    """What `tune` was asked, and how far it has come."""
+
+    p95_ms: Annotated[float, Meta(gt=0)] | None = None
+    p99_ms: Annotated[float, Meta(gt=0)] | None = None
+    trials: int = 0  # the most that it may make
+    # Each combination of the values that were listed, as its differences from the first point.
+    given: tuple[JsonObject, ...] = ()
+    listed: tuple[str, ...] = ()
+    free: tuple[str, ...] = ()  # the settings that are searched over values of our own
+    # The indexes of the points that repeat a trial's setting afresh. The first is the start's.
+    finals: tuple[int, ...] = ()
+    is_finished: bool = False
+
+
 class SweepDetails(Struct, frozen=True):
     wire: Wire  # what `--transport rpc` means in this run
     # For `advise`: the indexes of each table's points. Without them, all are one table.
     tables: tuple[tuple[int, ...], ...] = ()
     train_ms: Annotated[float, Meta(ge=0)] = 0.0
+    tuning: Tuning | None = None
 
 
 class ForwardDetails(Struct, frozen=True):

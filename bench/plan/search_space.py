@@ -1,0 +1,107 @@
+"""The settings that `tune` may try: those that the user listed, and our own for the server."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from bench.errors import BadInput
+from bench.plan import rules
+from bench.plan.settings import Options, Point
+from bench.store.curve import Curve
+
+DEFAULTS = {"repeats": "5", "duration_s": "1.5", "warmup_s": "0.3"}
+# Unless a flag or the YAML file names them, these are searched over values of our own.
+SERVER_SETTINGS = ("max_batch", "max_wait_ms", "overlap", "cuda_graphs")
+_WAITS_MS = (0.0, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0)
+_MOST_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Space:
+    given: tuple[Point, ...]  # every combination of the listed values; the first is the start
+    listed: tuple[str, ...]  # the settings in which those differ
+    free: tuple[str, ...]  # of SERVER_SETTINGS
+    options: Options
+
+    def values_of(self, name: str) -> list[Any]:
+        """Of a listed setting."""
+        return list(dict.fromkeys(getattr(point, name) for point in self.given))
+
+    def along(self, point: Point, name: str, curve: Curve | None) -> list[Point]:
+        """The valid points that differ from `point` in that setting, and in no other."""
+        if name in self.free:
+            moved = (self.moved(point, {name: value}) for value in _own(point, name, curve))
+        else:
+            moved = (self.moved(point, {name: value}) for value in self.values_of(name))
+        return [each for each in dict.fromkeys(moved) if each and each != point]
+
+    def moved(self, point: Point, changes: Mapping[str, Any]) -> Point | None:
+        """With those of the changes that may be searched. None if the result is not valid."""
+        wanted = asdict(point) | {
+            name: value
+            for name, value in changes.items()
+            if name in self.free or (name in self.listed and value in self.values_of(name))
+        }
+        # A listed setting may bring others with it, as `observers` does `world_size`.
+        base = next(
+            each
+            for each in self.given
+            if all(getattr(each, name) == wanted[name] for name in self.listed)
+        )
+        moved = self._simplest(replace(base, **{name: wanted[name] for name in self.free}))
+        try:
+            rules.check(moved, self.options)
+        except BadInput:
+            return None
+        return moved
+
+    def _simplest(self, point: Point) -> Point:
+        """Of several ways to write one setting, always the same, so that none is tried twice."""
+        unused: tuple[str, ...] = ()
+        if not point.served:
+            unused = SERVER_SETTINGS
+        elif not point.batch:
+            unused = ("max_batch", "max_wait_ms")
+        point = replace(point, **{n: getattr(Point, n) for n in unused if n in self.free})
+        if "max_batch" in self.free and point.max_batch:
+            limit = point.batch_limit()
+            is_default = limit == replace(point, max_batch=None).batch_limit()
+            return replace(point, max_batch=None if is_default else limit)
+        return point
+
+
+def _own(point: Point, name: str, curve: Curve | None) -> list[object]:
+    if name == "max_batch":
+        return [None, *_batch_limits(point, curve)]
+    if name == "max_wait_ms":
+        return [*_waits_ms(point, curve)]
+    return [False, True]
+
+
+def _batch_limits(point: Point, curve: Curve | None) -> Iterator[int]:
+    """Equal parts of what can be in flight, and the sizes just before the cost jumps."""
+    supply, unit = point.supply(), point.states_per_request
+    for doublings, parts in itertools.product(range(17), (2, 3)):
+        yield -(-supply // unit * 2 // (parts << doublings)) * unit
+    for size in _before_steps(curve) if curve else []:
+        if unit <= size < supply:
+            yield size // point.fewest_states * point.fewest_states
+
+
+def _before_steps(curve: Curve) -> list[int]:
+    """The sizes at which a state costs less than at the next known size, the cheapest first."""
+    each_us = {size: cost / size for size, cost in zip(curve.sizes, curve.forward_us)}
+    found = [
+        size for size, then in itertools.pairwise(curve.sizes) if each_us[size] < each_us[then]
+    ]
+    return sorted(found, key=each_us.__getitem__)[:_MOST_STEPS]
+
+
+def _waits_ms(point: Point, curve: Curve | None) -> list[float]:
+    """None that is tiny beside the cheapest batch, or long beside the dearest."""
+    if not curve:
+        return [0.0, Point.max_wait_ms]
+    shortest = curve.cost_us(1) / 1e3 / 10
+    longest = max(Point.max_wait_ms, 2 * curve.cost_us(point.batch_limit()) / 1e3)
+    return [wait for wait in _WAITS_MS if not wait or shortest <= wait <= longest]
