@@ -21,6 +21,7 @@ from bench.store.headers import ComparisonHeader, ForwardHeader, SweepHeader
 SWEEP_REPORTS: dict[str, Callable[[SweepAnalysis, Sweep], Report]] = {
     "run": SweepAnalysis.sweep_report,
     "advise": SweepAnalysis.advice_report,
+    "tune": SweepAnalysis.tune_report,
 }
 
 

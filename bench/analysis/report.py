@@ -13,6 +13,7 @@ from bench.analysis.result import PointResult, RecordingResult, Result
 from bench.analysis.verdicts.advice import Advice
 from bench.analysis.verdicts.compare import Comparison
 from bench.analysis.verdicts.forward import ForwardVerdict
+from bench.analysis.verdicts.tuned import Tuned
 from bench.analysis.view import View
 from bench.store.curve import Curve
 from bench.store.headers import ForwardHeader, SweepHeader
@@ -40,6 +41,11 @@ class SweepReport(ResultsReport):
 @dataclass(frozen=True, kw_only=True)
 class AdviceReport(SweepReport):
     advice: Advice | None  # None while too little has been measured
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneReport(SweepReport):
+    tuned: Tuned | None  # None before the first trial
 
 
 class RecordingSummary(Struct, frozen=True, kw_only=True):

@@ -223,6 +223,7 @@ class PerRepeat(Struct, frozen=True, kw_only=True):
     states_per_s: Spread
     observer_p95_s: Spread
     stage_means_s: dict[str, Annotated[list[float], Meta(min_length=1)]]
+    observer_p99_s: Spread | None = None
 
 
 class ProfileRow(Struct, frozen=True, kw_only=True):
@@ -287,6 +288,14 @@ class PointResult(Result, frozen=True, kw_only=True):
 
     def values_of(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: getattr(self.settings, name) for name in names}
+
+    @property
+    def repeats(self) -> int:
+        return len(self.per_repeat.states_per_s.values)
+
+    def finding(self, *codes: str) -> Finding | None:
+        """The first that has one of these codes."""
+        return next((each for each in self.findings if each.code in codes), None)
 
 
 class RecordingResult(Result, frozen=True, kw_only=True):

@@ -12,16 +12,19 @@ from bench.analysis.metrics.profile import summarise_profile
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.metrics.workload import Team, describe_teams
 from bench.analysis.read.saved_run import SavedRun
-from bench.analysis.report import AdviceReport, SweepReport
+from bench.analysis.report import AdviceReport, SweepReport, TuneReport
 from bench.analysis.result import Metrics, PointResult, Profile
 from bench.analysis.verdicts.advice import Question, advise, still_to_measure
+from bench.analysis.verdicts.budget import Budget
 from bench.analysis.verdicts.curves import mismatches
+from bench.analysis.verdicts.tuned import Search, judge
 from bench.analysis.view import View
 from bench.errors import Damaged
+from bench.plan.saved import restore_space
 from bench.plan.settings import Options
 from bench.store.curve import Curve
 from bench.store.folder import PROFILE_PASS, GroupId
-from bench.store.headers import SweepHeader
+from bench.store.headers import SweepHeader, Tuning
 
 Sweep = SavedRun[SweepHeader]
 # With the default --trace_requests, a long sweep shares this many, so that its trace still opens.
@@ -47,7 +50,7 @@ class SweepAnalysis:
     def result(self, run: Sweep, index: int) -> PointResult:
         """The point must have been measured at least once."""
         groups = _groups_of(run, index)
-        source = (groups, run.folder.has(index, PROFILE_PASS), run.plan.swept)
+        source = (groups, run.folder.has(index, PROFILE_PASS), "world_size" in run.plan.swept)
         if index not in self._results or self._results[index][0] != source:
             self._results[index] = source, self._analyse(run, index, groups)
         return self._results[index][1]
@@ -70,6 +73,7 @@ class SweepAnalysis:
             rates=per_repeat.requests_per_s.values,
             options=run.plan.options,
             swept=run.plan.swept,
+            is_tuned=index in (run.header.extra.tuning or Tuning()).finals,
         )
         return PointResult(
             **structs.asdict(metrics),
@@ -107,6 +111,16 @@ class SweepAnalysis:
         lacking = {g.point for g in run.missing() if g.point in wanted or g.repeat == PROFILE_PASS}
         sweep = replace(sweep, complete=lacking <= set(run.header.left_out))
         return AdviceReport(**vars(sweep), advice=advise(question, sweep.results))
+
+    def tune_report(self, run: Sweep) -> TuneReport:
+        sweep = self.sweep_report(run)
+        search = search_of(run, sweep.results)
+        sweep = replace(sweep, complete=search.is_finished)
+        return TuneReport(**vars(sweep), tuned=judge(search))
+
+    def teams(self, run: Sweep, index: int) -> list[Team]:
+        """What the point's first repeat shows of its workload and its model's cost."""
+        return self._repeat(run, _groups_of(run, index)[0], is_shown=True).teams
 
     def results(self, run: Sweep) -> list[PointResult]:
         """Of the points that have been measured."""
@@ -152,6 +166,19 @@ def question_of(run: Sweep) -> Question:
         raise Damaged(run.folder.header_path, "a table's baseline has a server")
     unchecked = [curve.name for curve in run.header.curves.values() if not curve.names_its_model]
     return Question(run.plan, tables, extra.train_ms, unchecked)
+
+
+def search_of(run: Sweep, results: list[PointResult]) -> Search:
+    tuning, path = run.header.extra.tuning, run.folder.header_path
+    if tuning is None or not set(tuning.finals) <= set(range(1, len(run.plan.points))):
+        raise Damaged(path, "it does not describe its search")
+    return Search(
+        space=restore_space(tuning, run.header.points[0], run.plan.options, path),
+        budget=Budget(tuning.p95_ms, tuning.p99_ms),
+        trials=[result for result in results if result.point - 1 not in tuning.finals],
+        finals=[result for result in results if result.point - 1 in tuning.finals],
+        is_finished=tuning.is_finished,
+    )
 
 
 def _groups_of(run: Sweep, index: int) -> list[GroupId]:

@@ -8,8 +8,8 @@ from importlib import resources
 from msgspec import structs
 
 from bench.analysis.findings.catalogue import WARNINGS
-from bench.analysis.report import AdviceReport, ResultsReport, SweepReport
-from bench.output import sweep_text, verdict_text
+from bench.analysis.report import AdviceReport, ResultsReport, SweepReport, TuneReport
+from bench.output import sweep_text, tune_text, verdict_text
 from bench.output.report_json import shared_settings
 from bench.plan.values import to_text
 
@@ -23,14 +23,18 @@ def render_html(report: ResultsReport) -> str:
     import jinja2
     import matplotlib
 
-    from bench.output import charts, view_charts
+    from bench.output import charts, tune_chart, view_charts
 
-    results, swept = report.results, report.swept
+    results, swept = sweep_text.main_results(report), report.swept
+    shown = {result.point for result in results}
+    views = [view for result, view in zip(report.results, report.views) if result.point in shown]
+    tuned = report.tuned if isinstance(report, TuneReport) else None
     names = [charts.point_name(result, swept) for result in results]
     with matplotlib.rc_context(charts.STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # glyphs that only the browser's fonts have
         across = list(charts.sweep_charts(results, swept))
-        inside = list(view_charts.view_charts(report.views, names))
+        inside = list(view_charts.view_charts(views, names))
+        search = list(tune_chart.tune_charts(tuned)) if tuned else []
     if report.repeats > 1:
         inside = [(f"{caption} (first repeat)", picture) for caption, picture in inside]
     headline, details = sweep_text.tables(report, narrow=False)
@@ -46,6 +50,8 @@ def render_html(report: ResultsReport) -> str:
         advice=advice,
         advice_tables=advice and verdict_text.advice_tables(advice),
         advice_reasons=advice and verdict_text.advice_reasons(advice),
+        tuning=_tuning(report) if isinstance(report, TuneReport) else None,
+        search_pictures=search,
         findings=sweep_text.findings(report),
         headline=headline,
         pictures=across + inside,
@@ -53,6 +59,18 @@ def render_html(report: ResultsReport) -> str:
         footnotes=sweep_text.footnotes(report),
         facts=_facts(report) if isinstance(report, SweepReport) else {},
     )
+
+
+def _tuning(report: TuneReport) -> dict[str, object] | None:
+    if not (tuned := report.tuned):
+        return None
+    return {
+        "text": tuned.text,
+        "tables": tune_text.tables(report, tuned),
+        "reasons": tune_text.reasons(tuned),
+        "title": tune_text.title_of_best(report, tuned),
+        "flags": tuned.best_flags,
+    }
 
 
 def _facts(report: SweepReport) -> dict[str, dict[str, str]]:

@@ -9,8 +9,9 @@ from bench.analysis.report import (
     ForwardReport,
     Report,
     ResultsReport,
+    TuneReport,
 )
-from bench.output import comparison_text, sweep_text, verdict_text
+from bench.output import comparison_text, sweep_text, tune_text, verdict_text
 from bench.output.html import render_html
 from bench.output.report_json import render_json
 from bench.output.table import paragraph
@@ -18,7 +19,7 @@ from bench.output.trace import render_trace
 from bench.plan.curve import curve_to_yaml
 from bench.store.files import write_atomically
 
-CURVE = "curve.yaml"
+CURVE, BEST = "curve.yaml", "best.yaml"
 
 
 def write_files(report: Report, folder: Path, copy: Path | None = None) -> str:
@@ -34,6 +35,9 @@ def write_files(report: Report, folder: Path, copy: Path | None = None) -> str:
         write_atomically(folder / "report.html", render_html(report))
         lines.append(f"Report: {folder / 'report.html'}")
         lines.append(f"Trace:  {folder / 'trace.json'} (open it at https://ui.perfetto.dev)")
+    if isinstance(report, TuneReport) and report.tuned:
+        write_atomically(folder / BEST, tune_text.best_yaml(report, report.tuned))
+        lines.append(f"Config: --config {shlex.quote(str(folder / BEST))} repeats that setting")
     if copy:
         write_atomically(copy, text)
     return "\n".join(lines)
@@ -47,4 +51,6 @@ def render_text(report: Report) -> str:
     if isinstance(report, AdviceReport) and report.advice:
         warnings = [paragraph(line) for line in sweep_text.warnings(report)]
         return "\n\n".join([verdict_text.render_advice(report.advice), *warnings])
+    if isinstance(report, TuneReport) and report.tuned:
+        return tune_text.render(report, report.tuned)
     return sweep_text.render(report)

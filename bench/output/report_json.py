@@ -10,6 +10,7 @@ from bench.analysis.report import (
     RecordingReport,
     Report,
     SweepReport,
+    TuneReport,
 )
 from bench.analysis.result import emulation_of
 from bench.analysis.verdicts.best import best_of
@@ -75,6 +76,8 @@ def _sweep(report: SweepReport) -> JsonObject:
     }
     if isinstance(report, AdviceReport):
         content["advice"] = report.advice
+    if isinstance(report, TuneReport):
+        content |= {"tune": report.tuned, "best_point": report.tuned and report.tuned.best_point}
     return content
 
 

@@ -1,7 +1,9 @@
 """What `run` and `report` print, and the sentences that the HTML shares."""
 
-from bench.analysis.report import RecordingReport, ResultsReport, SweepReport
-from bench.analysis.result import Finding, emulation_of, simulated_devices, warnings_of
+from collections.abc import Sequence
+
+from bench.analysis.report import RecordingReport, ResultsReport, SweepReport, TuneReport
+from bench.analysis.result import Finding, Result, emulation_of, simulated_devices, warnings_of
 from bench.analysis.units import duration, number
 from bench.analysis.verdicts.best import best_of
 from bench.output import span_tables, sweep_tables
@@ -31,13 +33,20 @@ def render(report: ResultsReport) -> str:
     return "\n\n".join(filter(None, parts))
 
 
+def main_results(report: ResultsReport) -> Sequence[Result]:
+    """Those that a reader is after. A search's other points only led to its best."""
+    if isinstance(report, TuneReport) and report.tuned:
+        return [result for result in report.results if result.point == report.tuned.best_point]
+    return report.results
+
+
 def findings(report: ResultsReport) -> list[tuple[Finding, str]]:
     """Most important first, each with its points as text.
 
     Points share a finding, in the first one's words, only if their remedy is the same.
     """
     alike: dict[object, tuple[int, Finding, list[int]]] = {}
-    for result in report.results:
+    for result in main_results(report):
         for place, finding in enumerate(result.findings):
             key = (finding.code, *sorted(finding.changes.items()))
             alike.setdefault(key, (place, finding, []))[2].append(result.point)
@@ -51,7 +60,11 @@ def findings(report: ResultsReport) -> list[tuple[Finding, str]]:
 
 
 def best_line(report: ResultsReport) -> str:
-    if not isinstance(report, SweepReport) or len(report.results) < 2:
+    if (
+        not isinstance(report, SweepReport)
+        or isinstance(report, TuneReport)
+        or len(report.results) < 2
+    ):
         return ""
     best = best_of(report.results)
     return (
@@ -72,10 +85,15 @@ def warnings(report: ResultsReport) -> list[str]:
     return lines
 
 
+def stand_ins(report: ResultsReport) -> list[str]:
+    """What was not real."""
+    lines = [f"Simulated device: {name}." for name in simulated_devices(report.results)]
+    return lines + emulation_of(report.results)
+
+
 def conditions(report: ResultsReport) -> list[str]:
     """What ran."""
-    lines = [f"Simulated device: {name}." for name in simulated_devices(report.results)]
-    lines += emulation_of(report.results)
+    lines = stand_ins(report)
     if not isinstance(report, SweepReport):
         return lines
     if resolved := [result.resolved for result in report.results]:

@@ -20,6 +20,7 @@ class RunEvidence:
     rates: list[float] = field(default_factory=list)  # of the repeats
     options: Options = field(default_factory=Options)
     swept: tuple[str, ...] = ()
+    is_tuned: bool = False  # then other settings were measured, and no forecast may overrule that
 
     @cached_property
     def adviser(self) -> Adviser:
@@ -28,12 +29,14 @@ class RunEvidence:
     @cached_property
     def remedy(self) -> Remedy | None:
         """There is one for the whole point, so that no two findings contradict each other."""
-        return self.adviser.best()
+        return None if self.is_tuned else self.adviser.best()
 
     def with_remedy(self, code: str, text: str, otherwise: str = "") -> Finding:
         """`otherwise` is what can be done if no setting helps."""
         if self.remedy:
             return Finding(code, f"{text} {self.remedy.sentence()}", self.remedy.changes)
+        if self.is_tuned:
+            return Finding(code, text)
         verdict = "No setting would gain much."
         if not self.adviser.can_forecast:
             verdict = "The run is too short to tell which setting would help."

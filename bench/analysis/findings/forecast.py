@@ -26,25 +26,34 @@ class Gain:
     p95: float
 
 
+@dataclass(frozen=True)
+class Forecast:
+    """Without the jitter of a real machine."""
+
+    requests_per_s: float
+    p95_us: float
+    requests_a_batch: float
+
+
 class Forecaster:
     """For a point with a server."""
 
     def __init__(self, metrics: Metrics, point: Point, teams: list[Team]) -> None:
         self._metrics, self._point, self._teams = metrics, point, teams
-        self._outcomes: dict[Point, tuple[float, float]] = {}
+        self._forecasts: dict[Point, Forecast] = {}
 
     def gain(self, changes: Changes) -> Gain:
         changed = apply(self._point, changes)
-        rate, p95 = self._outcome(self._point)
-        new_rate, new_p95 = self._outcome(changed)
+        old, new = self.forecast(self._point), self.forecast(changed)
         # What the replay leaves unexplained of the measured p95 is jitter. Batching keeps it.
         measured = self._metrics.observer_latency
-        jitter = max(measured.p95 * 1e6 - p95, 0) if measured else 0
+        jitter = max(measured.p95 * 1e6 - old.p95_us, 0) if measured else 0
         new_jitter = jitter * self._transport_factor(changed)
-        return Gain(new_rate / rate, (p95 + jitter) / (new_p95 + new_jitter))
+        rate = new.requests_per_s / old.requests_per_s
+        return Gain(rate, (old.p95_us + jitter) / (new.p95_us + new_jitter))
 
-    def _outcome(self, point: Point) -> tuple[float, float]:
-        if point not in self._outcomes:
+    def forecast(self, point: Point) -> Forecast:
+        if point not in self._forecasts:
             teams = self._teams[:_MOST_TEAMS]
             played = [
                 replay(team, point, agent, self._overheads(agent, point))
@@ -57,8 +66,12 @@ class Forecaster:
                 for agent, each in enumerate(played)
             )
             slowing = max(cores / self._free_cores(), 1)
-            self._outcomes[point] = rate / slowing, max(each.p95_us for each in played) * slowing
-        return self._outcomes[point]
+            self._forecasts[point] = Forecast(
+                requests_per_s=rate / slowing,
+                p95_us=max(each.p95_us for each in played) * slowing,
+                requests_a_batch=played[0].requests_per_s / played[0].batches_per_s,
+            )
+        return self._forecasts[point]
 
     def _transport_factor(self, point: Point) -> float:
         new, old = (_TRANSPORT_COST[each.transport[:3]] for each in (point, self._point))

@@ -44,12 +44,12 @@ def combine(repeats: list[Metrics]) -> Metrics:
 
 def per_repeat(repeats: list[Metrics]) -> PerRepeat:
     means = [each.stages_s.means() for each in repeats]
+    latencies = [each.observer_latency for each in repeats if each.observer_latency]
     return PerRepeat(
         requests_per_s=spread_of(each.requests_per_s for each in repeats),
         states_per_s=spread_of(each.states_per_s for each in repeats),
-        observer_p95_s=spread_of(
-            each.observer_latency.p95 for each in repeats if each.observer_latency
-        ),
+        observer_p95_s=spread_of(each.p95 for each in latencies),
+        observer_p99_s=spread_of(each.p99 for each in latencies),
         stage_means_s={stage: [each[stage] for each in means] for stage in means[0]},
     )
 

@@ -139,6 +139,8 @@ def _differing(point: Point, names: Iterable[str], options: Options) -> list[str
         # The default is a world size, so it means fewer observers when there are more agents.
         is_needed = name == "observers" and point.agents > 1
         is_needed |= name == "think" and bool(point.think_from)
+        is_needed |= name == "in_flight" and bool(point.rate)
+        is_needed |= name == "episodes" and point.is_emulated and not point.duration_s
         if is_needed or getattr(point, name) != getattr(default, name):
             words += [f"--{name}", to_text(getattr(point, name))]
     if options.model_args:

@@ -1,0 +1,75 @@
+"""A latency budget: whether a result keeps it, and which of two results is the better."""
+
+import math
+from dataclasses import dataclass
+
+from bench.analysis.result import PointResult
+from bench.analysis.units import duration
+
+# Rates that are equal, as those of an open loop are, go to the lower p95.
+P95_WEIGHT = 0.02
+_ONE_MISS_IN = 5  # repeats; a machine's own hiccup should not decide
+
+
+@dataclass(frozen=True)
+class Budget:
+    p95_ms: float | None = None
+    p99_ms: float | None = None
+
+    @property
+    def limits_s(self) -> dict[str, float]:
+        """By percentile. Empty without a budget."""
+        given = {"p95": self.p95_ms, "p99": self.p99_ms}
+        return {name: limit_ms / 1e3 for name, limit_ms in given.items() if limit_ms}
+
+    def describe(self) -> str:
+        return " and ".join(f"{name} {duration(limit)}" for name, limit in self.limits_s.items())
+
+    def use(self, result: PointResult) -> float:
+        """The share of the budget that its latency takes. Above 1 is too slow."""
+        latency, limits = result.observer_latency, self.limits_s
+        return max((getattr(latency, name) / limits[name] for name in limits), default=0)
+
+    def misses(self, result: PointResult) -> int:
+        """How many of its repeats were too slow."""
+        spreads = {"p95": result.per_repeat.observer_p95_s, "p99": result.per_repeat.observer_p99_s}
+        slow = {
+            repeat
+            for name, limit_s in self.limits_s.items()
+            if (spread := spreads[name])
+            for repeat, value in enumerate(spread.values)
+            if value > limit_s
+        }
+        return len(slow)
+
+    def is_steady(self, result: PointResult) -> bool:
+        """Whether it served the load that was asked for, without which its latency says nothing."""
+        if result.finding("overloaded"):
+            return False
+        return not (self.limits_s and result.finding("emulation_late"))
+
+    def seems_kept(self, result: PointResult) -> bool:
+        return self.is_steady(result) and self.use(result) <= 1
+
+    def may_be_kept(self, result: PointResult, repeats: int) -> bool:
+        """Whether few enough have missed it so far, of as many repeats as there will be."""
+        return self.misses(result) <= repeats // _ONE_MISS_IN
+
+    def is_kept(self, result: PointResult, repeats: int) -> bool:
+        is_whole = result.repeats >= repeats
+        return is_whole and self.seems_kept(result) and self.may_be_kept(result, repeats)
+
+    def rank(self, result: PointResult) -> tuple[bool, bool, float]:
+        """Higher is better. Of those that miss the budget, the nearest comes first."""
+        if self.seems_kept(result):
+            return True, True, merit(result)
+        nearness = -self.use(result) if self.limits_s else math.log(result.states_per_s)
+        return False, self.is_steady(result), nearness
+
+
+def merit(result: PointResult) -> float:
+    """The logarithm of a steady result's rate, and a little for a low p95."""
+    rate, offered = result.states_per_s, result.settings.rate
+    if offered:  # what it achieved differs from that only by chance
+        rate = offered * result.states_per_s / result.requests_per_s
+    return math.log(rate) - P95_WEIGHT * math.log(result.observer_latency.p95)

@@ -1,0 +1,174 @@
+"""The verdict of `tune`, from its trials and from the fresh repeats that followed them."""
+
+from dataclasses import asdict, dataclass
+
+from msgspec import Struct
+
+from bench.analysis.result import PointResult
+from bench.analysis.statistics import ratio
+from bench.analysis.units import duration, number
+from bench.analysis.verdicts import tuned_reasons as reasons
+from bench.analysis.verdicts.advice_reasons import flags_of
+from bench.analysis.verdicts.budget import Budget
+from bench.plan.search_space import Space
+from bench.store.codec import JsonObject
+
+Interval = tuple[float, float] | None
+
+
+class Row(Struct, frozen=True, kw_only=True):
+    """A trial, or the fresh repeats of one's setting."""
+
+    point: int
+    trial: int  # the point of the trial that had this setting
+    repeats: int
+    states_per_s: float
+    states_per_s_interval: Interval
+    p95_s: float
+    p95_interval_s: Interval
+    p99_s: float
+    mean_batch: float | None
+    outcome: str  # kept, over, overloaded or emulation late
+    misses: int  # the repeats that were over the budget
+
+
+class Tuned(Struct, frozen=True, kw_only=True):
+    met: bool
+    text: str
+    why: str  # what limits the best setting, or why it misses the budget
+    cautions: list[str]
+    best: JsonObject
+    best_flags: str
+    best_point: int
+    states_per_s: float
+    p95_s: float
+    p99_s: float
+    gain: float | None  # in states/s, over the starting setting
+    gain_interval: Interval
+    budget_s: dict[str, float]
+    trials: int
+    rows: list[Row]  # one for each trial
+    finals: list[Row]  # the fresh repeats; the first are the starting setting's
+
+
+@dataclass(frozen=True)
+class Search:
+    """What `tune` has measured so far."""
+
+    space: Space
+    budget: Budget
+    trials: list[PointResult]
+    finals: list[PointResult]
+    is_finished: bool = False
+
+    def is_kept(self, final: PointResult) -> bool:
+        return self.budget.is_kept(final, self.space.options.repeats)
+
+    def best(self) -> PointResult:
+        """Fresh repeats decide. Until they are done, the best trial stands in."""
+        if not (self.is_finished and self.finals):
+            return max(self.trials, key=self.budget.rank)
+        if kept := [final for final in self.finals if self.is_kept(final)]:
+            return max(kept, key=self.budget.rank)
+        whole = [final for final in self.finals if final.repeats >= self.space.options.repeats]
+        if not self.budget.limits_s:
+            return max(whole or self.finals, key=self.budget.rank)
+        return min(
+            whole or self.finals, key=lambda f: (-self.budget.is_steady(f), self.budget.use(f))
+        )
+
+
+def judge(search: Search) -> Tuned | None:
+    """None before the first trial."""
+    if not search.trials:
+        return None
+    best, latency = search.best(), search.best().observer_latency
+    met = search.is_finished and search.is_kept(best)
+    start = search.finals[0] if search.is_finished and search.finals else None
+    gain = None
+    if start and start is not best:
+        gain = ratio(best.per_repeat.states_per_s.values, start.per_repeat.states_per_s.values)
+    why = reasons.limit(best, search.trials, search.budget, search.space)
+    if not (met if search.is_finished else search.budget.seems_kept(best)):
+        why = reasons.miss(best, search.budget)
+    return Tuned(
+        met=met,
+        text=f"{_verdict(search, best, met)} {_against(start, best) if start else ''}".strip(),
+        why=why,
+        cautions=reasons.cautions(best, search.trials, search.space),
+        best=asdict(best.settings),
+        best_flags=flags_of(best.settings, search.space.options),
+        best_point=best.point,
+        states_per_s=best.states_per_s,
+        p95_s=latency.p95,
+        p99_s=latency.p99,
+        gain=gain.value if gain else 1.0 if start else None,
+        gain_interval=gain.bounds if gain else None,
+        budget_s=search.budget.limits_s,
+        trials=len(search.trials),
+        rows=[_row(search, each, search.budget.seems_kept(each)) for each in search.trials],
+        finals=[_row(search, each, search.is_kept(each)) for each in search.finals],
+    )
+
+
+def _verdict(search: Search, best: PointResult, met: bool) -> str:
+    budget, latency = search.budget, best.observer_latency
+    figures = f"{number(best.states_per_s)} states/s at a p95 of {duration(latency.p95)}"
+    if budget.p99_ms:
+        figures += f" and a p99 of {duration(latency.p99)}"
+    if best.emulation:
+        figures += f", for {best.emulation.workers:,} emulated workers"
+    if not search.is_finished:
+        return (
+            f"The search did not finish. Its best trial so far gave {figures}, which no fresh "
+            "repeats have confirmed."
+        )
+    kept_in = f"{best.repeats - budget.misses(best)} of {best.repeats} fresh repeats"
+    if met and budget.limits_s:
+        return f"The budget of {budget.describe()} is kept, in {kept_in}: {figures}."
+    if met:
+        return f"The best setting gives {figures}."
+    if not budget.limits_s:
+        return f"No setting that was tried keeps up with the load. The nearest gives {figures}."
+    within = f" It was within the budget in {kept_in}." if budget.is_steady(best) else ""
+    return (
+        f"No setting that was tried keeps the budget of {budget.describe()}. The nearest gives "
+        f"{figures}.{within}"
+    )
+
+
+def _against(start: PointResult, best: PointResult) -> str:
+    if start is best:
+        return "That is the starting setting: no other did better."
+    ours, theirs = best.per_repeat, start.per_repeat
+    rate = ratio(ours.states_per_s.values, theirs.states_per_s.values)
+    p95 = ratio(ours.observer_p95_s.values, theirs.observer_p95_s.values)
+    parts = []
+    for estimate, what in ((rate, "rate"), (p95, "p95")):
+        low, high = estimate.bounds or (estimate.value, estimate.value)
+        if low <= 1 <= high:
+            parts.append(f"no clear difference in the {what}")
+        else:
+            spread = f" ({number(low)} to {number(high)})" if estimate.bounds else ""
+            parts.append(f"{number(estimate.value)} times the {what}{spread}")
+    return f"Beside the starting setting, that is {' and '.join(parts)}."
+
+
+def _row(search: Search, result: PointResult, is_kept: bool) -> Row:
+    outcome = "kept" if is_kept else "over"
+    if not search.budget.is_steady(result):
+        outcome = "overloaded" if result.finding("overloaded") else "emulation late"
+    same = (each.point for each in search.trials if each.settings == result.settings)
+    return Row(
+        point=result.point,
+        trial=next(same, result.point),
+        repeats=result.repeats,
+        states_per_s=result.states_per_s,
+        states_per_s_interval=result.per_repeat.states_per_s.interval,
+        p95_s=result.observer_latency.p95,
+        p95_interval_s=result.per_repeat.observer_p95_s.interval,
+        p99_s=result.observer_latency.p99,
+        mean_batch=result.mean_batch,
+        outcome=outcome,
+        misses=search.budget.misses(result),
+    )

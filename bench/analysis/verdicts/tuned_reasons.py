@@ -1,0 +1,100 @@
+"""What `tune` says below its verdict: what limits the best setting, or why it misses."""
+
+from bench.analysis.findings.catalogue import WARNINGS
+from bench.analysis.result import PointResult
+from bench.analysis.units import duration, number, percent
+from bench.analysis.verdicts.budget import Budget
+from bench.plan.search_space import Space
+from bench.plan.values import to_text
+
+LOAD_SETTINGS = ("rate", "in_flight", "observers", "world_size")
+_CLEARLY_FASTER = 1.1
+
+
+def limit(best: PointResult, trials: list[PointResult], budget: Budget, space: Space) -> str:
+    cause = next((each for each in best.findings if each.code not in WARNINGS), None)
+    parts = [cause.text] if cause else []
+    faster = [
+        each
+        for each in trials
+        if each.states_per_s >= _CLEARLY_FASTER * best.states_per_s
+        and each.settings != best.settings
+        and budget.is_steady(each)
+        and not budget.seems_kept(each)
+    ]
+    if faster:
+        nearest = min(faster, key=budget.use)
+        parts.append(
+            f"The budget costs some rate: trial {nearest.point} ran "
+            f"{number(nearest.states_per_s)} states/s, at {number(budget.use(nearest))} times the "
+            "latency allowed."
+        )
+    for name in LOAD_SETTINGS:
+        values = [getattr(point, name) for point in space.given]
+        if name in space.listed and getattr(best.settings, name) == max(values):
+            parts.append(f"--{name} {to_text(max(values))} is the most that you listed.")
+    return " ".join(parts)
+
+
+def miss(nearest: PointResult, budget: Budget) -> str:
+    if not budget.is_steady(nearest):
+        cause = nearest.finding("overloaded", "emulation_late")
+        return cause.text if cause else ""
+    if budget.seems_kept(nearest):
+        return "Its latency is so near the budget that it passes it in some repeats."
+    limit_s, stages = min(budget.limits_s.values()), nearest.stages_s.known()
+    if stages["forward"].p95 >= limit_s:
+        return (
+            f"The model alone takes {duration(stages['forward'].p95)} at p95, on batches of "
+            f"{number(nearest.mean_batch)}. Only a cheaper model or a faster device would help."
+        )
+    if stalled := nearest.finding("stalls"):
+        return stalled.text
+    means = nearest.stages_s.means()
+    shares = {
+        "queueing": means["queue"] + means.get("backlog", 0) + means.get("unread", 0),
+        "in the model": means["forward"],
+    }
+    shares["in transit and copies"] = sum(means.values()) - sum(shares.values())
+    spent = ", ".join(f"{duration(seconds)} {where}" for where, seconds in shares.items())
+    return f"The mean request spends {spent}. {_remedy(nearest, shares)}"
+
+
+def _remedy(nearest: PointResult, shares: dict[str, float]) -> str:
+    point, time = nearest.settings, nearest.agent_time
+    if max(shares, key=shares.__getitem__) == "in transit and copies":
+        return "Only a faster transport, smaller states or more cores would lower that."
+    if time and (time.filling or 0) > time.forward and point.max_wait_ms:
+        return f"Batches wait for up to --max_wait_ms {point.max_wait_ms:g}; let that be searched."
+    busy = f"The model runs for {percent(time.forward)} of the time. " if time else ""
+    flag = "rate" if point.rate else "in_flight" if point.in_flight > 1 else "observers"
+    if getattr(point, flag) == 1:
+        return f"{busy}Only a cheaper model or a faster device would help."
+    return f"{busy}To see whether a lighter load keeps the budget, list lower values of --{flag}."
+
+
+def cautions(best: PointResult, trials: list[PointResult], space: Space) -> list[str]:
+    codes = ("short_run", "machine_busy", "cpu_saturated", "repeats_disagree", "emulation_late")
+    found = [each.text for each in best.findings if each.code in codes]
+    late = [str(each.point) for each in trials if each.finding("emulation_late")]
+    if late and not best.finding("emulation_late"):
+        found.append(
+            f"In trial {', '.join(late)}, this machine could not emulate the workers in time, so "
+            "the server may do more there than it showed."
+        )
+    if untried := _untried(best, trials, space):
+        found.append(f"No trial had {' or '.join(untried)}.")
+    return found
+
+
+def _untried(best: PointResult, trials: list[PointResult], space: Space) -> list[str]:
+    """The listed values that no trial had. A lighter load than the best's needs none."""
+    flags = []
+    for name in space.listed:
+        tried = {getattr(each.settings, name) for each in trials}
+        values = [value for value in space.values_of(name) if value not in tried]
+        if name in LOAD_SETTINGS:
+            values = [value for value in values if value > getattr(best.settings, name)]
+        if values:
+            flags.append(f"--{name} {to_text(values)}")
+    return flags
