@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from bench.analysis.report import Report
+from bench.analysis.report import Report, TuneReport
 from bench.errors import BenchError, RunFailed
 from bench.experiment.outcome import Outcome
 from bench.output import publish
@@ -13,11 +13,14 @@ from bench.output.report_json import render_json
 from bench.plan.settings import SETTINGS
 from bench.store.files import check_writable
 
+_BUDGET_NOT_KEPT = 3
+
 
 def conclude(outcome: Outcome, as_json: bool) -> int:
     text = json_if(as_json, outcome.report)
     show(outcome.report, outcome.folder, outcome.copy, text, outcome.error)
-    return 0
+    tuned = outcome.report.tuned if isinstance(outcome.report, TuneReport) else None
+    return _BUDGET_NOT_KEPT if tuned and not tuned.met else 0
 
 
 def show(

@@ -4,14 +4,16 @@ import argparse
 import difflib
 from typing import NoReturn
 
-from bench.cli import advise, compare, forward, report, run
+from bench.cli import advise, compare, forward, report, run, tune
 from bench.cli.command import Command
 from bench.errors import BadInput
 from bench.plan import values
 from bench.plan.settings import SETTINGS
 from bench.version import VERSION
 
-COMMANDS = {each.COMMAND.name: each.COMMAND for each in (run, report, forward, advise, compare)}
+COMMANDS = {
+    each.COMMAND.name: each.COMMAND for each in (run, report, forward, advise, tune, compare)
+}
 DEFAULT = run.COMMAND
 
 

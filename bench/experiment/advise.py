@@ -10,10 +10,10 @@ from bench.experiment.launch import Flags
 from bench.experiment.session import Session
 from bench.plan import alternatives
 from bench.plan.curve import read_curves
-from bench.plan.settings import Point
-from bench.processes.messages import Host
+from bench.processes.supervisor import preflight
 from bench.processes.supervisor.supervisor import Supervisor
 from bench.store.folder import PROFILE_PASS, GroupId
+from bench.store.headers import SweepDetails
 
 
 def begin(supervisor: Supervisor, flags: Flags, train_ms: float = 0.0) -> Session:
@@ -22,10 +22,11 @@ def begin(supervisor: Supervisor, flags: Flags, train_ms: float = 0.0) -> Sessio
     curves = read_curves((largest,))
     hosts = launch.inspect_hosts(supervisor, replace(given, points=(largest,)))
     plan, tables = alternatives.alternatives(
-        given, _direct(largest, hosts), _on_cuda(largest, hosts)
+        given, preflight.direct_transport(largest, hosts), preflight.on_cuda(largest, hosts)
     )
     copy = launch.named_copy(plan.options, flags)
-    return Session.begin(supervisor, "advise", plan, curves, hosts, copy, tables, train_ms)
+    details = SweepDetails(preflight.choose_wire(plan, hosts), tuple(map(tuple, tables)), train_ms)
+    return Session.begin(supervisor, "advise", plan, curves, hosts, copy, details)
 
 
 def script(session: Session) -> None:
@@ -58,17 +59,3 @@ def _measure(session: Session, group: GroupId) -> list[int]:
         session.leave_out(graphed)
         return graphed
     return []
-
-
-def _direct(point: Point, hosts: list[Host]) -> str:
-    used = hosts[: point.world_size]
-    if any(host.platform != "linux" for host in used):
-        return "rpc"
-    return "shm" if len({host.place for host in used}) == 1 else "tcp"
-
-
-def _on_cuda(point: Point, hosts: list[Host]) -> bool:
-    return all(
-        point.device_of(k).startswith(("cuda", "auto")) and hosts[(1 + k) % len(hosts)].gpus
-        for k in range(point.agents)
-    )

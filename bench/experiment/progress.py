@@ -19,11 +19,17 @@ class Progress:
             form = "{percentage:3.0f}%|{bar:20}| {elapsed}<{remaining} {desc}"
             self._bar = tqdm(total=groups, bar_format=form, leave=False, smoothing=0)
 
-    def starting(self, plan: Plan, group: GroupId) -> None:
+    def starting(self, plan: Plan, group: GroupId, title: str = "") -> None:
+        line = f"{title} {plan.label(group.point)}".strip() if title else _title(plan, group)
         if self._bar is None:
-            self.say(_title(plan, group))
+            self.say(line)
         else:
-            self._bar.set_description_str(_title(plan, group))
+            self._bar.set_description_str(line)
+
+    def detail(self, text: str) -> None:
+        """A line on the group that has just finished. A bar has no room for it."""
+        if self._bar is None:
+            self.say(f"  {text}")
 
     def finished(self) -> None:
         if self._bar is not None:

@@ -10,6 +10,7 @@ from bench.errors import BadInput
 from bench.experiment import advise, launch, run
 from bench.experiment.launch import Flags
 from bench.experiment.session import Session, check_plan
+from bench.experiment.tune import script as tune
 from bench.host import machine
 from bench.plan.settings import SETTINGS
 from bench.processes.messages import Host
@@ -19,7 +20,11 @@ from bench.store.folder import RunFolder
 from bench.store.headers import SweepHeader
 
 _MAY_CHANGE = ("timeout_s", "master_addr", "master_port", "output_file_path")
-_SCRIPTS: dict[str, Callable[[Session], None]] = {"run": run.script, "advise": advise.script}
+_SCRIPTS: dict[str, Callable[[Session], None]] = {
+    "run": run.script,
+    "advise": advise.script,
+    "tune": tune.script,
+}
 
 
 def begin(supervisor: Supervisor, path: Path, flags: Flags) -> Session:

@@ -2,13 +2,15 @@
 
 import itertools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec import structs
 
 from bench.analysis.load import SWEEP_REPORTS
+from bench.analysis.metrics.workload import Team
 from bench.analysis.read.saved_run import SavedRun
 from bench.analysis.report import Report
 from bench.analysis.result import PointResult
@@ -24,7 +26,9 @@ from bench.processes.supervisor.supervisor import Supervisor
 from bench.roles.job import Job
 from bench.store.curve import Curve
 from bench.store.folder import PROFILE_PASS, GroupId
-from bench.store.headers import SweepDetails, SweepHeader, Wire
+from bench.store.headers import SweepDetails, SweepHeader, Tuning, Wire
+
+T = TypeVar("T")
 
 
 class Session:
@@ -48,16 +52,13 @@ class Session:
         curves: dict[str, Curve],
         hosts: list[Host],
         copy: Path | None = None,
-        tables: Sequence[Sequence[int]] = (),
-        train_ms: float = 0.0,
+        details: SweepDetails | None = None,
     ) -> "Session":
         """Check the plan against the hosts, and claim a new run folder for it."""
-        wire = preflight.choose_wire(plan, hosts)
-        check_plan(supervisor, plan, wire, hosts)
+        details = details or SweepDetails(preflight.choose_wire(plan, hosts))
+        check_plan(supervisor, plan, details.wire, hosts)
         shared = structs.asdict(launch.describe_run(command, plan, curves, hosts[0]))
-        header = SweepHeader(
-            **shared, extra=SweepDetails(wire, tuple(map(tuple, tables)), train_ms)
-        )
+        header = SweepHeader(**shared, extra=details)
         folder = launch.create_folder(plan.options, copy)
         folder.write_header(header)
         return Session(supervisor, SavedRun(folder, header, plan), hosts, copy)
@@ -67,14 +68,18 @@ class Session:
 
         A point that the plan lacks is added to it.
         """
-        if point not in self.run.plan.points:
-            self._add(point)
+        self.index_of(point)
         # A sweep may name one point twice, and then each of the two has its own repeats.
         indexes = [index for index, each in enumerate(self.run.plan.points) if each == point]
-        candidates = (GroupId(index, repeat) for repeat in itertools.count() for index in indexes)
-        return self.measure_group(next(g for g in candidates if not self.run.folder.has(*g)))
+        return self.measure_group(self._next_group(indexes))
 
-    def measure_group(self, group: GroupId) -> PointResult:
+    def measure_again(self, index: int, title: str, finds_steps: bool = False) -> PointResult:
+        """One more repeat of the plan's nth point, which progress shows under that title."""
+        return self.measure_group(self._next_group([index]), title, finds_steps)
+
+    def measure_group(
+        self, group: GroupId, title: str = "", finds_steps: bool = False
+    ) -> PointResult:
         """Measure that repeat of a planned point, or its profile pass."""
         run, supervisor = self.run, self._supervisor
         point, label = run.plan.points[group.point], run.plan.label(group.point)
@@ -85,9 +90,10 @@ class Session:
             curves=run.header.curves,
             think_times=run.plan.think_times[point.think_from] if point.think_from else None,
             profile=group.repeat == PROFILE_PASS,
+            finds_steps=finds_steps,
             run_id=self._run_id,
         )
-        self.progress.starting(run.plan, group)
+        self.progress.starting(run.plan, group, title)
         supervisor.when = f"during point {group.point + 1}" + (f" ({label})" if label else "")
         groups.measure_group(supervisor, job, run.plan.options, run.folder, group)
         result = supervisor.while_watching(lambda: self._analysis.result(run, group.point))
@@ -97,17 +103,32 @@ class Session:
     def leave_out(self, indexes: list[int]) -> None:
         """Give up on those points after a group has failed. The run is complete without them."""
         self._supervisor.abort_group()
-        self._save(structs.replace(self.run.header, left_out=tuple(indexes)), self.run.plan)
+        left_out = tuple(sorted({*self.run.header.left_out, *indexes}))
+        self._save(structs.replace(self.run.header, left_out=left_out), self.run.plan)
 
     def results(self) -> list[PointResult]:
         """Of all points that have been measured, also by an earlier session of this folder."""
         return self._supervisor.while_watching(lambda: self._analysis.results(self.run))
 
+    def teams(self, index: int) -> list[Team]:
+        return self._analysis.teams(self.run, index)
+
+    def while_watching(self, work: Callable[[], T]) -> T:
+        """For a script's own long work, during which signals and failures must still be heard."""
+        return self._supervisor.while_watching(work)
+
     def report(self) -> Report:
         return SWEEP_REPORTS[self.run.header.command](self._analysis, self.run)
 
-    def _add(self, point: Point) -> None:
-        plan, header = self.run.plan.with_point(point), self.run.header
+    def index_of(self, point: Point) -> int:
+        """A point that the plan lacks is added to it."""
+        if point not in self.run.plan.points:
+            self.add(point)
+        return self.run.plan.points.index(point)
+
+    def add(self, point: Point, tuning: Tuning | None = None) -> None:
+        """At the end of the plan. What `tuning` says of it is saved in the same write."""
+        plan, header = self.run.plan.with_point(point), self._header_with(tuning)
         self._hosts = launch.inspect_hosts(self._supervisor, plan)
         preflight.check_point(point, header.extra.wire, self._hosts, self._supervisor.world)
         header = structs.replace(
@@ -117,6 +138,18 @@ class Session:
             curves=header.curves | read_curves((point,), known=header.curves),
         )
         self._save(header, plan)
+
+    def save_tuning(self, tuning: Tuning) -> None:
+        self._save(self._header_with(tuning), self.run.plan)
+
+    def _header_with(self, tuning: Tuning | None) -> SweepHeader:
+        header = self.run.header
+        extra = structs.replace(header.extra, tuning=tuning or header.extra.tuning)
+        return structs.replace(header, extra=extra)
+
+    def _next_group(self, indexes: list[int]) -> GroupId:
+        candidates = (GroupId(index, repeat) for repeat in itertools.count() for index in indexes)
+        return next(group for group in candidates if not self.run.folder.has(*group))
 
     def _save(self, header: SweepHeader, plan: Plan) -> None:
         self.run.folder.write_header(header)

@@ -31,6 +31,21 @@ def choose_wire(plan: Plan, hosts: list[Host]) -> Wire:
     return "rpc_shm" if together and fits and largest <= limits.RPC_SHM_PROCESSES else "rpc_tcp"
 
 
+def direct_transport(point: Point, hosts: list[Host]) -> str:
+    """The fastest that these hosts can use."""
+    used = hosts[: point.world_size]
+    if any(host.platform != "linux" for host in used):
+        return "rpc"
+    return "shm" if len({host.place for host in used}) == 1 else "tcp"
+
+
+def on_cuda(point: Point, hosts: list[Host]) -> bool:
+    return all(
+        point.device_of(k).startswith(("cuda", "auto")) and hosts[(1 + k) % len(hosts)].gpus
+        for k in range(point.agents)
+    )
+
+
 def resolve_transport(point: Point, wire: Wire) -> str:
     return wire if point.transport == "rpc" else point.transport
 

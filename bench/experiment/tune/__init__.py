@@ -1,0 +1,1 @@
+"""`tune`: search for the best setting, and then measure it afresh."""

@@ -1,0 +1,134 @@
+"""Choose the next trial: the setting that is expected to improve most on the best so far."""
+
+import math
+from collections.abc import Callable
+
+from bench.analysis.verdicts.budget import P95_WEIGHT, Budget
+from bench.experiment.tune.predictor import Prediction, Predictor, Trial, known_curve, latency_of
+from bench.experiment.tune.regression import Belief
+from bench.plan.search_space import Space
+from bench.plan.settings import Point
+
+Promise = Callable[[Point], float]
+_LEADERS = 2  # the trials from which the search for the next sets out
+_LEAST_PROMISE = 0.002  # as a share of the rate; with less, the search ends
+# How far off a prediction may be for a value that no trial had, and for a new combination of them.
+_NEW_VALUE, _NEW_COMBINATION = 0.3, 0.1
+
+
+class Chooser:
+    def __init__(self, space: Space, budget: Budget) -> None:
+        self._space, self._budget, self._predictor = space, budget, Predictor(budget)
+        self._trials: list[Trial] = []
+        self._ruled_out: list[Callable[[Point], bool]] = []
+
+    def rule_out(self, failed: Point, ran_out_of_memory: bool) -> None:
+        """The model cannot run with that setting, nor with others that share its likely cause."""
+        is_new = {
+            name: all(getattr(trial.point, name) != getattr(failed, name) for trial in self._trials)
+            for name in ("cuda_graphs", "overlap", *self._space.listed)
+        }
+        suspects = [name for name in is_new if is_new[name]]
+        if ran_out_of_memory:
+            self._ruled_out.append(lambda point: point.batch_limit() >= failed.batch_limit())
+        elif suspects:
+            self._ruled_out.append(
+                lambda p: all(getattr(p, n) == getattr(failed, n) for n in suspects)
+            )
+        else:
+            self._ruled_out.append(lambda point: point == failed)
+
+    def next_point(self, trials: list[Trial]) -> Point | None:
+        """None if nothing is worth a trial."""
+        if not trials:
+            return self._space.given[0]
+        self._trials = trials
+        self._predictor.learn(trials)
+        ranked = sorted(trials, key=lambda trial: self._budget.rank(trial.result), reverse=True)
+        best = ranked[0]
+        if len(trials) == 1 and (second := self._second(best)):
+            return second
+        promise, least = self._promise_beside(best)
+        starts = [trial.point for trial in ranked[:_LEADERS]]
+        starts += filter(None, (self._advised(trial) for trial in ranked[:_LEADERS]))
+        # Another load may need other batches, so each is a start of its own.
+        for name in self._space.listed:
+            starts += self._space.along(best.point, name, None)
+        found = [self._climb(start, promise) for start in dict.fromkeys(starts)]
+        chosen = max(found, key=promise)
+        return chosen if promise(chosen) >= least else None
+
+    def _second(self, first: Trial) -> Point | None:
+        """What the findings advise, on the other transport if there is one."""
+        point = self._advised(first) or first.point
+        if "transport" in self._space.listed and point.transport == first.point.transport:
+            point = next(iter(self._space.along(point, "transport", None)), point)
+        return point if self._is_open(point) else None
+
+    def _advised(self, trial: Trial) -> Point | None:
+        changes = next((each.changes for each in trial.result.findings if each.changes), {})
+        return self._space.moved(trial.point, dict(changes))
+
+    def _is_open(self, point: Point) -> bool:
+        is_tried = any(trial.point == point for trial in self._trials)
+        return not is_tried and not any(rule(point) for rule in self._ruled_out)
+
+    def _climb(self, point: Point, promise: Promise) -> Point:
+        """Change one setting at a time, for as long as that promises more."""
+        curve = known_curve(point, self._trials) or known_curve(self._trials[0].point, self._trials)
+        for _ in range(3):
+            before = point
+            for name in self._space.free:
+                point = max([point, *self._space.along(point, name, curve)], key=promise)
+            if point == before:
+                break
+        return point
+
+    def _promise_beside(self, best: Trial) -> tuple[Promise, float]:
+        """What a trial of each point is expected to gain, and the least that is worth one."""
+        budget, known = self._budget, dict[Point, float]()
+        is_kept = budget.seems_kept(best.result)
+        # The best trial was probably a lucky one, so beat what the others say of it too.
+        to_beat = _merit(self._predict(best.point, best.point)).mean
+
+        def gain(predicted: Prediction) -> float:
+            in_budget = predicted.latency.chance_below(0) if budget.limits_s else 1
+            excess = _merit(predicted).expected_excess(to_beat)
+            if is_kept:
+                return in_budget * excess
+            # Any setting that keeps the budget is a gain. Failing that, so is one that is nearer.
+            speed = Belief(-predicted.latency.mean, predicted.latency.spread)
+            nearer = speed.expected_excess(-latency_of(best.result, budget))
+            return in_budget * (1 + excess) + min(nearer, 1) / 10
+
+        def promise(point: Point) -> float:
+            if point not in known and self._is_open(point):
+                predicted = self._predict(point, best.point)
+                known[point] = predicted.steady_chance * gain(predicted)
+            return known.get(point, -1)
+
+        # Open loops that keep up differ only in their p95, which counts for little in a merit.
+        is_a_tie_break = is_kept and best.point.rate
+        return promise, _LEAST_PROMISE * (10 * P95_WEIGHT if is_a_tie_break else 1)
+
+    def _predict(self, point: Point, like: Point) -> Prediction:
+        predicted = self._predictor.predict(point, like)
+        if self._predictor.knows(point):
+            return predicted
+        is_new = any(
+            all(getattr(trial.point, name) != getattr(point, name) for trial in self._trials)
+            for name in (*self._space.listed, "cuda_graphs")
+        )
+        more = _NEW_VALUE if is_new else _NEW_COMBINATION
+        rate, latency = predicted.rate, predicted.latency
+        return Prediction(
+            rate=Belief(rate.mean, math.hypot(rate.spread, 0 if point.rate else more)),
+            latency=Belief(latency.mean, math.hypot(latency.spread, more)),
+            steady_chance=max(predicted.steady_chance, more),
+        )
+
+
+def _merit(predicted: Prediction) -> Belief:
+    rate, latency = predicted.rate, predicted.latency
+    spread = math.hypot(rate.spread, P95_WEIGHT * latency.spread)
+    return Belief(rate.mean - P95_WEIGHT * latency.mean, spread)

@@ -1,0 +1,176 @@
+"""What a setting that was not tried would give: the findings' forecast, corrected by the trials.
+
+A forecast replays one trial's think times and the model's cost curve under other settings. It
+cannot foresee what `threads` or `compile` would do, so trials that differ in such a setting, or in
+their transport, are separate families.
+"""
+
+import math
+from dataclasses import asdict, dataclass, replace
+
+from bench.analysis.findings.forecast import Forecast, Forecaster
+from bench.analysis.metrics.workload import Team
+from bench.analysis.result import PointResult
+from bench.analysis.verdicts.budget import Budget
+from bench.experiment.tune.regression import Belief, Doubt, Errors, Observed
+from bench.plan.settings import Point
+from bench.store.curve import Curve
+
+_FORESEEN = (
+    *("world_size", "observers", "in_flight", "rate", "arrivals"),
+    *("batch", "max_batch", "max_wait_ms", "overlap"),
+)
+# The first two are of logarithms. The last is of a figure that is 1 for a steady load, else -1.
+_RATE, _LATENCY, _STEADY = Doubt(0.3, 0.15, 0.03), Doubt(0.5, 0.3, 0.1), Doubt(0.2, 0.7, 0.2)
+_KEEPS_UP = 0.95  # of the offered rate
+
+
+@dataclass(frozen=True)
+class Trial:
+    result: PointResult
+    teams: list[Team]
+
+    @property
+    def point(self) -> Point:
+        return self.result.settings
+
+
+@dataclass(frozen=True)
+class Prediction:
+    rate: Belief  # the logarithm of states/s
+    latency: Belief  # the logarithm of the share of the budget used, or without one of the p95
+    steady_chance: float
+
+
+def unforeseen(point: Point) -> tuple[tuple[str, object], ...]:
+    """Equal within a family."""
+    return tuple((name, value) for name, value in asdict(point).items() if name not in _FORESEEN)
+
+
+def cost_settings(point: Point) -> tuple[tuple[str, object], ...]:
+    """Equal for points that share a cost curve."""
+    return unforeseen(replace(point, transport="rpc" if point.served else "local"))
+
+
+def latency_of(result: PointResult, budget: Budget) -> float:
+    return math.log(budget.use(result) or result.observer_latency.p95)
+
+
+class Predictor:
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._families: dict[object, _Family] = {}
+        self._forecasters: dict[tuple[int, int], Forecaster] = {}  # each keeps its replays
+
+    def learn(self, trials: list[Trial]) -> None:
+        self._families = {}
+        for key in dict.fromkeys(unforeseen(trial.point) for trial in trials):
+            own = [trial for trial in trials if unforeseen(trial.point) == key]
+            # The overheads of a trial that drowned in its load are not the usual ones.
+            anchor = max(own, key=lambda t: (bool(t.teams), self._budget.is_steady(t.result)))
+            forecaster = self._forecaster(anchor, _widest(anchor.point, trials))
+            self._families[key] = _Family(own, anchor, forecaster, self._budget)
+
+    def knows(self, point: Point) -> bool:
+        return unforeseen(point) in self._families
+
+    def predict(self, point: Point, like: Point) -> Prediction:
+        """If no trial is of the point's family, it is taken to be like that of `like`."""
+        if self.knows(point):
+            return self._families[unforeseen(point)].predict(point)
+        stand_in = replace(like, **{name: getattr(point, name) for name in _FORESEEN})
+        if point.served and like.served:
+            stand_in = replace(stand_in, transport=point.transport)
+        is_sound = (
+            point.agents == like.agents and point.states_per_request == like.states_per_request
+        )
+        return self._families[unforeseen(like)].predict(stand_in if is_sound else like)
+
+    def _forecaster(self, anchor: Trial, widest: Trial | None) -> Forecaster | None:
+        if not (anchor.teams and anchor.point.served and widest):
+            return None
+        key = anchor.result.point, widest.result.point
+        if key not in self._forecasters:
+            batch = round(anchor.result.mean_batch or 1)
+            teams = [
+                replace(team, curve=_scaled(wide.curve, batch, team.curve.cost_us(batch)))
+                for team, wide in zip(anchor.teams, widest.teams)
+            ]
+            self._forecasters[key] = Forecaster(anchor.result, anchor.point, teams)
+        return self._forecasters[key]
+
+
+def known_curve(point: Point, trials: list[Trial]) -> Curve | None:
+    widest = _widest(point, trials)
+    return widest.teams[0].curve if widest else None
+
+
+def _widest(point: Point, trials: list[Trial]) -> Trial | None:
+    """The trial that shows the most of the point's cost curve."""
+    alike = [t for t in trials if t.teams and cost_settings(t.point) == cost_settings(point)]
+    return max(alike, key=lambda trial: trial.teams[0].curve.sizes[-1], default=None)
+
+
+def _scaled(curve: Curve, size: int, cost_us: float) -> Curve:
+    factor = cost_us / max(curve.cost_us(size), 0.01) if cost_us else 1
+    return replace(curve, forward_us=[cost * factor for cost in curve.forward_us])
+
+
+class _Family:
+    def __init__(
+        self, trials: list[Trial], anchor: Trial, forecaster: Forecaster | None, budget: Budget
+    ) -> None:
+        self._anchor, self._forecaster = anchor.result, forecaster
+        self._unit_us = min(budget.limits_s.values(), default=1) * 1e6
+        rates, latencies, steadiness = [], [], []
+        for result in (trial.result for trial in trials):
+            features, rate, latency, steady = self._expect(result.settings)
+            is_steady, repeats = budget.is_steady(result), result.repeats
+            steadiness.append(Observed(features, (1 if is_steady else -1) - steady, repeats))
+            rates.append(Observed(features, math.log(result.states_per_s) - rate, repeats))
+            if is_steady and steady > 0:  # an overloaded latency depends only on the run's length
+                latencies.append(Observed(features, latency_of(result, budget) - latency, repeats))
+        self._rates, self._latencies = Errors(rates, _RATE), Errors(latencies, _LATENCY)
+        self._steadiness = Errors(steadiness, _STEADY)
+        self._can_be_unsteady = bool(
+            anchor.point.rate or (budget.limits_s and anchor.point.is_emulated)
+        )
+
+    def predict(self, point: Point) -> Prediction:
+        features, rate, latency, steady = self._expect(point)
+        unsteady_chance = self._steadiness.correct(steady, features).chance_below(0)
+        rate_belief = self._rates.correct(rate, features)
+        if point.rate:  # it serves all or fails
+            rate_belief = Belief(math.log(point.rate * self._states_a_request()), 0)
+        return Prediction(
+            rate=rate_belief,
+            latency=self._latencies.correct(latency, features),
+            steady_chance=1 - unsteady_chance if self._can_be_unsteady else 1,
+        )
+
+    def _states_a_request(self) -> float:
+        return self._anchor.states_per_s / self._anchor.requests_per_s
+
+    def _expect(self, point: Point) -> tuple[list[float], float, float, float]:
+        """The point's features, and its forecast rate, latency and steadiness."""
+        anchor = self._anchor
+        if self._forecaster:
+            forecast = self._forecaster.forecast(point)
+        else:
+            p95_us = anchor.observer_latency.p95 * 1e6
+            forecast = Forecast(point.rate or anchor.requests_per_s, p95_us, point.batch_limit())
+        latency = math.log(max(forecast.p95_us, 1) / self._unit_us)
+        forward_ms = anchor.stages_s.means()["forward"] * 1e3
+        # Settings that batch alike are near each other, however differently they are written.
+        features = [
+            math.log(forecast.requests_a_batch) / 0.7,
+            latency,
+            point.overlap / 0.6,
+            math.log(point.rate or point.in_flight) / 1.5,
+            math.log(point.observers) / 0.7,
+            math.log1p(point.max_wait_ms / max(forward_ms, 0.01)) / 4,
+            math.log(point.batch_limit()) / 5,
+        ]
+        keeps_up = forecast.requests_per_s >= _KEEPS_UP * (point.rate or 0)
+        rate = math.log(forecast.requests_per_s * self._states_a_request())
+        return features, rate, latency, 1 if keeps_up else -1

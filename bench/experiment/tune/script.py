@@ -1,0 +1,175 @@
+"""The course of `tune`: trials, more runs of the best few, and fresh repeats of the winner."""
+
+from dataclasses import asdict, replace
+from functools import partial
+
+from msgspec import structs
+
+from bench.analysis.result import PointResult
+from bench.analysis.sweep import search_of
+from bench.analysis.units import duration, number
+from bench.analysis.verdicts.budget import merit
+from bench.analysis.verdicts.tuned import Search
+from bench.errors import BadInput, OutOfMemory
+from bench.experiment import launch
+from bench.experiment.launch import Flags
+from bench.experiment.session import Session, check_plan
+from bench.experiment.tune.chooser import Chooser
+from bench.experiment.tune.predictor import Trial, cost_settings
+from bench.plan import search_space
+from bench.plan.curve import read_curves
+from bench.plan.settings import Point
+from bench.processes.supervisor import preflight
+from bench.processes.supervisor.supervisor import Supervisor
+from bench.store.folder import PROFILE_PASS, GroupId
+from bench.store.headers import SweepDetails, Tuning
+
+# One run may be lucky or unlucky. So the best 3 trials get a second, and the best 2 a third.
+_PLAY_OFFS = ((3, 2), (2, 3))
+_IN_THE_RUNNING = 0.15  # how far below the best's rate, or above the budget, a trial may be
+_MOST_CANDIDATES = 3  # that are measured afresh, if one after another misses the budget
+
+
+def begin(supervisor: Supervisor, flags: Flags, wanted: Tuning) -> Session:
+    """`wanted` has the budget, and the number of trials."""
+    plan = launch.plan_for(supervisor, flags, search_space.DEFAULTS)
+    curves, hosts = read_curves(plan.points), launch.inspect_hosts(supervisor, plan)
+    start, listed = plan.points[0], plan.swept
+    direct = preflight.direct_transport(max(plan.points, key=lambda p: p.world_size), hosts)
+    if "transport" not in plan.named and direct != start.transport:
+        others = (replace(point, transport=direct) for point in plan.points)
+        plan, listed = replace(plan, points=(*plan.points, *others)), ("transport", *listed)
+    wire = preflight.choose_wire(plan, hosts)
+    check_plan(supervisor, plan, wire, hosts)
+    free = [name for name in search_space.SERVER_SETTINGS if name not in plan.named]
+    if "cuda_graphs" in free and not any(preflight.on_cuda(p, hosts) for p in plan.points):
+        free.remove("cuda_graphs")
+    given = tuple(
+        {name: value for name, value in asdict(point).items() if value != getattr(start, name)}
+        for point in plan.points
+    )
+    tuning = structs.replace(wanted, given=given, listed=listed, free=tuple(free))
+    first, copy = replace(plan, points=(start,), swept=()), launch.named_copy(plan.options, flags)
+    details = SweepDetails(wire, tuning=tuning)
+    return Session.begin(supervisor, "tune", first, curves, hosts, copy, details)
+
+
+def script(session: Session) -> None:
+    """Each step looks at what the folder holds, so a run that was cut short can go on."""
+    tuning, repeats = _tuning(session), session.run.plan.options.repeats
+    if tuning.is_finished:
+        return
+    session.progress.expect(tuning.trials + sum(count for count, _ in _PLAY_OFFS) + 2 * repeats)
+    if not tuning.finals:
+        _make_trials(session, tuning.trials)
+        _play_off(session)
+    _confirm(session, repeats)
+    if session.run.plan.options.profile:
+        best = replace(_search(session), is_finished=True).best()
+        session.measure_group(GroupId(best.point - 1, PROFILE_PASS))
+    session.save_tuning(structs.replace(_tuning(session), is_finished=True))
+
+
+def _tuning(session: Session) -> Tuning:
+    return session.run.header.extra.tuning or Tuning()
+
+
+def _search(session: Session) -> Search:
+    return search_of(session.run, session.results())
+
+
+def _make_trials(session: Session, most: int) -> None:
+    search = _search(session)
+    chooser = Chooser(search.space, search.budget)
+    while len(results := _search(session).trials) < most:
+        trials = [Trial(result, session.teams(result.point - 1)) for result in results]
+        point = session.while_watching(partial(chooser.next_point, trials))
+        if point is None:
+            return
+        index = session.index_of(point)
+        # Only a trial that may run larger batches than those before can show more of the curve.
+        alike = [t.point for t in trials if cost_settings(t.point) == cost_settings(point)]
+        finds_steps = all(point.batch_limit() > each.batch_limit() for each in alike)
+        title = f"trial {len(trials) + 1} of at most {most}"
+        try:
+            _tell(session, session.measure_again(index, title, finds_steps))
+        except (BadInput, OutOfMemory) as error:
+            if not trials:
+                raise
+            # The setting was our idea, so a model that cannot run with it is no failure.
+            session.progress.warn(f"leaving out {session.run.plan.label(index)}: {error}")
+            session.leave_out([index])
+            chooser.rule_out(point, ran_out_of_memory=isinstance(error, OutOfMemory))
+
+
+def _play_off(session: Session) -> None:
+    for count, runs in _PLAY_OFFS:
+        contenders = _contenders(_search(session))[:count]
+        for result in contenders if len(contenders) > 1 else []:
+            if result.repeats < runs:
+                title = f"trial {result.point} again"
+                _tell(session, session.measure_again(result.point - 1, title))
+
+
+def _contenders(search: Search) -> list[PointResult]:
+    """The best trial, and those that another run might show to be better."""
+    budget, best = search.budget, max(search.trials, key=search.budget.rank)
+    most_use = max(budget.use(best), 1) * (1 + _IN_THE_RUNNING)
+    near = [
+        each for each in search.trials if budget.is_steady(each) and budget.use(each) <= most_use
+    ]
+    near.sort(key=merit if budget.seems_kept(best) else budget.rank, reverse=True)
+    if budget.seems_kept(best):
+        near = [each for each in near if merit(each) >= merit(best) - _IN_THE_RUNNING]
+    return [best, *(each for each in near if each is not best)]
+
+
+def _confirm(session: Session, repeats: int) -> None:
+    """Measure the best trial's setting afresh, in turns with the starting one."""
+    search = _search(session)
+    if not _tuning(session).finals:
+        start, best = search.space.given[0], max(search.trials, key=search.budget.rank).settings
+        _add_finals(session, list(dict.fromkeys([start, best])))
+    while True:
+        finals = _tuning(session).finals
+        for repeat in range(repeats):
+            for index in dict.fromkeys((finals[-1], finals[0])):
+                if not session.run.folder.has(index, repeat):
+                    who = "the starting setting" if index == finals[0] else "the best setting"
+                    _tell(session, session.measure_again(index, f"{who}, {repeat + 1}/{repeats}"))
+            search = _search(session)
+            if not search.budget.may_be_kept(search.finals[-1], repeats) and _safer(search):
+                break
+        safer = None if search.is_kept(search.finals[-1]) else _safer(search)
+        if safer is None:
+            for repeat in range(search.finals[0].repeats, repeats):
+                session.measure_again(finals[0], f"the starting setting, {repeat + 1}/{repeats}")
+            return
+        _add_finals(session, [safer])
+
+
+def _safer(search: Search) -> Point | None:
+    """What to measure afresh, now that the last setting has missed the budget there."""
+    budget, failed = search.budget, search.finals[-1]
+    confirmed = [final.settings for final in search.finals]
+    left = [t for t in search.trials if budget.seems_kept(t) and t.settings not in confirmed]
+    if not left or len(search.finals) > _MOST_CANDIDATES:
+        return None
+    # The next may be as lucky a trial as the last was.
+    luck = budget.use(failed) / max(
+        budget.use(next(t for t in search.trials if t.settings == failed.settings)), 1e-9
+    )
+    safe = [trial for trial in left if budget.use(trial) * max(luck, 1.05) <= 1]
+    return (max(safe, key=budget.rank) if safe else min(left, key=budget.use)).settings
+
+
+def _add_finals(session: Session, points: list[Point]) -> None:
+    for point in points:
+        tuning = _tuning(session)
+        finals = (*tuning.finals, len(session.run.plan.points))
+        session.add(point, structs.replace(tuning, finals=finals))
+
+
+def _tell(session: Session, result: PointResult) -> None:
+    rate, p95 = result.per_repeat.states_per_s.values, result.per_repeat.observer_p95_s.values
+    session.progress.detail(f"{number(rate[-1])} states/s, p95 {duration(p95[-1])}")
