@@ -30,6 +30,8 @@ def timeout_of(flags: Flags, resumed: str | None) -> float:
             return float(SETTINGS["timeout_s"].read(flags["timeout_s"]))
         if resumed is not None:
             return open_to_resume(Path(resumed), flags).plan.options.timeout_s
-        in_file = read_config(SETTINGS["config"].read(flags["config"])) if "config" in flags else {}
+        if "config" not in flags:
+            return Options.timeout_s
+        in_file = read_config(SETTINGS["config"].read(flags["config"])).values
         return float(in_file.get("timeout_s", [Options.timeout_s])[0])
     return _UNKNOWN_TIMEOUT_S

@@ -1,23 +1,29 @@
 """Read `--config`: a YAML map of settings, with paths relative to the file."""
 
-import contextlib
 import json
 import os
-import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from bench.errors import BadInput
-from bench.plan import shipped, yaml_file
+from bench.plan import model_args, shipped, yaml_file
 from bench.plan.settings import Setting, lookup
 from bench.plan.values import file_of, split_devices
 
 
-def read_config(name: str) -> dict[str, list[Any]]:
+@dataclass(frozen=True)
+class Config:
+    values: dict[str, list[Any]]  # in a sweep, None is the default
+    warnings: list[str]
+
+
+def read_config(name: str) -> Config:
     path = shipped.locate(name, shipped.SCENARIOS)
     chosen: dict[str, list[Any]] = {}
+    warnings = []
     for key, node in yaml_file.load_map(path).items():
         where = yaml_file.where(node, path)
         setting = lookup(key, where)
@@ -25,41 +31,37 @@ def read_config(name: str) -> dict[str, list[Any]]:
             raise BadInput(f"{where}the key {setting.name} is repeated")
         if setting.name == "config":
             raise BadInput(f"{where}a config cannot name another")
-        chosen[setting.name] = [
-            _beside(path.parent, setting.name, setting.read(text, where))
-            for text in _texts(setting, node, path)
-        ]
-    return chosen
+        doubt = None
+        if isinstance(node, yaml.ScalarNode) and setting.sweeps:
+            doubt = setting.doubt_about_commas(node.value)
+        try:
+            chosen[setting.name] = [
+                None
+                if text is None
+                else _beside(path.parent, setting.name, setting.read(text, where))
+                for text in _texts(setting, node, path)
+            ]
+        except BadInput as error:
+            raise BadInput(f"{error}. {doubt}" if doubt else error) from None
+        if doubt:
+            warnings.append(f"{where}{doubt}, and a sweep [{node.value.replace(',', ', ')}]")
+    # A key that is only null is as good as absent.
+    return Config({key: each for key, each in chosen.items() if each != [None]}, warnings)
 
 
-def _texts(setting: Setting, node: yaml.Node, path: Path) -> list[str]:
+def _texts(setting: Setting, node: yaml.Node, path: Path) -> list[str | None]:
+    """None stands for YAML's null."""
     if setting.name == "model_args" and isinstance(node, yaml.MappingNode):
-        return [json.dumps(_typed(node, path))]
-    if not setting.sweeps:
-        return [yaml_file.text(node, path)]
-    if isinstance(node, yaml.SequenceNode):
-        return [yaml_file.text(item, path) for item in node.value] or [""]
-    return yaml_file.text(node, path).split(",")
-
-
-def _typed(node: yaml.Node, path: Path) -> Any:
-    """A model argument: numbers, booleans and null unless quoted, otherwise text."""
-    if isinstance(node, yaml.MappingNode):
-        return {key: _typed(value, path) for key, value in yaml_file.entries(node, path).items()}
-    if isinstance(node, yaml.SequenceNode):
-        return [_typed(item, path) for item in node.value]
+        return [json.dumps(model_args.from_yaml(node, path))]
+    if setting.sweeps and isinstance(node, yaml.SequenceNode):
+        return [_unless_null(yaml_file.text(item, path), item) for item in node.value] or [""]
     text = yaml_file.text(node, path)
-    if isinstance(node, yaml.ScalarNode) and node.style is None:
-        if node.tag == yaml_file.NULL:
-            return None
-        if text.lower() in ("true", "yes", "on", "false", "no", "off"):
-            return text.lower() in ("true", "yes", "on")
-        if re.match(r"[-+]?\.?[0-9]", text):
-            for kind in (int, float):
-                with contextlib.suppress(ValueError):
-                    return kind(text)
-    is_file = ("." in text or "/" in text) and os.path.exists(path.parent / text)
-    return _join(path.parent, text) if is_file else text
+    return [_unless_null(part, node) for part in (text.split(",") if setting.sweeps else [text])]
+
+
+def _unless_null(text: str, node: yaml.Node) -> str | None:
+    is_plain = isinstance(node, yaml.ScalarNode) and node.style is None
+    return None if is_plain and text.strip() in ("null", "Null", "NULL", "~") else text
 
 
 def _beside(folder: Path, name: str, value: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from bench.plan import shipped
+from bench.plan import model_args, shipped
 from bench.plan.settings import Options, Point
 from bench.plan.values import file_of, split_devices
 
@@ -23,7 +23,7 @@ def point_to_yaml(point: Point, options: Options, cwd: Path) -> str:
             # In a list, a comma is no sweep.
             content[name] = [value] if isinstance(value, str) and "," in value else value
     if options.model_args:  # as JSON, in which no text can be taken for a number
-        content["model_args"] = json.dumps(_absolute_files(options.model_args, cwd))
+        content["model_args"] = json.dumps(model_args.with_paths_in(cwd, options.model_args))
     if options.timeout_s != Options.timeout_s:
         content["timeout_s"] = options.timeout_s
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=10_000)
@@ -48,13 +48,3 @@ def _device(device: str, cwd: Path) -> str:
     file = device.removeprefix("sim:")
     is_shipped = file in shipped.names(shipped.DEVICES) and not os.path.isfile(cwd / file)
     return device if file == device or is_shipped else f"sim:{os.path.normpath(cwd / file)}"
-
-
-def _absolute_files(value: Any, cwd: Path) -> Any:
-    """As a config is read: text is a path if it has a `.` or a `/`, and names a file."""
-    if isinstance(value, dict):
-        return {key: _absolute_files(each, cwd) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_absolute_files(each, cwd) for each in value]
-    is_path = isinstance(value, str) and value.strip("./") and ("." in value or "/" in value)
-    return os.path.normpath(cwd / value) if is_path and os.path.exists(cwd / value) else value

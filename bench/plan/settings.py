@@ -1,6 +1,7 @@
 """The one table of settings, from which flags, YAML keys, help, checks and sweeps all come."""
 
 import difflib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
@@ -246,6 +247,25 @@ class Setting:
         except ValueError as error:
             shown = text if len(text) < 200 else text[:200] + "..."
             raise BadInput(f"{where or '--'}{self.name} {shown!r}: {error}") from None
+
+    def doubt_about_commas(self, text: str) -> str | None:
+        """A sentence, if this sweep could be one number with a decimal or a thousands' comma."""
+        if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text):
+            meant = text.replace(",", "")
+        elif re.fullmatch(r"\d+,\d+", text):
+            meant = text.replace(",", ".")
+        else:
+            return None
+        try:
+            value = self.parse(meant)
+        except ValueError:
+            return None
+        if isinstance(value, str) or ("." in meant and isinstance(value, int)):
+            return None
+        return (
+            f"The comma makes {self.name} {text} a sweep of {text.replace(',', ' and ')}; "
+            f"one number is written {meant}"
+        )
 
 
 SETTINGS = {

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -47,10 +48,16 @@ def describe(point: Point, names: Iterable[str]) -> str:
 
 def make_plan(flags: Mapping[str, str], defaults: Mapping[str, str] | None = None) -> Plan:
     """Flags beat the YAML file, which beats `defaults`, which beat the table's."""
-    given = _parse(flags)
+    warnings = _doubts_about_flags(flags)
+    try:
+        given = _parse(flags)
+    except BadInput as error:
+        raise BadInput(". ".join([str(error), *warnings])) from None
     layers = [_parse(defaults or {})]
     if "config" in given:
-        layers.append(read_config(given["config"][0]))
+        config = read_config(given["config"][0])
+        layers.append(config.values)
+        warnings += config.warnings
     chosen: Chosen = {}
     for layer in [*layers, given]:
         chosen = _overlay(chosen, layer)
@@ -62,7 +69,9 @@ def make_plan(flags: Mapping[str, str], defaults: Mapping[str, str] | None = Non
         raise BadInput(f"the sweep has {count:,} points, past the limit of {limits.POINTS:,}")
     points = tuple(_point(dict(zip(axes, row))) for row in itertools.product(*axes.values()))
     swept = tuple(name for name, values in axes.items() if len(values) > 1)
-    return checked(Plan(points, swept, options, _warnings(axes), named=tuple(axes)))
+    return checked(
+        Plan(points, swept, options, (*warnings, *_doubts_about_shapes(axes)), named=tuple(axes))
+    )
 
 
 def with_think_times(plan: Plan, found: dict[str, ThinkTimes]) -> Plan:
@@ -116,7 +125,7 @@ def _overlay(below: Chosen, above: Chosen) -> Chosen:
 
 def _point(given: Mapping[str, Any]) -> Point:
     """Fill in the defaults that follow from other settings."""
-    values = dict(given)
+    values = {name: value for name, value in given.items() if value is not None}
     leaders = 1 + values.get("agents", Point.agents)
     if "observers" in values:
         values["world_size"] = leaders + values["observers"]
@@ -132,8 +141,17 @@ def _point(given: Mapping[str, Any]) -> Point:
     return Point(**values)
 
 
-def _warnings(axes: Chosen) -> tuple[str, ...]:
-    sizes = axes.get("state_size", [])
+def _doubts_about_flags(flags: Mapping[str, str]) -> list[str]:
+    """Commas are how flags sweep, so only a value that no sweep would have is in doubt: 1,000."""
+    odd = {key: text for key, text in flags.items() if re.search(r",0\d", text)}
+    doubts = (
+        lookup(key).doubt_about_commas(text) for key, text in odd.items() if lookup(key).sweeps
+    )
+    return [doubt for doubt in doubts if doubt]
+
+
+def _doubts_about_shapes(axes: Chosen) -> tuple[str, ...]:
+    sizes = [size or Point.state_size for size in axes.get("state_size", [])]
     if len(sizes) < 2 or any("-" in size for size in sizes):
         return ()
     return (

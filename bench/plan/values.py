@@ -12,6 +12,7 @@ TRUE = ("yes", "true", "t", "y", "on", "1")
 FALSE = ("no", "false", "f", "n", "off", "0")
 BUILT_IN_MODELS = ("mlp", "tower", "noop")
 MODEL_FILES = (".zip", ".pt2", ".pt", ".pth", ".onnx")
+NOT_FINITE = "$float"  # JSON has no infinity, so that is saved as {"$float": "Infinity"}
 
 
 def boolean(text: str) -> bool:
@@ -128,7 +129,7 @@ def device(text: str) -> str:
 
 def json_object(text: str) -> dict[str, Any]:
     try:
-        value = json.loads(text)
+        value = json.loads(text, parse_constant=lambda name: {NOT_FINITE: name})
         json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"expected JSON ({error})") from None

@@ -12,6 +12,7 @@ from bench.errors import BadInput
 from bench.plan import limits
 
 NULL = "tag:yaml.org,2002:null"
+_MERGE = "tag:yaml.org,2002:merge"
 
 
 def load_map(path: Path) -> dict[str, yaml.Node]:
@@ -47,12 +48,17 @@ def entries(node: yaml.Node, path: Path) -> dict[str, yaml.Node]:
     if not isinstance(node, yaml.MappingNode):
         raise BadInput(f"{where(node, path)}expected lines of `key: value`")
     found: dict[str, yaml.Node] = {}
+    merged: dict[str, yaml.Node] = {}
     for key, value in node.value:
+        if key.tag == _MERGE:  # of several maps the first wins, and the map's own keys beat all
+            for other in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                merged = entries(other, path) | merged
+            continue
         name = text(key, path)
         if name in found:
             raise BadInput(f"{where(key, path)}the key {name} is repeated")
         found[name] = value
-    return found
+    return merged | found
 
 
 def text(node: yaml.Node, path: Path) -> str:

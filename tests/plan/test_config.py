@@ -1,4 +1,6 @@
 import contextlib
+import json
+import math
 from pathlib import Path
 
 import pytest
@@ -7,6 +9,8 @@ from hypothesis import strategies as st
 
 from bench.errors import BadInput
 from bench.plan.curve import curve_to_yaml, read_curve
+from bench.plan.model_args import for_the_call
+from bench.plan.settings import SETTINGS, Options, Point
 from bench.plan.sweep import make_plan
 from bench.store.curve import Curve
 
@@ -47,6 +51,57 @@ def test_paths_are_relative_to_the_file():
     )
     assert (plan.points[0].model, plan.points[0].device) == ("own/n.py:f", "sim:own/d.yaml")
     assert plan.options.model_args == {"file": "own/best.pt", "lr": 0.001, "tag": "7", "on": False}
+
+
+@pytest.mark.parametrize("null", ["null", "~", "Null"])
+def test_null_is_the_default_for_every_setting(null):
+    plan = plan_of("".join(f"{name}: {null}\n" for name in SETTINGS if name != "config"))
+    assert plan.points == (Point(),) and plan.options == Options(config="own/c.yaml")
+
+
+def test_null_may_be_one_value_of_a_sweep_and_is_text_when_quoted():
+    plan = plan_of("max_batch: [null, 4]\nwidth: ~, 3\nout_features: 7\nenv: 'null'")
+    assert [(p.max_batch, p.width) for p in plan.points] == [(None, 7), (None, 3), (4, 7), (4, 3)]
+    assert plan.points[0].env == "null"
+
+
+def test_model_args_take_merge_keys_infinity_and_hexadecimals():
+    plan = plan_of(
+        "model: n.py:f\nmodel_args:\n"
+        "  actor: &net {width: 0xFF, clip: .inf, floor: -.inf, zip: 010, day: 2048-12-12}\n"
+        "  critic: {<<: *net, width: 8}\n"
+        "  separator: .\n"
+        "  quoted: ['.inf', '0xFF']\n"
+    )
+    actor = {"width": 255, "clip": math.inf, "floor": -math.inf, "zip": 10, "day": "2048-12-12"}
+    saved = json.loads(json.dumps(plan.options.model_args, allow_nan=False))
+    assert for_the_call(saved) == {
+        "actor": actor,
+        "critic": actor | {"width": 8},
+        "separator": ".",
+        "quoted": [".inf", "0xFF"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [("rate: 1,500", "1500"), ("max_wait_ms: 0,5", "0.5"), ("steps: 2,500", "2500")],
+)
+def test_a_comma_that_may_be_part_of_a_number_is_named(line, meant):
+    plan = plan_of(line)
+    (warning,) = plan.warnings
+    assert len(plan.points) == 2 and "line 1: The comma" in warning and meant in warning
+
+
+@pytest.mark.parametrize("line", ["observers: 2,4", "rate: 1, 500", "rate: [1,500]", "batch: 0,1"])
+def test_a_clear_sweep_gets_no_warning(line):
+    assert not plan_of(line).warnings
+
+
+def test_a_thousands_comma_that_makes_a_bad_value_is_named():
+    for read in (lambda: plan_of("rate: 1,000"), lambda: make_plan({"rate": "1,000"})):
+        with pytest.raises(BadInput, match=r"The comma .* one number is written 1000"):
+            read()
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}x]\n" for i in range(9))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from bench.errors import BadInput, in_one_line, is_out_of_memory
+from bench.plan.model_args import for_the_call
 from bench.plan.settings import ModelArgs, Point
 from bench.plan.values import is_model_file
 from bench.serving.devices.protocol import Model
@@ -36,7 +37,7 @@ class LoadedModel(Model):
 def load_model(point: Point, model_args: ModelArgs | None, device: torch.device) -> LoadedModel:
     """The caller runs the result under `torch.inference_mode`."""
     torch.manual_seed(point.seed)
-    source, examples = building.build(user_code.anchored(point), model_args or {}, device)
+    source, examples = building.build(user_code.anchored(point), for_the_call(model_args), device)
     function = _function_of(source.model, point)
     notes = source.notes
     if isinstance(source.model, torch.nn.Module):
