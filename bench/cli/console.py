@@ -1,6 +1,5 @@
 """The end of every command: write the files, then print."""
 
-import os
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from bench.analysis.report import Report, TuneReport
 from bench.errors import BenchError, RunFailed
 from bench.experiment.outcome import Outcome
+from bench.host.streams import discard_output
 from bench.output import publish
 from bench.output.report_json import render_json
 from bench.plan.settings import SETTINGS
@@ -53,8 +53,7 @@ def say(lines: Iterable[str]) -> None:
             print(line)
         sys.stdout.flush()
     except OSError as error:
-        # Or the interpreter would fail again, as it flushes on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        discard_output(1)
         if not isinstance(error, BrokenPipeError):
             raise RunFailed(f"cannot write to stdout: {error.strerror}") from None
 

@@ -1,61 +1,26 @@
-"""The entry point: parse, hand over to a command, and turn any failure into one message."""
+"""The entry point. It imports next to nothing, so that it is ready for Ctrl-C at once."""
 
 import contextlib
-import io
 import signal
 import sys
-import traceback
 
-from bench.cli import flags
-from bench.errors import BenchError, Interrupted
-from bench.experiment import other_ranks
-from bench.host import process
-from bench.processes import torchrun
+from bench.errors import Interrupted
+from bench.host.process import ending_signals, noting_signals
+from bench.host.streams import ForgivingStream
 
 
 def main(argv: list[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
-    world = torchrun.world()
-    if world:
-        torchrun.end_with_torchrun()
-        if world.rank:
-            return _follow(world, argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # When a rank fails, torchrun signals the others; rank 0 still has a report to write.
-    with process.noting_signals() if world else contextlib.nullcontext():
+    with contextlib.redirect_stderr(ForgivingStream(sys.stderr)):
         try:
-            command, args = flags.parse(argv)
-            return command.act(args)
-        except BenchError as error:
-            print(f"error: {error}", file=sys.stderr)
-            return error.exit_code
+            # As an exception, each of them lets a file that is half written be removed.
+            for signum in ending_signals():
+                signal.signal(signum, signal.default_int_handler)
+            # A library that is interrupted as it loads may call that an error of its own.
+            with noting_signals() as signals:
+                from bench.cli.dispatch import dispatch
+            if signals:
+                raise KeyboardInterrupt
+            return dispatch(sys.argv[1:] if argv is None else argv)
         except KeyboardInterrupt:
             print("error: interrupted", file=sys.stderr)
             return Interrupted.exit_code
-        except Exception as error:
-            traceback.print_exc()
-            print(
-                f"error: a bug in actorbench ({type(error).__name__}, above), and no fault of your "
-                "input. Whatever was measured is kept in its run folder.",
-                file=sys.stderr,
-            )
-            return BenchError.exit_code
-
-
-def _follow(world: torchrun.World, argv: list[str]) -> int:
-    """Only rank 0 prints. It needs the other ranks only for a command that measures."""
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            command, args = flags.parse(argv)
-    except SystemExit:
-        return 0
-    except BenchError as error:
-        if world.local_rank:
-            return 0
-        print(f"error: {error}", file=sys.stderr)
-        return error.exit_code
-    if not command.measures:
-        return 0
-    return other_ranks.follow(world, args.settings, getattr(args, "resume", None))

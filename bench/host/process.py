@@ -58,6 +58,13 @@ def wait_for(pid: int, beat: Callable[[], None]) -> int | None:
     return None
 
 
+def ending_signals() -> list[signal.Signals]:
+    """Those that ask us to end. Under nohup, SIGHUP is ignored and stays so."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        return [signal.SIGINT, signal.SIGTERM]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+
+
 @contextlib.contextmanager
 def noting_signals() -> Iterator[list[str]]:
     """Collect the names of signals that ask us to end, for a loop to act on when it is ready."""
@@ -68,10 +75,7 @@ def noting_signals() -> Iterator[list[str]]:
 
     previous = {}
     if threading.current_thread() is threading.main_thread():
-        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            # Under nohup, SIGHUP is ignored and stays so.
-            if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:
-                previous[signum] = signal.signal(signum, note)
+        previous = {signum: signal.signal(signum, note) for signum in ending_signals()}
     try:
         yield names
     finally:

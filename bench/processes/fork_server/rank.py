@@ -19,7 +19,8 @@ def serve_as_rank(here: torchrun.World, timeout_s: float) -> int:
     Only one rank of each node prints a failure and exits with its code. If the others did too,
     torchrun would end that rank before it has printed.
     """
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for signum in process.ending_signals():
+        signal.signal(signum, signal.SIG_DFL)
     process.set_name(f"fork_server{here.rank}")
     master = network.LOOPBACK if here.on_one_node else os.environ["MASTER_ADDR"]
     last = _serve(here.rank, master, timeout_s)
