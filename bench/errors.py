@@ -7,6 +7,7 @@ class BenchError(Exception):
     """A failure whose message says all that the user needs."""
 
     exit_code = 1
+    is_lasting = False  # whether the same settings and files would fail again
 
 
 class RunFailed(BenchError):
@@ -15,6 +16,8 @@ class RunFailed(BenchError):
 
 class OutOfMemory(RunFailed):
     """A process could not allocate what a batch needed."""
+
+    is_lasting = True
 
 
 class PeerLost(RunFailed):
@@ -25,6 +28,7 @@ class BadInput(BenchError):
     """A setting, file or machine that cannot work."""
 
     exit_code = 2
+    is_lasting = True
 
 
 class Damaged(BadInput):

@@ -45,3 +45,12 @@ def idle_ns() -> int:
     if hasattr(os, "sched_getaffinity"):
         cores = [cores[index] for index in os.sched_getaffinity(0) if index < len(cores)]
     return round(sum(core.idle + getattr(core, "iowait", 0) for core in cores) * 1e9)
+
+
+def waited_for_a_core_ns() -> int:
+    """How long the main thread has been ready to run without running. 0 where that is unknown."""
+    try:
+        with open("/proc/self/schedstat", "rb") as file:
+            return int(file.read().split()[1])
+    except OSError:
+        return 0

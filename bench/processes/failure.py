@@ -28,7 +28,9 @@ def to_error(failure: Failure, when: str) -> BenchError:
     if failure.detail:
         separator = "\n" if "\n" in failure.detail else " "
         text = f"{text}:{separator}{failure.detail}"
-    return OutOfMemory(text) if failure.is_out_of_memory else kinds[failure.exit_code](text)
+    error = OutOfMemory(text) if failure.is_out_of_memory else kinds[failure.exit_code](text)
+    error.is_lasting |= failure.is_lasting
+    return error
 
 
 def from_exception(name: str, error: BaseException) -> Failure:
@@ -41,12 +43,15 @@ def from_exception(name: str, error: BaseException) -> Failure:
         link.stack = users_frames(link.stack)
         link = link.__cause__ or link.__context__
     detail = "".join(summary.format()).rstrip()
+    is_lasting = not isinstance(error, OSError)  # a disk or a connection may recover
     if is_out_of_memory(error):
         remedy = "\nLower --max_batch, --in_flight or --states_per_request, or try --precision."
         return Failure(
             Blame.CAUSE, f"{name} ran out of memory", detail + remedy, is_out_of_memory=True
         )
-    return Failure(Blame.CAUSE, f"{name} raised {type(error).__name__}", detail)
+    return Failure(
+        Blame.CAUSE, f"{name} raised {type(error).__name__}", detail, is_lasting=is_lasting
+    )
 
 
 def from_status(name: str, status: int) -> Failure:

@@ -50,6 +50,7 @@ class CoordinatorSpec(GroupMemberSpec, frozen=True, kw_only=True):
 class FollowerSpec(GroupMemberSpec, frozen=True, kw_only=True):
     store: tuple[str, int]
     clock_skew_s: float
+    runs_users_code: bool
 
 
 class AgentSpec(FollowerSpec, frozen=True):
@@ -89,6 +90,12 @@ class Inspect(Message, frozen=True):
     cwd: str | None
 
 
+class Digest(Message, frozen=True):
+    """Answer with `Digested`."""
+
+    paths: list[str]
+
+
 class Start(Message, frozen=True):
     spec: AnySpec
 
@@ -120,6 +127,16 @@ class Inspected(Message, frozen=True):
     host: Host
 
 
+class Digested(Message, frozen=True):
+    digests: dict[str, str]  # by path
+
+
+class RpcDeprecated(Message, frozen=True):
+    """Torch warned that its RPC is deprecated. A coordinator may send this too."""
+
+    text: str
+
+
 class GroupEnded(Message, frozen=True):
     pass
 
@@ -141,6 +158,20 @@ class Notice(Message, frozen=True):
     """A line for the user."""
 
     text: str
+
+
+class Joining(Message, frozen=True):
+    """The sender has made more connections since it last said so."""
+
+
+class Joined(Message, frozen=True):
+    """The coordinator has met every member."""
+
+
+class FilesRead(Message, frozen=True):
+    """The user's files that the sender read as it set up."""
+
+    paths: list[str]
 
 
 class Done(Message, frozen=True):
@@ -167,20 +198,27 @@ class Failure(Message, frozen=True):
     detail: str = ""
     exit_code: int = RunFailed.exit_code
     is_out_of_memory: bool = False
+    is_lasting: bool = False  # the same settings and files would fail again
 
 
 AnyMessage = (
     Beat
     | Inspect
+    | Digest
     | Start
     | EndGroup
     | Exit
     | Hello
     | Inspected
+    | Digested
+    | RpcDeprecated
     | GroupEnded
     | Signalled
     | StoreOpen
     | Notice
+    | Joining
+    | Joined
+    | FilesRead
     | Done
     | Tidied
     | Failure

@@ -65,6 +65,13 @@ def use_interface(address: str) -> str:
     raise BadInput(f"host {socket.gethostname()} has no IPv4 interface {wanted}")
 
 
+def interfaces_set_aside(address: str) -> str:
+    """The user's variables that `use_interface` overrules at that address, as they were set."""
+    named = {name: os.environ[name] for name in _VARIABLES if os.environ.get(name)}
+    unused = [f"{name}={value}" for name, value in named.items() if value not in ("lo", "lo0")]
+    return " with ".join(unused) if is_loopback(address) else ""
+
+
 def listen_for_group(address: str, port: int | None) -> socket.socket:
     """A port that the user named must be free; the default gives way to any free one."""
     try:

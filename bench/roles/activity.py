@@ -13,7 +13,8 @@ class Activity:
 
     doing: str
     step: int = 0
-    for_others: bool = False  # it waits, so the cause of a hang lies elsewhere
+    # If it waits, the most steps of others that may come first. A hang's cause then lies there.
+    others_steps: int = 0
     limit_s: float = 0  # how long a step may take, if that is more than --timeout_s
 
 

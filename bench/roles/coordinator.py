@@ -15,6 +15,7 @@ from bench.store.archive import Archive
 from bench.store.headers import GroupHeader, ProcessHeader
 
 _START_DELAY_NS = 2_000_000  # for each observer, so that all know the start before it comes
+_STEPS_TO_COLLECT = 10  # a member first times its model at a few batch sizes
 
 
 class Coordinator:
@@ -58,9 +59,10 @@ class Coordinator:
 
         self._enter("collect")
         members = [*agents, *observers]
+        collecting = [(name, call(name, "collect")) for name in members]
         archives: dict[str, Archive[ProcessHeader]] = {
             "coordinator": Archive(describe_process(), monitor.tables()),
-            **dict(zip(members, self._ask(members, "collect"))),
+            **dict(zip(members, self._await(collecting, _STEPS_TO_COLLECT))),
         }
         self._enter("end")
         sends = [archives[name].tables["sends"] for name in observers]
@@ -116,10 +118,10 @@ class Coordinator:
     def _ask(self, names: list[str], method: str, *args: Any) -> list[Any]:
         return self._await((name, self._control.call(name, method, *args)) for name in names)
 
-    def _await(self, calls: Iterable[tuple[str, Future[Any]]]) -> list[Any]:
+    def _await(self, calls: Iterable[tuple[str, Future[Any]]], steps: int = 1) -> list[Any]:
         answers = []
         for name, future in list(calls):
             self._answers += 1
-            self._activity = Activity(f"waiting for {name}", self._answers, for_others=True)
+            self._activity = Activity(f"waiting for {name}", self._answers, others_steps=steps)
             answers.append(future.result())
         return answers

@@ -2,6 +2,7 @@
 
 import queue
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 from bench.host.clock import Clock, SkewedClock
@@ -14,6 +15,7 @@ from bench.store.archive import Archive
 from bench.store.headers import ProcessHeader
 
 PROBE_TIMEOUT_S = 30
+_NOTHING = nullcontext()
 
 
 class Member:
@@ -46,13 +48,14 @@ class Member:
             future.set_result(result)
         return future
 
-    def work(self) -> None:
+    def work(self, while_configuring: AbstractContextManager[None] = _NOTHING) -> None:
         """Returns after `collect`. An exception is the process's failure, and answers no call."""
         method = ""
         while method != "collect":
             method, args, future = self._calls.get()
             self._running = method
-            result = getattr(self, method)(*args)
+            with while_configuring if method == "configure" else _NOTHING:
+                result = getattr(self, method)(*args)
             self._running = None
             future.set_result(result)
 
@@ -64,7 +67,7 @@ class Member:
         if running == "configure":
             return self._set_up.activity
         if running == "collect":
-            return Activity("handing over its events")
+            return Activity("handing over its events", self._set_up.activity.step)
         return self._load_activity()
 
     def probe(self, address: tuple[str, int]) -> None:

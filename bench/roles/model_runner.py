@@ -27,6 +27,7 @@ class ModelRunner:
         self._opened = open_device(job, index, clock, set_up)
         self.device = self._opened.device
         self.log, self._finds_steps = BatchLog(), job.finds_steps
+        self._advance = set_up.advance
         point, signature = job.point, self.device.signature
         self.slots = Slots(
             observers=len(point.observers_of(index)) if point.served else 1,
@@ -69,11 +70,12 @@ class ModelRunner:
         """The measurement is over, so a size at which the model fails must not spoil it."""
         rows = []
         with contextlib.suppress(Exception), torch.inference_mode():
-            rows = time_sizes(self.device, warmed)
+            rows = time_sizes(self.device, warmed, self._advance)
             if self._finds_steps:
                 rows = with_steps(rows, list(warmed), self._forward_ns)
         return np.array(rows, dtype_of(COSTS))
 
     def _forward_ns(self, size: int) -> int:
         start_ns, end_ns = run_batch(self.device, size)
+        self._advance()
         return end_ns - start_ns

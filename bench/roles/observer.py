@@ -1,6 +1,7 @@
 """An observer: sends the load, as a closed or open loop, a fleet or the user's own worker."""
 
 import inspect
+import math
 import random
 import time
 from concurrent.futures import Future
@@ -241,7 +242,9 @@ class Observer(Member):
             doing = "running its worker, which did not call infer"
             return Activity(doing if point.worker else "making its next state", step)
         if point.served:
-            return Activity("waiting for its agent's reply", step, for_others=True)
+            # All other requests may be ahead of its own, and a batch may be under way.
+            ahead = math.ceil(point.supply() / point.batch_limit()) + 1
+            return Activity("waiting for its agent's reply", step, others_steps=ahead)
         return Activity(RUNNING_THE_MODEL, step)
 
     def _own_tables(self) -> Tables:

@@ -1,6 +1,7 @@
 """What a fork server imports, and what it finds on its host."""
 
 import contextlib
+import functools
 import importlib
 import os
 import socket
@@ -8,7 +9,7 @@ import sys
 from collections.abc import Callable
 
 from bench.host import process
-from bench.processes import network
+from bench.processes import deprecation, network
 from bench.processes.messages import Host, Inspect
 
 
@@ -16,6 +17,7 @@ def prepare_environment() -> None:
     """Call before torch is imported."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
+    deprecation.hold_back()
 
 
 def import_torch() -> str | None:
@@ -54,7 +56,7 @@ def inspect_host(
 
         version, cuda = str(torch.__version__), torch.version.cuda
         if torch.backends.cuda.is_built():
-            gpus = _in_child(_usable_gpus, beat)
+            gpus = _count_gpus(beat)
     return Host(
         name=socket.gethostname(),
         place=network.place(),
@@ -67,6 +69,12 @@ def inspect_host(
         file_limit=process.raise_file_limit(),
         missing_files=[file for file in request.files if not os.path.isfile(file)],
     )
+
+
+@functools.cache
+def _count_gpus(beat: Callable[[], None]) -> int:
+    """Once, since a search asks again for each of its trials."""
+    return _in_child(_usable_gpus, beat)
 
 
 def _usable_gpus() -> int:

@@ -14,12 +14,16 @@ from pathlib import Path
 
 from bench.host import process
 from bench.host.waiting import readable
+from bench.processes import deprecation
 from bench.processes.channel import SILENCE_S, Channel
 from bench.processes.failure import from_status
 from bench.processes.fork_server import ending, inspection
+from bench.processes.fork_server.digests import Digests
 from bench.processes.messages import (
     AnySpec,
     Blame,
+    Digest,
+    Digested,
     EndGroup,
     Exit,
     Failure,
@@ -54,6 +58,7 @@ class ForkServer:
     def __init__(self, supervisor: Channel, needs_beats: bool) -> None:
         self._supervisor, self._needs_beats = supervisor, needs_beats
         self._children: list[_Child] = []
+        self._digests = Digests(supervisor.beat)
         # The first member that needs this folder makes it.
         self._scratch = Path(tempfile.gettempdir(), f"actorbench-{secrets.token_hex(8)}")
         self._torch_problem = inspection.import_torch()
@@ -93,6 +98,9 @@ class ForkServer:
                 message, self._torch_problem, self._rpc_problem, self._supervisor.beat
             )
             self._supervisor.send(Inspected(host))
+            deprecation.pass_on(self._supervisor)
+        elif isinstance(message, Digest):
+            self._supervisor.send(Digested(self._digests.of(message.paths)))
         elif isinstance(message, Start):
             self._start(message.spec)
         elif isinstance(message, EndGroup):

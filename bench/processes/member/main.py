@@ -9,10 +9,12 @@ from typing import NoReturn
 
 from bench.host import process
 from bench.host.clock import SkewedClock
+from bench.host.streams import ForgivingStream
 from bench.host.waiting import readable
-from bench.processes import failure, network
+from bench.processes import deprecation, failure, network
 from bench.processes.channel import Channel
 from bench.processes.member import tidying
+from bench.processes.member.user_files import reporting_reads
 from bench.processes.member.watchdog import Watchdog
 from bench.processes.messages import (
     AgentSpec,
@@ -20,7 +22,9 @@ from bench.processes.messages import (
     CoordinatorSpec,
     Done,
     EndGroup,
+    FilesRead,
     FollowerSpec,
+    Joined,
     Notice,
     StoreOpen,
     Tidied,
@@ -47,7 +51,7 @@ def run_member(spec: AnySpec, fork_server: Channel, scratch: Path) -> NoReturn:
         elif isinstance(spec, CoordinatorSpec):
             _coordinate(spec, watchdog, fork_server)
         else:
-            _follow(spec, watchdog, set_up)
+            _follow(spec, watchdog, set_up, fork_server)
     except BaseException as error:
         watchdog.fail(failure.from_exception(spec.name, error))
     watchdog.activity = lambda: None
@@ -71,12 +75,12 @@ def _detach(spec: AnySpec) -> None:
         signal.signal(signum, signal.SIG_DFL)
     # What users' code prints must not mix with the results, nor wait in a buffer.
     os.dup2(2, 1)
-    sys.stdout = sys.stderr
+    sys.stdout = sys.stderr = ForgivingStream(sys.stderr)
     if not spec.uses_gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def _follow(spec: FollowerSpec, watchdog: Watchdog, set_up: SetUp) -> None:
+def _follow(spec: FollowerSpec, watchdog: Watchdog, set_up: SetUp, fork_server: Channel) -> None:
     from bench.processes.member import rpc_group  # `forward` must work without RPC
 
     address = network.use_interface(spec.address)
@@ -88,7 +92,10 @@ def _follow(spec: FollowerSpec, watchdog: Watchdog, set_up: SetUp) -> None:
         watch_threads(lambda error: watchdog.fail(failure.from_exception(spec.name, error)))
     rpc_group.join(spec, member)
     watchdog.activity = member.activity
-    member.work()
+    if spec.runs_users_code:
+        member.work(reporting_reads(lambda paths: fork_server.send(FilesRead(paths))))
+    else:
+        member.work()
 
 
 def _coordinate(spec: CoordinatorSpec, watchdog: Watchdog, fork_server: Channel) -> None:
@@ -99,9 +106,11 @@ def _coordinate(spec: CoordinatorSpec, watchdog: Watchdog, fork_server: Channel)
     store = listener.getsockname()
     fork_server.send(StoreOpen(store))
     coordinator = Coordinator(rpc_group.lead(spec, listener), address)
+    fork_server.send(Joined())
     watchdog.activity = coordinator.activity
     group = coordinator.measure(spec.job, spec.spare_ranks, store)
     RunFolder(Path(spec.folder)).save(spec.point, spec.repeat, group)
+    deprecation.pass_on(fork_server)
     fork_server.send(Done())
 
 

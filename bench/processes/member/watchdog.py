@@ -8,20 +8,21 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+import psutil
+
+from bench.host.cpu_time import waited_for_a_core_ns
 from bench.processes.channel import BEAT_S, Channel
 from bench.processes.failure import users_frames
-from bench.processes.messages import Beat, Blame, Failure
+from bench.processes.messages import Beat, Blame, Failure, Joining
 from bench.roles.activity import RUNNING_THE_MODEL, Activity
 from bench.serving.devices.protocol import MODEL_THREAD
 
-# Dozens of processes may have to meet on a few cores, whatever --timeout_s says.
-JOINING = Activity("joining the group", for_others=True, limit_s=30)
 _PATIENCE_S = 1  # lets whoever is waited for report its own hang first
 
 
 class Watchdog:
     def __init__(self, name: str, timeout_s: float, fork_server: Channel) -> None:
-        self.activity: Callable[[], Activity | None] = lambda: JOINING
+        self.activity: Callable[[], Activity | None] | None = None  # None while it joins
         self._name, self._timeout_s, self._fork_server = name, timeout_s, fork_server
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
@@ -31,12 +32,15 @@ class Watchdog:
         os._exit(1)
 
     def _watch(self) -> None:
-        seen, since_s = None, time.monotonic()
+        seen, since_s, most_files = None, _own_time_s(), 0
         while self._fork_server.send(Beat()):
-            activity = self.activity()
-            if activity is None or activity != seen:
-                seen, since_s = activity, time.monotonic()
-            elif time.monotonic() - since_s >= self._limit_s(activity):
+            if self.activity is None:  # the supervisor watches the whole group's progress
+                if (files := psutil.Process().num_fds()) > most_files:
+                    most_files = files
+                    self._fork_server.send(Joining())
+            elif (activity := self.activity()) is None or activity != seen:
+                seen, since_s = activity, _own_time_s()
+            elif _own_time_s() - since_s >= self._limit_s(activity):
                 self.fail(self._hang(activity))
             time.sleep(BEAT_S)
         os._exit(1)
@@ -44,7 +48,9 @@ class Watchdog:
     def _limit_s(self, activity: Activity) -> float:
         if activity.limit_s:
             return max(self._timeout_s, activity.limit_s)
-        return self._timeout_s + _PATIENCE_S if activity.for_others else self._timeout_s
+        if activity.others_steps:
+            return activity.others_steps * self._timeout_s + _PATIENCE_S
+        return self._timeout_s
 
     def _hang(self, activity: Activity) -> Failure:
         models = [thread for thread in threading.enumerate() if thread.name == MODEL_THREAD]
@@ -53,10 +59,15 @@ class Watchdog:
         if not (models and activity.doing == RUNNING_THE_MODEL):
             frames += _stack_of(threading.main_thread())
         return Failure(
-            Blame.CONSEQUENCE if activity.for_others else Blame.HANG,
+            Blame.CONSEQUENCE if activity.others_steps else Blame.HANG,
             f"{self._name} hung for {self._limit_s(activity):g} s while {activity.doing}",
             frames + "If it is only slow, raise --timeout_s.",
         )
+
+
+def _own_time_s() -> float:
+    """A clock that stands still while the main thread could run but has no core."""
+    return time.monotonic() - waited_for_a_core_ns() / 1e9
 
 
 def _stack_of(thread: threading.Thread) -> str:

@@ -1,6 +1,7 @@
 """Run one measurement in fresh processes, which save it."""
 
 from bench.plan.settings import Options, Point
+from bench.processes import network
 from bench.processes.messages import (
     AgentSpec,
     CoordinatorSpec,
@@ -33,6 +34,10 @@ def measure_group(
         port=None if world else options.master_port,
         spare_ranks=world.size - len(ranks) if world else 0,
     )
+    if unused := network.interfaces_set_aside(coordinator.address):
+        text = f"{unused} is set aside: all processes are on this host, and listen only on loopback"
+        supervisor.warn_once("interface", text)
+    supervisor.files_read.clear()
     supervisor.start(coordinator)
     store = supervisor.expect(StoreOpen).address
     # A worker or an environment may want the GPU for itself.
@@ -51,9 +56,10 @@ def measure_group(
             shm_wire=job.transport == "rpc_shm",
             store=store,
             clock_skew_s=options.clock_skew_s,
+            runs_users_code=bool(point.has_own_model or point.worker or point.env),
         )
         supervisor.start(spec)
-    supervisor.expect(Done)
+    supervisor.expect_measurement(options.timeout_s)
     supervisor.end_group()
 
 

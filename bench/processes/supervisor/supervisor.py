@@ -20,17 +20,23 @@ from bench.processes.failure import to_error
 from bench.processes.messages import (
     AnySpec,
     Blame,
+    Digest,
+    Digested,
+    Done,
     EndGroup,
     Exit,
     Failure,
+    FilesRead,
     GroupEnded,
     GroupMemberSpec,
     Hello,
     Host,
     Inspect,
     Inspected,
+    Joined,
     Message,
     Notice,
+    RpcDeprecated,
     Signalled,
     Start,
 )
@@ -41,6 +47,11 @@ T = TypeVar("T")
 Expected = TypeVar("Expected", bound=Message)
 _TURN_S = 0.1
 _GRACE_S = 1.5  # for a cause to surface after its consequence
+_SHORTEST_JOINING_S = 30  # whatever --timeout_s says, which is meant for the user's code
+_FORKED_BY_RANK_0 = (
+    "this host has more processes than cores, so for RPC over shared memory rank 0 forks all of "
+    "them, and torchrun's other ranks idle; what you set for those ranks alone has no effect"
+)
 
 
 class Supervisor:
@@ -56,6 +67,8 @@ class Supervisor:
         self._failures: list[Failure] = []
         self._failed_s: float | None = None
         self._exits = contextlib.ExitStack()
+        self._warned_of: set[str] = set()
+        self.files_read: set[str] = set()  # the user's, by the last group's members
 
     def __enter__(self) -> "Supervisor":
         self._signals = self._exits.enter_context(process.noting_signals())
@@ -79,6 +92,19 @@ class Supervisor:
                 raise BadInput(f"host {host.name}: {host.torch_problem}")
         return hosts
 
+    def digests(self, paths: list[str]) -> dict[str, str]:
+        """Of those files that any host has. Where hosts differ, their digests are joined."""
+        answers = self._ask_all(Digest(paths), Digested) if paths else []
+        found: dict[str, set[str]] = {}
+        for path, digest in (item for answer in answers for item in answer.digests.items()):
+            found.setdefault(path, set()).add(digest)
+        return {path: " ".join(sorted(digests)) for path, digests in sorted(found.items())}
+
+    def warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            self.say(f"warning: {text}")
+
     def address_of(self, rank: int) -> str:
         return self._addresses[rank % len(self._addresses)]
 
@@ -93,6 +119,8 @@ class Supervisor:
             and spec.shm_wire
             and len(spec.members) > usable_cores()
         ):
+            if connection is not self._connections[0]:
+                self.warn_once("forking", _FORKED_BY_RANK_0)
             connection = self._connections[0]
         connection.channel.send(Start(spec))
 
@@ -102,6 +130,23 @@ class Supervisor:
             for _, message in self._listen(_TURN_S):
                 if isinstance(message, kind):
                     return message
+
+    def expect_measurement(self, timeout_s: float) -> None:
+        """A large group may take any time to meet, for as long as its members make connections.
+
+        Once it has met, its members' watchdogs bound this wait.
+        """
+        limit_s, heard_s = max(timeout_s, _SHORTEST_JOINING_S), time.monotonic()
+        has_met = False
+        while has_met or time.monotonic() - heard_s < limit_s:
+            for _, message in self._listen(_TURN_S):
+                if isinstance(message, Done):
+                    return
+                has_met, heard_s = has_met or isinstance(message, Joined), time.monotonic()
+        text = f"the group hung for {limit_s:g} s while its members were joining it"
+        raise to_error(
+            Failure(Blame.HANG, text, "If it is only slow, raise --timeout_s."), self.when
+        )
 
     def end_group(self, went_well: bool = True) -> None:
         self._ask_all(EndGroup(went_well), GroupEnded, ignore_members=True)
@@ -179,6 +224,10 @@ class Supervisor:
                     connection.host = message.host
                 elif isinstance(message, Notice):
                     self.say(message.text)
+                elif isinstance(message, RpcDeprecated):
+                    self.warn_once("deprecation", f"torch says: {message.text}")
+                elif isinstance(message, FilesRead):
+                    self.files_read.update(message.paths)
                 elif isinstance(message, Signalled):
                     self._lose(connection, Blame.SIGNALLED, f"got {message.name}")
                 elif not isinstance(message, Failure):
