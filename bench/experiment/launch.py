@@ -1,12 +1,16 @@
 """What every measuring command starts with: its plan, its hosts and a new run folder."""
 
+import contextlib
+import math
 import os
 import platform
+import shlex
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
+from bench.analysis.load import SWEEP_REPORTS
 from bench.analysis.think_source import read_think_times
 from bench.errors import BadInput
 from bench.experiment.progress import Progress
@@ -16,14 +20,16 @@ from bench.plan.sweep import Plan, make_plan, with_think_times
 from bench.processes.messages import Host
 from bench.processes.supervisor import preflight
 from bench.processes.supervisor.supervisor import Supervisor
+from bench.processes.torchrun import World
 from bench.store.curve import Curve
 from bench.store.files import check_writable
-from bench.store.folder import RunFolder
+from bench.store.folder import RunFolder, read_json
 from bench.store.headers import MeasuringHeader, Versions
 from bench.store.upgrade import FORMAT
 from bench.version import VERSION
 
 Flags = Mapping[str, str]  # the text of each setting that the user gave
+_CROWDED = 8  # processes for each core
 
 
 def plan_for(supervisor: Supervisor, flags: Flags, defaults: Flags | None = None) -> Plan:
@@ -37,8 +43,20 @@ def plan_for(supervisor: Supervisor, flags: Flags, defaults: Flags | None = None
     plan = make_plan(flags, {**from_torchrun, **(defaults or {})})
     for warning in plan.warnings:
         Progress().warn(warning)
+    _warn_if_crowded(plan, world)
     sources = sorted({point.think_from for point in plan.points if point.think_from})
     return with_think_times(plan, {name: read_think_times(name) for name in sources})
+
+
+def _warn_if_crowded(plan: Plan, world: World | None) -> None:
+    largest = max(point.world_size for point in plan.points)
+    here, cores = min(largest, world.local_size) if world else largest, machine.usable_cores()
+    if here > max(_CROWDED * cores, 2 * _CROWDED):
+        Progress().warn(
+            f"{here} processes on {cores:g} cores start slowly, and then mostly wait for a core. "
+            "To plan for many workers, emulate them: --think parallel --observers 4 --in_flight "
+            f"{math.ceil(max(point.observers for point in plan.points) / 4)}"
+        )
 
 
 def inspect_hosts(supervisor: Supervisor, plan: Plan, cwd: str | None = None) -> list[Host]:
@@ -52,6 +70,11 @@ def named_copy(options: Options, flags: Flags) -> Path | None:
 
 
 def create_folder(options: Options, copy: Path | None) -> RunFolder:
+    if options.run_dir and _can_be_finished(Path(options.run_dir)):
+        raise BadInput(
+            f"{options.run_dir} is not empty; name a new --run_dir, or finish the run in it with "
+            f"`run --resume {shlex.quote(options.run_dir)}`"
+        )
     folder = RunFolder.create(options.run_dir)
     try:
         if copy:  # checked only now, since it may lie in the run folder
@@ -60,6 +83,16 @@ def create_folder(options: Options, copy: Path | None) -> RunFolder:
         folder.discard()
         raise
     return folder
+
+
+def _can_be_finished(path: Path) -> bool:
+    with contextlib.suppress(BadInput):
+        header, report = RunFolder(path).read_header(), path / "report.json"
+        is_complete = report.exists() and read_json(report).get("complete")
+        return header.get("command") in SWEEP_REPORTS and not (
+            is_complete or header.get("lasting_failure")
+        )
+    return False
 
 
 def describe_run(command: str, plan: Plan, curves: dict[str, Curve], host: Host) -> MeasuringHeader:

@@ -33,9 +33,12 @@ def conduct(
     except BenchError as error:
         if session is None:
             raise
-        if session.run.folder.is_empty() and isinstance(error, BadInput):
-            if is_new:
-                session.run.folder.discard()
-            raise
         failure = error
+    finally:
+        if session:
+            session.close(failure)
+    if isinstance(failure, BadInput) and session.run.folder.is_empty():
+        if is_new:
+            session.run.folder.discard()
+        raise failure
     return Outcome(session.report(), session.run.folder.path, session.copy, failure)

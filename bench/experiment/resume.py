@@ -7,7 +7,7 @@ from pathlib import Path
 from bench.analysis.read.saved_run import open_run
 from bench.analysis.sweep import Sweep
 from bench.errors import BadInput
-from bench.experiment import advise, launch, run
+from bench.experiment import advise, launch, run, user_files
 from bench.experiment.launch import Flags
 from bench.experiment.session import Session, check_plan
 from bench.experiment.tune import script as tune
@@ -28,14 +28,35 @@ _SCRIPTS: dict[str, Callable[[Session], None]] = {
 
 
 def begin(supervisor: Supervisor, path: Path, flags: Flags) -> Session:
-    saved = open_to_resume(path, flags)
+    folder = open_to_resume(path, flags).folder
+    folder.lock()
+    try:
+        # Read again, since another command may have written until the lock was ours.
+        return _reopen(supervisor, replace(open_to_resume(path, flags), folder=folder))
+    except BaseException:
+        folder.unlock()
+        raise
+
+
+def _reopen(supervisor: Supervisor, saved: Sweep) -> Session:
     copy = Path(saved.plan.options.output_file_path)
     for output in (copy, saved.folder.raw_path(0, 0)):
         check_writable(output)
     hosts = launch.inspect_hosts(supervisor, saved.plan, saved.header.cwd)
     check_plan(supervisor, saved.plan, saved.header.extra.wire, hosts)
     _check_same_machine(saved, hosts[0])
-    return Session(supervisor, saved, hosts, copy)
+    session = Session(supervisor, saved, hosts, copy)
+    if saved.folder.is_empty():  # nothing was measured, so nothing can be mixed
+        session.forget_files()
+    elif saved.header.files is not None:
+        user_files.check_unchanged(supervisor, saved)
+    elif saved.missing():
+        session.caution(
+            f"This run was begun by actorbench {saved.header.versions.actorbench}, which kept no "
+            "record of your files. If they have changed since, or if this release is faster, the "
+            "earlier and the later measurements cannot be compared."
+        )
+    return session
 
 
 def script(session: Session) -> None:

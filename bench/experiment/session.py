@@ -1,5 +1,6 @@
 """A session measures points into one run folder, and analyses each as soon as it is saved."""
 
+import contextlib
 import itertools
 import secrets
 from collections.abc import Callable
@@ -15,7 +16,8 @@ from bench.analysis.read.saved_run import SavedRun
 from bench.analysis.report import Report
 from bench.analysis.result import PointResult
 from bench.analysis.sweep import Sweep, SweepAnalysis
-from bench.experiment import launch
+from bench.errors import BenchError
+from bench.experiment import launch, user_files
 from bench.experiment.progress import Progress
 from bench.plan.curve import read_curves
 from bench.plan.settings import Point
@@ -43,6 +45,7 @@ class Session:
         self._analysis = SweepAnalysis()
         self._run_id = secrets.token_hex(8)
         supervisor.say = self.progress.say
+        supervisor.files_read.clear()
 
     @staticmethod
     def begin(
@@ -58,8 +61,9 @@ class Session:
         details = details or SweepDetails(preflight.choose_wire(plan, hosts))
         check_plan(supervisor, plan, details.wire, hosts)
         shared = structs.asdict(launch.describe_run(command, plan, curves, hosts[0]))
-        header = SweepHeader(**shared, extra=details)
+        header = SweepHeader(**shared, extra=details, files={})
         folder = launch.create_folder(plan.options, copy)
+        folder.lock()
         folder.write_header(header)
         return Session(supervisor, SavedRun(folder, header, plan), hosts, copy)
 
@@ -95,8 +99,10 @@ class Session:
         )
         self.progress.starting(run.plan, group, title)
         supervisor.when = f"during point {group.point + 1}" + (f" ({label})" if label else "")
+        self._note_files()
         groups.measure_group(supervisor, job, run.plan.options, run.folder, group)
-        result = supervisor.while_watching(lambda: self._analysis.result(run, group.point))
+        self._note_files()
+        result = supervisor.while_watching(lambda: self._analysis.result(self.run, group.point))
         self.progress.finished()
         return result
 
@@ -141,6 +147,37 @@ class Session:
 
     def save_tuning(self, tuning: Tuning) -> None:
         self._save(self._header_with(tuning), self.run.plan)
+
+    def forget_files(self) -> None:
+        self._save(structs.replace(self.run.header, files={}), self.run.plan)
+
+    def caution(self, text: str) -> None:
+        """Say it now, and in every report of this folder."""
+        header = self.run.header
+        if text not in header.cautions:
+            self.progress.warn(text)
+            self._save(structs.replace(header, cautions=(*header.cautions, text)), self.run.plan)
+
+    def close(self, failure: BenchError | None) -> None:
+        """Call it once all processes have ended."""
+        lasting = (
+            str(failure).partition("\n")[0].rstrip(":") if failure and failure.is_lasting else None
+        )
+        if lasting != self.run.header.lasting_failure:
+            with contextlib.suppress(BenchError):  # the failure that is to be reported came first
+                self._save(structs.replace(self.run.header, lasting_failure=lasting), self.run.plan)
+        self.run.folder.remove_drafts()
+        self.run.folder.unlock()
+
+    def _note_files(self) -> None:
+        known, now = self.run.header.files or {}, user_files.digests_now(self._supervisor, self.run)
+        if paths := user_files.changed(known, now):
+            self.caution(
+                f"{user_files.listed(paths)} changed while the run was under way, so its "
+                "measurements may not all be of the same code and weights."
+            )
+        if now.keys() - known.keys():
+            self._save(structs.replace(self.run.header, files=now | known), self.run.plan)
 
     def _header_with(self, tuning: Tuning | None) -> SweepHeader:
         header = self.run.header

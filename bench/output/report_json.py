@@ -70,6 +70,7 @@ def _sweep(report: SweepReport) -> JsonObject:
         "complete": report.complete,
         "planned_points": len(plan.points),
         "emulated": " ".join(emulation_of(report.results)) or None,
+        "cautions": header.cautions,
         "best_point": best_of(report.results).point if report.results else None,
         **_about(header),
         "benchmark_results": results,

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from bench.errors import BadInput, RunFailed
 
+DRAFTS = ".*.[0-9]*.tmp"  # the names under which `write_atomically` writes at first
+
 
 def read_bytes(path: Path) -> bytes:
     try:

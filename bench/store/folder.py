@@ -1,10 +1,13 @@
 """The run folder: `run.json`, one file in `raw/` for each finished group, and the outputs."""
 
 import contextlib
+import fcntl
 import itertools
 import os
 import shutil
 import time
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +17,7 @@ from bench.errors import BadInput, Damaged
 from bench.store import codec, upgrade
 from bench.store.archive import Archive, decode_archive
 from bench.store.codec import JsonObject
-from bench.store.files import read_bytes, write_atomically
+from bench.store.files import DRAFTS, read_bytes, write_atomically
 from bench.store.headers import GroupHeader, TimingsHeader
 
 PROFILE_PASS = -1  # in place of a repeat's number
@@ -43,6 +46,7 @@ class RunFolder:
         self.path = path
         self.header_path = path / "run.json"
         self._made = False
+        self.unlock: Callable[[], object] = lambda: None
 
     @staticmethod
     def create(name: str | None) -> "RunFolder":
@@ -60,7 +64,25 @@ class RunFolder:
                         return folder
             except OSError as error:
                 raise BadInput(f"cannot create {candidate}: {error.strerror}") from None
-        raise BadInput(f"{name} is not empty; name a new --run_dir, or finish it with --resume")
+        raise BadInput(f"{name} is not empty; name a new --run_dir")
+
+    def lock(self) -> None:
+        """Keep other commands from measuring into it, until `unlock` or this process's end."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        self.unlock = weakref.finalize(self, os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.unlock()
+            raise BadInput(f"{self.path} is in use: another actorbench measures into it") from None
+        except OSError:
+            pass  # some network file systems cannot lock a folder, which is no reason not to run
+
+    def remove_drafts(self) -> None:
+        """What a process that was killed left half written. Call it with the folder locked."""
+        for draft in [*self.path.glob(DRAFTS), *self.path.glob(f"raw/{DRAFTS}")]:
+            with contextlib.suppress(OSError):
+                draft.unlink()
 
     def discard(self) -> None:
         """Undo `create`, when nothing was measured."""

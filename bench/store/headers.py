@@ -67,6 +67,10 @@ class SweepHeader(MeasuringHeader, frozen=True, kw_only=True):
     extra: SweepDetails
     # The indexes of points that the command added on its own, and gave up when they failed.
     left_out: tuple[int, ...] = ()
+    # The SHA-256 of each of the user's files, as it was first seen. Release 0.1.0 kept none.
+    files: dict[str, str] | None = None
+    cautions: tuple[str, ...] = ()  # why its measurements may not be comparable with each other
+    lasting_failure: str | None = None  # what ended it early, if that would happen again
 
 
 class ForwardHeader(MeasuringHeader, frozen=True, kw_only=True):

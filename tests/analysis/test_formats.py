@@ -175,4 +175,5 @@ def test_a_released_run_is_resumed_and_compared(supervisor, command):
     assert not bench.load("copy")["complete"]
     resume.script(resume.begin(supervisor, Path("copy"), {}))
     assert bench.load("copy")["complete"]
+    assert "begun by actorbench 0.1.0" in command("report", "copy").out
     assert "1 repeat(s)" in command("compare", SAMPLES / "format1/run", "copy", code=3).out
