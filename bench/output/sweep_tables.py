@@ -23,7 +23,7 @@ Rows = list[list[str]]
 
 
 def headline(report: ResultsReport, narrow: bool) -> list[Table]:
-    """The first table, and a legend if the swept settings do not fit into a `narrow` terminal."""
+    """The main table, and a legend if the swept settings do not fit into a `narrow` terminal."""
     results, swept = report.results, report.swept
     has_states = any(result.states_per_s != result.requests_per_s for result in results)
     rates = ["requests/s", "states/s"] if has_states else ["requests/s"]
@@ -82,7 +82,7 @@ def details(report: ResultsReport) -> list[Table]:
             tables += _profile(
                 result.profile, f", point {result.point}" if len(results) > 1 else ""
             )
-    return [each for each in tables if each.rows]
+    return [each for each in map(Table.without_zeros, tables) if each.rows]
 
 
 def _headline_figures(result: Result, has_states: bool) -> list[str]:

@@ -1,5 +1,6 @@
 """What `run` and `report` print, and the sentences that the HTML shares."""
 
+import shlex
 from collections.abc import Sequence
 
 from bench.analysis.report import RecordingReport, ResultsReport, SweepReport, TuneReport
@@ -21,12 +22,12 @@ def tables(report: ResultsReport, narrow: bool) -> tuple[list[Table], list[Table
 
 
 def render(report: ResultsReport) -> str:
+    """What matters most comes last, where a terminal leaves it in view."""
     headline, details = tables(report, narrow=True)
-    parts = [table.text() for table in headline]
-    parts.append(paragraph(best_line(report)))
-    parts.append("\n".join(paragraph(line) for line in warnings(report) + conditions(report)))
-    parts += [table.text() for table in details]
-    parts.append("\n".join(paragraph(line) for line in footnotes(report)))
+    parts = [table.text() for table in details]
+    parts.append("\n".join(paragraph(line) for line in footnotes(report) + conditions(report)))
+    parts += [table.text() for table in headline]
+    parts.append("\n".join(map(paragraph, filter(None, [best_line(report), *warnings(report)]))))
     if found := findings(report):
         lines = [paragraph(f"- {each.code}{where}: {each.text}", "  ") for each, where in found]
         parts.append("\n".join(["Findings", *lines]))
@@ -74,15 +75,20 @@ def best_line(report: ResultsReport) -> str:
 
 
 def warnings(report: ResultsReport) -> list[str]:
-    """Why the first table may not be what the reader takes it for."""
+    """Why the headline may not be what the reader takes it for."""
     lines = [f"WARNING: {warning}" for warning in warnings_of(report.results)]
-    if isinstance(report, SweepReport) and not report.complete:
-        incomplete = (
-            f"INCOMPLETE: {len(report.results)} of {len(report.run.plan.points)} point(s) have "
-            f"results. `run --resume {report.run.folder.path}` measures what is missing."
-        )
-        lines.insert(0, incomplete)
-    return lines
+    if not isinstance(report, SweepReport):
+        return lines
+    lines += [f"WARNING: {caution}" for caution in report.run.header.cautions]
+    return lines if report.complete else [_incomplete(report), *lines]
+
+
+def _incomplete(report: SweepReport) -> str:
+    run = report.run
+    done = f"INCOMPLETE: {len(report.results)} of {len(run.plan.points)} point(s) have results."
+    if run.header.lasting_failure:
+        return f"{done} It ended because {run.header.lasting_failure}."
+    return f"{done} `run --resume {shlex.quote(str(run.folder.path))}` measures what is missing."
 
 
 def stand_ins(report: ResultsReport) -> list[str]:

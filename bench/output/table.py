@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 
 from tabulate import tabulate
 
+from bench.analysis.units import MISSING
+
 WIDTH = 100
+_NOTHING = {"0", "0%", "0.0%", MISSING}
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,17 @@ class Table:
     headers: list[str]
     rows: list[list[str]]
     labels: int = 1  # the first columns, which name a row; the rest are figures
+
+    def without_zeros(self) -> "Table":
+        """Without the rows, and then the columns, whose figures are all zero or missing."""
+        rows = [row for row in self.rows if not _NOTHING.issuperset(row[self.labels :])]
+        kept = [
+            column
+            for column in range(len(self.headers))
+            if column < self.labels or any(row[column] not in _NOTHING for row in rows)
+        ]
+        rows = [[row[column] for column in kept] for row in rows]
+        return replace(self, headers=[self.headers[column] for column in kept], rows=rows)
 
     def markdown(self) -> str:
         return tabulate(
