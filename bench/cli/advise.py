@@ -27,5 +27,7 @@ COMMAND = Command(
     examples=["advise --model net.py:make --observers 2,8,32 --think_ms 0.2"],
     act=_act,
     add_flags=_add_flags,
+    common=("model", "env", "worker", "observers", "think_ms", "device", "repeats", "config"),
+    unused=("transport", "overlap", "cuda_graphs", "rate", "arrivals"),
     defaults={"output_file_path": "none", **DEFAULTS},
 )

@@ -5,7 +5,7 @@ import difflib
 from typing import NoReturn
 
 from bench.cli import advise, compare, forward, report, run, tune
-from bench.cli.command import Command
+from bench.cli.command import AddFlag, Command
 from bench.errors import BadInput
 from bench.plan import values
 from bench.plan.settings import SETTINGS
@@ -54,26 +54,41 @@ def build(command: Command) -> argparse.ArgumentParser:
         epilog="\n".join(["examples:", *(f"  actorbench {line}" for line in command.examples)]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
+        add_help=False,
     )
-    parser.add_argument("--version", action="version", version=f"actorbench {VERSION}")
-    forms = parser.add_mutually_exclusive_group()
+    main = parser.add_argument_group("what most people need" if command.common else "flags")
+    forms = parser.add_argument_group("output").add_mutually_exclusive_group()
     forms.add_argument("--json", action="store_true", help="print report.json instead of tables")
-    command.add_flags(parser.add_argument, forms.add_argument)
-    groups: dict[str, argparse._ArgumentGroup] = {}
+    for name in command.common:
+        _add_setting(main.add_argument, command, name)
+    command.add_flags(main.add_argument, forms.add_argument)
+    groups: dict[str, AddFlag] = {}
     for name in command.settings:
-        setting = SETTINGS[name]
-        if setting.group not in groups:
-            groups[setting.group] = parser.add_argument_group(setting.group)
-        is_switch = setting.parse is values.boolean
-        groups[setting.group].add_argument(
-            f"--{name}",
-            help=f"{setting.help} (default: {command.defaults.get(name, setting.shown)})",
-            default=argparse.SUPPRESS,
-            metavar="BOOL" if is_switch else "X",
-            nargs="?" if is_switch else None,
-            const="True" if is_switch else None,
-        )
+        title = SETTINGS[name].group
+        if title not in groups:
+            groups[title] = (
+                parser.add_argument_group(title) if command.common else main
+            ).add_argument
+        if name not in command.common:
+            _add_setting(groups[title], command, name)
+    about = parser.add_argument_group("about")
+    about.add_argument("-h", "--help", action="help", help="show this")
+    about.add_argument("--version", action="version", version=f"actorbench {VERSION}")
     return parser
+
+
+def _add_setting(add: AddFlag, command: Command, name: str) -> None:
+    setting = SETTINGS[name]
+    text = f"{setting.help} (default: {command.defaults.get(name, setting.shown)})"
+    is_switch = setting.parse is values.boolean
+    add(
+        f"--{name}",
+        help=argparse.SUPPRESS if name in command.unused else text,
+        default=argparse.SUPPRESS,
+        metavar="BOOL" if is_switch else "X",
+        nargs="?" if is_switch else None,
+        const="True" if is_switch else None,
+    )
 
 
 def _underscored(word: str) -> str:

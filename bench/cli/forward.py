@@ -4,7 +4,7 @@ import argparse
 
 from bench.cli.command import AddFlag, Command, typed
 from bench.cli.console import conclude
-from bench.experiment.forward import time_model
+from bench.experiment.forward import IRRELEVANT, time_model
 from bench.plan import values
 
 
@@ -24,4 +24,9 @@ COMMAND = Command(
     examples=["forward --model tower --state_size 17-9-9 --width 64 --observers 16"],
     act=_act,
     add_flags=_add_flags,
+    common=("model", "state_size", "device", "precision", "compile", "observers", "config"),
+    unused=(
+        *(*IRRELEVANT, "arrivals", "worker", "episodes", "steps", "duration_s", "warmup_s"),
+        *("master_addr", "master_port", "repeats", "trace_requests", "profile", "clock_skew_s"),
+    ),
 )

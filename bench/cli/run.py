@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from bench.cli.command import AddFlag, Command
+from bench.cli.command import COMMON, AddFlag, Command
 from bench.cli.console import conclude
 from bench.experiment import resume, run
 from bench.experiment.outcome import conduct
@@ -33,5 +33,6 @@ COMMAND = Command(
     ],
     act=_act,
     add_flags=_add_flags,
+    common=COMMON,
     defaults={},
 )

@@ -38,6 +38,10 @@ COMMAND = Command(
     ],
     act=_act,
     add_flags=_add_flags,
+    common=(
+        *("model", "env", "worker", "device", "observers", "in_flight"),
+        *("think_ms", "think", "think_from", "rate", "config"),
+    ),
     defaults={
         "output_file_path": "none",
         "transport": "rpc, and shm or tcp",

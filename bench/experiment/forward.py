@@ -15,7 +15,7 @@ from bench.processes.supervisor.supervisor import Supervisor
 from bench.store.headers import ForwardDetails, ForwardHeader
 
 # A scenario may sweep these: they change neither the model's cost nor the supply.
-_IRRELEVANT = (
+IRRELEVANT = (
     "transport",
     "batch",
     "max_batch",
@@ -53,7 +53,7 @@ def time_model(flags: Flags, sizes: list[int]) -> Outcome:
 
 
 def _one_point(plan: Plan) -> Plan:
-    if swept := [name for name in plan.swept if name not in _IRRELEVANT]:
+    if swept := [name for name in plan.swept if name not in IRRELEVANT]:
         raise BadInput(f"forward times one model, but {swept[0]} is swept; give one value")
     # Any transport but `local` would do: the model is to run where an agent would run it.
     point = replace(plan.points[0], transport="rpc")
