@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -14,8 +15,10 @@ import numpy as np
 import pytest
 
 from bench.analysis.metrics.stages import find_transit, stages
+from bench.cli import flags
+from bench.plan.settings import SETTINGS
 from tests.browser import perfetto
-from tests.launching import LOCAL, QUICK, USERS, Launch, launch, launch_run, site, torchrun
+from tests.launching import LOCAL, QUICK, ROOT, USERS, Launch, launch, launch_run, site, torchrun
 
 METRICS = [
     f"{who} {what}" for who in ("agent", "observer") for what in ("latency (seconds)", "throughput")
@@ -157,3 +160,27 @@ except bench.BadInput:
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "refused\n", done.stderr
+
+
+def help_of(name):
+    return flags.build(flags.COMMANDS[name]).format_help()
+
+
+def test_help_starts_with_what_most_people_need_and_shows_only_what_is_used():
+    shown = re.findall(r"^  (--\w+)", help_of("run"), re.M)
+    assert {"--model", "--observers", "--transport", "--repeats"} <= set(shown[:12])
+    assert sorted(shown) == sorted(
+        [*(f"--{name}" for name in SETTINGS), "--json", "--resume", "--version"]
+    )
+    assert "--max_wait_ms" not in help_of("forward") and "--rate" not in help_of("advise")
+    # A scenario or an older script may still give them.
+    assert flags.parse(["forward", "--max_wait_ms", "1"])[1].settings == {"max_wait_ms": "1"}
+
+
+def test_the_output_ends_on_the_headline_the_findings_and_the_files(command):
+    shutil.copytree(ROOT / "tests/samples/format1/run", "run")
+    out = command("report", "run").out
+    titles = ["Stages of a request", "Throughput, and latency", "Findings", "JSON:"]
+    assert sorted(titles, key=out.index) == titles
+    assert "The agent's time" not in out[out.index("Throughput, and latency") :]
+    assert "backlog" not in out  # which is zero in a closed loop

@@ -117,30 +117,33 @@ def judge(curve: Curve, point: Point) -> Judgement:
     level = next(size for size, cost in each.items() if cost <= LEVEL * min(each.values()))
     first, supply = curve.sizes[0], point.supply()
     gain = (
-        f"a served state costs {duration(each[level] / 1e6)}, "
+        f"a state costs {duration(each[level] / 1e6)}, "
         f"{number(each[first] / each[level])} times less than at batch {first:,}"
     )
     if len(each) == 1:
         verdict = f"Only batch {first:,} was timed, which cannot show whether batching gains."
     elif level == first:
         verdict = (
-            f"Batching gains little or nothing here: at batch {first:,}, a state already costs at "
-            f"most {LEVEL} times the least."
+            f"Batching gains little or nothing here: no larger batch makes a state over "
+            f"{1 - 1 / LEVEL:.0%} cheaper than batch {first:,} does."
         )
     elif level == curve.sizes[-1]:
-        verdict = f"The gain still grows at the largest size, {level:,}, where {gain}."
+        verdict = f"Larger batches still pay at the largest size, {level:,}, where {gain}."
     else:
-        verdict = f"The gain levels off at batch {level:,}, where {gain}."
+        verdict = (
+            f"Batching pays up to batch {level:,}, where {gain}; larger ones save little more."
+        )
     observers = len(point.observers_of(0))
-    verdict += f" {observers} observer(s) can have {supply:,} state(s) in flight, which "
+    verdict += f" Your {observers} observer(s) can send {supply:,} state(s) at a time, which "
     if supply >= level:
-        verdict += f"reaches batch {level:,}."
+        verdict += f"is enough for batches of {level:,}."
     else:
         cost = curve.cost_us(supply) / supply
         needed = -(-level // (observers * point.states_per_request))
         verdict += (
-            f"does not reach it: at that size a state costs about {duration(cost / 1e6)}. To reach "
-            f"it, each needs {needed:,} requests in flight (--in_flight), or larger requests."
+            f"is too few: in a batch of {supply:,}, a state costs about {duration(cost / 1e6)}. "
+            f"For batches of {level:,}, each observer must play {needed:,} games at once "
+            "(--in_flight), or send larger requests."
         )
     return Judgement(
         levels_off_at=level,
