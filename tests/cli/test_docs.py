@@ -14,6 +14,7 @@ from tests.launching import LOCAL, ROOT, Launch, free_port
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORT = "--duration_s 0.02 --warmup_s 0 --observers 1 --repeats 1"
 SHORTER = {"report": "", "compare": "", "forward": "--batch_sizes 1,2"}
+SHORTER["tune"] = f"{SHORT} --trials 1 --in_flight 1 --p95_ms 60000"
 
 
 def shortened(line):
