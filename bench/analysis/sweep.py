@@ -116,7 +116,10 @@ class SweepAnalysis:
         sweep = self.sweep_report(run)
         search = search_of(run, sweep.results)
         sweep = replace(sweep, complete=search.is_finished)
-        return TuneReport(**vars(sweep), tuned=judge(search))
+        if not search.trials:
+            return TuneReport(**vars(sweep), tuned=None)
+        teams = self.teams(run, search.best().point - 1)
+        return TuneReport(**vars(sweep), tuned=judge(search, teams[0].curve if teams else None))
 
     def teams(self, run: Sweep, index: int) -> list[Team]:
         """What the point's first repeat shows of its workload and its model's cost."""

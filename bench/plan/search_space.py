@@ -91,11 +91,11 @@ def _batch_limits(point: Point, curve: Curve | None) -> Iterator[int]:
 
 def _before_steps(curve: Curve) -> list[int]:
     """The sizes at which a state costs less than at the next known size, the cheapest first."""
-    each_us = {size: cost / size for size, cost in zip(curve.sizes, curve.forward_us)}
+    each_us = curve.state_cost_us
     found = [
-        size for size, then in itertools.pairwise(curve.sizes) if each_us[size] < each_us[then]
+        size for size, then in itertools.pairwise(curve.sizes) if each_us(size) < each_us(then)
     ]
-    return sorted(found, key=each_us.__getitem__)[:_MOST_STEPS]
+    return sorted(found, key=each_us)[:_MOST_STEPS]
 
 
 def _waits_ms(point: Point, curve: Curve | None) -> list[float]:

@@ -29,6 +29,10 @@ class Curve:
     def cost_us(self, size: int) -> float:
         return interpolate(self.sizes, self.forward_us, size)
 
+    def state_cost_us(self, size: int) -> float:
+        """What each state costs in a batch of that size. Never 0."""
+        return max(self.cost_us(size), 0.01) / size
+
     def host_cost_us(self, size: int) -> float:
         if not self.host_us:
             return 0.0

@@ -58,6 +58,18 @@ def test_trials_overrule_a_forecast_that_is_wrong():
     assert (best.settings.threads, best.settings.overlap) == (2, False)
 
 
+def test_one_unlucky_trial_does_not_rule_out_a_load():
+    space = space_of(observers=2, think="parallel", think_ms=10, in_flight="32,256,512")
+    hiccups = [0.45]
+
+    def factor(point):
+        return hiccups.pop() if point.in_flight == 512 and hiccups else 1
+
+    curve = Curve("small", [1, 64], [300, 900])
+    best, _ = search(space, Budget(p95_ms=5), curve, most=8, factor=factor, think_us=10_000)
+    assert best.settings.in_flight == 512 and not hiccups
+
+
 def test_a_setting_that_failed_rules_out_its_like():
     space, team = space_of(observers=3, in_flight=13), Team(STEPPED, [[0]], [1], 2000, 4)
     chooser, trials = Chooser(space, Budget()), []
@@ -112,6 +124,12 @@ def test_a_budget_that_the_repeats_miss_is_not_kept_and_a_safer_setting_follows(
 def test_a_low_latency_proves_nothing_if_the_load_was_not_served(code):
     tuned = judge(finished(result_of(4, START, [100] * 5, [1] * 5, [code])))
     assert not tuned.met and tuned.why == f"The text of {code}."
+
+
+def test_a_miss_blames_the_model_only_if_its_smallest_batch_is_too_slow():
+    missed = finished(result_of(4, FAST, [100] * 5, [9] * 5))
+    assert "list lower values of --in_flight" in judge(missed, LINE).why
+    assert "even for the smallest batch" in judge(missed, Curve("slow", [1], [6000])).why
 
 
 def test_an_unfinished_search_claims_nothing():

@@ -54,10 +54,8 @@ def headroom(evidence: RunEvidence) -> str:
     if not (evidence.teams and evidence.metrics.states_per_s):
         return ""
     curves = [team.curve for team in evidence.teams]
-    sizes = [
-        max(each.sizes, key=lambda size: size / max(each.cost_us(size), 0.01)) for each in curves
-    ]
-    most = sum(size / max(each.cost_us(size), 0.01) * 1e6 for size, each in zip(sizes, curves))
+    sizes = [min(each.sizes, key=each.state_cost_us) for each in curves]
+    most = sum(1e6 / each.state_cost_us(size) for size, each in zip(sizes, curves))
     times = most / evidence.metrics.states_per_s
     if times < 1.1:
         return "The device has no headroom at any batch size that is known."

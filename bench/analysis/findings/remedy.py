@@ -123,7 +123,7 @@ class Adviser:
         supply, unit, curve = point.supply(), point.states_per_request, self._teams[0].curve
         sizes = [supply, supply // 2, supply // 4]
         if known := [size for size in curve.sizes if size < supply]:
-            sizes.append(min(known, key=lambda size: curve.cost_us(size) / size))
+            sizes.append(min(known, key=curve.state_cost_us))
         whole = dict.fromkeys(max(size // unit, 1) * unit for size in sizes)
         return [size for size in whole if size != point.batch_limit()]
 

@@ -7,7 +7,7 @@ def best_of(results: list[PointResult]) -> PointResult:
     """The most states/s. Among open loops that keep up with one load, the lowest p95."""
 
     def keeps_up(result: PointResult) -> bool:
-        return result.open_loop is not None and all(f.code != "overloaded" for f in result.findings)
+        return result.open_loop is not None and not result.finding("overloaded")
 
     steady = [result for result in results if keeps_up(result) or not result.open_loop] or results
     fastest = max(steady, key=lambda result: result.states_per_s)

@@ -48,8 +48,9 @@ def match(old: SavedReport, new: SavedReport) -> tuple[list[Pair], list[str], in
 
 def _was_cut(report: SavedReport, result: PointResult) -> bool:
     """Whether `advise` stopped this row before it had enough repeats for a comparison."""
-    repeats = len(result.per_repeat.requests_per_s.values)
-    return report.stops_early and report.complete and repeats < min(report.options.repeats, 3)
+    return (
+        report.stops_early and report.complete and result.repeats < min(report.options.repeats, 3)
+    )
 
 
 def differences(old: SavedReport, new: SavedReport, pairs: list[Pair]) -> list[str]:

@@ -12,6 +12,7 @@ from bench.analysis.verdicts.advice_reasons import flags_of
 from bench.analysis.verdicts.budget import Budget
 from bench.plan.search_space import Space
 from bench.store.codec import JsonObject
+from bench.store.curve import Curve
 
 Interval = tuple[float, float] | None
 
@@ -78,10 +79,8 @@ class Search:
         )
 
 
-def judge(search: Search) -> Tuned | None:
-    """None before the first trial."""
-    if not search.trials:
-        return None
+def judge(search: Search, curve: Curve | None = None) -> Tuned:
+    """It needs one trial. `curve` is the cost of the best setting's model."""
     best, latency = search.best(), search.best().observer_latency
     met = search.is_finished and search.is_kept(best)
     start = search.finals[0] if search.is_finished and search.finals else None
@@ -90,7 +89,7 @@ def judge(search: Search) -> Tuned | None:
         gain = ratio(best.per_repeat.states_per_s.values, start.per_repeat.states_per_s.values)
     why = reasons.limit(best, search.trials, search.budget, search.space)
     if not (met if search.is_finished else search.budget.seems_kept(best)):
-        why = reasons.miss(best, search.budget)
+        why = reasons.miss(best, search.budget, search.space, curve)
     return Tuned(
         met=met,
         text=f"{_verdict(search, best, met)} {_against(start, best) if start else ''}".strip(),

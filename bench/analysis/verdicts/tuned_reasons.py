@@ -6,6 +6,7 @@ from bench.analysis.units import duration, number, percent
 from bench.analysis.verdicts.budget import Budget
 from bench.plan.search_space import Space
 from bench.plan.values import to_text
+from bench.store.curve import Curve
 
 LOAD_SETTINGS = ("rate", "in_flight", "observers", "world_size")
 _CLEARLY_FASTER = 1.1
@@ -36,17 +37,18 @@ def limit(best: PointResult, trials: list[PointResult], budget: Budget, space: S
     return " ".join(parts)
 
 
-def miss(nearest: PointResult, budget: Budget) -> str:
+def miss(nearest: PointResult, budget: Budget, space: Space, curve: Curve | None) -> str:
+    """`curve` is the model's cost at each batch size, as far as that is known."""
     if not budget.is_steady(nearest):
         cause = nearest.finding("overloaded", "emulation_late")
         return cause.text if cause else ""
     if budget.seems_kept(nearest):
-        return "Its latency is so near the budget that it passes it in some repeats."
-    limit_s, stages = min(budget.limits_s.values()), nearest.stages_s.known()
-    if stages["forward"].p95 >= limit_s:
+        return "Its latency is so near the budget that some repeats go over it."
+    least_s = curve.cost_us(nearest.settings.fewest_states) / 1e6 if curve else 0
+    if least_s >= min(budget.limits_s.values()):
         return (
-            f"The model alone takes {duration(stages['forward'].p95)} at p95, on batches of "
-            f"{number(nearest.mean_batch)}. Only a cheaper model or a faster device would help."
+            f"The model alone takes {duration(least_s)}, even for the smallest batch. Only a "
+            "cheaper model or a faster device would help."
         )
     if stalled := nearest.finding("stalls"):
         return stalled.text
@@ -57,15 +59,19 @@ def miss(nearest: PointResult, budget: Budget) -> str:
     }
     shares["in transit and copies"] = sum(means.values()) - sum(shares.values())
     spent = ", ".join(f"{duration(seconds)} {where}" for where, seconds in shares.items())
-    return f"The mean request spends {spent}. {_remedy(nearest, shares)}"
+    return f"The mean request spends {spent}. {_remedy(nearest, shares, space)}"
 
 
-def _remedy(nearest: PointResult, shares: dict[str, float]) -> str:
+def _remedy(nearest: PointResult, shares: dict[str, float], space: Space) -> str:
     point, time = nearest.settings, nearest.agent_time
     if max(shares, key=shares.__getitem__) == "in transit and copies":
         return "Only a faster transport, smaller states or more cores would lower that."
-    if time and (time.filling or 0) > time.forward and point.max_wait_ms:
-        return f"Batches wait for up to --max_wait_ms {point.max_wait_ms:g}; let that be searched."
+    is_wait_fixed = point.max_wait_ms and "max_wait_ms" not in space.free
+    if time and (time.filling or 0) > time.forward and is_wait_fixed:
+        return (
+            f"Batches wait for up to --max_wait_ms {point.max_wait_ms:g}; leave that flag out, so "
+            "that it is searched."
+        )
     busy = f"The model runs for {percent(time.forward)} of the time. " if time else ""
     flag = "rate" if point.rate else "in_flight" if point.in_flight > 1 else "observers"
     if getattr(point, flag) == 1:

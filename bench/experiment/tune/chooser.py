@@ -11,9 +11,11 @@ from bench.plan.settings import Point
 
 Promise = Callable[[Point], float]
 _LEADERS = 2  # the trials from which the search for the next sets out
-_LEAST_PROMISE = 0.002  # as a share of the rate; with less, the search ends
+_LEAST_PROMISE = 0.004  # as a share of the rate; with less, the search ends
 # How far off a prediction may be for a value that no trial had, and for a new combination of them.
 _NEW_VALUE, _NEW_COMBINATION = 0.3, 0.1
+# The chance that a predicted latency is far off, and the logarithm of how far.
+_FAR_OFF_CHANCE, _FAR_OFF = 0.25, 0.6
 
 
 class Chooser:
@@ -91,8 +93,8 @@ class Chooser:
         # The best trial was probably a lucky one, so beat what the others say of it too.
         to_beat = _merit(self._predict(best.point, best.point)).mean
 
-        def gain(predicted: Prediction) -> float:
-            in_budget = predicted.latency.chance_below(0) if budget.limits_s else 1
+        def gain(point: Point, predicted: Prediction) -> float:
+            in_budget = self._chance_in_budget(point, predicted.latency)
             excess = _merit(predicted).expected_excess(to_beat)
             if is_kept:
                 return in_budget * excess
@@ -104,12 +106,24 @@ class Chooser:
         def promise(point: Point) -> float:
             if point not in known and self._is_open(point):
                 predicted = self._predict(point, best.point)
-                known[point] = predicted.steady_chance * gain(predicted)
+                known[point] = predicted.steady_chance * gain(point, predicted)
             return known.get(point, -1)
 
         # Open loops that keep up differ only in their p95, which counts for little in a merit.
         is_a_tie_break = is_kept and best.point.rate
         return promise, _LEAST_PROMISE * (10 * P95_WEIGHT if is_a_tie_break else 1)
+
+    def _chance_in_budget(self, point: Point, latency: Belief) -> float:
+        """One hiccup can double a trial's p95, so a load is not given up after one miss."""
+        if not self._budget.limits_s:
+            return 1
+        misses = sum(
+            _load_of(trial.point) == _load_of(point) and not self._budget.seems_kept(trial.result)
+            for trial in self._trials
+        )
+        doubt = _FAR_OFF_CHANCE / max(misses, 1) ** 2
+        far_off = Belief(latency.mean, math.hypot(latency.spread, _FAR_OFF))
+        return (1 - doubt) * latency.chance_below(0) + doubt * far_off.chance_below(0)
 
     def _predict(self, point: Point, like: Point) -> Prediction:
         predicted = self._predictor.predict(point, like)
@@ -126,6 +140,10 @@ class Chooser:
             latency=Belief(latency.mean, math.hypot(latency.spread, more)),
             steady_chance=max(predicted.steady_chance, more),
         )
+
+
+def _load_of(point: Point) -> float:
+    return point.rate or point.observers * point.in_flight
 
 
 def _merit(predicted: Prediction) -> Belief:

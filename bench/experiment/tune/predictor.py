@@ -22,6 +22,7 @@ _FORESEEN = (
 )
 # The first two are of logarithms. The last is of a figure that is 1 for a steady load, else -1.
 _RATE, _LATENCY, _STEADY = Doubt(0.3, 0.15, 0.03), Doubt(0.5, 0.3, 0.1), Doubt(0.2, 0.7, 0.2)
+_DISTURBED = 0.1  # how much a trial counts if other programs ran beside it
 _KEEPS_UP = 0.95  # of the offered rate
 
 
@@ -125,11 +126,12 @@ class _Family:
         rates, latencies, steadiness = [], [], []
         for result in (trial.result for trial in trials):
             features, rate, latency, steady = self._expect(result.settings)
-            is_steady, repeats = budget.is_steady(result), result.repeats
-            steadiness.append(Observed(features, (1 if is_steady else -1) - steady, repeats))
-            rates.append(Observed(features, math.log(result.states_per_s) - rate, repeats))
+            is_steady = budget.is_steady(result)
+            weight = result.repeats * (_DISTURBED if result.finding("machine_busy") else 1)
+            steadiness.append(Observed(features, (1 if is_steady else -1) - steady, weight))
+            rates.append(Observed(features, math.log(result.states_per_s) - rate, weight))
             if is_steady and steady > 0:  # an overloaded latency depends only on the run's length
-                latencies.append(Observed(features, latency_of(result, budget) - latency, repeats))
+                latencies.append(Observed(features, latency_of(result, budget) - latency, weight))
         self._rates, self._latencies = Errors(rates, _RATE), Errors(latencies, _LATENCY)
         self._steadiness = Errors(steadiness, _STEADY)
         self._can_be_unsteady = bool(

@@ -41,7 +41,7 @@ class Doubt:
 class Observed:
     features: Sequence[float]
     error: float  # what was measured, less the forecast
-    repeats: int
+    weight: float  # 1 for a single measurement
 
 
 class Errors:
@@ -50,7 +50,7 @@ class Errors:
         self._errors = np.array([each.error for each in observed])
         if observed:
             shared = np.array([self._covariance(place) for place in self._places])
-            noise = np.diag([doubt.noise**2 / each.repeats for each in observed])
+            noise = np.diag([doubt.noise**2 / each.weight for each in observed])
             self._inverse = np.linalg.inv(shared + noise)
 
     def correct(self, forecast: float, features: Sequence[float]) -> Belief:

@@ -90,7 +90,7 @@ def _make_trials(session: Session, most: int) -> None:
         # Only a trial that may run larger batches than those before can show more of the curve.
         alike = [t.point for t in trials if cost_settings(t.point) == cost_settings(point)]
         finds_steps = all(point.batch_limit() > each.batch_limit() for each in alike)
-        title = f"trial {len(trials) + 1} of at most {most}"
+        title = f"trial {index + 1} of at most {most + index - len(trials)}"
         try:
             _tell(session, session.measure_again(index, title, finds_steps))
         except (BadInput, OutOfMemory) as error:
