@@ -36,8 +36,9 @@ def result_of(number, point, rates, p95s_ms, codes=(), **figures):
     )
 
 
-def replayed(number, point, team, factor=1.0):
+def replayed(number, point, team, factor=1.0, hiccup=1.0):
+    """It is `factor` times as fast as the replay, and a hiccup multiplies its p95 alone."""
     played = replay(team, point, 0, Overheads(20, 20, 50, 2))
     rate = played.requests_per_s * factor
     codes = ["overloaded"] if rate < 0.95 * (point.rate or 0) else []
-    return result_of(number, point, [rate], [played.p95_us / 1e3 / factor], codes)
+    return result_of(number, point, [rate], [played.p95_us / 1e3 / factor * hiccup], codes)

@@ -26,7 +26,7 @@ def space_of(**flags):
     return Space(plan.points, plan.swept, ("max_batch", "max_wait_ms", "overlap"), plan.options)
 
 
-def search(space, budget, curve, most, factor=lambda point: 1.0, think_us=0):
+def search(space, budget, curve, most, factor=lambda point: 1, think_us=0):
     """Returns the best trial's result, and all the trials' points."""
     chooser, trials, team = Chooser(space, budget), [], Team(curve, [[think_us]], [1], 2000, 4)
     while len(trials) < most and (point := chooser.next_point(trials)):
@@ -60,14 +60,17 @@ def test_trials_overrule_a_forecast_that_is_wrong():
 
 def test_one_unlucky_trial_does_not_rule_out_a_load():
     space = space_of(observers=2, think="parallel", think_ms=10, in_flight="32,256,512")
-    hiccups = [0.45]
-
-    def factor(point):
-        return hiccups.pop() if point.in_flight == 512 and hiccups else 1
-
-    curve = Curve("small", [1, 64], [300, 900])
-    best, _ = search(space, Budget(p95_ms=5), curve, most=8, factor=factor, think_us=10_000)
-    assert best.settings.in_flight == 512 and not hiccups
+    team = Team(Curve("small", [1, 64], [300, 900]), [[10_000]], [1], 2000, 4)
+    trials = []
+    for games, limit, hiccup in [(32, 64, 1), (256, 32, 1), (256, 512, 1), (512, 128, 3.5)]:
+        changes = {"in_flight": games, "max_batch": limit, "max_wait_ms": 0.0, "overlap": True}
+        point = space.moved(space.given[0], changes)
+        trials.append(Trial(replayed(len(trials) + 1, point, team, hiccup=hiccup), [team]))
+    assert trials[-1].result.observer_latency.p95 > 0.005
+    chooser = Chooser(space, Budget(p95_ms=5))
+    while len(trials) < 8 and (point := chooser.next_point(trials)):
+        trials.append(Trial(replayed(len(trials) + 1, point, team), [team]))
+    assert 512 in [trial.point.in_flight for trial in trials[4:]]
 
 
 def test_a_setting_that_failed_rules_out_its_like():

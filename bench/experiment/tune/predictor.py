@@ -67,8 +67,7 @@ class Predictor:
         self._families = {}
         for key in dict.fromkeys(unforeseen(trial.point) for trial in trials):
             own = [trial for trial in trials if unforeseen(trial.point) == key]
-            # The overheads of a trial that drowned in its load are not the usual ones.
-            anchor = max(own, key=lambda t: (bool(t.teams), self._budget.is_steady(t.result)))
+            anchor = self._anchor_of(own)
             forecaster = self._forecaster(anchor, _widest(anchor.point, trials))
             self._families[key] = _Family(own, anchor, forecaster, self._budget)
 
@@ -86,6 +85,15 @@ class Predictor:
             point.agents == like.agents and point.states_per_request == like.states_per_request
         )
         return self._families[unforeseen(like)].predict(stand_in if is_sound else like)
+
+    def _anchor_of(self, family: list[Trial]) -> Trial:
+        """The trial whose overheads are replayed: the first that came near the highest rate.
+
+        A request costs more under a light load, and a trial that drowned in its load shows nothing.
+        """
+        sound = [t for t in family if t.teams and self._budget.is_steady(t.result)] or family
+        highest = max(trial.result.states_per_s for trial in sound)
+        return next(trial for trial in sound if trial.result.states_per_s >= highest / 2)
 
     def _forecaster(self, anchor: Trial, widest: Trial | None) -> Forecaster | None:
         if not (anchor.teams and anchor.point.served and widest):
@@ -123,6 +131,13 @@ class _Family:
     ) -> None:
         self._anchor, self._forecaster = anchor.result, forecaster
         self._unit_us = min(budget.limits_s.values(), default=1) * 1e6
+        # A real machine adds to every latency, however short, what no replay shows.
+        unexplained_us = [
+            math.exp(latency_of(t.result, budget)) * self._unit_us - self._forecast(t.point).p95_us
+            for t in trials
+            if budget.is_steady(t.result)
+        ]
+        self._jitter_us = max(min(unexplained_us, default=0), 0)
         rates, latencies, steadiness = [], [], []
         for result in (trial.result for trial in trials):
             features, rate, latency, steady = self._expect(result.settings)
@@ -153,16 +168,17 @@ class _Family:
     def _states_a_request(self) -> float:
         return self._anchor.states_per_s / self._anchor.requests_per_s
 
+    def _forecast(self, point: Point) -> Forecast:
+        if self._forecaster:
+            return self._forecaster.forecast(point)
+        p95_us = self._anchor.observer_latency.p95 * 1e6
+        return Forecast(point.rate or self._anchor.requests_per_s, p95_us, point.batch_limit())
+
     def _expect(self, point: Point) -> tuple[list[float], float, float, float]:
         """The point's features, and its forecast rate, latency and steadiness."""
-        anchor = self._anchor
-        if self._forecaster:
-            forecast = self._forecaster.forecast(point)
-        else:
-            p95_us = anchor.observer_latency.p95 * 1e6
-            forecast = Forecast(point.rate or anchor.requests_per_s, p95_us, point.batch_limit())
-        latency = math.log(max(forecast.p95_us, 1) / self._unit_us)
-        forward_ms = anchor.stages_s.means()["forward"] * 1e3
+        forecast = self._forecast(point)
+        latency = math.log(max(forecast.p95_us + self._jitter_us, 1) / self._unit_us)
+        forward_ms = self._anchor.stages_s.means()["forward"] * 1e3
         # Settings that batch alike are near each other, however differently they are written.
         features = [
             math.log(forecast.requests_a_batch) / 0.7,
