@@ -42,11 +42,11 @@ from bench.processes.messages import (
 )
 from bench.processes.supervisor import connections
 from bench.processes.supervisor.connections import Connection
+from bench.processes.supervisor.failures import Failures
 
 T = TypeVar("T")
 Expected = TypeVar("Expected", bound=Message)
 _TURN_S = 0.1
-_GRACE_S = 1.5  # for a cause to surface after its consequence
 _SHORTEST_JOINING_S = 30  # whatever --timeout_s says, which is meant for the user's code
 _FORKED_BY_RANK_0 = (
     "this host has more processes than cores, so for RPC over shared memory rank 0 forks all of "
@@ -64,8 +64,7 @@ class Supervisor:
         self._connections: list[Connection] = []
         self._addresses: list[str] = []
         self._fork_server: subprocess.Popen[bytes] | None = None
-        self._failures: list[Failure] = []
-        self._failed_s: float | None = None
+        self._failures = Failures(under_torchrun=bool(self.world))
         self._exits = contextlib.ExitStack()
         self._warned_of: set[str] = set()
         self.files_read: set[str] = set()  # the user's, by the last group's members
@@ -155,7 +154,7 @@ class Supervisor:
 
     def abort_group(self) -> None:
         """End a group whose failure the caller has dealt with, so that another can start."""
-        self._failures, self._failed_s = [], None
+        self._failures.clear()
         self.end_group(went_well=False)
 
     def while_watching(self, work: Callable[[], T]) -> T:
@@ -233,7 +232,7 @@ class Supervisor:
                 elif not isinstance(message, Failure):
                     heard.append((connection.rank, message))
                 elif not ignore_members:
-                    self._failures.append(message)
+                    self._failures.add(message)
             if not channel.is_open:
                 self._lose(connection, Blame.CAUSE, "died")
             elif connection.host and channel.silent_s() > SILENCE_S:
@@ -242,20 +241,10 @@ class Supervisor:
                 channel.beat()
         if self._signals:
             text = f"interrupted by {self._signals.pop()}"
-            self._failures.append(Failure(Blame.INTERRUPT, text, "", Interrupted.exit_code))
-        if self._failures:
-            self._raise_when_clear()
-            return []
-        return heard
-
-    def _raise_when_clear(self) -> None:
-        """Raise the failure that is most to blame, unless its cause may still be on its way."""
-        self._failed_s = self._failed_s or time.monotonic()
-        worst = min(self._failures, key=lambda failure: failure.blame)
-        # Under torchrun a signal may be a consequence: it signals all ranks when one fails.
-        is_clear = worst.blame <= (Blame.HANG if self.world else Blame.INTERRUPT)
-        if is_clear or time.monotonic() - self._failed_s > _GRACE_S:
-            raise to_error(worst, self.when)
+            self._failures.add(Failure(Blame.INTERRUPT, text, "", Interrupted.exit_code))
+        if failure := self._failures.to_report():
+            raise to_error(failure, self.when)
+        return [] if self._failures else heard
 
     def _lose(self, connection: Connection, blame: Blame, what: str) -> None:
         if connection.is_lost:
@@ -265,7 +254,7 @@ class Supervisor:
         if self.world:
             names = f" ({', '.join(connection.members)})" if connection.members else ""
             who = f"rank {connection.rank}{names} on host {connection.host}"
-        self._failures.append(Failure(blame, f"{who} {what}"))
+        self._failures.add(Failure(blame, f"{who} {what}"))
 
     def _dismiss(self, error: BaseException | None) -> None:
         code = getattr(error, "exit_code", 1) if error else 0
