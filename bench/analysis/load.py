@@ -25,6 +25,7 @@ from bench.store.profiler_trace import read_profiler_trace
 SWEEP_REPORTS: dict[str, Callable[[SweepAnalysis, Sweep], Report]] = {
     "run": SweepAnalysis.sweep_report,
     "advise": SweepAnalysis.advice_report,
+    "tune": SweepAnalysis.tune_report,
 }
 
 

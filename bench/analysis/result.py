@@ -87,6 +87,14 @@ class OpenLoop(Struct, frozen=True, kw_only=True):
     quarters_p50_s: list[float]
 
 
+class Emulation(Struct, frozen=True, kw_only=True):
+    """Of `--think parallel`."""
+
+    workers: int
+    late_s: Times | None  # how long after its thinking was to end each request was sent
+    unread_s: float  # how much longer than the fastest replies the mean one took to be taken up
+
+
 class GpuUse(Struct, frozen=True):
     utilisation_percent: float | None
     memory_mib: float | None
@@ -201,6 +209,7 @@ class Metrics(Struct, frozen=True, kw_only=True):
     host_beside_forward: float | None = None
     first_calls: FirstCalls | None = None
     stalls: tuple[Stalls, ...] = ()  # the costliest first
+    emulation: Emulation | None = None
 
 
 class Spread(Struct, frozen=True):
@@ -214,6 +223,7 @@ class PerRepeat(Struct, frozen=True, kw_only=True):
     states_per_s: Spread
     observer_p95_s: Spread
     stage_means_s: dict[str, Annotated[list[float], Meta(min_length=1)]]
+    observer_p99_s: Spread | None = None
 
 
 class ProfileRow(Struct, frozen=True, kw_only=True):
@@ -341,6 +351,14 @@ class PointResult(Result, frozen=True, kw_only=True):
     def values_of(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: getattr(self.settings, name) for name in names}
 
+    @property
+    def repeats(self) -> int:
+        return len(self.per_repeat.states_per_s.values)
+
+    def finding(self, *codes: str) -> Finding | None:
+        """The first that has one of these codes."""
+        return next((each for each in self.findings if each.code in codes), None)
+
 
 class RecordingResult(Result, frozen=True, kw_only=True):
     """Of recordings, of a profiler's trace, or of both."""
@@ -354,6 +372,19 @@ class RecordingResult(Result, frozen=True, kw_only=True):
 def simulated_devices(results: Iterable[Metrics]) -> list[str]:
     agents = [agent for result in results for agent in result.per_agent or []]
     return list(dict.fromkeys(str(a.device_name) for a in agents if a.device == "sim"))
+
+
+def emulation_of(results: Iterable[Metrics]) -> list[str]:
+    """What every output says if any of these had emulated workers."""
+    counts = sorted({result.emulation.workers for result in results if result.emulation})
+    if not counts:
+        return []
+    workers = f"{counts[0]:,} to {counts[-1]:,}" if len(counts) > 1 else f"{counts[0]:,}"
+    return [
+        f"The {workers} workers are emulated: a few processes send their requests, and thinking is "
+        "a timer. That leaves out the cores and memory that real workers need, the agent's cost of "
+        "waking each one, and pauses that they make together."
+    ]
 
 
 def warnings_of(results: Iterable[Result]) -> list[str]:

@@ -1,23 +1,26 @@
 """The end of every command: write the files, then print."""
 
-import os
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from bench.analysis.report import Report
+from bench.analysis.report import Report, TuneReport
 from bench.errors import BenchError, RunFailed
 from bench.experiment.outcome import Outcome
+from bench.host.streams import discard_output
 from bench.output import publish
 from bench.output.report_json import render_json
 from bench.plan.settings import SETTINGS
 from bench.store.files import check_writable
 
+_BUDGET_NOT_KEPT = 3
+
 
 def conclude(outcome: Outcome, as_json: bool) -> int:
     text = json_if(as_json, outcome.report)
     show(outcome.report, outcome.folder, outcome.copy, text, outcome.error)
-    return 0
+    tuned = outcome.report.tuned if isinstance(outcome.report, TuneReport) else None
+    return _BUDGET_NOT_KEPT if tuned and not tuned.met else 0
 
 
 def show(
@@ -50,8 +53,7 @@ def say(lines: Iterable[str]) -> None:
             print(line)
         sys.stdout.flush()
     except OSError as error:
-        # Or the interpreter would fail again, as it flushes on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        discard_output(1)
         if not isinstance(error, BrokenPipeError):
             raise RunFailed(f"cannot write to stdout: {error.strerror}") from None
 

@@ -10,7 +10,9 @@ from bench.analysis.report import (
     RecordingReport,
     Report,
     SweepReport,
+    TuneReport,
 )
+from bench.analysis.result import emulation_of
 from bench.analysis.verdicts.best import best_of
 from bench.plan.settings import DEFAULT_PORT
 from bench.store import codec
@@ -67,12 +69,16 @@ def _sweep(report: SweepReport) -> JsonObject:
         "swept": plan.swept,
         "complete": report.complete,
         "planned_points": len(plan.points),
+        "emulated": " ".join(emulation_of(report.results)) or None,
+        "cautions": header.cautions,
         "best_point": best_of(report.results).point if report.results else None,
         **_about(header),
         "benchmark_results": results,
     }
     if isinstance(report, AdviceReport):
         content["advice"] = report.advice
+    if isinstance(report, TuneReport):
+        content |= {"tune": report.tuned, "best_point": report.tuned and report.tuned.best_point}
     return content
 
 

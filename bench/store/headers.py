@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from bench.host.machine import Machine
 from bench.store.codec import JsonObject
 from bench.store.curve import Curve
+from bench.store.think_times import ThinkTimes
 
 Wire = Literal["rpc_shm", "rpc_tcp"]
 Nanoseconds = Annotated[int, Meta(gt=-(2**62), lt=2**62)]
@@ -19,11 +20,27 @@ class Versions(Struct, frozen=True):
     cuda: str | None
 
 
+class Tuning(Struct, frozen=True, kw_only=True):
+    """What `tune` was asked, and how far it has come."""
+
+    p95_ms: Annotated[float, Meta(gt=0)] | None = None
+    p99_ms: Annotated[float, Meta(gt=0)] | None = None
+    trials: int = 0  # the most that it may make
+    # Each combination of the values that were listed, as its differences from the first point.
+    given: tuple[JsonObject, ...] = ()
+    listed: tuple[str, ...] = ()
+    free: tuple[str, ...] = ()  # the settings that are searched over values of our own
+    # The indexes of the points that repeat a trial's setting afresh. The first is the start's.
+    finals: tuple[int, ...] = ()
+    is_finished: bool = False
+
+
 class SweepDetails(Struct, frozen=True):
     wire: Wire  # what `--transport rpc` means in this run
     # For `advise`: the indexes of each table's points. Without them, all are one table.
     tables: tuple[tuple[int, ...], ...] = ()
     train_ms: Annotated[float, Meta(ge=0)] = 0.0
+    tuning: Tuning | None = None
 
 
 class ForwardDetails(Struct, frozen=True):
@@ -39,6 +56,7 @@ class MeasuringHeader(Struct, frozen=True, kw_only=True):
     swept: list[str]
     points: list[JsonObject]
     curves: dict[str, Curve]  # by their `sim:FILE`
+    think_times: dict[str, ThinkTimes] = {}  # by their `--think_from`
     cwd: str  # what the settings' paths are relative to
     started: str
     machine: Machine
@@ -49,6 +67,10 @@ class SweepHeader(MeasuringHeader, frozen=True, kw_only=True):
     extra: SweepDetails
     # The indexes of points that the command added on its own, and gave up when they failed.
     left_out: tuple[int, ...] = ()
+    # The SHA-256 of each of the user's files, as it was first seen. Release 0.1.0 kept none.
+    files: dict[str, str] | None = None
+    cautions: tuple[str, ...] = ()  # why its measurements may not be comparable with each other
+    lasting_failure: str | None = None  # what ended it early, if that would happen again
 
 
 class ForwardHeader(MeasuringHeader, frozen=True, kw_only=True):

@@ -14,6 +14,7 @@ from tests.launching import LOCAL, ROOT, Launch, free_port
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORT = "--duration_s 0.02 --warmup_s 0 --observers 1 --repeats 1"
 SHORTER = {"report": "", "compare": "", "forward": "--batch_sizes 1,2"}
+SHORTER["tune"] = f"{SHORT} --trials 1 --in_flight 1 --p95_ms 60000"
 
 
 def shortened(line):
@@ -66,7 +67,7 @@ def test_every_finding_is_explained():
     folder = Path(findings.__file__).parent
     source = "".join(path.read_text() for path in folder.glob("*.py"))
     codes = set(re.findall(r'(?:Finding|with_remedy)\(\s*"(\w+)",', source))
-    assert len(codes) == 28
+    assert len(codes) == 29
     assert codes <= set(re.findall(r"`(\w+)`", (ROOT / "docs/numbers.md").read_text()))
 
 
