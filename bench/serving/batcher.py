@@ -17,10 +17,18 @@ class Batcher:
 
     `not_before_ns` is when the device will need another batch. Until then only a batch that cannot
     grow is closed, since one that is closed early is a small one.
+
+    `joined` is how many slots have a sender at first, if not all do.
     """
 
     def __init__(
-        self, table: SlotTable, *, max_states: int, max_wait_ns: int, batch: bool = True
+        self,
+        table: SlotTable,
+        *,
+        max_states: int,
+        max_wait_ns: int,
+        batch: bool = True,
+        joined: int | None = None,
     ) -> None:
         slots = table.slots
         self.max_wait_ns = max_wait_ns
@@ -32,7 +40,7 @@ class Batcher:
         self._most_requests = slots.count if batch else 1
         self._most_states, self._largest = max_states, slots.most_states
         self._room = max_states - slots.fewest_states  # up to here, one more request may fit
-        self._off_device = slots.count
+        self._off_device = slots.count if joined is None else joined
         self._waiting: list[int] = []  # oldest first
         self._states = 0
 
@@ -69,6 +77,17 @@ class Batcher:
     def release(self, requests: int) -> None:
         """That many requests have been answered, so their slots can be filled again."""
         self._off_device += requests
+
+    def join(self) -> None:
+        """One more slot has a sender, whom a batch may wait for."""
+        self._off_device += 1
+
+    def leave(self, slot: int) -> None:
+        """Its sender is gone, and any request goes with it. The slot must not be on the device."""
+        self._off_device -= 1
+        if slot in self._waiting:
+            self._waiting.remove(slot)
+            self._states -= self._sizes[slot]
 
     def wait(self, now_ns: int, not_before_ns: int = 0) -> tuple[int, int]:
         """Returns how long to sleep, and how many new requests should wake us early."""

@@ -62,7 +62,7 @@ class Layout:
         columns = [(f"f{i}", field.dtype, field.shape) for i, field in enumerate(self.fields)]
         return np.dtype(columns, align=True)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return self.dtype.itemsize
 
@@ -92,7 +92,11 @@ class Layout:
 
     def encode(self, states: Sequence[Any]) -> bytes:
         if self.form == "array":
-            return self.encode_fields([states])
+            dtype, shape = self._lone_field
+            for state in states:
+                if type(state) is not np.ndarray or state.shape != shape or state.dtype != dtype:
+                    return self.encode_fields([states])
+            return b"".join([state.tobytes() for state in states])
         if self.form == "dict":
             self._check_keys(states)
             return self.encode_fields([[state[key] for state in states] for key in self.keys])
@@ -112,14 +116,21 @@ class Layout:
 
     def decode(self, data: Buffer) -> list[Any]:
         """One value a row. They own their memory."""
-        columns = self.columns(np.frombuffer(bytearray(data), self.dtype))
         if self.form == "array":
-            return list(columns[0])
+            dtype, shape = self._lone_field
+            count = len(data) // self.nbytes
+            rows = np.ndarray((count, *shape), dtype, bytearray(data))
+            return [rows[0]] if count == 1 else list(rows)
+        columns = self.columns(np.frombuffer(bytearray(data), self.dtype))
         if self.form == "tuple":
             return list(zip(*columns))
         if self.form == "dict":
             return [dict(zip(self.keys, row)) for row in zip(*columns)]
         return [self.tree.unflatten(row) for row in zip(*columns)]
+
+    @cached_property
+    def _lone_field(self) -> tuple[np.dtype, tuple[int, ...]]:
+        return np.dtype(self.fields[0].dtype), self.fields[0].shape
 
     @cached_property
     def _column_names(self) -> tuple[str, ...]:

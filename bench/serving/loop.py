@@ -1,6 +1,8 @@
 """The one serving loop, for every transport and device."""
 
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from bench.host.clock import Clock
 from bench.serving.batcher import Batcher
@@ -16,6 +18,8 @@ class LoopControl:
 
     progress: int = 0
     should_stop: bool = False
+    # The loop calls and removes these, in order, at its next moment with no batch on the device.
+    between_batches: deque[Callable[[], object]] = field(default_factory=deque)
 
 
 def serve(
@@ -32,7 +36,7 @@ def serve(
     and replies in turn. With two, it reads and gathers the next batch while one runs.
     """
     pipeline = Pipeline(server.table, device, server.reply, log, clock)
-    running = pipeline.running
+    running, between_batches = pipeline.running, control.between_batches
     device.on_ready = server.wake
     server.may_yield = pipeline.depth == 1
     timeout_ns, enough, read_beside_ns = 0, 1, 0
@@ -44,6 +48,12 @@ def serve(
         else:
             control.progress += 1
             batcher.add(server.poll(timeout_ns, enough))
+
+        if between_batches:
+            while running:
+                batcher.release(pipeline.answer_oldest())
+            for _ in range(len(between_batches)):
+                between_batches.popleft()()
 
         now_ns = clock()
         if batch := batcher.close(now_ns, pipeline.needed_at_ns() if running else 0):

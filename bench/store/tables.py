@@ -95,5 +95,11 @@ class Log:
     def __len__(self) -> int:
         return len(self._data) // self._dtype.itemsize
 
+    def take(self) -> np.ndarray:
+        """Remove the rows and return them. Another thread may be adding more."""
+        data = self._data[:]
+        del self._data[: len(data)]
+        return np.frombuffer(data, self._dtype)
+
     def table(self) -> np.ndarray:
         return np.frombuffer(bytes(self._data), self._dtype)

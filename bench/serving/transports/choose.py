@@ -4,6 +4,7 @@ from typing import Any
 
 from bench.host.clock import Clock
 from bench.serving.slots import Slots
+from bench.serving.transports.admission import Entrance
 from bench.serving.transports.protocol import Client, Server
 from bench.serving.transports.shm import ShmClient, ShmServer
 from bench.serving.transports.tcp import TcpClient, TcpServer
@@ -11,9 +12,9 @@ from bench.serving.transports.tcp import TcpClient, TcpServer
 
 def open_server(transport: str, host: str, slots: Slots, clock: Clock) -> Server:
     if transport == "tcp":
-        return TcpServer(host, slots, clock)
+        return TcpServer(Entrance.on_port(host), slots, clock)
     if transport == "shm":
-        return ShmServer(slots, clock)
+        return ShmServer(Entrance.on_this_host(), slots, clock)
     from bench.serving.transports.rpc import RpcServer
 
     return RpcServer(slots, clock)

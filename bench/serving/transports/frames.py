@@ -21,11 +21,19 @@ class FrameReader:
     """Copies each frame of a stream into its game's row of `payloads`, however it was split.
 
     A payload is a whole number of items of `item_bytes`, and `sizes` gets that number.
+
+    Replies to an observer with one game need not name it. They are `versioned`: they hold the
+    version of the weights in its place.
     """
 
     def __init__(
-        self, payloads: np.ndarray, sizes: "MutableSequence[int] | memoryview", item_bytes: int
+        self,
+        payloads: np.ndarray,
+        sizes: "MutableSequence[int] | memoryview",
+        item_bytes: int,
+        versioned: bool = False,
     ) -> None:
+        self._is_versioned, self.version = versioned, 0
         self._payloads, self._views, self._sizes = payloads, row_views(payloads), sizes
         self._games, self._most_bytes = payloads.shape
         self._item_bytes, self._most_items = item_bytes, self._most_bytes // item_bytes
@@ -82,6 +90,8 @@ class FrameReader:
 
     def _begin_payload(self) -> None:
         (game, length), self._header = _unpack(self._header), b""
+        if self._is_versioned:
+            self.version, game = game, 0
         if game >= self._games or length % self._item_bytes or not length:
             raise BadFrame(f"a frame of {length} bytes for game {game} fits no slot")
         if length > self._most_bytes:

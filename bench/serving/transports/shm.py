@@ -2,17 +2,15 @@
 
 A sender writes a slot, raises that slot's flag, and posts the receiver's semaphore, which makes a
 system call only if the receiver is asleep. A Unix socket hands over the memory, and afterwards only
-shows that the peer is alive. The memory is anonymous and the socket abstract, so both vanish with
-the last process.
+shows that the peer is alive. The memory is anonymous, so it vanishes with the last process.
 """
 
 import bisect
 import math
 import mmap
 import os
-import secrets
+import select
 import socket
-import struct
 from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
@@ -25,9 +23,14 @@ from bench.host.semaphore import REORDERS_WRITES, SEMAPHORE_BYTES, Semaphore, me
 from bench.host.waiting import readable
 from bench.serving.layout import Buffer
 from bench.serving.slots import FEWEST_FOR_NUMPY, Slots, SlotTable, row_views
-from bench.serving.transports.admission import HELLO, Admission, lost_agent
+from bench.serving.transports.admission import (
+    Admission,
+    Entrance,
+    Refused,
+    ask_for_place,
+    lost_agent,
+)
 
-_WELCOME = struct.Struct("<q")  # the agent's monotonic clock
 _SOCKET_CHECK_NS = 50_000_000  # how often a busy agent looks for observers that came or died
 _AGENT_CHECK_NS = 200_000_000  # how often a waiting observer looks whether the agent died
 _BRIEF_NS = 200_000
@@ -41,6 +44,7 @@ class _Memory:
             ((1 + slots.observers, SEMAPHORE_BYTES), np.uint8),
             ((slots.count,), np.bool_),
             ((slots.count,), np.bool_),
+            ((slots.count,), np.int64),
             ((slots.count,), np.int64),
             ((slots.count,), np.int64),
             ((slots.count, slots.request_bytes), np.uint8),
@@ -58,6 +62,7 @@ class _Memory:
             self.answered,
             self.arrived_ns,  # on the agent's monotonic clock
             self.sizes,
+            self.versions,  # of the weights behind each reply
             self.states,
             self.replies,
         ) = (np.ndarray(shape, dtype, memory, at) for (shape, dtype), at in zip(parts, starts))
@@ -74,8 +79,8 @@ def _lower(flags: memoryview, seen: bytes) -> list[int]:
 
 
 class ShmServer:
-    def __init__(self, slots: Slots, clock: Clock) -> None:
-        self._slots, self._clock, self.waited_ns = slots, clock, 0
+    def __init__(self, entrance: Entrance, slots: Slots, clock: Clock) -> None:
+        self._slots, self._clock, self.waited_ns, self.version = slots, clock, 0, 0
         self._fd = os.memfd_create("actorbench")
         self._memory = memory = _Memory(self._fd, slots)
         self._bell, *others = (Semaphore(row, is_new=True) for row in memory.semaphores)
@@ -84,13 +89,10 @@ class ShmServer:
         self.table = SlotTable(slots, memory.states)
         self._asked, self._answered = memory.asked.data, memory.answered.data
         self._arrived_ns, self._sizes = memory.arrived_ns.data, memory.sizes.data
-        self._has_one_size = slots.has_one_size
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(f"\0actorbench-{secrets.token_hex(8)}")
-        listener.listen(1024)
-        self._admission = Admission(listener, slots.observers, self._welcome)
-        self.address: Any = self._admission.address
-        self._observer_fds: set[int] = set()
+        self._versions, self._has_one_size = memory.versions.data, slots.has_one_size
+        self.admission = Admission(entrance, slots.observers, self._welcome, [self._fd])
+        self.address: Any = self.admission.address
+        self._observers: dict[int, int] = {}  # by their sockets' descriptors
         self._check_at_ns, self._is_woken, self._last_wait_ns = 0, False, _BRIEF_NS
         self.may_yield = True
 
@@ -128,6 +130,9 @@ class ShmServer:
 
     def reply(self, slots: list[int], replies: memoryview) -> list[int]:
         self._copy_replies(slots, replies)
+        if version := self.version:
+            for slot in slots:
+                self._versions[slot] = version
         clock, games, post_to = self._clock, self._slots.games, self._post_to
         stamps: list[int] = []
         if games == 1:  # the post alone says which slot is meant
@@ -147,8 +152,24 @@ class ShmServer:
             post_to[observer]()
         return stamps
 
+    def vacate(self, observer: int) -> None:
+        """Clear whatever an observer that has left was in the middle of, and free its place."""
+        memory, games = self._memory, self._slots.games
+        own = slice(observer * games, (observer + 1) * games)
+        memory.asked[own] = memory.answered[own] = False
+        Semaphore(memory.semaphores[1 + observer], is_new=True)
+        self.admission.vacate(observer)
+
+    def watch_sockets(self) -> None:
+        """For a thread of its own, so that `poll` notices at once who comes and who goes."""
+        with select.epoll() as changes:
+            changes.register(self.admission.epoll, select.EPOLLIN | select.EPOLLET)
+            while changes.poll():
+                self._check_at_ns = 0
+                self.wake()
+
     def close(self) -> None:
-        self._admission.close()
+        self.admission.close()
         os.close(self._fd)
 
     def _await_posts(self, posts: int, timeout_ns: int) -> None:
@@ -200,34 +221,41 @@ class ShmServer:
                 start += length
 
     def _check_sockets(self, now_ns: int) -> None:
-        events = self._admission.epoll.poll(0)
+        self._check_at_ns = now_ns + _SOCKET_CHECK_NS
+        events = self.admission.epoll.poll(0)
         for fd, _ in events:
-            if fd in self._observer_fds:  # it sends nothing, so this is its end
-                raise PeerLost("an observer closed its connection")
-            self._admission.meet(fd)
-        self._check_at_ns = now_ns if events else now_ns + _SOCKET_CHECK_NS
+            if fd in self._observers:  # it sends nothing, so this is its end
+                error = PeerLost("an observer closed its connection")
+                self.admission.lose(self._observers.pop(fd), error)
+            else:
+                self.admission.meet(fd)
         if events:
+            self._check_at_ns = now_ns
             self.wake()  # the newcomer's next step will follow at once
 
     def _welcome(self, sock: socket.socket, observer: int) -> None:
-        socket.send_fds(sock, [_WELCOME.pack(monotonic_ns())], [self._fd])
-        self._observer_fds.add(sock.fileno())
+        self._observers[sock.fileno()] = observer
 
 
 class ShmClient:
     def __init__(self, address: Any, observer: int, slots: Slots) -> None:
         self._sock = socket.socket(socket.AF_UNIX)
-        fd, self._behind_ns = self._connect(address, observer)
+        try:
+            self.place, fd, self._behind_ns = self._connect(address, observer)
+        except BaseException:
+            self.close()
+            raise
         try:
             memory = _Memory(fd, slots)
         finally:
             os.close(fd)
-        own = slice(observer * slots.games, (observer + 1) * slots.games)
+        own = slice(self.place * slots.games, (self.place + 1) * slots.games)
         self._slots, self._has_one_size = slots, slots.has_one_size
         self._states, self._replies = row_views(memory.states[own]), row_views(memory.replies[own])
         self._asked, self._answered = memory.asked[own].data, memory.answered[own].data
         self._arrived_ns, self._sizes = memory.arrived_ns[own].data, memory.sizes[own].data
-        self._bell = Semaphore(memory.semaphores[1 + observer])
+        self._versions = memory.versions[own].data
+        self._bell = Semaphore(memory.semaphores[1 + self.place])
         self.flush: Callable[[], Any] = Semaphore(memory.semaphores[0]).post
         self._wait, self._has_one_game = self._bell.wait, slots.games == 1
 
@@ -263,24 +291,26 @@ class ShmClient:
             return self._replies[game]
         return self._replies[game][: self._sizes[game] * self._slots.reply_bytes]
 
+    def version(self) -> int:
+        return self._versions[0]
+
     def close(self) -> None:
         self._sock.close()
 
-    def _connect(self, address: Any, observer: int) -> tuple[int, int]:
-        """Returns the memory's descriptor, and how far our monotonic clock is behind the agent's.
+    def _connect(self, address: Any, observer: int) -> tuple[int, int, int]:
+        """Returns our place, the memory's descriptor, and how far our clock is behind the agent's.
 
         That is 0 unless the two processes are in different time namespaces.
         """
         where, token = address
         try:
+            self._sock.settimeout(None)
             self._sock.connect(where)
             before_ns = monotonic_ns()
-            self._sock.sendall(HELLO.pack(token, observer))
-            welcome, fds, _, _ = socket.recv_fds(self._sock, _WELCOME.size, 1)
+            place, agent_ns, fds = ask_for_place(self._sock, token, observer)
         except OSError as error:
-            raise lost_agent(error) from None
+            raise lost_agent(error) from error
         after_ns = monotonic_ns()
         if not fds:
-            raise PeerLost("the agent refused the connection")
-        (agent_ns,) = _WELCOME.unpack(welcome)
-        return fds[0], 0 if before_ns <= agent_ns <= after_ns else agent_ns - after_ns
+            raise Refused("this process has too many open files to take the server's memory")
+        return place, fds[0], 0 if before_ns <= agent_ns <= after_ns else agent_ns - after_ns

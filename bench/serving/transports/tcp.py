@@ -10,43 +10,49 @@ from typing import Any
 
 import numpy as np
 
-from bench.errors import PeerLost, RunFailed
+from bench.errors import BenchError, PeerLost, RunFailed
 from bench.host.clock import Clock
 from bench.host.waiting import precise_waiter
 from bench.serving.layout import Buffer
 from bench.serving.slots import Slots, SlotTable
-from bench.serving.transports.admission import HELLO, WELCOME, Admission, lost_agent
+from bench.serving.transports.admission import Admission, Entrance, ask_for_place, lost_agent
 from bench.serving.transports.frames import HEADER, BadFrame, FrameReader
 
 _LONGEST_READ = 1 << 20
 # Requests wait for `flush` up to this many bytes. More would cost more to copy than a send does.
 _LONGEST_HOLD = 1 << 16
 _MS_NS = 1_000_000
+_CONNECT_S = 5
+_LONGEST_QUIET_S = 10  # before the kernel asks whether a silent peer's host is still there
 _pack, _HEADER_BYTES = HEADER.pack, HEADER.size
 
 
 class _Connection:
-    __slots__ = ("feed", "first_slot", "read_bytes", "sock", "unsent")
+    __slots__ = ("feed", "first_slot", "is_lost", "read_bytes", "sock", "unsent")
 
     def __init__(self, sock: socket.socket, reader: FrameReader, first_slot: int) -> None:
         self.sock, self.feed, self.first_slot = sock, reader.feed, first_slot
         # One byte more than can be there, so that a full read is rare and means "read again".
         self.read_bytes = min(reader.most_in_flight + 1, _LONGEST_READ)
-        self.unsent = bytearray()
+        self.unsent, self.is_lost = bytearray(), False
 
 
 class TcpServer:
-    """Never blocks on a peer: not on a stranger, half a frame, or one that reads slowly."""
+    """Never blocks on a peer: not on a stranger, half a frame, or one that reads slowly.
 
-    def __init__(self, host: str, slots: Slots, clock: Clock) -> None:
+    At either end, a peer whose host has not answered for `timeout_s` is lost; with 0, never.
+    """
+
+    def __init__(
+        self, entrance: Entrance, slots: Slots, clock: Clock, timeout_s: float = 0
+    ) -> None:
         self.table, self.waited_ns, self.may_yield = SlotTable(slots), 0, False
-        self._slots, self._clock = slots, clock
-        listener = socket.create_server((host, 0), backlog=1024)
-        self._admission = Admission(listener, slots.observers, self._welcome)
-        self.address: Any = self._admission.address
+        self._slots, self._clock, self._timeout_s, self.version = slots, clock, timeout_s, 0
+        self.admission = Admission(entrance, slots.observers, self._welcome)
+        self.address: Any = self.admission.address
         self._connections: dict[int, _Connection] = {}  # by descriptor
         self._by_observer: list[Any] = [None] * slots.observers
-        self._epoll, self._most_events = self._admission.epoll, slots.observers + 8
+        self._epoll, self._most_events = self.admission.epoll, slots.observers + 8
         self._wait_precisely = precise_waiter(self._epoll.fileno())
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._epoll.register(self._bell, select.EPOLLIN)
@@ -84,13 +90,13 @@ class TcpServer:
                             read_ns[first + game] = at_ns
                             arrived.append(first + game)
                     if not size:
-                        raise PeerLost("an observer closed its connection")
+                        self._lose(connection, PeerLost("an observer closed its connection"))
                 except BlockingIOError:
                     pass
                 except OSError as error:
-                    raise _lost_observer(error) from None
-                except BadFrame as error:
-                    raise RunFailed(f"an observer sent a damaged request: {error}") from None
+                    self._lose(connection, _lost_observer(error))
+                except BadFrame as bad:
+                    self._lose(connection, RunFailed(f"an observer sent a damaged request: {bad}"))
             if len(arrived) >= enough:
                 return arrived
             now_ns = clock()
@@ -108,9 +114,10 @@ class TcpServer:
         stamps: list[int] = []
         start = 0
         if games == 1:
+            version = self.version
             for slot in slots:
                 end = start + sizes[slot] * reply_bytes
-                frame, start = _pack(0, end - start) + replies[start:end], end
+                frame, start = _pack(version, end - start) + replies[start:end], end
                 stamps.append(clock())
                 self._send(by_observer[slot], frame)
             return stamps
@@ -124,8 +131,12 @@ class TcpServer:
             self._send(by_observer[observer], frames)
         return stamps
 
+    def vacate(self, observer: int) -> None:
+        self._by_observer[observer] = None
+        self.admission.vacate(observer)
+
     def close(self) -> None:
-        self._admission.close()
+        self.admission.close()
         os.close(self._bell)
 
     def _attend(self, fd: int) -> None:
@@ -133,11 +144,16 @@ class TcpServer:
             with contextlib.suppress(BlockingIOError):
                 os.eventfd_read(fd)
         else:
-            self._admission.meet(fd)
+            self.admission.meet(fd)
+
+    def _lose(self, connection: _Connection, error: BenchError) -> None:
+        if not connection.is_lost:
+            connection.is_lost = True
+            del self._connections[connection.sock.fileno()]
+            self.admission.lose(connection.first_slot // self._slots.games, error)
 
     def _welcome(self, sock: socket.socket, observer: int) -> None:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.send(WELCOME)
+        _set_options(sock, self._timeout_s)
         own = slice(observer * self._slots.games, (observer + 1) * self._slots.games)
         reader = FrameReader(self.table.states[own], self.table.sizes[own], self._slots.state_bytes)
         connection = _Connection(sock, reader, own.start)
@@ -150,7 +166,8 @@ class TcpServer:
         except BlockingIOError:
             sent = 0
         except OSError as error:
-            raise _lost_observer(error) from None
+            self._lose(connection, _lost_observer(error))
+            return
         if sent < len(frames):
             if not connection.unsent:
                 self._epoll.modify(connection.sock, select.EPOLLIN | select.EPOLLOUT)
@@ -166,22 +183,40 @@ def _lost_observer(error: OSError) -> PeerLost:
     return PeerLost(f"lost an observer's connection: {error.strerror}")
 
 
+def _set_options(sock: socket.socket, timeout_s: float) -> None:
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if timeout_s:
+        quiet_s = max(min(int(timeout_s) // 2, _LONGEST_QUIET_S), 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, quiet_s)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(timeout_s * 1000))
+
+
+def _connect(address: Any, observer: int, timeout_s: float) -> tuple[socket.socket, int]:
+    """Returns the socket, and the observer's place."""
+    where, token = address
+    try:
+        with contextlib.ExitStack() as on_failure:
+            sock = socket.create_connection(where, _CONNECT_S if timeout_s else None)
+            on_failure.enter_context(sock)
+            sock.settimeout(None)
+            _set_options(sock, timeout_s)
+            place, _, _ = ask_for_place(sock, token, observer)
+            on_failure.pop_all()
+    except OSError as error:
+        raise lost_agent(error) from error
+    return sock, place
+
+
 class TcpClient:
-    def __init__(self, address: Any, observer: int, slots: Slots) -> None:
-        where, token = address
-        try:
-            sock = socket.create_connection(where)
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            sock.sendall(HELLO.pack(token, observer))
-            if sock.recv(1) != WELCOME:
-                raise PeerLost("the agent refused the connection")
-        except OSError as error:
-            raise lost_agent(error) from None
-        sock.settimeout(None)
+    def __init__(self, address: Any, observer: int, slots: Slots, timeout_s: float = 0) -> None:
+        sock, self.place = _connect(address, observer, timeout_s)
         self._sock, self._wait_precisely = sock, precise_waiter(sock.fileno())
         self._replies = np.zeros((slots.games, slots.answer_bytes), np.uint8)
         self._sizes, self._reply_bytes = [0] * slots.games, slots.reply_bytes
-        reader = FrameReader(self._replies, self._sizes, slots.reply_bytes)
+        reader = FrameReader(self._replies, self._sizes, slots.reply_bytes, slots.games == 1)
+        self._reader = reader
         self._feed, self._read_bytes = reader.feed, min(reader.most_in_flight, _LONGEST_READ)
         self._held, self._fd = bytearray(), sock.fileno()
         # With one game there is nothing to hold a request for, and a read of this length can only
@@ -232,6 +267,9 @@ class TcpClient:
         if self._lone_reply:
             return self._lone_reply[_HEADER_BYTES:]
         return self._replies[game].data[: self._sizes[game] * self._reply_bytes]
+
+    def version(self) -> int:
+        return HEADER.unpack_from(self._lone_reply)[0] if self._lone_reply else self._reader.version
 
     def close(self) -> None:
         self._sock.close()
