@@ -5,13 +5,25 @@ from typing import ClassVar
 import torch
 
 from bench.host.clock import Clock
+from bench.plan.settings import Point
 from bench.roles.activity import RUNNING_THE_MODEL, Activity, SetUp
 from bench.roles.job import Endpoint, Job
 from bench.roles.member import Member
 from bench.roles.model_runner import ModelRunner
 from bench.serving.batcher import Batcher
 from bench.serving.loop import LoopControl, serve
+from bench.serving.slots import SlotTable
 from bench.serving.transports.choose import open_server
+
+
+def batcher_of(point: Point, index: int, table: SlotTable, joined: int | None = None) -> Batcher:
+    return Batcher(
+        table,
+        max_states=point.batch_limit(index),
+        max_wait_ns=round(point.max_wait_ms * 1e6),
+        batch=point.batch,
+        joined=joined,
+    )
 
 
 class Agent(Member):
@@ -29,12 +41,7 @@ class Agent(Member):
         self._monitor.prepare(point.world_size, self._model.device.name)
         slots = self._model.slots
         self._server = open_server(job.transport, self._address, slots, self._clock)
-        self._batcher = Batcher(
-            self._server.table,
-            max_states=point.batch_limit(index),
-            max_wait_ns=round(point.max_wait_ms * 1e6),
-            batch=point.batch,
-        )
+        self._batcher = batcher_of(point, index, self._server.table)
         return Endpoint(self._server.address, slots, self._model.device.signature)
 
     @torch.inference_mode()

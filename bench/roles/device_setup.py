@@ -20,6 +20,7 @@ from bench.serving.devices.simulated import SimulatedDevice
 from bench.serving.devices.warming import warm
 from bench.workload.models.compiling import compile_model
 from bench.workload.models.load import LoadedModel, load_model
+from bench.workload.models.source import Given
 
 # How far two right answers may differ. On a GPU, even fp32 runs convolutions as tf32.
 TOLERANCES = {"fp32": 1e-2, "tf32": 2e-2, "fp16": 3e-2, "bf16": 1e-1}
@@ -28,23 +29,24 @@ TOLERANCES = {"fp32": 1e-2, "tf32": 2e-2, "fp16": 3e-2, "bf16": 1e-1}
 @dataclass(frozen=True)
 class OpenDevice:
     device: Device
-    parameters: int | None  # of the model
+    model: LoadedModel  # as it is before any compiling
     warmed_sizes: tuple[int, ...] | None = None  # None where a first call costs no more
     tf32: tuple[str, ...] | None = None  # on a GPU, what may run as tf32
-    notes: tuple[str, ...] = ()  # for the user
 
 
-def open_device(job: Job, index: int, clock: Clock, set_up: SetUp) -> OpenDevice:
+def open_device(
+    job: Job, index: int, clock: Clock, set_up: SetUp, given: Given | None = None
+) -> OpenDevice:
     """The device of the nth agent, or with `local` of the nth observer."""
     point = job.point
     where = select(point, index)
-    eager = load_model(point, job.model_args, where)
+    eager = load_model(point, job.model_args, where, given)
     rules.check_bytes(point, eager.signature.state.nbytes)
     rules.check_bytes(point, eager.signature.reply.nbytes, "answer")
     capacity, pairs = point.batch_limit(index), 2 if point.overlap else 1
     if curve := job.curves.get(point.device_of(index)):
         simulated = SimulatedDevice(curve, eager.signature, capacity, clock, pairs)
-        return OpenDevice(simulated, eager.parameters, notes=eager.notes)
+        return OpenDevice(simulated, eager)
     model = compiled(eager, job, where, capacity, set_up)
     with torch.inference_mode():
         sizes = padded_sizes(capacity, point.fewest_states)
@@ -54,7 +56,7 @@ def open_device(job: Job, index: int, clock: Clock, set_up: SetUp) -> OpenDevice
         warmed = warm(device, sizes, limits.WARMING_S * 10**9, clock, set_up.advance)
     set_up.begin("setting up")
     tf32 = uses_of_tf32() if isinstance(device, CudaDevice) else None
-    return OpenDevice(device, eager.parameters, tuple(warmed), tf32, eager.notes)
+    return OpenDevice(device, eager, tuple(warmed), tf32)
 
 
 def select(point: Point, index: int) -> torch.device:

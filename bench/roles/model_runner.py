@@ -51,12 +51,12 @@ class ModelRunner:
         self.device.close()
         header = structs.replace(
             process,
-            notes=(*process.notes, *self._opened.notes),
+            notes=(*process.notes, *self._opened.model.notes),
             device=self.device.name,
             device_description=self.device.description,
             state=self.device.signature.state.describe(),
             reply=self.device.signature.reply.describe(),
-            parameters=self._opened.parameters,
+            parameters=self._opened.model.parameters,
             profile_names=tuple(names),
             warmed_sizes=self._opened.warmed_sizes,
             tf32=self._opened.tf32,

@@ -1,4 +1,4 @@
-"""`--worker`: the blocking `infer` that a user's own loop is handed."""
+"""`--worker`: the blocking `infer` that a user's own loop is handed, also by `bench.Server`."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -16,6 +16,7 @@ class _Call:
     states: bytes
     count: int
     replies: list[Any] | None = None
+    version: int = 0
 
 
 class Infer:
@@ -31,17 +32,27 @@ class Infer:
         max_states: int,
         exchange: Callable[[bytes], Buffer],
         think: Callable[[int], None] | None = None,
+        version: Callable[[], int] = lambda: 0,
     ) -> None:
-        """`exchange` sends one request and returns its reply. `think` gets a number of states."""
+        """`exchange` sends one request and returns its reply. `think` gets a number of states.
+
+        `version` gives that of the weights behind the last reply.
+        """
         self.max_states = max_states
         self._encode, self._decode = signature.state.encode, signature.reply.decode
-        self._exchange, self._think = exchange, think
+        self._exchange, self._think, self._last_version = exchange, think, version
+        self._of_thread = threading.local()
         self._turn = threading.Lock()  # held by the thread whose request is under way
         self._waiting: list[_Call] = []  # oldest first
         self._turn_ended = threading.Condition()
 
     def __call__(self, state: Any) -> Any:
         return self._answer([state])[0]
+
+    @property
+    def version(self) -> int:
+        """Of the weights behind this thread's last reply, or if it had none, behind the last."""
+        return getattr(self._of_thread, "version", self._last_version())
 
     def many(self, states: Iterable[Any]) -> list[Any]:
         """One request of up to `max_states` states."""
@@ -66,7 +77,9 @@ class Infer:
         if self._waiting or not self._turn.acquire(False):
             return self._answer_with_others(_Call(encoded, len(states)))
         try:
-            return self._decode(self._exchange(encoded))
+            replies = self._decode(self._exchange(encoded))
+            self._of_thread.version = self._last_version()
+            return replies
         finally:
             self._turn.release()
             if self._waiting:
@@ -90,6 +103,7 @@ class Infer:
                 if call in self._waiting:
                     self._waiting.remove(call)
             raise
+        self._of_thread.version = call.version
         return call.replies
 
     def _send_oldest(self) -> None:
@@ -103,6 +117,7 @@ class Infer:
         replies = self._decode(self._exchange(b"".join(call.states for call in calls)))
         with self._turn_ended:
             for call in calls:
+                call.version = self._last_version()
                 call.replies, replies = replies[: call.count], replies[call.count :]
                 if call in self._waiting:
                     self._waiting.remove(call)

@@ -56,7 +56,7 @@ def test_the_tower_convolves_over_frames_whose_channels_are_last():
     last = Served("tower", env=f"{ENVS}:mission").opened
     assert (
         last.parameters
-        == Served("tower", state_size="3-7-7", out_features=3, width=10).opened.parameters
+        == Served("tower", state_size="3-7-7", out_features=3, width=10).opened.model.parameters
     )
 
 

@@ -43,7 +43,7 @@ def test_one_net_in_each_format(name):
     holds_shape = name not in ("scripted.pt", "pickled.pt")
     served = Served(save(name), **({} if holds_shape else {"state_size": 4}))
     assert served.state == "float32[4]"
-    assert served.opened.parameters == (None if name == "net.onnx" else 58)
+    assert served.opened.model.parameters == (None if name == "net.onnx" else 58)
     expected = users_models.net()(STATES).detach()
     np.testing.assert_allclose(served.infer.many(STATES.numpy()), expected, atol=1e-6)
     np.testing.assert_allclose(served.infer(STATES[1].numpy()), expected[1], atol=1e-6)

@@ -29,7 +29,7 @@ A, B = np.arange(4, dtype=np.float32), np.ones(4, np.float32)
 def test_a_state_arrives_as_the_model_takes_it(name, state, overlap):
     served = Served(f"{MODELS}:{name}", overlap=overlap)
     assert served.infer(state).tolist() == [-1, 0, 1, 2]
-    assert served.opened.parameters == (None if name == "with_numpy" else 0)
+    assert served.opened.model.parameters == (None if name == "with_numpy" else 0)
     served.opened.device.close()
 
 

@@ -18,21 +18,23 @@ from bench.workload.environments.actions import Actions
 from bench.workload.environments.observations import has_channels_last
 from bench.workload.models import networks
 from bench.workload.models.files.opening import open_file
-from bench.workload.models.source import Source
+from bench.workload.models.source import Given, Source
 
 
-def build(point: Point, model_args: ModelArgs, device: torch.device) -> tuple[Source, list[Any]]:
+def build(
+    point: Point, model_args: ModelArgs, device: torch.device, given: Given
+) -> tuple[Source, list[Any]]:
     """Returns the model, and example states to try in order. None stands for `--state_size`."""
     if not point.env:
         if not point.has_own_model:
             return Source(_built_in(point, point.shape, None)), [None]
-        source = _own(point, model_args, device)
-        return source, [source.example]
+        source = _own(point, model_args, device, given)
+        return source, [source.example if given.example is None else given.example]
     observations, actions = stepping.describe(point)
     if not point.has_own_model:
         examples = [observations.for_built_in_model(wants_frames=point.model == "tower")]
         source = Source(_built_in(point, examples[0].shape, actions))
-    elif (source := _own(point, model_args, device)).example is None:
+    elif (source := _own(point, model_args, device, given)).example is None:
         examples = observations.for_own_model()
     else:
         examples, state = [source.example], Layout.of(source.example)
@@ -67,10 +69,10 @@ def _built_in(point: Point, shape: tuple[int, ...], actions: Actions | None) -> 
     return networks.Tower(shape, point.width, point.nlayers, outputs, channels_last, scores)
 
 
-def _own(point: Point, model_args: ModelArgs, device: torch.device) -> Source:
+def _own(point: Point, model_args: ModelArgs, device: torch.device, given: Given) -> Source:
     if is_model_file(point.model):
         return open_file(point, model_args, device)
-    factory = user_code.resolve(point.model)
+    factory = given.factory or user_code.resolve(point.model)
     try:
         with contextlib.suppress(ValueError):  # some callables have no signature
             inspect.signature(factory).bind(**model_args)

@@ -97,12 +97,17 @@ def _ahead_of_time(model: LoadedModel, size: int, device: torch.device, saved: P
         loaded = torch._inductor.aoti_load_package(
             package, run_single_threaded=True, device_index=index
         )
-    # The process that compiled it may have had other weights.
+    # The process that compiled it may have had other weights. It reads ours where they lie, so it
+    # follows an update of them, even inside a CUDA graph.
     own = {name: _tensor_named(flat, name) for name in loaded.get_constant_fqns()}
     weights = {name: tensor for name, tensor in own.items() if tensor is not None}
-    loaded.load_constants(weights, check_full_update=False)
+    loaded.load_constants(weights, check_full_update=False, user_managed=True)
     run = loaded.loader.boxed_run  # calling `loaded` would cost more than a small model does
-    return lambda inputs: run(list(inputs))  # it empties the list that it gets
+
+    def call(inputs: list[torch.Tensor], kept_alive: object = weights) -> list[torch.Tensor]:
+        return run(list(inputs))  # it empties the list that it gets
+
+    return call
 
 
 def _tensor_named(module: torch.nn.Module, name: str) -> torch.Tensor | None:

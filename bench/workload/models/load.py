@@ -15,7 +15,7 @@ from bench.serving.layout import Signature
 from bench.serving.nesting import KeyPath, named
 from bench.workload import user_code
 from bench.workload.models import building, calling, dry_run
-from bench.workload.models.source import Source
+from bench.workload.models.source import Given, Source
 
 REDUCED = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -24,6 +24,7 @@ REDUCED = {"fp16": torch.float16, "bf16": torch.bfloat16}
 class LoadedModel(Model):
     module: torch.nn.Module | None  # which `call` calls; None if that takes NumPy arrays instead
     notes: tuple[str, ...] = ()  # for the user
+    weighted: torch.nn.Module | None = None  # whose `state_dict` has the keys that the user knows
 
     @property
     def parameters(self) -> int | None:
@@ -33,10 +34,13 @@ class LoadedModel(Model):
         return sum(weights.numel() for weights in self.module.parameters())
 
 
-def load_model(point: Point, model_args: ModelArgs | None, device: torch.device) -> LoadedModel:
+def load_model(
+    point: Point, model_args: ModelArgs | None, device: torch.device, given: Given | None = None
+) -> LoadedModel:
     """The caller runs the result under `torch.inference_mode`."""
     torch.manual_seed(point.seed)
-    source, examples = building.build(user_code.anchored(point), model_args or {}, device)
+    anchored = user_code.anchored(point)
+    source, examples = building.build(anchored, model_args or {}, device, given or Given())
     function = _function_of(source.model, point)
     notes = source.notes
     if isinstance(source.model, torch.nn.Module):
@@ -50,7 +54,8 @@ def load_model(point: Point, model_args: ModelArgs | None, device: torch.device)
         found = _first_that_works(point, source, function, example, device)
         if isinstance(found, LoadedModel):
             _check_carried(found.signature)
-            return replace(found, notes=notes)
+            weighted = found.module if source.wrapped is None else source.wrapped
+            return replace(found, notes=notes, weighted=weighted)
         error = found
     raise _explained(error, point, source, example)
 

@@ -1,5 +1,6 @@
 """A model as its source gives it: built in, from a user's function, or from a file."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,3 +17,13 @@ class Source:
     # With an environment, the fields of the example that its observation does not fill.
     unobserved: frozenset[int] = frozenset()
     notes: tuple[str, ...] = ()  # for the user
+    # If `model` is a wrapper of ours, the module inside it, whose weights the user knows by name.
+    wrapped: Any = None
+
+
+@dataclass(frozen=True)
+class Given:
+    """What a program hands over as objects, in place of what the point's `model` would give."""
+
+    factory: Callable[..., Any] | None = None
+    example: Any = None

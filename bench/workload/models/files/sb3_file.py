@@ -66,7 +66,8 @@ def read(path: Path, method: str | None, deterministic: bool = True) -> Source:
         raise BadInput(
             f"{path.name} answers as `predict` does without --model_method; leave it out"
         )
-    return Source(policy if method else Predictor(policy, deterministic), example, frozenset())
+    model = policy if method else Predictor(policy, deterministic)
+    return Source(model, example, frozenset(), wrapped=policy)
 
 
 def _example(space: Any) -> Any:

@@ -42,8 +42,7 @@ def read_exported(path: Path, device: torch.device) -> Source:
     args, kwargs = program.call_spec.in_spec.unflatten(traced)
     saved_args, saved_kwargs = program.example_inputs or (None, None)
     names = list(inspect.signature(module.forward).parameters)[: len(args)]
-    if kwargs:
-        module = _ByName(module, names)
+    model = _ByName(module, names) if kwargs else module
     leaves, tree = flatten_output(_as_state(args, kwargs, names))
     saved = flatten_output(_as_state(saved_args, saved_kwargs, names))[0] if saved_args else {}
     values, batch_second = [], set()
@@ -62,7 +61,8 @@ def read_exported(path: Path, device: torch.device) -> Source:
         if batch is None:
             batch = torch.zeros([int(size) for size in fake.shape], dtype=fake.dtype)
         values.append(batch.select(free[0], 0).numpy(force=True))
-    return Source(module, tree.unflatten(values), frozenset(batch_second), tuple(names))
+    example = tree.unflatten(values)
+    return Source(model, example, frozenset(batch_second), tuple(names), wrapped=module)
 
 
 def _as_state(args: Any, kwargs: Any, names: list[str]) -> Any:
