@@ -47,6 +47,10 @@ class Stop(BaseException):
     """
 
 
+class ServerClosed(RunFailed, Stop):
+    """A `bench.Server` is no more. To a worker that ends on `Stop`, its run is over."""
+
+
 def in_one_line(error: BaseException) -> str:
     """Another library's error, as part of a message of ours."""
     text = " ".join(str(error).split())

@@ -1,0 +1,170 @@
+"""The settings of a `bench.Server`: from its arguments to a point, and from a point to its code."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from bench.errors import BadInput
+from bench.plan import changes, rules
+from bench.plan.config import read_config
+from bench.plan.settings import SETTINGS, Options, Point, lookup
+from bench.plan.values import file_of, to_text
+
+# All other settings describe a load or a run. `env` stays, since it can give a model its shapes.
+USED = (
+    *("model", "model_args", "model_method", "env", "state_size", "state_dtype", "nlayers"),
+    *("out_features", "width", "seed", "world_size", "agents", "observers", "in_flight"),
+    *("states_per_request", "transport", "batch", "max_batch", "max_wait_ms", "overlap"),
+    *("device", "precision", "compile", "cuda_graphs", "threads", "timeout_s"),
+)
+_TRANSPORTS = ("shm", "tcp")
+_LONGEST_LINE = 100
+
+
+@dataclass(frozen=True)
+class Objects:
+    """What the caller gave as objects rather than as text."""
+
+    model_name: str | None = None
+    takes_args: bool = False  # whether that model is a function that makes one
+    has_example: bool = False
+
+
+@dataclass(frozen=True)
+class ServerPlan:
+    point: Point
+    options: Options
+    warnings: tuple[str, ...]
+
+    @property
+    def clients(self) -> int:
+        return self.point.observers * self.point.in_flight
+
+
+def plan_server(settings: Mapping[str, Any], objects: Objects, has_address: bool) -> ServerPlan:
+    """`settings` are as `bench.run` takes them, and beat those of their `config`."""
+    texts = {lookup(key).name: to_text(v) for key, v in settings.items() if v is not None}
+    given = {name: SETTINGS[name].read(text) for name, text in texts.items() if name in USED}
+    _check_given(given, objects, has_address)
+    if has_address:
+        given["transport"] = "tcp"
+    values: dict[str, Any] = {}
+    warnings: list[str] = []
+    if "config" in texts:
+        values = _from_config(texts["config"], _replaced(given, objects), warnings)
+    values = {"transport": "shm", **values, **given}
+    if objects.model_name:
+        values["model"] = f"<{objects.model_name}>"
+    if objects.has_example:
+        values.pop("env", None)
+    options = Options(**{k: values.pop(k) for k in list(values) if not SETTINGS[k].sweeps})
+    values.setdefault("width", values.get("out_features", Point.out_features))
+    if "observers" not in values:
+        values.setdefault("world_size", Point.world_size)
+    point = changes.apply(Point(duration_s=1), values)
+    _check(point, options, objects)
+    # A client sends what a worker does: requests of any size, up to the most.
+    return ServerPlan(replace(point, worker="a client"), options, tuple(warnings))
+
+
+def server_lines(point: Point, options: Options, config: str | None = None) -> str:
+    """The code that starts a server with that point's settings, or with a config that has them."""
+    own, comment = point, []
+    if point.agents > 1:
+        own = replace(point, observers=math.ceil(point.observers / point.agents))
+        own = replace(own, agents=1, device=point.device_of(0))
+        comment = [f"# Start {point.agents} of these, each with its own device and workers."]
+    if config:
+        names = ("agents", "observers", "device") if point.agents > 1 else ()
+        chosen = {"config": config, **{name: getattr(own, name) for name in names}}
+    else:
+        chosen = _differing(own, options)
+    # Unlike repr, JSON gives a string the quotes that formatters prefer.
+    words = [
+        f"{name}={json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value}"
+        for name, value in chosen.items()
+    ]
+    opening = f"with bench.Server({', '.join(words)}) as server:"
+    if len(opening) > _LONGEST_LINE:
+        opening = "\n".join(["with bench.Server(", *(f"    {w}," for w in words), ") as server:"])
+    clients = own.observers * own.in_flight
+    use = (
+        f"    infer = server.client()  # one for each of {clients:,} workers; reply = infer(state)"
+    )
+    return "\n".join(["import bench", *comment, opening, use])
+
+
+def _differing(point: Point, options: Options) -> dict[str, Any]:
+    default = {**vars(Point(transport="shm", width=point.out_features)), **vars(Options())}
+    values = {**vars(point), **vars(options)}
+    for name in ("transport", "device"):
+        values[name] = _for_real(name, values[name])
+    names = [n for n in USED if n == "observers" or (values[n] != default[n] and n != "world_size")]
+    return {name: values[name] for name in names}
+
+
+def _for_real(name: str, value: Any) -> Any:
+    """What a server has in place of something that only the benchmark has."""
+    if name == "transport" and value not in _TRANSPORTS:
+        return "shm"
+    return "auto" if name == "device" and "sim:" in value else value
+
+
+def _replaced(given: Mapping[str, Any], objects: Objects) -> set[str]:
+    """The settings that a config has no say in."""
+    names = set(given)
+    if names & {"observers", "world_size"}:
+        names |= {"observers", "world_size"}
+    if objects.model_name:
+        names |= {"model"} if objects.takes_args else {"model", "model_args"}
+    return names
+
+
+def _from_config(config: str, replaced: set[str], warnings: list[str]) -> dict[str, Any]:
+    values = {}
+    for name, swept in read_config(config).items():
+        if name not in USED or name in replaced:
+            continue
+        values[name], *others = (_for_real(name, value) for value in swept)
+        if any(other != values[name] for other in others):
+            raise BadInput(
+                f"{config} sweeps {name} over {to_text(swept)}, but a server has one value; "
+                f"pass it as {name}=..."
+            )
+        if values[name] not in swept:
+            warnings.append(
+                f"{config} has {name} {to_text(swept)}, which only the benchmark can use; "
+                f"the server takes {values[name]}"
+            )
+    return values
+
+
+def _check_given(given: Mapping[str, Any], objects: Objects, has_address: bool) -> None:
+    if given.get("transport", "shm") not in _TRANSPORTS:
+        raise BadInput(f"a server's transport is shm or tcp, not {given['transport']}")
+    if has_address and given.get("transport") == "shm":
+        raise BadInput("address= is for transport tcp, since shm cannot leave its host")
+    if "sim:" in given.get("device", ""):
+        raise BadInput("a simulated device answers only zeros, so a server cannot use one")
+    if "observers" in given and "world_size" in given:
+        raise BadInput("world_size and observers are alternatives; give one of them")
+    if objects.model_name and not objects.takes_args and given.get("model_args"):
+        raise BadInput(f"model_args is for a function that makes a model, not {objects.model_name}")
+
+
+def _check(point: Point, options: Options, objects: Objects) -> None:
+    if point.agents > 1:
+        raise BadInput(
+            f"a server has one agent, not {point.agents}; start one for each device, each with "
+            "agents=1, its own device= and its share of the observers"
+        )
+    if objects.has_example and not point.has_own_model:
+        raise BadInput(f"example= is for your own model; {point.model} takes state_size=")
+    rules.check(point, options)
+    rules.check_sweep((point,), options)
+    for file in map(file_of, (point.model, point.env)):
+        if file and not os.path.isfile(file):
+            raise BadInput(f"there is no file {file}")

@@ -1,0 +1,1 @@
+"""`bench.Server`: the serving core, for a user's own program."""

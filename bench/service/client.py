@@ -1,0 +1,58 @@
+"""What `server.client()` returns. Nothing here imports torch."""
+
+import os
+import weakref
+from typing import Any
+
+from bench.service.link import Link
+from bench.service.messages import Invitation
+from bench.workload.worker import Infer
+
+_clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
+
+
+class Client(Infer):
+    """`client(state)` returns the model's reply, and `client.many(states)` a list of them.
+
+    It takes one of the server's places at its first call, and keeps that until it is closed or
+    dropped, or its process ends. A copy that was pickled or forked is a client of its own.
+    """
+
+    def __init__(self, invitation: Invitation) -> None:
+        link = Link(invitation)
+        self._invitation, self._link = invitation, link
+        most_states = invitation.slots.most_states
+        super().__init__(invitation.signature, most_states, link.exchange, None, link.version)
+        _clients.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Client, (self._invitation,)
+
+    def close(self) -> None:
+        """Give up the place, so that no batch waits for this client. Its next call joins again."""
+        self._leave(wait=True)
+
+    def _leave(self, wait: bool) -> None:
+        if self._turn.acquire(wait):
+            try:
+                self._link.leave()
+            finally:
+                self._turn.release()
+                self._wake_others()
+
+
+def release_idle_clients(invitation: Invitation) -> None:
+    """They would keep a closed server's memory until their next call."""
+    for client in list(_clients):
+        if client._invitation.token == invitation.token:
+            client._leave(wait=False)
+
+
+def _after_fork() -> None:
+    """The places stay the parent's, and a lock may be held by a thread that the child lacks."""
+    for client in list(_clients):
+        client._link.leave()
+        Client.__init__(client, client._invitation)
+
+
+os.register_at_fork(after_in_child=_after_fork)

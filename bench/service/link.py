@@ -1,0 +1,131 @@
+"""A client's connection: it takes a place at its first request, and says why a request failed."""
+
+import os
+import time
+from time import perf_counter_ns
+
+from bench.errors import BadInput, BenchError, PeerLost, RunFailed, ServerClosed
+from bench.processes import network
+from bench.service.messages import Invitation
+from bench.service.recording import RequestRecorder, shared_recorder
+from bench.serving.layout import Buffer
+from bench.serving.transports.admission import ANY_PLACE, Full, Refused
+from bench.serving.transports.shm import ShmClient
+from bench.serving.transports.tcp import TcpClient
+
+# Between tries to join. The agent may not yet have seen that another client has left.
+_PAUSES_S = (0, 0.002, 0.01, 0.05, 0.1, 0.3)
+
+
+class Link:
+    """Used by one thread at a time."""
+
+    def __init__(self, invitation: Invitation) -> None:
+        self._invitation, self._version = invitation, 0
+        self._addresses = list(invitation.addresses)
+        self._end: ShmClient | TcpClient | None = None
+        self._recorder: RequestRecorder | None = None
+        self._failure: str | None = None  # the server's, which is final
+
+    def exchange(self, states: bytes) -> Buffer:
+        """A broken connection is tried once more, which mends it or learns the cause."""
+        try:
+            return self._ask(self._end or self._join(), states)
+        except PeerLost:
+            pass
+        try:
+            return self._ask(self._join(), states)
+        except PeerLost as error:
+            raise RunFailed(f"lost the server: {error}") from None
+
+    def version(self) -> int:
+        """Of the weights behind the last reply."""
+        return self._version
+
+    def leave(self) -> None:
+        end, self._end = self._end, None
+        if end:
+            end.close()
+        if self._recorder:
+            self._recorder.flush()
+
+    __del__ = leave
+
+    def _ask(self, end: ShmClient | TcpClient, states: bytes) -> Buffer:
+        sent_ns = perf_counter_ns() if self._recorder else 0
+        try:
+            end.send(0, states)
+            end.flush()
+            while not end.poll(None):
+                pass
+        except BaseException:
+            self.leave()  # or after a Ctrl-C, the next request would get this one's reply
+            raise
+        if self._recorder:
+            self._recorder.add(str(end.place), sent_ns, perf_counter_ns())
+        self._version = end.version()
+        return end.reply(0)
+
+    def _join(self) -> ShmClient | TcpClient:
+        for pause_s in _PAUSES_S:
+            if self._failure:
+                raise RunFailed(self._failure)
+            time.sleep(pause_s)
+            try:
+                self._end = self._connect()
+            except PeerLost as error:
+                explained = self._explained(error)
+                if error.__cause__ and not isinstance(error.__cause__, ConnectionResetError):
+                    break  # nothing answers
+                if isinstance(error, Refused) and not isinstance(error, Full):
+                    self._failure = str(error)
+            else:
+                self._start_recording()
+                return self._end
+        raise explained
+
+    def _connect(self) -> ShmClient | TcpClient:
+        """The address that answers becomes the only one."""
+        own = self._invitation
+        if own.transport == "shm":
+            return ShmClient((self._addresses[0], own.token), ANY_PLACE, own.slots)
+        errors = []
+        for address in self._addresses:
+            try:
+                end = TcpClient((address, own.token), ANY_PLACE, own.slots, own.timeout_s)
+            except PeerLost as error:
+                if not error.__cause__:
+                    raise
+                errors.append(error)
+            else:
+                self._addresses = [address]
+                return end
+        raise errors[0]
+
+    def _explained(self, error: PeerLost) -> BenchError:
+        own = self._invitation
+        if isinstance(error, Full):
+            return BadInput(
+                f"the server's {own.slots.count:,} place(s) for clients are all taken; start it "
+                "with more observers, or close() or drop a client that you no longer need"
+            )
+        if isinstance(error, Refused):
+            return RunFailed(str(error))
+        is_local = own.transport == "shm" or network.is_loopback(self._addresses[0][0])
+        if is_local and own.home != network.place():
+            return BadInput(
+                "the server is on another host or in another container, and listens only there; "
+                "start it with address= set to an address that this host can reach"
+            )
+        if isinstance(error.__cause__, ConnectionRefusedError):
+            return ServerClosed("the server is gone: it was closed, or its program has ended")
+        where = "" if is_local else " at " + " or ".join(f"{h}:{p}" for h, p in self._addresses)
+        return RunFailed(f"lost the server{where}: {error}")
+
+    def _start_recording(self) -> None:
+        own = self._invitation
+        if own.record:
+            clock_address = None
+            if own.clock_port and own.home != network.place():
+                clock_address = (self._addresses[0][0], own.clock_port)
+            self._recorder = shared_recorder(own.record, clock_address, own.token, os.getpid())

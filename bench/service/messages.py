@@ -1,0 +1,53 @@
+"""What a server's owner, its supervisor, its agent and its clients hand to each other.
+
+The first three pickle these onto sockets that only they hold. Nothing is ever unpickled from a
+client.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from bench.plan.serving import ServerPlan
+from bench.service.staging import Entry
+from bench.serving.layout import Signature
+from bench.serving.slots import Slots
+
+AGENT = "the server's agent"  # its name in a failure's message
+INSIDE_AGENT = "ACTORBENCH_AGENT"  # a variable of the agent's environment
+Question = Literal["update", "stats"]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """From the owner to the supervisor."""
+
+    plan: ServerPlan
+    host: str
+    port: int  # 0 takes a free one
+    record: str | None
+    scratch: str  # a folder that compiling may make
+
+
+@dataclass(frozen=True, repr=False)
+class Invitation:
+    """All that a client needs. Whoever has the token may use the model."""
+
+    transport: str
+    addresses: tuple[Any, ...]  # to try in order
+    token: bytes
+    home: str  # equal for processes that can reach the server without a network
+    slots: Slots
+    signature: Signature
+    timeout_s: float
+    record: str | None
+    clock_port: int | None  # where a client on another host can probe the recording's clock
+
+
+@dataclass(frozen=True)
+class Ready:
+    """From the agent to the owner."""
+
+    invitation: Invitation
+    weights: dict[str, Entry]
+    fixed_because: str | None  # why the weights cannot be updated
+    notes: tuple[str, ...]

@@ -1,0 +1,98 @@
+"""A model and an example that the owner has as objects, on their way to the agent."""
+
+import contextlib
+import inspect
+import io
+import os
+import pickle
+import sys
+from functools import partial
+from typing import Any
+
+import cloudpickle
+
+from bench.errors import BadInput, in_one_line
+from bench.plan.serving import Objects
+from bench.workload.models.source import Given
+
+Packed = tuple[bool, bytes]  # whether torch wrote it, and the pickle
+
+
+def is_named(model: object) -> bool:
+    return model is None or isinstance(model, str | os.PathLike)
+
+
+def describe(model: Any, example: Any) -> Objects:
+    if is_named(model):
+        return Objects(has_example=example is not None)
+    name = getattr(model, "__name__", type(model).__name__)
+    return Objects(name, _is_factory(model, example), example is not None)
+
+
+def pack(model: Any, example: Any, reference: str) -> Packed:
+    """`reference` is the plan's model, which counts if `model` is no object."""
+    if is_named(model):
+        with contextlib.suppress(BadInput):  # the agent may still be able to import it
+            return _dump(Given(_of_main_script(reference), example))
+        return _dump(Given(None, example))
+    if _is_factory(model, example):
+        return _dump(Given(model, example))
+    torch = sys.modules.get("torch")
+    if torch and isinstance(model, torch.jit.ScriptModule):  # it refuses to be pickled
+        saved = io.BytesIO()
+        torch.jit.save(model, saved)
+        return _dump(Given(partial(_load_script, saved.getvalue()), example))
+    return _dump(Given(partial(_same, model), example))
+
+
+def unpack(packed: Packed) -> Given:
+    by_torch, data = packed
+    if by_torch:
+        import torch
+
+        # The owner's tensors may be on a GPU that the server is not meant to use.
+        given: Given = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+    else:
+        given = pickle.loads(data)
+    return given
+
+
+def _is_factory(model: Any, example: Any) -> bool:
+    """A plain function that comes with an example is the model itself."""
+    is_function = inspect.isroutine(model) or isinstance(model, partial)
+    return inspect.isclass(model) or (is_function and example is None)
+
+
+def _of_main_script(reference: str) -> Any:
+    """Importing the running script in the agent would run all of it again."""
+    source, _, name = reference.rpartition(":")
+    main = sys.modules["__main__"]
+    file = getattr(main, "__file__", None)
+    if source == "__main__" or (file and os.path.realpath(source) == os.path.realpath(file)):
+        return getattr(main, name, None)
+    return None
+
+
+def _dump(given: Given) -> Packed:
+    """cloudpickle also carries the code of a class that a script or a notebook defines."""
+    try:
+        if not (torch := sys.modules.get("torch")):
+            return False, cloudpickle.dumps(given)
+        saved = io.BytesIO()
+        torch.save(given, saved, pickle_module=cloudpickle)
+        return True, saved.getvalue()
+    except Exception as error:
+        raise BadInput(
+            f"the model cannot be copied to the server's process: {in_one_line(error)}; put a "
+            'function that makes it in a file, and pass model="FILE.py:NAME"'
+        ) from None
+
+
+def _same(model: Any) -> Any:
+    return model
+
+
+def _load_script(saved: bytes) -> Any:
+    import torch
+
+    return torch.jit.load(io.BytesIO(saved), map_location="cpu")

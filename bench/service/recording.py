@@ -1,0 +1,130 @@
+"""`record=`: the agent's and the clients' stamps, as recordings that `report` reads.
+
+They go into files of their own and not through `bench.timeline`, which the user's processes may be
+using for a recording of theirs.
+"""
+
+import contextlib
+import functools
+import logging
+import multiprocessing.util
+import os
+import secrets
+import socket
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.host.clock import clock_host
+from bench.host.probes import probe
+from bench.store import chunks, tables
+from bench.store.chunks import BufferedEvent
+
+_FLUSH_NS, _PROBE_NS, _PROBE_TIMEOUT_S = 500_000_000, 5_000_000_000, 1.0
+
+
+@dataclass(frozen=True)
+class Stamps:
+    """What the agent did in the last moment."""
+
+    device: str
+    log: tables.Tables
+    updates: list[tuple[int, int, int]]  # each one's version, start and end
+
+
+class RecordingFile:
+    def __init__(self, name: str, folder: str, listens: bool = False) -> None:
+        process = chunks.RecordedProcess(
+            id=secrets.token_hex(4),
+            name=name,
+            host=socket.gethostname(),
+            clock_host=clock_host(),
+            pid=os.getpid(),
+            listens=listens,
+            keep_last=None,
+            started_ns=time.perf_counter_ns(),
+            started_wall_ns=time.time_ns(),
+        )
+        self._file, self._folder = chunks.ChunkFile(Path(folder), process), folder
+        self._total, self._has_warned = 0, False
+
+    def write(self, events: list[BufferedEvent], probes: list[tuple[int, ...]]) -> None:
+        """A full disk gives one warning, and does not stop the serving."""
+        self._total += len(events)
+        try:
+            self._file.append(events, probes, self._total)
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                text = "actorbench server: cannot write to %s (%s); events are lost"
+                logging.getLogger("actorbench").warning(text, self._folder, error.strerror)
+
+
+def agent_events(stamps: Stamps) -> list[BufferedEvent]:
+    """A request's key is its client's place."""
+    served, batches, thread = stamps.log["served"], stamps.log["batches"], threading.get_ident()
+    keys = served["slot"].astype(str).tolist()
+    events: list[BufferedEvent] = [
+        (tables.RECEIVED, key, read, 0, thread, None)
+        for key, read in zip(keys, served["read"].tolist())
+    ]
+    columns = ["closed", "forward_start", "forward_end", "ready", "done", "requests", "states"]
+    first = 0
+    for closed, start, end, ready, done, requests, states in batches[columns].tolist():
+        own, first = keys[first : first + requests], first + requests
+        args = {"device": stamps.device, "states": states}
+        events.append((tables.BATCH, own, closed, ready, thread, args))
+        events.append((tables.DEVICE_BATCH, own, start, end, thread, args | {"host": closed}))
+        events.append((tables.SPAN, "reply", ready, done, thread, None))
+    for version, start, end in stamps.updates:
+        events.append((tables.SPAN, "update", start, end, thread, {"version": version}))
+    return events
+
+
+class RequestRecorder:
+    """For all of one process's clients. They write it themselves, so that it needs no thread."""
+
+    def __init__(self, folder: str, clock_address: tuple[str, int] | None) -> None:
+        self._file, self._clock_address = RecordingFile("client", folder), clock_address
+        self._events: deque[BufferedEvent] = deque()
+        self._lock, self._pid = threading.Lock(), os.getpid()
+        self._flush_at_ns = time.perf_counter_ns() + _FLUSH_NS
+        self._probe_at_ns = self._rounds = 0
+        # Unlike atexit, this also runs in multiprocessing's children.
+        multiprocessing.util.Finalize(None, self.flush, exitpriority=-100)
+
+    def add(self, key: str, sent_ns: int, received_ns: int) -> None:
+        event = (tables.REQUEST, key, sent_ns, received_ns, threading.get_ident(), None)
+        self._events.append(event)
+        if received_ns >= self._flush_at_ns:
+            self.flush()
+
+    def flush(self) -> None:
+        # If it is taken, this may be its own thread, collecting a client that was dropped.
+        if os.getpid() != self._pid or not self._lock.acquire(blocking=False):
+            return
+        try:
+            self._flush_at_ns = time.perf_counter_ns() + _FLUSH_NS
+            if events := [self._events.popleft() for _ in range(len(self._events))]:
+                self._file.write(events, self._probes())
+        finally:
+            self._lock.release()
+
+    def _probes(self) -> list[tuple[int, ...]]:
+        if self._clock_address and time.perf_counter_ns() >= self._probe_at_ns:
+            self._probe_at_ns = time.perf_counter_ns() + _PROBE_NS
+            with contextlib.suppress(OSError):  # the report then says that the clock is uncorrected
+                rows = probe(self._clock_address, time.perf_counter_ns, _PROBE_TIMEOUT_S)
+                self._rounds += 1
+                return [(self._rounds - 1, *min(rows, key=lambda row: row[2] - row[0]))]
+        return []
+
+
+@functools.cache
+def shared_recorder(
+    folder: str, clock_address: tuple[str, int] | None, server_token: bytes, pid: int
+) -> RequestRecorder:
+    """One for each server and process."""
+    return RequestRecorder(folder, clock_address)
