@@ -27,16 +27,22 @@ class Link:
         self._recorder: RequestRecorder | None = None
         self._failure: str | None = None  # the server's, which is final
 
-    def exchange(self, states: bytes) -> Buffer:
-        """A broken connection is tried once more, which mends it or learns the cause."""
+    def exchange(self, states: bytes, is_retry: bool = False) -> Buffer:
+        end, recorder = self._end or self._join(), self._recorder
+        sent_ns = perf_counter_ns() if recorder else 0
         try:
-            return self._ask(self._end or self._join(), states)
-        except PeerLost:
-            pass
-        try:
-            return self._ask(self._join(), states)
-        except PeerLost as error:
-            raise RunFailed(f"lost the server: {error}") from None
+            reply, self._version = end.exchange(states)
+        except BaseException as error:
+            self.leave()  # or after a Ctrl-C, the next request would get this one's reply
+            if not isinstance(error, PeerLost):
+                raise
+            if is_retry:
+                raise RunFailed(f"lost the server: {error}") from None
+        else:
+            if recorder:
+                recorder.add(str(end.place), sent_ns, perf_counter_ns())
+            return reply
+        return self.exchange(states, True)  # joining again mends the connection or learns the cause
 
     def version(self) -> int:
         """Of the weights behind the last reply."""
@@ -50,21 +56,6 @@ class Link:
             self._recorder.flush()
 
     __del__ = leave
-
-    def _ask(self, end: ShmClient | TcpClient, states: bytes) -> Buffer:
-        sent_ns = perf_counter_ns() if self._recorder else 0
-        try:
-            end.send(0, states)
-            end.flush()
-            while not end.poll(None):
-                pass
-        except BaseException:
-            self.leave()  # or after a Ctrl-C, the next request would get this one's reply
-            raise
-        if self._recorder:
-            self._recorder.add(str(end.place), sent_ns, perf_counter_ns())
-        self._version = end.version()
-        return end.reply(0)
 
     def _join(self) -> ShmClient | TcpClient:
         for pause_s in _PAUSES_S:

@@ -1,6 +1,6 @@
 """States and replies as NumPy records of one fixed dtype, so that each is a flat run of bytes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -62,7 +62,7 @@ class Layout:
         columns = [(f"f{i}", field.dtype, field.shape) for i, field in enumerate(self.fields)]
         return np.dtype(columns, align=True)
 
-    @cached_property
+    @property
     def nbytes(self) -> int:
         return self.dtype.itemsize
 
@@ -92,11 +92,7 @@ class Layout:
 
     def encode(self, states: Sequence[Any]) -> bytes:
         if self.form == "array":
-            dtype, shape = self._lone_field
-            for state in states:
-                if type(state) is not np.ndarray or state.shape != shape or state.dtype != dtype:
-                    return self.encode_fields([states])
-            return b"".join([state.tobytes() for state in states])
+            return self.encode_fields([states])
         if self.form == "dict":
             self._check_keys(states)
             return self.encode_fields([[state[key] for state in states] for key in self.keys])
@@ -116,21 +112,46 @@ class Layout:
 
     def decode(self, data: Buffer) -> list[Any]:
         """One value a row. They own their memory."""
-        if self.form == "array":
-            dtype, shape = self._lone_field
-            count = len(data) // self.nbytes
-            rows = np.ndarray((count, *shape), dtype, bytearray(data))
-            return [rows[0]] if count == 1 else list(rows)
         columns = self.columns(np.frombuffer(bytearray(data), self.dtype))
+        if self.form == "array":
+            return list(columns[0])
         if self.form == "tuple":
             return list(zip(*columns))
         if self.form == "dict":
             return [dict(zip(self.keys, row)) for row in zip(*columns)]
         return [self.tree.unflatten(row) for row in zip(*columns)]
 
-    @cached_property
-    def _lone_field(self) -> tuple[np.dtype, tuple[int, ...]]:
-        return np.dtype(self.fields[0].dtype), self.fields[0].shape
+    def encoder_of_one(self) -> Callable[[Any], bytes]:
+        """Like `encode` for one state, but with a short way for an array that already fits.
+
+        A worker runs this with cold caches, just after it was woken, so each step is slow.
+        """
+        if self.form != "array":
+            return lambda state: self.encode([state])
+        dtype, shape, array = np.dtype(self.fields[0].dtype), self.fields[0].shape, np.ndarray
+
+        def encode(state: Any) -> bytes:
+            if type(state) is array and state.dtype is dtype and state.shape == shape:
+                return state.tobytes()
+            return self.encode([state])
+
+        return encode
+
+    def decoder_of_one(self) -> Callable[[Buffer], Any]:
+        """Like `decode` for one row."""
+        if self.form != "array":
+            return lambda data: self.decode(data)[0]
+        dtype, shape = np.dtype(self.fields[0].dtype), self.fields[0].shape
+        if shape:
+            return lambda data: np.ndarray(shape, dtype, bytearray(data))
+        scratch = np.zeros(1, dtype)  # so a decoder is for one thread at a time
+        scratch_bytes = scratch.view(np.uint8).data
+
+        def decode_number(data: Buffer) -> Any:
+            scratch_bytes[:] = data
+            return scratch[0]
+
+        return decode_number
 
     @cached_property
     def _column_names(self) -> tuple[str, ...]:

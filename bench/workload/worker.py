@@ -40,6 +40,8 @@ class Infer:
         """
         self.max_states = max_states
         self._encode, self._decode = signature.state.encode, signature.reply.decode
+        self._encode_one = signature.state.encoder_of_one()
+        self._decode_one = signature.reply.decoder_of_one()
         self._exchange, self._think, self._last_version = exchange, think, version
         self._of_thread = threading.local()
         self._turn = threading.Lock()  # held by the thread whose request is under way
@@ -47,7 +49,19 @@ class Infer:
         self._turn_ended = threading.Condition()
 
     def __call__(self, state: Any) -> Any:
-        return self._answer([state])[0]
+        if self._think:
+            self._think(1)
+        encoded = self._encode_one(state)
+        if self._waiting or not self._turn.acquire(False):
+            return self._answer_with_others(_Call(encoded, 1))[0]
+        try:
+            reply = self._decode_one(self._exchange(encoded))
+            self._of_thread.version = self._last_version()
+            return reply
+        finally:
+            self._turn.release()
+            if self._waiting:
+                self._wake_others()
 
     @property
     def version(self) -> int:
@@ -62,15 +76,8 @@ class Infer:
                 f"infer.many got {len(states)} states, but --states_per_request is "
                 f"{self.max_states}; raise it"
             )
-        return self._answer(states) if states else []
-
-    def wait_until_idle(self) -> None:
-        """Returns once the request that is under way, if any, has its reply."""
-        self._turn.acquire()
-        self._turn.release()
-        self._wake_others()
-
-    def _answer(self, states: list[Any]) -> list[Any]:
+        if not states:
+            return []
         if self._think:
             self._think(len(states))
         encoded = self._encode(states)
@@ -84,6 +91,12 @@ class Infer:
             self._turn.release()
             if self._waiting:
                 self._wake_others()
+
+    def wait_until_idle(self) -> None:
+        """Returns once the request that is under way, if any, has its reply."""
+        self._turn.acquire()
+        self._turn.release()
+        self._wake_others()
 
     def _answer_with_others(self, call: _Call) -> list[Any]:
         self._waiting.append(call)

@@ -258,6 +258,7 @@ class ShmClient:
         self._bell = Semaphore(memory.semaphores[1 + self.place])
         self.flush: Callable[[], Any] = Semaphore(memory.semaphores[0]).post
         self._wait, self._has_one_game = self._bell.wait, slots.games == 1
+        self._is_plain = slots.has_one_size and not REORDERS_WRITES
 
     def send(self, game: int, states: bytes) -> None:
         if self._has_one_size:
@@ -291,8 +292,19 @@ class ShmClient:
             return self._replies[game]
         return self._replies[game][: self._sizes[game] * self._slots.reply_bytes]
 
-    def version(self) -> int:
-        return self._versions[0]
+    def exchange(self, states: bytes) -> tuple[Buffer, int]:
+        """With one game: send, and wait. Returns the reply, and the version of its weights."""
+        if self._is_plain:  # what `send` would do; with cold caches, even a call counts
+            self._states[0][:] = states
+            self._arrived_ns[0] = monotonic_ns() + self._behind_ns
+            self._asked[0] = True
+        else:
+            self.send(0, states)
+        self.flush()
+        if self._wait():
+            while not self.poll(None):
+                pass
+        return self._replies[0] if self._is_plain else self.reply(0), self._versions[0]
 
     def close(self) -> None:
         self._sock.close()

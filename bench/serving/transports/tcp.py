@@ -268,8 +268,14 @@ class TcpClient:
             return self._lone_reply[_HEADER_BYTES:]
         return self._replies[game].data[: self._sizes[game] * self._reply_bytes]
 
-    def version(self) -> int:
-        return HEADER.unpack_from(self._lone_reply)[0] if self._lone_reply else self._reader.version
+    def exchange(self, states: bytes) -> tuple[Buffer, int]:
+        """With one game: send, and wait. Returns the reply, and the version of its weights."""
+        self.send(0, states)
+        while not self.poll(None):
+            pass
+        if frame := self._lone_reply:
+            return frame[_HEADER_BYTES:], HEADER.unpack_from(frame)[0]
+        return self.reply(0), self._reader.version
 
     def close(self) -> None:
         self._sock.close()
