@@ -87,6 +87,23 @@ def transports(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
     return alternate(cases, rounds), targets
 
 
+def server(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
+    """Requests/s of one blocking worker loop: as --worker, on bench.Server, and on its rivals."""
+    cases: Cases = {}
+    targets: list[Target] = []
+    for name in ("shm", "tcp"):
+        flags = f"--transport {name} --worker {TOOLS / 'own_server.py'}:play"
+        cases[f"run {name}"] = partial(ours, seconds, flags)
+        cases[f"Server {name}"] = partial(baseline, seconds, "own_server.py", name)
+        targets.append((f"Server {name}", f"run {name}", ">= 0.9"))
+    cases["queues"] = partial(baseline, seconds, "own_server.py", "queues")
+    targets.append(("Server shm", "queues", "> 1"))
+    if importlib.util.find_spec("torchrl"):
+        cases["torchrl"] = partial(baseline, seconds, "torchrl_server.py")
+        targets.append(("Server shm", "torchrl", ">= 8"))
+    return alternate(cases, rounds), targets
+
+
 def bursts(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
     """Requests/s of 4 observers with 64 games each, small states and no model."""
     load = "--observers 4 --in_flight 64 --state_size 64 --model noop --max_wait_ms 0"
@@ -243,10 +260,8 @@ def show(samples: Samples, targets: list[Target]) -> None:
 
 
 def main() -> None:
-    parts = {
-        part.__name__: part
-        for part in (transports, bursts, device, compiled, shapes, start, analysis, recorder)
-    }
+    every = (transports, server, bursts, device, compiled, shapes, start, analysis, recorder)
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
     parser.add_argument("--rounds", type=int, default=5)
