@@ -46,6 +46,7 @@ def render_html(report: ResultsReport) -> str:
         advice=advice,
         advice_tables=advice and verdict_text.advice_tables(advice),
         advice_reasons=advice and verdict_text.advice_reasons(advice),
+        server_heading=advice and verdict_text.server_heading(advice),
         findings=sweep_text.findings(report),
         headline=headline,
         pictures=across + inside,

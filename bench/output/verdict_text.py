@@ -77,6 +77,12 @@ def advice_reasons(advice: Advice) -> list[str]:
     return [*reasons, f"Not measured: {'; '.join(advice.not_measured)}."]
 
 
+def server_heading(advice: Advice) -> str:
+    if advice.verdict == "server":
+        return "To start the best server for the workers as they are:"
+    return "If you want a server all the same, this starts the best one that was measured:"
+
+
 def render_advice(advice: Advice) -> str:
     reasons = [paragraph(reason, "  ") for reason in advice_reasons(advice)]
     reasons.append(f"Best setting: {advice.best_flags}")  # unwrapped, to be copied
@@ -85,5 +91,6 @@ def render_advice(advice: Advice) -> str:
             paragraph(advice.text),
             *(table.text() for table in advice_tables(advice)),
             "\n".join(reasons),
+            f"{server_heading(advice)}\n{advice.server_lines}",
         ]
     )

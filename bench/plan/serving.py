@@ -89,12 +89,22 @@ def server_lines(point: Point, options: Options, config: str | None = None) -> s
     ]
     opening = f"with bench.Server({', '.join(words)}) as server:"
     if len(opening) > _LONGEST_LINE:
-        opening = "\n".join(["with bench.Server(", *(f"    {w}," for w in words), ") as server:"])
+        opening = "\n".join(["with bench.Server(", *_filled(words), ") as server:"])
     clients = own.observers * own.in_flight
     use = (
         f"    infer = server.client()  # one for each of {clients:,} workers; reply = infer(state)"
     )
     return "\n".join(["import bench", *comment, opening, use])
+
+
+def _filled(words: list[str]) -> list[str]:
+    lines: list[str] = []
+    for word in words:
+        if lines and len(f"{lines[-1]} {word},") <= _LONGEST_LINE:
+            lines[-1] += f" {word},"
+        else:
+            lines.append(f"    {word},")
+    return lines
 
 
 def _differing(point: Point, options: Options) -> dict[str, Any]:

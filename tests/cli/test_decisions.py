@@ -70,7 +70,8 @@ def test_advise_says_server_for_a_costly_model_and_runs_only_what_a_worker_allow
     assert 300 < advice["ceiling_states_per_s"] <= 1000  # two workers that each sleep 2 ms
     assert "could not check" in advice["assumed"] and done.report()["complete"]
     assert "your worker's loop blocks" in " ".join(advice["not_measured"])
-    assert len(done.out.splitlines()) <= 26  # and four that name the files
+    assert len(done.out.splitlines()) <= 34  # and four that name the files
+    assert advice["server_lines"] in done.out and "observers=2" in advice["server_lines"]
 
 
 @pytest.mark.soak

@@ -11,6 +11,7 @@ from bench.analysis.result import PointResult, simulated_devices
 from bench.analysis.units import duration, number
 from bench.analysis.verdicts import advice_reasons as reasons
 from bench.analysis.verdicts.advice_rows import Row, Rows
+from bench.plan.serving import server_lines
 from bench.plan.sweep import Plan
 
 Verdict = Literal["server", "local", "tie", "unknown"]
@@ -41,6 +42,7 @@ class TableAdvice(Struct, frozen=True, kw_only=True):
     best: int  # a point's number
     best_flags: str
     server: int  # the point of the best server for the workers as they are
+    server_lines: str = ""  # the code that starts it
 
 
 class Advice(TableAdvice, frozen=True, kw_only=True):
@@ -109,6 +111,7 @@ def _advise_on(
         best=best.point,
         best_flags=reasons.flags_of(best.settings, plan.options),
         server=server.point,
+        server_lines=server_lines(rows.best_of(rows.servers).settings, plan.options),
     )
 
 
