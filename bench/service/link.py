@@ -14,7 +14,7 @@ from bench.serving.transports.shm import ShmClient
 from bench.serving.transports.tcp import TcpClient
 
 # Between tries to join. The agent may not yet have seen that another client has left.
-_PAUSES_S = (0, 0.002, 0.01, 0.05, 0.1, 0.3)
+_PAUSES_S = (0.002, 0.01, 0.05, 0.1, 0.3)
 
 
 class Link:
@@ -58,40 +58,39 @@ class Link:
     __del__ = leave
 
     def _join(self) -> ShmClient | TcpClient:
-        for pause_s in _PAUSES_S:
-            if self._failure:
-                raise RunFailed(self._failure)
-            time.sleep(pause_s)
+        # No variable here keeps an error. With its traceback that would be a cycle, and hold the
+        # caller's other clients in their places until the next collection of garbage.
+        if self._failure:
+            raise RunFailed(self._failure)
+        pauses_s = list(_PAUSES_S)
+        while not self._end:
             try:
                 self._end = self._connect()
             except PeerLost as error:
-                explained = self._explained(error)
-                if error.__cause__ and not isinstance(error.__cause__, ConnectionResetError):
-                    break  # nothing answers
                 if isinstance(error, Refused) and not isinstance(error, Full):
                     self._failure = str(error)
-            else:
-                self._start_recording()
-                return self._end
-        raise explained
+                if self._failure or _is_unanswered(error) or not pauses_s:
+                    raise self._explained(error) from None
+                time.sleep(pauses_s.pop(0))
+        self._start_recording()
+        return self._end
 
     def _connect(self) -> ShmClient | TcpClient:
         """The address that answers becomes the only one."""
         own = self._invitation
         if own.transport == "shm":
             return ShmClient((self._addresses[0], own.token), ANY_PLACE, own.slots)
-        errors = []
-        for address in self._addresses:
+        untried = list(self._addresses)
+        while True:
+            address = untried.pop(0)
             try:
                 end = TcpClient((address, own.token), ANY_PLACE, own.slots, own.timeout_s)
             except PeerLost as error:
-                if not error.__cause__:
+                if not (untried and _is_unanswered(error)):
                     raise
-                errors.append(error)
             else:
                 self._addresses = [address]
                 return end
-        raise errors[0]
 
     def _explained(self, error: PeerLost) -> BenchError:
         own = self._invitation
@@ -120,3 +119,9 @@ class Link:
             if own.clock_port and own.home != network.place():
                 clock_address = (self._addresses[0][0], own.clock_port)
             self._recorder = shared_recorder(own.record, clock_address, own.token, os.getpid())
+
+
+def _is_unanswered(error: PeerLost) -> bool:
+    """Whether nothing listens there. A reset shows that something did, and is just ending."""
+    cause = error.__cause__
+    return bool(cause) and not isinstance(cause, ConnectionResetError | BrokenPipeError)

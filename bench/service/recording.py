@@ -70,14 +70,13 @@ def agent_events(stamps: Stamps) -> list[BufferedEvent]:
         (tables.RECEIVED, key, read, 0, thread, None)
         for key, read in zip(keys, served["read"].tolist())
     ]
-    columns = ["closed", "forward_start", "forward_end", "ready", "done", "requests", "states"]
+    columns = ["closed", "forward_start", "forward_end", "ready", "requests", "states"]
     first = 0
-    for closed, start, end, ready, done, requests, states in batches[columns].tolist():
+    for closed, start, end, ready, requests, states in batches[columns].tolist():
         own, first = keys[first : first + requests], first + requests
         args = {"device": stamps.device, "states": states}
         events.append((tables.BATCH, own, closed, ready, thread, args))
         events.append((tables.DEVICE_BATCH, own, start, end, thread, args | {"host": closed}))
-        events.append((tables.SPAN, "reply", ready, done, thread, None))
     for version, start, end in stamps.updates:
         events.append((tables.SPAN, "update", start, end, thread, {"version": version}))
     return events

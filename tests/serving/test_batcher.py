@@ -108,3 +108,15 @@ def test_requests_leave_in_order_whole_and_in_time(arrivals, slots, most, max_wa
             serve()
             assert enough == 1 or len(served) == before, "a sleeping server would have missed it"
     assert served == sent
+
+
+def test_all_in_counts_those_that_have_joined():
+    queue = Queue()
+    batcher = queue.batcher = Batcher(queue.table, max_states=4, max_wait_ns=5 * MS, joined=0)
+    for _ in range(4):
+        batcher.join()
+    queue.add(1, 1, 1)
+    batcher.leave(1)  # with its request
+    assert batcher.close(0) is None
+    batcher.leave(3)
+    assert batcher.close(0) == ([0, 2], 2, ALL_IN)

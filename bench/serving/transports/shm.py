@@ -307,7 +307,9 @@ class ShmClient:
         return self._replies[0] if self._is_plain else self.reply(0), self._versions[0]
 
     def close(self) -> None:
+        """Also drops every view of the memory, which a traceback that holds us would keep."""
         self._sock.close()
+        self.__dict__ = {"_sock": self._sock}
 
     def _connect(self, address: Any, observer: int) -> tuple[int, int, int]:
         """Returns our place, the memory's descriptor, and how far our clock is behind the agent's.
