@@ -75,7 +75,7 @@ def server_lines(point: Point, options: Options, config: str | None = None) -> s
     own, comment = point, []
     if point.agents > 1:
         own = replace(point, observers=math.ceil(point.observers / point.agents))
-        own = replace(own, agents=1, device=point.device_of(0))
+        own = replace(own, agents=1, device=_for_real("device", point.device_of(0)))
         comment = [f"# Start {point.agents} of these, each with its own device and workers."]
     if config:
         names = ("agents", "observers", "device") if point.agents > 1 else ()

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -32,7 +32,6 @@ class Inherited:
     """What the agent gets from the supervisor that forks it."""
 
     entrance: Entrance
-    clock_port: int | None
     owner: Connection
     weights_fd: int
     supervisor: Channel  # for heartbeats and a failure; its end tells the agent to end
@@ -87,10 +86,9 @@ class AgentProcess:
             token=entrance.token,
             home=network.place(),
             slots=agent.slots,
-            signature=agent.opened.device.signature,
+            signature=replace(agent.opened.device.signature, example=None),
             timeout_s=launch.plan.options.timeout_s,
             record=launch.record,
-            clock_port=self._inherited.clock_port,
         )
 
     def _answer_owner(self, agent: "ServingAgent") -> None:

@@ -8,7 +8,7 @@ from bench.service.link import Link
 from bench.service.messages import Invitation
 from bench.workload.worker import Infer
 
-_clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
+_clients: "weakref.WeakValueDictionary[int, Client]" = weakref.WeakValueDictionary()
 
 
 class Client(Infer):
@@ -23,7 +23,7 @@ class Client(Infer):
         self._invitation, self._link = invitation, link
         most_states = invitation.slots.most_states
         super().__init__(invitation.signature, most_states, link.exchange, None, link.version)
-        _clients.add(self)
+        _clients[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self._invitation,)
@@ -43,14 +43,19 @@ class Client(Infer):
 
 def release_idle_clients(invitation: Invitation) -> None:
     """They would keep a closed server's memory until their next call."""
-    for client in list(_clients):
+    for client in _living():
         if client._invitation.token == invitation.token:
             client._leave(wait=False)
 
 
+def _living() -> list[Client]:
+    """Unlike a loop over a weak set, this is safe while another thread makes a client."""
+    return [client for reference in _clients.valuerefs() if (client := reference())]
+
+
 def _after_fork() -> None:
     """The places stay the parent's, and a lock may be held by a thread that the child lacks."""
-    for client in list(_clients):
+    for client in _living():
         client._link.leave()
         Client.__init__(client, client._invitation)
 

@@ -40,7 +40,7 @@ class Link:
                 raise RunFailed(f"lost the server: {error}") from None
         else:
             if recorder:
-                recorder.add(str(end.place), sent_ns, perf_counter_ns())
+                recorder.add(self._key, sent_ns, perf_counter_ns())
             return reply
         return self.exchange(states, True)  # joining again mends the connection or learns the cause
 
@@ -72,7 +72,7 @@ class Link:
                 if self._failure or _is_unanswered(error) or not pauses_s:
                     raise self._explained(error) from None
                 time.sleep(pauses_s.pop(0))
-        self._start_recording()
+        self._start_recording(self._end.place)
         return self._end
 
     def _connect(self) -> ShmClient | TcpClient:
@@ -108,17 +108,18 @@ class Link:
                 "start it with address= set to an address that this host can reach"
             )
         if isinstance(error.__cause__, ConnectionRefusedError):
-            return ServerClosed("the server is gone: it was closed, or its program has ended")
+            return ServerClosed(
+                "the server is gone: it was closed or killed, or its program has ended"
+            )
         where = "" if is_local else " at " + " or ".join(f"{h}:{p}" for h, p in self._addresses)
         return RunFailed(f"lost the server{where}: {error}")
 
-    def _start_recording(self) -> None:
+    def _start_recording(self, place: int) -> None:
         own = self._invitation
         if own.record:
-            clock_address = None
-            if own.clock_port and own.home != network.place():
-                clock_address = (self._addresses[0][0], own.clock_port)
-            self._recorder = shared_recorder(own.record, clock_address, own.token, os.getpid())
+            remote_host = self._addresses[0][0] if own.home != network.place() else None
+            self._recorder = shared_recorder(own.record, remote_host, os.getpid())
+            self._key = f"{own.record.prefix}{place}"
 
 
 def _is_unanswered(error: PeerLost) -> bool:

@@ -18,13 +18,22 @@ Question = Literal["update", "stats"]
 
 
 @dataclass(frozen=True)
+class Record:
+    """Where and how a server and its clients record."""
+
+    folder: str
+    prefix: str  # of its requests' keys, so that several servers can share the folder
+    clock_port: int | None = None  # where a client on another host can probe the agent's clock
+
+
+@dataclass(frozen=True)
 class Launch:
     """From the owner to the supervisor."""
 
     plan: ServerPlan
     host: str
     port: int  # 0 takes a free one
-    record: str | None
+    record: Record | None
     scratch: str  # a folder that compiling may make
 
 
@@ -39,8 +48,7 @@ class Invitation:
     slots: Slots
     signature: Signature
     timeout_s: float
-    record: str | None
-    clock_port: int | None  # where a client on another host can probe the recording's clock
+    record: Record | None
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from bench.host.clock import clock_host
 from bench.host.probes import probe
+from bench.service.messages import Record
 from bench.store import chunks, tables
 from bench.store.chunks import BufferedEvent
 
@@ -62,10 +63,10 @@ class RecordingFile:
                 logging.getLogger("actorbench").warning(text, self._folder, error.strerror)
 
 
-def agent_events(stamps: Stamps) -> list[BufferedEvent]:
-    """A request's key is its client's place."""
+def agent_events(stamps: Stamps, prefix: str) -> list[BufferedEvent]:
+    """A request's key is the prefix and its client's place."""
     served, batches, thread = stamps.log["served"], stamps.log["batches"], threading.get_ident()
-    keys = served["slot"].astype(str).tolist()
+    keys = [f"{prefix}{place}" for place in served["slot"].tolist()]
     events: list[BufferedEvent] = [
         (tables.RECEIVED, key, read, 0, thread, None)
         for key, read in zip(keys, served["read"].tolist())
@@ -89,8 +90,8 @@ class RequestRecorder:
         self._file, self._clock_address = RecordingFile("client", folder), clock_address
         self._events: deque[BufferedEvent] = deque()
         self._lock, self._pid = threading.Lock(), os.getpid()
-        self._flush_at_ns = time.perf_counter_ns() + _FLUSH_NS
-        self._probe_at_ns = self._rounds = 0
+        self._began_ns = time.perf_counter_ns()
+        self._flush_at_ns = self._probe_at_ns = self._rounds = 0
         # Unlike atexit, this also runs in multiprocessing's children.
         multiprocessing.util.Finalize(None, self.flush, exitpriority=-100)
 
@@ -105,7 +106,9 @@ class RequestRecorder:
         if os.getpid() != self._pid or not self._lock.acquire(blocking=False):
             return
         try:
-            self._flush_at_ns = time.perf_counter_ns() + _FLUSH_NS
+            # More often at first, so that even a worker that is soon killed leaves something.
+            now_ns = time.perf_counter_ns()
+            self._flush_at_ns = now_ns + min(now_ns - self._began_ns, _FLUSH_NS)
             if events := [self._events.popleft() for _ in range(len(self._events))]:
                 self._file.write(events, self._probes())
         finally:
@@ -122,8 +125,7 @@ class RequestRecorder:
 
 
 @functools.cache
-def shared_recorder(
-    folder: str, clock_address: tuple[str, int] | None, server_token: bytes, pid: int
-) -> RequestRecorder:
-    """One for each server and process."""
-    return RequestRecorder(folder, clock_address)
+def shared_recorder(record: Record, remote_host: str | None, pid: int) -> RequestRecorder:
+    """One for each server and process. `remote_host` is the server's, if that is not ours."""
+    clock_address = (remote_host, record.clock_port) if remote_host and record.clock_port else None
+    return RequestRecorder(record.folder, clock_address)

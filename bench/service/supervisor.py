@@ -11,6 +11,7 @@ import signal
 import socket
 import threading
 import time
+from dataclasses import replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
@@ -85,6 +86,7 @@ class _Supervisor:
         launch, clock = self._launch, None
         if launch.record and not network.is_loopback(launch.host):
             clock = ClockServer(launch.host)
+            launch = replace(launch, record=replace(launch.record, clock_port=clock.address[1]))
         ours, theirs = socket.socketpair()
         stamps_in, stamps_out = Pipe()
         self._pid = os.fork()
@@ -93,8 +95,7 @@ class _Supervisor:
                 unused.close()
             if clock:
                 clock.close_sockets()
-            port = clock.address[1] if clock else None
-            own = Inherited(self._entrance, port, owner, weights_fd, Channel(theirs), stamps_out)
+            own = Inherited(self._entrance, owner, weights_fd, Channel(theirs), stamps_out)
             AgentProcess(launch, own).run()
         os.setpgid(self._pid, self._pid)
         for unused in (theirs, stamps_out, owner):
@@ -157,9 +158,9 @@ class _Supervisor:
                 admission.meet(fd)
 
     def _record(self, stamps: Connection, listens: bool) -> None:
-        if self._launch.record:
-            file = RecordingFile("agent", self._launch.record, listens)
+        if record := self._launch.record:
+            file = RecordingFile("agent", record.folder, listens)
             with contextlib.suppress(EOFError, OSError):
                 while True:
-                    file.write(agent_events(stamps.recv()), [])
+                    file.write(agent_events(stamps.recv(), record.prefix), [])
             file.write([], [])  # marks how long it ran

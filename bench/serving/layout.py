@@ -131,7 +131,7 @@ class Layout:
         dtype, shape, array = np.dtype(self.fields[0].dtype), self.fields[0].shape, np.ndarray
 
         def encode(state: Any) -> bytes:
-            if type(state) is array and state.dtype is dtype and state.shape == shape:
+            if type(state) is array and state.dtype == dtype and state.shape == shape:
                 return state.tobytes()
             return self.encode([state])
 
