@@ -29,6 +29,9 @@ from bench.serving.transports.admission import Admission, Entrance
 
 _TURN_S = 0.1
 _GRACE_S = 0.5  # for the agent to hand over its last stamps
+_TELLING_S = (
+    0.6  # for waiting clients to notice a failure and ask, even if the owner closes at once
+)
 _WRITING_S = 10
 
 
@@ -78,6 +81,8 @@ class _Supervisor:
                 self._end_agent()
                 shutil.rmtree(self._launch.scratch, ignore_errors=True)
                 writer.join(_WRITING_S)
+            if found:
+                time.sleep(_TELLING_S)
             while not self._is_dismissed(_TURN_S):
                 pass
 

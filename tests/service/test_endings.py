@@ -61,6 +61,15 @@ def test_every_waiting_and_later_call_gets_the_cause(transport, fault, cause):
     assert footprint() == before
 
 
+def test_a_waiting_call_gets_the_cause_even_if_the_owner_closes_at_once():
+    with ThreadPoolExecutor(1) as threads:
+        with pytest.raises(bench.RunFailed), bench.Server(STAMPED) as server:
+            waiting = threads.submit(server.client(), state(0, RAISE))
+            while True:
+                server.stats()
+        assert "own bug" in str(waiting.exception(10))
+
+
 def test_closing_stops_the_workers_and_leaves_nothing():
     before = footprint()
     with ThreadPoolExecutor(1) as threads:
