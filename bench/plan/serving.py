@@ -60,6 +60,8 @@ def plan_server(settings: Mapping[str, Any], objects: Objects, has_address: bool
         values["model"] = f"<{objects.model_name}>"
     if objects.has_example:
         values.pop("env", None)
+    elif objects.model_name and not (objects.takes_args or values.keys() & {"state_size", "env"}):
+        raise BadInput(f"pass example= with the {objects.model_name}: one state, without a batch")
     options = Options(**{k: values.pop(k) for k in list(values) if not SETTINGS[k].sweeps})
     values.setdefault("width", values.get("out_features", Point.out_features))
     if "observers" not in values:

@@ -6,7 +6,9 @@ import io
 import os
 import pickle
 import sys
-from functools import partial
+from collections.abc import Iterator
+from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -76,16 +78,38 @@ def _of_main_script(reference: str) -> Any:
 def _dump(given: Given) -> Packed:
     """cloudpickle also carries the code of a class that a script or a notebook defines."""
     try:
-        if not (torch := sys.modules.get("torch")):
-            return False, cloudpickle.dumps(given)
-        saved = io.BytesIO()
-        torch.save(given, saved, pickle_module=cloudpickle)
-        return True, saved.getvalue()
+        with _carrying_unimportable_code():
+            if not (torch := sys.modules.get("torch")):
+                return False, cloudpickle.dumps(given)
+            saved = io.BytesIO()
+            torch.save(given, saved, pickle_module=cloudpickle)
+            return True, saved.getvalue()
     except Exception as error:
         raise BadInput(
             f"the model cannot be copied to the server's process: {in_one_line(error)}; put a "
             'function that makes it in a file, and pass model="FILE.py:NAME"'
         ) from None
+
+
+@contextlib.contextmanager
+def _carrying_unimportable_code() -> Iterator[None]:
+    """Such as a file that was loaded by its path, or the script in a process that `spawn` made."""
+    carried = cloudpickle.list_registry_pickle_by_value() | {"__main__"}
+    with contextlib.ExitStack() as undo:
+        for name, module in sys.modules.copy().items():
+            if type(module) is not ModuleType or module.__name__ != name or name in carried:
+                continue
+            is_source = str(vars(module).get("__file__")).endswith(".py")
+            if is_source and not _is_importable(name.partition(".")[0], tuple(sys.path)):
+                cloudpickle.register_pickle_by_value(module)
+                undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+@cache
+def _is_importable(package: str, path: tuple[str, ...]) -> bool:
+    """`path` only keys the cache."""
+    return any(finder.find_spec(package, None) for finder in sys.meta_path)
 
 
 def _same(model: Any) -> Any:

@@ -59,6 +59,7 @@ def test_arguments_beat_the_config(config):
         ({"config": "pytorch_rpc"}, "sweeps world_size over 4,10,18"),
         ({"model": "absent.py:make"}, "no file absent.py"),
         ({"objects": Objects(has_example=True)}, "example= is for your own model"),
+        ({"objects": Objects("Net")}, "pass example= with the Net"),
         ({"objects": MODULE, "model_args": {"size": 3}}, "function that makes a model"),
         ({"states_per_request": 4, "max_batch": 2}, "never split"),
     ],

@@ -1,5 +1,7 @@
 """A server's weights, objects and figures, all in the test's own process."""
 
+import importlib.util
+import sys
 import time
 from pathlib import Path
 
@@ -114,6 +116,17 @@ def test_every_kind_of_torch_model_takes_its_own_state_dict(kind):
         agent, state = Agent(lambda: (Assorted(), EXAMPLE), None), EXAMPLE
     agent.update(new.state_dict())
     assert agent.answer(state) == pytest.approx(expected(new), abs=1e-6)
+
+
+def test_a_class_that_the_agent_could_not_import_travels_with_its_code(monkeypatch):
+    Path("net.py").write_text("import torch\nclass Net(torch.nn.Tanh): ...")
+    spec = importlib.util.spec_from_file_location("loaded_by_path", "net.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    with monkeypatch.context() as owner:
+        owner.setitem(sys.modules, spec.name, module)
+        packed = objects.pack(module.Net(), EXAMPLE, "")
+    assert objects.unpack(packed).factory()(torch.zeros(1)) == 0
 
 
 def test_a_stable_baselines3_file_takes_its_policy_s_weights():
