@@ -22,8 +22,8 @@ from bench.serving.log import BatchLog
 from bench.serving.loop import LoopControl, serve
 from bench.serving.slots import Slots
 from bench.serving.transports.admission import Entrance
-from bench.serving.transports.shm import ShmServer
-from bench.serving.transports.tcp import TcpServer
+from bench.serving.transports.shm_server import ShmServer
+from bench.serving.transports.tcp_server import TcpServer
 from bench.workload.models.source import Given
 
 _FILES_OF_ITS_OWN = 200

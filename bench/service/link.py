@@ -10,8 +10,8 @@ from bench.service.messages import Invitation
 from bench.service.recording import RequestRecorder, shared_recorder
 from bench.serving.layout import Buffer
 from bench.serving.transports.admission import ANY_PLACE, Full, Refused
-from bench.serving.transports.shm import ShmClient
-from bench.serving.transports.tcp import TcpClient
+from bench.serving.transports.shm_client import ShmClient
+from bench.serving.transports.tcp_client import TcpClient
 
 # Between tries to join. The agent may not yet have seen that another client has left.
 _PAUSES_S = (0.002, 0.01, 0.05, 0.1, 0.3)

@@ -6,8 +6,10 @@ from bench.host.clock import Clock
 from bench.serving.slots import Slots
 from bench.serving.transports.admission import Entrance
 from bench.serving.transports.protocol import Client, Server
-from bench.serving.transports.shm import ShmClient, ShmServer
-from bench.serving.transports.tcp import TcpClient, TcpServer
+from bench.serving.transports.shm_client import ShmClient
+from bench.serving.transports.shm_server import ShmServer
+from bench.serving.transports.tcp_client import TcpClient
+from bench.serving.transports.tcp_server import TcpServer
 
 
 def open_server(transport: str, host: str, slots: Slots, clock: Clock) -> Server:

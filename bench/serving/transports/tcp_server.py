@@ -1,4 +1,4 @@
-"""`--transport tcp`: states inside frames on a socket, on one host or across several."""
+"""The agent's end of `--transport tcp`: states inside frames on a socket, from any host."""
 
 import bisect
 import contextlib
@@ -8,23 +8,17 @@ import socket
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
-
 from bench.errors import BenchError, PeerLost, RunFailed
 from bench.host.clock import Clock
 from bench.host.waiting import precise_waiter
 from bench.serving.layout import Buffer
 from bench.serving.slots import Slots, SlotTable
-from bench.serving.transports.admission import Admission, Entrance, ask_for_place, lost_agent
+from bench.serving.transports.admission import Admission, Entrance
 from bench.serving.transports.frames import HEADER, BadFrame, FrameReader
+from bench.serving.transports.tcp_socket import LONGEST_READ, set_options
 
-_LONGEST_READ = 1 << 20
-# Requests wait for `flush` up to this many bytes. More would cost more to copy than a send does.
-_LONGEST_HOLD = 1 << 16
 _MS_NS = 1_000_000
-_CONNECT_S = 5
-_LONGEST_QUIET_S = 10  # before the kernel asks whether a silent peer's host is still there
-_pack, _HEADER_BYTES = HEADER.pack, HEADER.size
+_pack = HEADER.pack
 
 
 class _Connection:
@@ -33,15 +27,12 @@ class _Connection:
     def __init__(self, sock: socket.socket, reader: FrameReader, first_slot: int) -> None:
         self.sock, self.feed, self.first_slot = sock, reader.feed, first_slot
         # One byte more than can be there, so that a full read is rare and means "read again".
-        self.read_bytes = min(reader.most_in_flight + 1, _LONGEST_READ)
+        self.read_bytes = min(reader.most_in_flight + 1, LONGEST_READ)
         self.unsent, self.is_lost = bytearray(), False
 
 
 class TcpServer:
-    """Never blocks on a peer: not on a stranger, half a frame, or one that reads slowly.
-
-    At either end, a peer whose host has not answered for `timeout_s` is lost; with 0, never.
-    """
+    """Never blocks on a peer: not on a stranger, half a frame, or one that reads slowly."""
 
     def __init__(
         self, entrance: Entrance, slots: Slots, clock: Clock, timeout_s: float = 0
@@ -153,7 +144,7 @@ class TcpServer:
             self.admission.lose(connection.first_slot // self._slots.games, error)
 
     def _welcome(self, sock: socket.socket, observer: int) -> None:
-        _set_options(sock, self._timeout_s)
+        set_options(sock, self._timeout_s)
         own = slice(observer * self._slots.games, (observer + 1) * self._slots.games)
         reader = FrameReader(self.table.states[own], self.table.sizes[own], self._slots.state_bytes)
         connection = _Connection(sock, reader, own.start)
@@ -181,101 +172,3 @@ class TcpServer:
 
 def _lost_observer(error: OSError) -> PeerLost:
     return PeerLost(f"lost an observer's connection: {error.strerror}")
-
-
-def _set_options(sock: socket.socket, timeout_s: float) -> None:
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if timeout_s:
-        quiet_s = max(min(int(timeout_s) // 2, _LONGEST_QUIET_S), 1)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, quiet_s)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(timeout_s * 1000))
-
-
-def _connect(address: Any, observer: int, timeout_s: float) -> tuple[socket.socket, int]:
-    """Returns the socket, and the observer's place."""
-    where, token = address
-    try:
-        with contextlib.ExitStack() as on_failure:
-            sock = socket.create_connection(where, _CONNECT_S if timeout_s else None)
-            on_failure.enter_context(sock)
-            sock.settimeout(None)
-            _set_options(sock, timeout_s)
-            place, _, _ = ask_for_place(sock, token, observer)
-            on_failure.pop_all()
-    except OSError as error:
-        raise lost_agent(error) from error
-    return sock, place
-
-
-class TcpClient:
-    def __init__(self, address: Any, observer: int, slots: Slots, timeout_s: float = 0) -> None:
-        sock, self.place = _connect(address, observer, timeout_s)
-        self._sock, self._wait_precisely = sock, precise_waiter(sock.fileno())
-        self._replies = np.zeros((slots.games, slots.answer_bytes), np.uint8)
-        self._sizes, self._reply_bytes = [0] * slots.games, slots.reply_bytes
-        reader = FrameReader(self._replies, self._sizes, slots.reply_bytes, slots.games == 1)
-        self._reader = reader
-        self._feed, self._read_bytes = reader.feed, min(reader.most_in_flight, _LONGEST_READ)
-        self._held, self._fd = bytearray(), sock.fileno()
-        # With one game there is nothing to hold a request for, and a read of this length can only
-        # be its whole reply.
-        self._longest_hold = _LONGEST_HOLD if slots.games > 1 else 0
-        self._lone_frame = reader.most_in_flight if slots.games == 1 else -1
-        self._lone_reply: bytes | None = None
-
-    def send(self, game: int, states: bytes) -> None:
-        header = _pack(game, len(states))
-        if len(self._held) + len(states) < self._longest_hold:
-            self._held += header
-            self._held += states
-            return
-        if self._held:
-            self.flush()
-        try:
-            written = os.writev(self._fd, (header, states))
-            if written < _HEADER_BYTES + len(states):  # a signal came between
-                self._sock.sendall((header + states)[written:])
-        except OSError as error:
-            raise lost_agent(error) from None
-
-    def flush(self) -> None:
-        if self._held:
-            try:
-                self._sock.sendall(self._held)
-            except OSError as error:
-                raise lost_agent(error) from None
-            self._held.clear()
-
-    def poll(self, timeout_ns: int | None) -> list[int]:
-        if timeout_ns is not None and not self._wait_precisely(timeout_ns):
-            return []
-        try:
-            data = self._sock.recv(self._read_bytes)
-        except OSError as error:
-            raise lost_agent(error) from None
-        if len(data) == self._lone_frame:
-            self._lone_reply = data
-            return [0]
-        if not data:
-            raise PeerLost("the agent closed its connection")
-        self._lone_reply = None
-        return self._feed(data)
-
-    def reply(self, game: int) -> Buffer:
-        if self._lone_reply:
-            return self._lone_reply[_HEADER_BYTES:]
-        return self._replies[game].data[: self._sizes[game] * self._reply_bytes]
-
-    def exchange(self, states: bytes) -> tuple[Buffer, int]:
-        """With one game: send, and wait. Returns the reply, and the version of its weights."""
-        self.send(0, states)
-        while not self.poll(None):
-            pass
-        if frame := self._lone_reply:
-            return frame[_HEADER_BYTES:], HEADER.unpack_from(frame)[0]
-        return self.reply(0), self._reader.version
-
-    def close(self) -> None:
-        self._sock.close()
