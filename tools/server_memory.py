@@ -60,7 +60,7 @@ def main() -> None:
                 rows.append([group * AT_ONCE, group * AT_ONCE * args.requests, *sizes, files])
     headers = ["clients", "requests", "owner MB", "supervisor MB", "agent MB", "open files"]
     print(tabulate(rows, headers, floatfmt=".1f", intfmt=","))
-    growth = sum(rows[-1][2:5]) - sum(rows[0][2:5])
+    growth = max(sum(row[2:5]) for row in rows) - sum(rows[0][2:5])
     verdict = "met" if growth <= MOST_GROWTH_MB else "MISSED"
     print(f"{verdict} {growth:.1f} (target <= {MOST_GROWTH_MB}): MB of growth since the first row")
 

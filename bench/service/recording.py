@@ -9,12 +9,14 @@ import functools
 import logging
 import multiprocessing.util
 import os
+import queue
 import secrets
 import socket
 import threading
 import time
 from collections import deque
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from bench.host.clock import clock_host
@@ -24,6 +26,7 @@ from bench.store import chunks, tables
 from bench.store.chunks import BufferedEvent
 
 _FLUSH_NS, _PROBE_NS, _PROBE_TIMEOUT_S = 500_000_000, 5_000_000_000, 1.0
+_MOST_WAITING = 1000  # messages of stamps, which come four times a second and with each `stats`
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,28 @@ class RecordingFile:
                 logging.getLogger("actorbench").warning(text, self._folder, error.strerror)
 
 
-def agent_events(stamps: Stamps, prefix: str) -> list[BufferedEvent]:
+def record_agent(source: Connection, record: Record | None) -> None:
+    """Write the stamps that the agent sends, until it ends."""
+    if not record:
+        return
+    # Read apart from the writing, so that a stuck disk loses events and does not hold up the agent.
+    backlog: queue.Queue[Stamps | None] = queue.Queue(_MOST_WAITING)
+
+    def read() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                with contextlib.suppress(queue.Full):
+                    backlog.put_nowait(source.recv())
+        backlog.put(None)
+
+    threading.Thread(target=read, daemon=True).start()
+    file = RecordingFile("agent", record.folder, listens=record.clock_port is not None)
+    while stamps := backlog.get():
+        file.write(_events_of(stamps, record.prefix), [])
+    file.write([], [])  # marks how long it ran
+
+
+def _events_of(stamps: Stamps, prefix: str) -> list[BufferedEvent]:
     """A request's key is the prefix and its client's place."""
     served, batches, thread = stamps.log["served"], stamps.log["batches"], threading.get_ident()
     keys = [f"{prefix}{place}" for place in served["slot"].tolist()]

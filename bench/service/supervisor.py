@@ -24,7 +24,7 @@ from bench.processes.channel import SILENCE_S, Channel
 from bench.processes.messages import Blame, Failure
 from bench.service.agent_process import AgentProcess, Inherited
 from bench.service.messages import AGENT, Launch
-from bench.service.recording import RecordingFile, agent_events
+from bench.service.recording import record_agent
 from bench.serving.transports.admission import Admission, Entrance
 
 _TURN_S = 0.1
@@ -107,7 +107,7 @@ class _Supervisor:
             unused.close()
         os.close(weights_fd)
         self._agent = Channel(ours)
-        writer = threading.Thread(target=self._record, args=(stamps_in, bool(clock)), daemon=True)
+        writer = threading.Thread(target=record_agent, args=(stamps_in, launch.record), daemon=True)
         writer.start()
         return writer
 
@@ -161,11 +161,3 @@ class _Supervisor:
         while True:
             for fd, _ in admission.epoll.poll():
                 admission.meet(fd)
-
-    def _record(self, stamps: Connection, listens: bool) -> None:
-        if record := self._launch.record:
-            file = RecordingFile("agent", record.folder, listens)
-            with contextlib.suppress(EOFError, OSError):
-                while True:
-                    file.write(agent_events(stamps.recv(), record.prefix), [])
-            file.write([], [])  # marks how long it ran
