@@ -52,6 +52,7 @@ def render_html(report: ResultsReport) -> str:
         advice_reasons=advice and verdict_text.advice_reasons(advice),
         tuning=_tuning(report) if isinstance(report, TuneReport) else None,
         search_pictures=search,
+        server_heading=advice and verdict_text.server_heading(advice),
         findings=sweep_text.findings(report),
         headline=headline,
         pictures=across + inside,
