@@ -122,7 +122,7 @@ def _for_real(name: str, value: Any) -> Any:
     """What a server has in place of something that only the benchmark has."""
     if name == "transport" and value not in _TRANSPORTS:
         return "shm"
-    return "auto" if name == "device" and "sim:" in value else value
+    return "auto" if name == "device" and "sim:" in (value or "") else value
 
 
 def _replaced(given: Mapping[str, Any], objects: Objects) -> set[str]:
@@ -137,7 +137,7 @@ def _replaced(given: Mapping[str, Any], objects: Objects) -> set[str]:
 
 def _from_config(config: str, replaced: set[str], warnings: list[str]) -> dict[str, Any]:
     values = {}
-    for name, swept in read_config(config).items():
+    for name, swept in read_config(config).values.items():
         if name not in USED or name in replaced:
             continue
         values[name], *others = (_for_real(name, value) for value in swept)
