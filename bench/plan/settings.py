@@ -124,6 +124,11 @@ class Point:
         return self.think == "parallel"
 
     @property
+    def waits_for_each_reply(self) -> bool:
+        """Whether every worker thinks and waits in turn, so that its round is the sum of both."""
+        return self.is_emulated or (self.in_flight == 1 and not self.rate)
+
+    @property
     def thinks(self) -> bool:
         """Whether the settings ask for thinking, apart from that of a worker or an environment."""
         return bool(self.think_ms or self.think_from)

@@ -57,8 +57,7 @@ def _rounds_are_mostly_thinking(evidence: Evidence) -> Finding | None:
         return None
     point, think_s = evidence.point, evidence.metrics.think_s.mean
     latency_s = sum(evidence.metrics.stages_s.means().values())
-    waits_for_each_reply = point.is_emulated or (point.in_flight == 1 and not point.rate)
-    if not waits_for_each_reply or latency_s > _LITTLE * think_s:
+    if not point.waits_for_each_reply or latency_s > _LITTLE * think_s:
         return None
     return evidence.with_remedy(
         "observer_bound",

@@ -125,6 +125,15 @@ def _scaled(curve: Curve, size: int, cost_us: float) -> Curve:
     return replace(curve, forward_us=[cost * factor for cost in curve.forward_us])
 
 
+def _doubt_of_the_rate(result: PointResult) -> Doubt:
+    """If workers mostly think, a wrong forecast of the server changes their rate little."""
+    if not result.settings.waits_for_each_reply:
+        return _RATE
+    latency_s = sum(result.stages_s.means().values())
+    share = max(latency_s / (latency_s + result.think_s.mean), 0.25)
+    return replace(_RATE, nearby=_RATE.nearby * share)
+
+
 class _Family:
     def __init__(
         self, trials: list[Trial], anchor: Trial, forecaster: Forecaster | None, budget: Budget
@@ -147,7 +156,10 @@ class _Family:
             rates.append(Observed(features, math.log(result.states_per_s) - rate, weight))
             if is_steady and steady > 0:  # an overloaded latency depends only on the run's length
                 latencies.append(Observed(features, latency_of(result, budget) - latency, weight))
-        self._rates, self._latencies = Errors(rates, _RATE), Errors(latencies, _LATENCY)
+        self._rates, self._latencies = (
+            Errors(rates, _doubt_of_the_rate(anchor.result)),
+            Errors(latencies, _LATENCY),
+        )
         self._steadiness = Errors(steadiness, _STEADY)
         self._can_be_unsteady = bool(
             anchor.point.rate or (budget.limits_s and anchor.point.is_emulated)

@@ -27,6 +27,7 @@ from bench.store.headers import SweepDetails, Tuning
 # One run may be lucky or unlucky. So the best 3 trials get a second, and the best 2 a third.
 _PLAY_OFFS = ((3, 2), (2, 3))
 _IN_THE_RUNNING = 0.15  # how far below the best's rate, or above the budget, a trial may be
+_NO_DIFFERENCE = 0.02
 _MOST_CANDIDATES = 3  # that are measured afresh, if one after another misses the budget
 
 
@@ -105,10 +106,16 @@ def _make_trials(session: Session, most: int) -> None:
 def _play_off(session: Session) -> None:
     for count, runs in _PLAY_OFFS:
         contenders = _contenders(_search(session))[:count]
-        for result in contenders if len(contenders) > 1 else []:
+        for result in contenders if _is_a_contest(contenders, runs) else []:
             if result.repeats < runs:
                 title = f"trial {result.point} again"
                 _tell(session, session.measure_again(result.point - 1, title))
+
+
+def _is_a_contest(contenders: list[PointResult], runs: int) -> bool:
+    """Not if two runs of each have shown that it makes no difference which one wins."""
+    merits = [merit(each) for each in contenders]
+    return len(merits) > 1 and (runs == 2 or max(merits) - min(merits) > _NO_DIFFERENCE)
 
 
 def _contenders(search: Search) -> list[PointResult]:
