@@ -119,7 +119,8 @@ class SweepAnalysis:
         if not search.trials:
             return TuneReport(**vars(sweep), tuned=None)
         teams = self.teams(run, search.best().point - 1)
-        return TuneReport(**vars(sweep), tuned=judge(search, teams[0].curve if teams else None))
+        tuned = judge(search, teams[0].curve if teams else None, str(run.folder.best_path))
+        return TuneReport(**vars(sweep), tuned=tuned)
 
     def teams(self, run: Sweep, index: int) -> list[Team]:
         """What the point's first repeat shows of its workload and its model's cost."""

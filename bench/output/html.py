@@ -71,6 +71,8 @@ def _tuning(report: TuneReport) -> dict[str, object] | None:
         "reasons": tune_text.reasons(tuned),
         "title": tune_text.title_of_best(report, tuned),
         "flags": tuned.best_flags,
+        "server_heading": tune_text.SERVER_HEADING,
+        "server_lines": tuned.server_lines,
     }
 
 

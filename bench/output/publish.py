@@ -19,7 +19,7 @@ from bench.output.trace import render_trace
 from bench.plan.curve import curve_to_yaml
 from bench.store.files import write_atomically
 
-CURVE, BEST = "curve.yaml", "best.yaml"
+CURVE = "curve.yaml"
 
 
 def write_files(report: Report, folder: Path, copy: Path | None = None) -> str:
@@ -36,8 +36,9 @@ def write_files(report: Report, folder: Path, copy: Path | None = None) -> str:
         lines.append(f"Report: {folder / 'report.html'}")
         lines.append(f"Trace:  {folder / 'trace.json'} (open it at https://ui.perfetto.dev)")
     if isinstance(report, TuneReport) and report.tuned:
-        write_atomically(folder / BEST, tune_text.best_yaml(report, report.tuned))
-        lines.append(f"Config: --config {shlex.quote(str(folder / BEST))} repeats that setting")
+        best = report.run.folder.best_path
+        write_atomically(best, tune_text.best_yaml(report, report.tuned))
+        lines.append(f"Config: --config {shlex.quote(str(best))} repeats that setting")
     if copy:
         write_atomically(copy, text)
     return "\n".join(lines)

@@ -13,6 +13,8 @@ from bench.plan.config_writer import point_to_yaml
 from bench.plan.settings import Point
 from bench.plan.values import to_text
 
+SERVER_HEADING = "To serve your own workers with it:"
+
 
 def render(report: TuneReport, tuned: Tuned) -> str:
     above = [tuned.text, *sweep_text.warnings(report), *sweep_text.stand_ins(report)]
@@ -22,6 +24,7 @@ def render(report: TuneReport, tuned: Tuned) -> str:
             *(table.text() for table in tables(report, tuned)),
             "\n".join(paragraph(line, "  ") for line in reasons(tuned)),
             f"{title_of_best(report, tuned)}: {tuned.best_flags}",  # unwrapped, to be copied
+            *([f"{SERVER_HEADING}\n{tuned.server_lines}"] if tuned.server_lines else []),
         ]
     )
 

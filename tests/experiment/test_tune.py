@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import bench
 from tests.launching import Launch, launch_run, sim, torchrun, until, written
 
 TINY = ["--model", "noop", "--state_size", 4, "--duration_s", 0.25, "--warmup_s", 0.05]
@@ -24,6 +25,7 @@ def test_it_finds_a_step_and_leaves_a_config_that_works_elsewhere(measuring_comm
     assert fresh["point"] > tuned["trials"] and fresh["states_per_s"] == tuned["states_per_s"]
     assert tuned["gain"] == pytest.approx((8 / 5) / (10 / 20), rel=0.35)
     assert "trial 2 of at most 3" in shown.err and tuned["best_flags"] in shown.out
+    assert 'with bench.Server(config="t/best.yaml") as server:' in shown.out
     assert len(shown.out.splitlines()) < 50
     assert "Rate against p95" in Path("t/report.html").read_text()
 
@@ -36,6 +38,10 @@ def test_it_finds_a_step_and_leaves_a_config_that_works_elsewhere(measuring_comm
     monkeypatch.chdir("elsewhere")
     again = json.loads(measuring_command("--config", "../t/best.yaml", "--json").out)
     assert again["benchmark_results"][0]["resolved"]["max_batch"] == 8
+    with pytest.warns(UserWarning, match="only the benchmark can use"):
+        server = bench.Server(config="../t/best.yaml")
+    with server:
+        assert server.client()([0] * 4) is not None
 
 
 def test_a_budget_that_nothing_keeps_exits_3_with_the_cause(measuring_command, tmp_path):

@@ -11,6 +11,7 @@ from bench.analysis.verdicts import tuned_reasons as reasons
 from bench.analysis.verdicts.advice_reasons import flags_of
 from bench.analysis.verdicts.budget import Budget
 from bench.plan.search_space import Space
+from bench.plan.serving import server_lines
 from bench.store.codec import JsonObject
 from bench.store.curve import Curve
 
@@ -41,6 +42,7 @@ class Tuned(Struct, frozen=True, kw_only=True):
     best: JsonObject
     best_flags: str
     best_point: int
+    server_lines: str | None  # the code that starts a server with it, unless it has none
     states_per_s: float
     p95_s: float
     p99_s: float
@@ -79,8 +81,8 @@ class Search:
         )
 
 
-def judge(search: Search, curve: Curve | None = None) -> Tuned:
-    """It needs one trial. `curve` is the cost of the best setting's model."""
+def judge(search: Search, curve: Curve | None = None, config: str | None = None) -> Tuned:
+    """It needs one trial. `curve` is the cost of the best setting's model, `config` its file."""
     best, latency = search.best(), search.best().observer_latency
     met = search.is_finished and search.is_kept(best)
     start = search.finals[0] if search.is_finished and search.finals else None
@@ -90,6 +92,7 @@ def judge(search: Search, curve: Curve | None = None) -> Tuned:
     why = reasons.limit(best, search.trials, search.budget, search.space)
     if not (met if search.is_finished else search.budget.seems_kept(best)):
         why = reasons.miss(best, search.budget, search.space, curve)
+    lines = server_lines(best.settings, search.space.options, config)
     return Tuned(
         met=met,
         text=f"{_verdict(search, best, met)} {_against(start, best) if start else ''}".strip(),
@@ -98,6 +101,7 @@ def judge(search: Search, curve: Curve | None = None) -> Tuned:
         best=asdict(best.settings),
         best_flags=flags_of(best.settings, search.space.options),
         best_point=best.point,
+        server_lines=lines if best.settings.served else None,
         states_per_s=best.states_per_s,
         p95_s=latency.p95,
         p99_s=latency.p99,
