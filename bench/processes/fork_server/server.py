@@ -79,8 +79,9 @@ class ForkServer:
                         if isinstance(message, Exit):
                             return message
                         self._obey(message)
-                    is_silent = self._needs_beats and supervisor.silent_s() > SILENCE_S
-                    if is_silent or not supervisor.is_open:
+                    # After a long task of ours, its beats are only unread.
+                    is_silent = supervisor not in ready and supervisor.silent_s() > SILENCE_S
+                    if (self._needs_beats and is_silent) or not supervisor.is_open:
                         return None
                     if signals:
                         supervisor.send(Signalled(signals[0]))
