@@ -12,7 +12,7 @@ from bench.analysis.findings.evidence import RunEvidence
 from bench.analysis.findings.replay import Overheads, replay
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.metrics.workload import Team
-from bench.analysis.result import AgentTime, CpuUse, FirstCalls, IdleSplit
+from bench.analysis.result import AgentTime, CpuUse, FirstCalls, IdleSplit, OpenLoop
 from bench.plan import changes
 from bench.plan.settings import Options, Point
 from bench.plan.sweep import make_plan
@@ -156,3 +156,11 @@ def test_a_curve_of_another_model_is_named_in_every_output(measure, command):
     assert 'class="warning">WARNING' in texts[1] and "<code>--episodes" in texts[1]
     own = measure("--config", "deep_cfr", *flags, "--warmup_s", 0, "--run_dir", "own")
     assert own.results()[0]["warnings"] == []
+
+
+def test_an_overload_is_named_even_when_another_cause_comes_first():
+    load = OpenLoop(offered_per_s=1e5, achieved_per_s=4000, never_sent=9, quarters_p50_s=[1] * 4)
+    cpu = CpuUse(host="h", cores=2, used=1, processes={})
+    evidence = evidence_of(point_of(rate=1e5, threads=4), team_of(FLAT), open_loop=load, cpu=cpu)
+    first, second, *_ = find(evidence)
+    assert (first.code, second.code, second.changes) == ("too_many_threads", "overloaded", {})

@@ -6,7 +6,7 @@ from bench.analysis.findings import pauses, profiled, recorded_spans, validity, 
 from bench.analysis.findings.bottleneck import find_bottleneck
 from bench.analysis.findings.emulation import emulation_late
 from bench.analysis.findings.evidence import Evidence, RecordingEvidence, RunEvidence
-from bench.analysis.findings.load import keeps_up, overloaded
+from bench.analysis.findings.load import is_overloaded, keeps_up, overloaded
 from bench.analysis.result import Finding
 
 # These say how far the figures can be trusted. The others say what the figures mean.
@@ -26,6 +26,8 @@ def find(evidence: Evidence) -> list[Finding]:
     found = [finding for check in _FOR_A_RUN if (finding := check(evidence))]
     if distortions := [each for each in found if each.code in _DISTORTING and each.changes]:
         # The costs that were measured are not the point's own, so no forecast from them holds.
+        if overload := overloaded(evidence, with_remedy=False):
+            distortions.append(overload)
         return distortions + [each for each in found if each.code in _STILL_TRUE]
     if any(each.code == "slow_observer" for each in found):  # which says why batches wait
         return [each for each in found if each.code != "waiting_to_fill"]
@@ -39,7 +41,7 @@ def _shared_device_or_bottleneck(evidence: RecordingEvidence) -> Finding | None:
 
 def _bottleneck(evidence: Evidence) -> Finding | None:
     metrics = evidence.metrics
-    if metrics.open_loop and not overloaded(evidence):
+    if metrics.open_loop and not is_overloaded(evidence):
         return None  # the offered rate is the limit
     return find_bottleneck(evidence) if metrics.requests and metrics.mean_batch else None
 

@@ -14,24 +14,30 @@ def chance(count: float, evidence: Evidence) -> float:
     return 3 / math.sqrt(max(count, 1)) if evidence.point.arrivals == "poisson" else 0
 
 
-def overloaded(evidence: Evidence) -> Finding | None:
+def is_overloaded(evidence: Evidence) -> bool:
     load, window_s = evidence.metrics.open_loop, evidence.metrics.window_s
     if not load:
-        return None
+        return False
     expected = load.offered_per_s * window_s
     margin = 0.05 + chance(expected, evidence) + 1 / max(expected, 1)
     # A mild overload hides in that margin, but its queue grows all the time.
     quarters = load.quarters_p50_s
     growth_s = quarters[-1] - quarters[0] if quarters == sorted(quarters) else 0
     is_growing = growth_s > max(0.02 * window_s, quarters[0] / 2, 0.02)
-    if load.achieved_per_s >= load.offered_per_s * (1 - margin) and not is_growing:
+    return is_growing or load.achieved_per_s < load.offered_per_s * (1 - margin)
+
+
+def overloaded(evidence: RunEvidence, with_remedy: bool = True) -> Finding | None:
+    load = evidence.metrics.open_loop
+    if not (load and is_overloaded(evidence)):
         return None
-    assert isinstance(evidence, RunEvidence)
     text = (
         f"Only {number(load.achieved_per_s)} of the {number(load.offered_per_s)} requests/s "
         f"offered were served, and {load.never_sent:,} were never sent. Latency grows for as "
         "long as the run lasts, so its percentiles describe no steady state."
     )
+    if not with_remedy:
+        return Finding("overloaded", text)
     otherwise = f"The load must stay below about {number(load.achieved_per_s * 0.9)} requests/s."
     if not evidence.point.served:
         return Finding("overloaded", f"{text} {otherwise}")
@@ -40,7 +46,7 @@ def overloaded(evidence: Evidence) -> Finding | None:
 
 def keeps_up(evidence: RunEvidence) -> Finding | None:
     load, time = evidence.metrics.open_loop, evidence.metrics.agent_time
-    if not (load and time) or overloaded(evidence):
+    if not (load and time) or is_overloaded(evidence):
         return None
     text = (
         f"The server keeps up with the {number(load.offered_per_s)} requests/s offered, and the "
