@@ -20,6 +20,12 @@ class OutOfMemory(RunFailed):
     is_lasting = True
 
 
+class WrongAnswers(RunFailed):
+    """With graphs, overlap or compiling, the model answers otherwise than in plain calls."""
+
+    is_lasting = True
+
+
 class PeerLost(RunFailed):
     """Another process stopped answering: a consequence, whose cause lies elsewhere."""
 
@@ -40,6 +46,10 @@ class Damaged(BadInput):
 
     def __reduce__(self) -> tuple[type, tuple[str, str]]:
         return Damaged, self._parts
+
+
+# What may end a group only because of its settings, so that a command can go on with others.
+FAILURES_OF_A_SETTING = (BadInput, OutOfMemory, WrongAnswers)
 
 
 class Interrupted(BenchError):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from bench.analysis.sweep import question_of
 from bench.analysis.verdicts.advice import still_to_measure
-from bench.errors import BadInput
+from bench.errors import FAILURES_OF_A_SETTING
 from bench.experiment import launch
 from bench.experiment.launch import Flags
 from bench.experiment.session import Session
@@ -47,15 +47,19 @@ def script(session: Session) -> None:
 def _measure(session: Session, group: GroupId) -> list[int]:
     """Returns the points to give up on.
 
-    The rows with graphs are our idea, so a model that cannot be captured is no failure.
+    The rows with graphs or overlap are our idea, so a model that cannot run so is no failure.
     """
-    graphed = [index for index, point in enumerate(session.run.plan.points) if point.cuda_graphs]
+    points = session.run.plan.points
+    name = "cuda_graphs" if points[group.point].cuda_graphs else "overlap"
+    alike = [index for index, point in enumerate(points) if getattr(point, name)]
     try:
         session.measure_group(group)
-    except BadInput as error:
-        if group.point not in graphed:
+    except FAILURES_OF_A_SETTING as error:
+        if group.point not in alike:
             raise
-        session.progress.warn(f"leaving out CUDA graphs: {error}")
-        session.leave_out(graphed)
-        return graphed
+        session.progress.warn(
+            f"leaving out {'CUDA graphs' if name == 'cuda_graphs' else name}: {error}"
+        )
+        session.leave_out(alike)
+        return alike
     return []

@@ -13,12 +13,14 @@ from bench.errors import (
     OutOfMemory,
     PeerLost,
     RunFailed,
+    WrongAnswers,
     is_out_of_memory,
 )
 from bench.processes.messages import Blame, Failure
 
 _PACKAGE = str(Path(__file__).resolve().parents[1]) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
+_KINDS = {"out of memory": OutOfMemory, "wrong answers": WrongAnswers}
 
 
 def to_error(failure: Failure, when: str) -> BenchError:
@@ -28,12 +30,14 @@ def to_error(failure: Failure, when: str) -> BenchError:
     if failure.detail:
         separator = "\n" if "\n" in failure.detail else " "
         text = f"{text}:{separator}{failure.detail}"
-    error = OutOfMemory(text) if failure.is_out_of_memory else kinds[failure.exit_code](text)
+    error = (_KINDS[failure.kind] if failure.kind else kinds[failure.exit_code])(text)
     error.is_lasting |= failure.is_lasting
     return error
 
 
 def from_exception(name: str, error: BaseException) -> Failure:
+    if isinstance(error, WrongAnswers):
+        return Failure(Blame.CAUSE, f"{name} failed", str(error), kind="wrong answers")
     if isinstance(error, BenchError):
         blame = Blame.CONSEQUENCE if isinstance(error, PeerLost) else Blame.CAUSE
         return Failure(blame, f"{name} failed", str(error), error.exit_code)
@@ -47,7 +51,7 @@ def from_exception(name: str, error: BaseException) -> Failure:
     if is_out_of_memory(error):
         remedy = "\nLower --max_batch, --in_flight or --states_per_request, or try --precision."
         return Failure(
-            Blame.CAUSE, f"{name} ran out of memory", detail + remedy, is_out_of_memory=True
+            Blame.CAUSE, f"{name} ran out of memory", detail + remedy, kind="out of memory"
         )
     return Failure(
         Blame.CAUSE, f"{name} raised {type(error).__name__}", detail, is_lasting=is_lasting

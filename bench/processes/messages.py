@@ -1,6 +1,7 @@
 """Every message between the supervisor, its fork servers and their members."""
 
 import enum
+from typing import Literal
 
 from msgspec import Struct
 
@@ -197,7 +198,7 @@ class Failure(Message, frozen=True):
     text: str
     detail: str = ""
     exit_code: int = RunFailed.exit_code
-    is_out_of_memory: bool = False
+    kind: Literal["out of memory", "wrong answers"] | None = None
     is_lasting: bool = False  # the same settings and files would fail again
 
 

@@ -31,7 +31,8 @@ class Chooser:
             for name in ("cuda_graphs", "overlap", *self._space.listed)
         }
         suspects = [name for name in is_new if is_new[name]]
-        if ran_out_of_memory:
+        largest = max(trial.point.batch_limit() for trial in self._trials)
+        if ran_out_of_memory and failed.batch_limit() > largest:
             self._ruled_out.append(lambda point: point.batch_limit() >= failed.batch_limit())
         elif suspects:
             self._ruled_out.append(

@@ -10,7 +10,7 @@ from bench.analysis.sweep import search_of
 from bench.analysis.units import duration, number
 from bench.analysis.verdicts.budget import merit
 from bench.analysis.verdicts.tuned import Search
-from bench.errors import BadInput, OutOfMemory
+from bench.errors import FAILURES_OF_A_SETTING, OutOfMemory
 from bench.experiment import launch
 from bench.experiment.launch import Flags
 from bench.experiment.session import Session, check_plan
@@ -94,7 +94,7 @@ def _make_trials(session: Session, most: int) -> None:
         title = f"trial {index + 1} of at most {most + index - len(trials)}"
         try:
             _tell(session, session.measure_again(index, title, finds_steps))
-        except (BadInput, OutOfMemory) as error:
+        except FAILURES_OF_A_SETTING as error:
             if not trials:
                 raise
             # The setting was our idea, so a model that cannot run with it is no failure.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from bench.errors import RunFailed
+from bench.errors import WrongAnswers
 from bench.serving.devices.protocol import Device, Model
 from bench.serving.devices.rows import Rows
 from bench.serving.layout import Layout
@@ -29,7 +29,7 @@ def check_answers(
     what: str,
     on_each: Callable[[], None],
 ) -> None:
-    """Raises `RunFailed` for a wrong answer. A model that is not deterministic is not checked.
+    """Raises `WrongAnswers` for a wrong answer. A model that is not deterministic is not checked.
 
     `tolerance` is the relative error that the precision allows, and `what` names what is checked.
     """
@@ -48,7 +48,7 @@ def check_answers(
     if problem := disagreement(
         np.concatenate(found), np.concatenate(expected), signature.reply, tolerance
     ):
-        raise RunFailed(
+        raise WrongAnswers(
             f"with {what}, the model's answers differ from those of plain calls: {problem}"
         )
 
