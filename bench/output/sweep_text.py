@@ -86,6 +86,10 @@ def warnings(report: ResultsReport) -> list[str]:
 def _incomplete(report: SweepReport) -> str:
     run = report.run
     done = f"INCOMPLETE: {len(report.results)} of {len(run.plan.points)} point(s) have results."
+    if isinstance(report, TuneReport):
+        done = "INCOMPLETE: the search was cut short."
+    elif len(report.results) == len(run.plan.points):
+        done = "INCOMPLETE: every point has results, but not from all of its runs."
     if run.header.lasting_failure:
         return f"{done} It ended because {run.header.lasting_failure}."
     return f"{done} `run --resume {shlex.quote(str(run.folder.path))}` measures what is missing."

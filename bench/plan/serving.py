@@ -93,9 +93,8 @@ def server_lines(point: Point, options: Options, config: str | None = None) -> s
     if len(opening) > _LONGEST_LINE:
         opening = "\n".join(["with bench.Server(", *_filled(words), ") as server:"])
     clients = own.observers * own.in_flight
-    use = (
-        f"    infer = server.client()  # one for each of {clients:,} workers; reply = infer(state)"
-    )
+    who = "workers" if own.is_emulated or own.in_flight == 1 else "requests in flight"
+    use = f"    infer = server.client()  # one for each of {clients:,} {who}; reply = infer(state)"
     return "\n".join(["import bench", *comment, opening, use])
 
 

@@ -64,7 +64,7 @@ def _rounds_are_mostly_thinking(evidence: Evidence) -> Finding | None:
         f"The workers limit the rate: each thinks for {duration(think_s)} and then waits only "
         f"{duration(latency_s)} for its reply, so no server could give them more than "
         f"{percent(latency_s / think_s)} more. {headroom(evidence)}".strip(),
-        "Only more workers or cheaper thinking would.",
+        "Only more workers or cheaper thinking would raise the rate.",
     )
 
 
@@ -133,7 +133,7 @@ def _device_bound(evidence: Evidence, share: float) -> Finding:
     )
     if not isinstance(evidence, RunEvidence):
         return Finding("device_bound", f"{text} Make the batches larger, or the model cheaper.")
-    otherwise = "Only a cheaper model or a faster device would"
+    otherwise = "Only a cheaper model or a faster device would raise the rate"
     if metrics.resolved.on_cuda:
         otherwise += "; `forward` shows what graphs, compiling or a lower precision do for it"
     elif not metrics.resolved.simulated:
@@ -181,7 +181,7 @@ def _observer_bound(evidence: Evidence, share: float) -> Finding:
     )
     if isinstance(evidence, RunEvidence):
         more = "workers" if metrics.emulation else "cores"
-        otherwise = f"Only more {more} or cheaper thinking would."
+        otherwise = f"Only more {more} or cheaper thinking would raise the rate."
         return evidence.with_remedy("observer_bound", text, otherwise)
     remedy = "Add workers while there are free cores, or make their own work cheaper."
     return Finding("observer_bound", f"{text} {remedy}")

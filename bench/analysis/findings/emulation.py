@@ -24,11 +24,18 @@ def emulation_late(evidence: RunEvidence) -> Finding | None:
     if lost < LOST_SHARE and not rivals_latency:
         return None
     unread = f", and replies lay unread for {duration(unread_s)}" if unread_s else ""
+    effect = (
+        f"That is {percent(lost)} of a worker's round, so the load was lighter than that of real "
+        "workers, and these figures do not show the server's limit."
+    )
+    if lost < LOST_SHARE:
+        effect = (
+            f"Replies are taken up as late, which rivals the latency's p95 of "
+            f"{duration(metrics.observer_latency.p95)}, so that may not be the server's."
+        )
     text = (
         "The processes that emulate the workers could not keep time: requests left "
-        f"{duration(late.mean)} late on average ({duration(late.p95)} at p95){unread}. That is "
-        f"{percent(lost)} of a worker's round, so the load was lighter than that of real workers, "
-        "and these figures do not show the server's limit."
+        f"{duration(late.mean)} late on average ({duration(late.p95)} at p95){unread}. {effect}"
     )
     if changes := _more_processes(evidence):
         remedy = f"Try {as_flags(changes)}, which spreads the same workers over free cores."

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from bench.analysis.findings.remedy import Adviser, Remedy
 from bench.analysis.metrics.workload import Team
-from bench.analysis.result import Finding, IdleSpan, Metrics, Profile, SpanShare
+from bench.analysis.result import Changes, Finding, IdleSpan, Metrics, Profile, SpanShare
 from bench.plan.settings import Options, Point
 
 SATURATED = 0.85  # of a host's cores
@@ -30,6 +30,9 @@ class RunEvidence:
     def remedy(self) -> Remedy | None:
         """There is one for the whole point, so that no two findings contradict each other."""
         return None if self.is_tuned else self.adviser.best()
+
+    def may_propose(self, changes: Changes) -> bool:
+        return not self.is_tuned and self.adviser.accepts(changes)
 
     def with_remedy(self, code: str, text: str, otherwise: str = "") -> Finding:
         """`otherwise` is what can be done if no setting helps."""

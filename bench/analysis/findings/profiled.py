@@ -65,7 +65,7 @@ def launch_bound_in_run(evidence: RunEvidence) -> Finding | None:
     if not (evidence.profile and (text := _launch_bound(evidence.profile))):
         return None
     graphs: Changes = {"cuda_graphs": True}
-    if evidence.adviser.accepts(graphs):
+    if evidence.may_propose(graphs):
         return Finding("launch_bound", f"{text} Try {as_flags(graphs)}.", graphs)
     return Finding("launch_bound", f"{text} Larger batches would spread that cost.")
 

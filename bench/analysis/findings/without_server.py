@@ -24,6 +24,8 @@ def limit_without_server(evidence: RunEvidence) -> Finding:
             f"Thinking limits the rate: {both}, so no server could gain more than "
             f"{percent(model_s / think_s)}."
         )
+    if evidence.is_tuned:
+        return Finding(code, text)
     remedies = [_more_games(evidence, model_s, think_s), _more_observers(evidence)]
     valid = [
         remedy

@@ -89,9 +89,9 @@ def judge(search: Search, curve: Curve | None = None, config: str | None = None)
     gain = None
     if start and start is not best:
         gain = ratio(best.per_repeat.states_per_s.values, start.per_repeat.states_per_s.values)
-    why = reasons.limit(best, search.trials, search.budget, search.space)
+    why = reasons.what_limits(best, search.trials, search.budget, search.space)
     if not (met if search.is_finished else search.budget.seems_kept(best)):
-        why = reasons.miss(best, search.budget, search.space, curve)
+        why = reasons.why_it_misses(best, search.budget, search.space, curve)
     lines = server_lines(best.settings, search.space.options, config)
     return Tuned(
         met=met,
@@ -134,10 +134,10 @@ def _verdict(search: Search, best: PointResult, met: bool) -> str:
     if not budget.limits_s:
         return f"No setting that was tried keeps up with the load. The nearest gives {figures}."
     within = f" It was within the budget in {kept_in}." if budget.is_steady(best) else ""
-    return (
-        f"No setting that was tried keeps the budget of {budget.describe()}. The nearest gives "
-        f"{figures}.{within}"
-    )
+    opening = f"No setting that was tried keeps the budget of {budget.describe()}"
+    if any(budget.seems_kept(trial) for trial in search.trials):
+        opening = f"No setting kept the budget of {budget.describe()} when it was measured afresh"
+    return f"{opening}. The nearest gives {figures}.{within}"
 
 
 def _against(start: PointResult, best: PointResult) -> str:

@@ -12,7 +12,7 @@ LOAD_SETTINGS = ("rate", "in_flight", "observers", "world_size")
 _CLEARLY_FASTER = 1.1
 
 
-def limit(best: PointResult, trials: list[PointResult], budget: Budget, space: Space) -> str:
+def what_limits(best: PointResult, trials: list[PointResult], budget: Budget, space: Space) -> str:
     cause = next((each for each in best.findings if each.code not in WARNINGS), None)
     parts = [cause.text] if cause else []
     faster = [
@@ -37,7 +37,7 @@ def limit(best: PointResult, trials: list[PointResult], budget: Budget, space: S
     return " ".join(parts)
 
 
-def miss(nearest: PointResult, budget: Budget, space: Space, curve: Curve | None) -> str:
+def why_it_misses(nearest: PointResult, budget: Budget, space: Space, curve: Curve | None) -> str:
     """`curve` is the model's cost at each batch size, as far as that is known."""
     if not budget.is_steady(nearest):
         cause = nearest.finding("overloaded", "emulation_late")

@@ -34,6 +34,10 @@ _MOST_CANDIDATES = 3  # that are measured afresh, if one after another misses th
 def begin(supervisor: Supervisor, flags: Flags, wanted: Tuning) -> Session:
     """`wanted` has the budget, and the number of trials."""
     plan = launch.plan_for(supervisor, flags, search_space.DEFAULTS)
+    if len({point.rate is None for point in plan.points}) > 1:
+        raise BadInput(
+            "tune cannot rank open against closed loops; give every point a rate, or none"
+        )
     curves, hosts = read_curves(plan.points), launch.inspect_hosts(supervisor, plan)
     start, listed = plan.points[0], plan.swept
     direct = preflight.direct_transport(max(plan.points, key=lambda p: p.world_size), hosts)
