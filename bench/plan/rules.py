@@ -16,7 +16,8 @@ def check(point: Point, options: Options) -> None:
     _check_processes(point)
     _check_workload(point)
     _check_sizes(point)
-    slowest_ms = max(point.think_ms * point.states_per_request, point.max_wait_ms * point.served)
+    blocked_ms = 0 if point.is_emulated else point.think_ms * point.states_per_request
+    slowest_ms = max(blocked_ms, point.max_wait_ms * point.served)
     if slowest_ms >= options.timeout_s * 1000:
         raise BadInput(
             f"a request would think or wait for {slowest_ms:g} ms, which counts as a hang; "

@@ -58,6 +58,13 @@ def test_a_replay_lets_emulated_workers_think_at_once():
     assert played.requests_per_s == pytest.approx(48 / 0.0115, rel=0.07)
 
 
+@pytest.mark.parametrize("max_batch", [16, 2048])
+def test_a_replay_of_only_some_of_a_fleet_gives_the_rate_of_all(max_batch):
+    point = point_of(observers=1, in_flight=2048, think="parallel", max_batch=max_batch)
+    played = replay(team_of(FLAT, [1e6]), point, 0, FREE)
+    assert played.requests_per_s == pytest.approx(2048, rel=0.1)
+
+
 def evidence_of(point, team, think=0, **figures):
     metrics = summarise(lockstep(think=think, forward=1000, there=5, back=5))
     return RunEvidence(structs.replace(metrics, **figures), point, teams=[team])

@@ -14,9 +14,8 @@ from bench.plan.settings import Point
 
 _MOST_SLOTS = 128  # past this, several of an observer's games are played as one
 _REQUESTS_AN_OBSERVER, _FEWEST_BATCHES, _MOST_REQUESTS = 200, 40, 6000
-_Request = tuple[
-    float, int, int, float
-]  # when it arrives, its observer and states, when it was due
+# When it arrives, its observer, its states, and when it was due.
+_Request = tuple[float, int, int, float]
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,8 @@ class _Replay:
         self.bundle = min(-(-point.in_flight // most_games), most_bundled) if point.batch else 1
         self.games = min(max(point.in_flight // self.bundle, 1), _MOST_SLOTS * 4)
         self.slots = self.observers * self.games
+        # Where some emulated workers are left out, the others ask that much more often.
+        self.share_played = self.games * self.bundle / point.in_flight
         self.thinks = [
             itertools.cycle(team.think_us[index % len(team.think_us)])
             for index in range(self.observers)
@@ -77,7 +78,7 @@ class _Replay:
             self.due_at[observer] += gap * self.bundle
             waited, start = max(start - self.due_at[observer], 0), max(start, self.due_at[observer])
         if point.is_emulated:
-            sent = start + next(self.thinks[observer]) * part
+            sent = start + next(self.thinks[observer]) * part * self.share_played
         else:
             sent = self.free_at[observer] = start + next(self.thinks[observer]) * self.bundle
         request = (
