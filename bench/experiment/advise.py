@@ -19,6 +19,7 @@ from bench.store.headers import SweepDetails
 def begin(supervisor: Supervisor, flags: Flags, train_ms: float = 0.0) -> Session:
     given = launch.plan_for(supervisor, flags, alternatives.DEFAULTS)
     largest = alternatives.workloads_of(given)[0]
+    launch.warn_if_crowded(given, supervisor.world)
     curves = read_curves((largest,))
     hosts = launch.inspect_hosts(supervisor, replace(given, points=(largest,)))
     plan, tables = alternatives.alternatives(

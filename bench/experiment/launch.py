@@ -43,20 +43,28 @@ def plan_for(supervisor: Supervisor, flags: Flags, defaults: Flags | None = None
     plan = make_plan(flags, {**from_torchrun, **(defaults or {})})
     for warning in plan.warnings:
         Progress().warn(warning)
-    _warn_if_crowded(plan, world)
     sources = sorted({point.think_from for point in plan.points if point.think_from})
     return with_think_times(plan, {name: read_think_times(name) for name in sources})
 
 
-def _warn_if_crowded(plan: Plan, world: World | None) -> None:
-    largest = max(point.world_size for point in plan.points)
-    here, cores = min(largest, world.local_size) if world else largest, machine.usable_cores()
-    if here > max(_CROWDED * cores, 2 * _CROWDED):
-        Progress().warn(
-            f"{here} processes on {cores:g} cores start slowly, and then mostly wait for a core. "
-            "To plan for many workers, emulate them: --think parallel --observers 4 --in_flight "
-            f"{math.ceil(max(point.observers for point in plan.points) / 4)}"
-        )
+def warn_if_crowded(plan: Plan, world: World | None) -> None:
+    largest = max(plan.points, key=lambda point: point.world_size)
+    here = min(largest.world_size, world.local_size) if world else largest.world_size
+    cores = machine.usable_cores()
+    if here <= _CROWDED * max(cores, 2):
+        return
+    games = math.ceil(largest.observers * largest.in_flight / 4)
+    how = f"emulate them in a run with a server: --think parallel --observers 4 --in_flight {games}"
+    if largest.worker:
+        how = "measure a few, and emulate the rest from that run with --think_from and --think parallel"
+    elif largest.rate:
+        how = "an open loop needs only a few --observers, with more --in_flight"
+    elif largest.is_emulated:
+        how = f"use fewer: --observers 4 --in_flight {games}"
+    Progress().warn(
+        f"{here} processes on {cores:g} cores start slowly, and then mostly wait for a core. "
+        f"To plan for many workers, {how}"
+    )
 
 
 def inspect_hosts(supervisor: Supervisor, plan: Plan, cwd: str | None = None) -> list[Host]:

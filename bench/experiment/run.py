@@ -11,6 +11,7 @@ from bench.processes.supervisor.supervisor import Supervisor
 
 def begin(supervisor: Supervisor, flags: Flags, always_copy: bool = False) -> Session:
     plan = launch.plan_for(supervisor, flags)
+    launch.warn_if_crowded(plan, supervisor.world)
     curves = read_curves(plan.points)
     hosts = launch.inspect_hosts(supervisor, plan)
     copy = launch.named_copy(plan.options, flags)

@@ -9,6 +9,7 @@ import pytest
 
 from bench.errors import RunFailed
 from bench.experiment import launch as launching
+from bench.plan.sweep import make_plan
 from bench.processes.messages import Done, Joined, Joining
 from bench.processes.supervisor import supervisor as supervising
 from tests.launching import LOCAL, QUICK, Launch, launch_run, sim, site, torchrun, until, written
@@ -55,7 +56,7 @@ def test_a_group_may_join_for_as_long_as_it_makes_progress(monkeypatch):
 @pytest.mark.parametrize(("observers", "warns"), [(8, False), (256, True)])
 def test_far_more_processes_than_cores_get_a_warning_at_once(observers, warns, capsys, monkeypatch):
     monkeypatch.setattr("bench.host.machine.usable_cores", lambda: 2)
-    launching.plan_for(supervising.Supervisor(), {"observers": str(observers)})
+    launching.warn_if_crowded(make_plan({"observers": str(observers)}), world=None)
     advice = "--think parallel --observers 4 --in_flight 64"
     assert (advice in capsys.readouterr().err) == warns
 

@@ -38,6 +38,7 @@ def begin(supervisor: Supervisor, flags: Flags, wanted: Tuning) -> Session:
         raise BadInput(
             "tune cannot rank open against closed loops; give every point a rate, or none"
         )
+    launch.warn_if_crowded(plan, supervisor.world)
     curves, hosts = read_curves(plan.points), launch.inspect_hosts(supervisor, plan)
     start, listed = plan.points[0], plan.swept
     direct = preflight.direct_transport(max(plan.points, key=lambda p: p.world_size), hosts)
