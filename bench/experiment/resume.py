@@ -12,7 +12,7 @@ from bench.experiment.launch import Flags
 from bench.experiment.session import Session, check_plan
 from bench.experiment.tune import script as tune
 from bench.host import machine
-from bench.plan.settings import SETTINGS
+from bench.plan.settings import SETTINGS, Options
 from bench.processes.messages import Host
 from bench.processes.supervisor.supervisor import Supervisor
 from bench.store.files import check_writable
@@ -32,19 +32,22 @@ def begin(supervisor: Supervisor, path: Path, flags: Flags) -> Session:
     folder.lock()
     try:
         # Read again, since another command may have written until the lock was ours.
-        return _reopen(supervisor, replace(open_to_resume(path, flags), folder=folder))
+        return _reopen(supervisor, replace(open_to_resume(path, flags), folder=folder), flags)
     except BaseException:
         folder.unlock()
         raise
 
 
-def _reopen(supervisor: Supervisor, saved: Sweep) -> Session:
-    copy = Path(saved.plan.options.output_file_path)
-    for output in (copy, saved.folder.raw_path(0, 0)):
-        check_writable(output)
+def _reopen(supervisor: Supervisor, saved: Sweep, flags: Flags) -> Session:
+    check_writable(saved.folder.raw_path(0, 0))
+    copy = None
+    was_named = saved.header.options.get("output_file_path") != Options.output_file_path
+    if saved.header.command == "run" or was_named or "output_file_path" in flags:
+        copy = Path(saved.plan.options.output_file_path)
+        check_writable(copy)
     hosts = launch.inspect_hosts(supervisor, saved.plan, saved.header.cwd)
     check_plan(supervisor, saved.plan, saved.header.extra.wire, hosts)
-    _check_same_machine(saved, hosts[0])
+    _check_same_machine(saved, hosts)
     session = Session(supervisor, saved, hosts, copy)
     if saved.folder.is_empty():  # nothing was measured, so nothing can be mixed
         session.forget_files()
@@ -79,14 +82,15 @@ def open_to_resume(path: Path, flags: Flags) -> Sweep:
     return replace(saved, plan=replace(saved.plan, options=options))
 
 
-def _check_same_machine(saved: Sweep, host: Host) -> None:
+def _check_same_machine(saved: Sweep, hosts: list[Host]) -> None:
     before, here = saved.header, machine.describe()
     for name, then, now in (
         ("cpu", before.machine.cpu, here.cpu),
         ("cores", before.machine.cores, here.cores),
-        ("torch", before.versions.torch, host.torch),
+        ("torch", before.versions.torch, hosts[0].torch),
+        ("GPUs", before.gpus, max(host.gpus for host in hosts)),
     ):
-        if then != now:
+        if then not in (now, None):
             raise BadInput(
                 f"{saved.folder.path} was begun with {name} {then}, but here it is {now}, so its "
                 "points could not be compared; start a new run"

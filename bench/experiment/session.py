@@ -46,6 +46,7 @@ class Session:
         self._run_id = secrets.token_hex(8)
         supervisor.say = self.progress.say
         supervisor.files_read.clear()
+        supervisor.files_written.clear()
 
     @staticmethod
     def begin(
@@ -61,7 +62,7 @@ class Session:
         details = details or SweepDetails(preflight.choose_wire(plan, hosts))
         check_plan(supervisor, plan, details.wire, hosts)
         shared = structs.asdict(launch.describe_run(command, plan, curves, hosts[0]))
-        header = SweepHeader(**shared, extra=details, files={})
+        header = SweepHeader(**shared, extra=details, files={}, gpus=max(h.gpus for h in hosts))
         folder = launch.create_folder(plan.options, copy)
         folder.lock()
         folder.write_header(header)
@@ -170,13 +171,13 @@ class Session:
         self.run.folder.unlock()
 
     def _note_files(self) -> None:
-        known, now = self.run.header.files or {}, user_files.digests_now(self._supervisor, self.run)
+        known, now = user_files.known_and_now(self._supervisor, self.run)
         if paths := user_files.changed(known, now):
             self.caution(
                 f"{user_files.listed(paths)} changed while the run was under way, so its "
                 "measurements may not all be of the same code and weights."
             )
-        if now.keys() - known.keys():
+        if now.keys() | known.keys() != (self.run.header.files or {}).keys():
             self._save(structs.replace(self.run.header, files=now | known), self.run.plan)
 
     def _header_with(self, tuning: Tuning | None) -> SweepHeader:

@@ -10,14 +10,20 @@ from bench.processes.supervisor import preflight
 from bench.processes.supervisor.supervisor import Supervisor
 
 
-def digests_now(supervisor: Supervisor, run: Sweep) -> dict[str, str]:
-    """Of the files that the settings name, that members have read, or that the run knows."""
-    named = [
-        *preflight.files_of(run.plan.points),
-        *model_args.texts_of(run.plan.options.model_args),
-    ]
-    paths = {*named, *supervisor.files_read, *(run.header.files or {})}
-    return supervisor.digests(sorted({_short(path, run.header.cwd) for path in paths if path}))
+def known_and_now(supervisor: Supervisor, run: Sweep) -> tuple[dict[str, str], dict[str, str]]:
+    """The digests that the run has kept, and those of all that it is known to read now.
+
+    A file that the user's code writes, such as a log that `model_args` names, is in neither.
+    """
+    cwd, kept = run.header.cwd, run.header.files or {}
+    paths = {*kept, *supervisor.files_read}
+    if run.folder.is_empty() or run.header.files is None:  # later, `kept` has those that count
+        paths.update(model_args.texts_of(run.plan.options.model_args))
+    paths.update(preflight.files_of(run.plan.points))
+    now = supervisor.digests(sorted({_short(path, cwd) for path in paths if path}))
+    outputs = {_short(path, cwd) for path in supervisor.files_written}
+    known, now = ({p: each[p] for p in each if p not in outputs} for each in (kept, now))
+    return known, now
 
 
 def changed(then: dict[str, str], now: dict[str, str]) -> list[str]:
@@ -25,7 +31,7 @@ def changed(then: dict[str, str], now: dict[str, str]) -> list[str]:
 
 
 def check_unchanged(supervisor: Supervisor, run: Sweep) -> None:
-    if paths := changed(run.header.files or {}, digests_now(supervisor, run)):
+    if paths := changed(*known_and_now(supervisor, run)):
         raise BadInput(
             f"{listed(paths)} changed since {run.folder.path} was begun, so new measurements "
             "could not be compared with its others; restore that, or start a new run"

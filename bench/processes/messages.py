@@ -170,9 +170,10 @@ class Joined(Message, frozen=True):
 
 
 class FilesRead(Message, frozen=True):
-    """The user's files that the sender read as it set up."""
+    """The user's files that the sender read as it set up, and those that it wrote."""
 
     paths: list[str]
+    written: list[str]
 
 
 class Done(Message, frozen=True):

@@ -69,6 +69,7 @@ class SweepHeader(MeasuringHeader, frozen=True, kw_only=True):
     left_out: tuple[int, ...] = ()
     # The SHA-256 of each of the user's files, as it was first seen. Release 0.1.0 kept none.
     files: dict[str, str] | None = None
+    gpus: int | None = None  # the most on any of its hosts; None if that was not recorded
     cautions: tuple[str, ...] = ()  # why its measurements may not be comparable with each other
     lasting_failure: str | None = None  # what ended it early, if that would happen again
 

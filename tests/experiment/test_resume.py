@@ -13,7 +13,8 @@ NET = """
 import torch
 import layers
 
-def make(extra=None):
+def make(extra, log):
+    open(log, 'a').write('made')
     net = layers.build()
     net.load_state_dict(torch.load("weights/best.pt"))
     return net
@@ -26,9 +27,16 @@ def project():
     Path("weights").mkdir()
     torch.save(torch.nn.Linear(4, 2).state_dict(), "weights/best.pt")
     Path("layers.py").write_text("import torch\nbuild = lambda: torch.nn.Linear(4, 2)\n")
+    Path("a.log").touch()
     Path("net.py").write_text(NET)
     Path("extra.bin").write_text("read by a library in C")
-    return [*FLAGS, "--model", "net.py:make", "--model_args", '{"extra": "extra.bin"}']
+    return [
+        *FLAGS,
+        "--model",
+        "net.py:make",
+        "--model_args",
+        '{"extra": "extra.bin", "log": "a.log"}',
+    ]
 
 
 def test_a_changed_file_is_refused_and_the_same_content_is_not(measuring_command, project):
@@ -56,6 +64,13 @@ def test_a_file_that_changes_during_a_sweep_is_named_in_the_report(measuring_com
     )
     measuring_command(*FLAGS, "--worker", "w.py:play")
     assert "WARNING: w.py changed while the run" in measuring_command("report", "run").out
+
+
+def test_another_number_of_gpus_is_refused(measuring_command):
+    measuring_command(*FLAGS)
+    header = Path("run/run.json")
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"gpus": 1}))
+    assert "GPUs 1, but here it is 0" in measuring_command("run", "--resume", "run", code=2).err
 
 
 def test_a_folder_in_use_is_refused_and_drafts_are_removed(measuring_command):

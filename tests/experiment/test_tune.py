@@ -80,6 +80,7 @@ def test_an_interrupted_search_keeps_its_trials_and_can_go_on(measuring_command,
     assert not (first["complete"] or first["tune"]["met"]) and "did not finish" in launch.out
     report = json.loads(measuring_command("run", "--resume", "run", "--json").out)
     assert report["complete"] and report["tune"]["met"] and report["tune"]["trials"] == 2
+    assert not Path("benchmark_report.json").exists()
     rates = [each["benchmark_results"][0]["per_repeat"]["states_per_s"] for each in (first, report)]
     assert rates[0]["values"][0] == rates[1]["values"][0]
 

@@ -27,6 +27,10 @@ def remarks_on_the_model(point: Point, repeats: list[Metrics]) -> list[str]:
             "first call(s) at a new size fell into the window. They took "
             f"{duration(calls.time_s)}, {percent(calls.time_s / window_s)} of it."
         )
+    if len(names := dict.fromkeys(str(each.resolved.device_name) for each in repeats)) > 1:
+        notes.append(
+            f"The repeats ran on different devices, {' and '.join(names)}; do not pool them."
+        )
     gpus = [agent.gpu for agent in repeats[0].per_agent or [] if agent.gpu]
     if any(gpu.utilisation_percent is None and gpu.power_w is None for gpu in gpus):
         notes.append(

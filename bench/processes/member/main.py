@@ -22,7 +22,6 @@ from bench.processes.messages import (
     CoordinatorSpec,
     Done,
     EndGroup,
-    FilesRead,
     FollowerSpec,
     Joined,
     Notice,
@@ -93,7 +92,7 @@ def _follow(spec: FollowerSpec, watchdog: Watchdog, set_up: SetUp, fork_server: 
     rpc_group.join(spec, member)
     watchdog.activity = member.activity
     if spec.runs_users_code:
-        member.work(reporting_reads(lambda paths: fork_server.send(FilesRead(paths))))
+        member.work(reporting_reads(fork_server, set_up.scratch))
     else:
         member.work()
 

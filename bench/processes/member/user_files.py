@@ -2,23 +2,31 @@
 
 import contextlib
 import os
+import re
 import site
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-_NOT_THE_USERS = (
-    *("/proc", "/sys", "/dev", "/etc", "/run", "/usr/lib", "/usr/share", "/usr/include"),
-    *(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix)),
-    *(site.getusersitepackages(), Path(__file__).parents[2]),
+from bench.processes.channel import Channel
+from bench.processes.messages import FilesRead
+
+_OF_THE_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", "/usr/include")
+_OF_PYTHON = (
+    Path(sys.prefix, "lib"),
+    Path(sys.base_prefix, "lib"),
+    Path(site.getusersitepackages()),
+    Path(__file__).parents[2],
 )
-_CACHES = ("__pycache__", "torchinductor_", "actorbench-", ".triton", "matplotlib", ".egg-info")
+_CACHES = re.compile(
+    r"/(__pycache__|torchinductor_[^/]*|\.triton|\.cache/matplotlib|[^/]*\.egg-info)/"
+)
 
 
 @contextlib.contextmanager
-def reporting_reads(report: Callable[[list[str]], object]) -> Iterator[None]:
-    """Reports the modules imported and the files read inside it, but none that it also wrote.
+def reporting_reads(fork_server: Channel, scratch: Path) -> Iterator[None]:
+    """Reports the modules imported and the files opened inside it.
 
     Python shows only what it opens itself. A file that a C library reads is missed, unless the
     settings name it.
@@ -43,10 +51,13 @@ def reporting_reads(report: Callable[[list[str]], object]) -> Iterator[None]:
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
         if isinstance(file, str):
             read.add(os.path.abspath(file))
-    report(sorted(path for path in read - written if _is_the_users(path)))
+    read_only, written_too = (
+        sorted(path for path in paths if _is_the_users(path, scratch))
+        for paths in (read - written, written)
+    )
+    fork_server.send(FilesRead(read_only, written_too))
 
 
-def _is_the_users(path: str) -> bool:
-    is_installed = path.startswith(tuple(f"{folder}{os.sep}" for folder in _NOT_THE_USERS))
-    is_cache = any(name in part for name in _CACHES for part in Path(path).parts[-4:-1])
-    return not (is_installed or is_cache) and os.path.isfile(path)
+def _is_the_users(path: str, scratch: Path) -> bool:
+    folders = tuple(f"{folder}{os.sep}" for folder in (*_OF_THE_SYSTEM, *_OF_PYTHON, scratch))
+    return not (path.startswith(folders) or _CACHES.search(path)) and os.path.isfile(path)

@@ -68,6 +68,7 @@ class Supervisor:
         self._exits = contextlib.ExitStack()
         self._warned_of: set[str] = set()
         self.files_read: set[str] = set()  # the user's, by the last group's members
+        self.files_written: set[str] = set()
 
     def __enter__(self) -> "Supervisor":
         self._signals = self._exits.enter_context(process.noting_signals())
@@ -227,6 +228,7 @@ class Supervisor:
                     self.warn_once("deprecation", f"torch says: {message.text}")
                 elif isinstance(message, FilesRead):
                     self.files_read.update(message.paths)
+                    self.files_written.update(message.written)
                 elif isinstance(message, Signalled):
                     self._lose(connection, Blame.SIGNALLED, f"got {message.name}")
                 elif not isinstance(message, Failure):
