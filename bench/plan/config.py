@@ -38,7 +38,7 @@ def read_config(name: str) -> Config:
             chosen[setting.name] = [
                 None
                 if text is None
-                else _beside(path.parent, setting.name, setting.read(text, where))
+                else with_path_in(path.parent, setting.name, setting.read(text, where))
                 for text in _texts(setting, node, path)
             ]
         except BadInput as error:
@@ -64,7 +64,8 @@ def _unless_null(text: str, node: yaml.Node) -> str | None:
     return None if is_plain and text.strip() in ("null", "Null", "NULL", "~") else text
 
 
-def _beside(folder: Path, name: str, value: Any) -> Any:
+def with_path_in(folder: Path, name: str, value: Any) -> Any:
+    """A setting's value, with any relative path in it taken from that folder."""
     if name in ("run_dir", "output_file_path", "think_from"):
         return _join(folder, value)
     if name in ("model", "worker", "env") and file_of(value):

@@ -8,14 +8,19 @@ from typing import Any
 
 import yaml
 
-from bench.plan import model_args, shipped
+from bench.plan import model_args
+from bench.plan.config import with_path_in
 from bench.plan.settings import Options, Point
-from bench.plan.values import file_of, split_devices
+from bench.plan.values import file_of
 
 
 def point_to_yaml(point: Point, options: Options, cwd: Path) -> str:
     """`cwd` is what the point's paths are relative to."""
     unused = {"world_size", *(("episodes", "steps") if point.duration_s else ())}
+    if point.has_own_model:  # it may have its own shapes, and then these were never used
+        unused |= {
+            n for n in ("state_size", "state_dtype") if getattr(point, n) == getattr(Point, n)
+        }
     content: dict[str, Any] = {}
     for name, value in asdict(point).items():
         if value is not None and name not in unused:
@@ -30,21 +35,11 @@ def point_to_yaml(point: Point, options: Options, cwd: Path) -> str:
 
 
 def _absolute(name: str, value: Any, cwd: Path) -> Any:
-    if name == "device":
-        return "+".join(_device(part, cwd) for part in split_devices(value))
-    if name == "think_from" or (name in ("model", "worker", "env") and file_of(value)):
-        return os.path.normpath(cwd / value)
-    if name in ("model", "worker", "env") and ":" in value:
+    if name in ("model", "worker", "env") and ":" in value and not file_of(value):
         # A module in the working directory cannot be imported from another.
         module, _, last = value.rpartition(":")
         place = cwd.joinpath(*module.split("."))
         for file in (place / "__init__.py", Path(f"{place}.py")):
             if os.path.isfile(file):
                 return f"{file}:{last}"
-    return value
-
-
-def _device(device: str, cwd: Path) -> str:
-    file = device.removeprefix("sim:")
-    is_shipped = file in shipped.names(shipped.DEVICES) and not os.path.isfile(cwd / file)
-    return device if file == device or is_shipped else f"sim:{os.path.normpath(cwd / file)}"
+    return with_path_in(cwd, name, value)

@@ -11,7 +11,7 @@ from bench.errors import BadInput
 from bench.plan import limits, rules
 from bench.plan.config import read_config
 from bench.plan.settings import SETTINGS, Options, Point, lookup
-from bench.plan.values import to_text
+from bench.plan.values import DEFAULT, to_text
 from bench.store.think_times import ThinkTimes
 
 ALTERNATIVES = [({"world_size"}, {"observers"}), ({"duration_s"}, {"episodes", "steps"})]
@@ -106,7 +106,9 @@ def _parse(flags: Mapping[str, str]) -> Chosen:
     for key, text in flags.items():
         setting = lookup(key)
         parts = text.split(",") if setting.sweeps else [text]
-        parsed[setting.name] = [setting.read(part) for part in parts]
+        parsed[setting.name] = [
+            None if part == DEFAULT and len(parts) > 1 else setting.read(part) for part in parts
+        ]
     return parsed
 
 

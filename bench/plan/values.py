@@ -2,16 +2,21 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from bench.errors import BadInput
 from bench.plan import limits
 
 TRUE = ("yes", "true", "t", "y", "on", "1")
 FALSE = ("no", "false", "f", "n", "off", "0")
 BUILT_IN_MODELS = ("mlp", "tower", "noop")
 MODEL_FILES = (".zip", ".pt2", ".pt", ".pth", ".onnx")
+DEFAULT = "default"  # as one value of a sweep
 NOT_FINITE = "$float"  # JSON has no infinity, so that is saved as {"$float": "Infinity"}
 
 
@@ -151,12 +156,20 @@ def share(text: str) -> float:
     return value
 
 
+def _as_json(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise BadInput(f"model_args travel as JSON, which cannot hold a {type(value).__name__}")
+
+
 def to_text(value: object) -> str:
     """The text that parses back to `value`. None is a setting that was left to its default."""
     if value is None:
-        return "default"
+        return DEFAULT
     if isinstance(value, dict):
-        return json.dumps(value)
+        return json.dumps(value, default=_as_json)
     if isinstance(value, list | tuple | range):
         return ",".join(to_text(item) for item in value)
     if isinstance(value, float) and value.is_integer():

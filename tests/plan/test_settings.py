@@ -2,6 +2,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -98,3 +99,12 @@ def test_any_text_is_refused_or_survives_saving(flags):
 def test_every_default_parses_back():
     for name, value in (asdict(Point()) | asdict(Options())).items():
         assert value is None or SETTINGS[name].read(to_text(value)) == value
+
+
+def test_python_s_own_values_become_settings():
+    arguments = to_text({"checkpoint": Path("best.pt"), "width": np.int64(3)})
+    plan = make_plan({"model": "n.py:f", "model_args": arguments, "max_batch": to_text([None, 8])})
+    assert plan.options.model_args == {"checkpoint": "best.pt", "width": 3}
+    assert [point.max_batch for point in plan.points] == [None, 8]
+    with pytest.raises(BadInput, match="cannot hold a set"):
+        to_text({"ids": {1}})
