@@ -12,7 +12,7 @@ _QUANTILES = np.append(np.linspace(0, 0.99, 100), [0.995, 0.999, 1])
 
 @dataclass(frozen=True)
 class View:
-    """A small part of one events."""
+    """What the trace and the charts show of one measurement."""
 
     title: str
     excerpt: Events

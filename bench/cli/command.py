@@ -9,8 +9,18 @@ from bench.plan.settings import SETTINGS
 
 # What most people need, for a command that puts a load on a model.
 COMMON = (
-    *("model", "env", "worker", "observers", "think_ms", "transport", "device"),
-    *("max_batch", "max_wait_ms", "duration_s", "repeats", "config"),
+    "model",
+    "env",
+    "worker",
+    "observers",
+    "think_ms",
+    "transport",
+    "device",
+    "max_batch",
+    "max_wait_ms",
+    "duration_s",
+    "repeats",
+    "config",
 )
 
 
@@ -30,9 +40,8 @@ class Command:
     measures: bool = True  # if so, torchrun's other ranks take part
     settings: tuple[str, ...] = tuple(SETTINGS)
     common: tuple[str, ...] = ()  # the settings that --help shows first
-    unused: tuple[
-        str, ...
-    ] = ()  # those that it takes, as a scenario may have them, but never shows
+    # Those that it takes, since a scenario may have them, but that --help does not show.
+    unused: tuple[str, ...] = ()
     # What --help shows, where the command's default is not the table's.
     defaults: Mapping[str, str] = field(default_factory=lambda: {"output_file_path": "none"})
 

@@ -62,7 +62,7 @@ def json_if(wanted: bool, report: Report) -> str | None:
     return render_json(report) if wanted else None
 
 
-def named_copy(flags: Mapping[str, str]) -> Path | None:
+def checked_copy_path(flags: Mapping[str, str]) -> Path | None:
     if "output_file_path" not in flags:
         return None
     path = Path(SETTINGS["output_file_path"].read(flags["output_file_path"]))

@@ -6,11 +6,11 @@ import sys
 
 from bench.errors import Interrupted
 from bench.host.process import ending_signals, noting_signals
-from bench.host.streams import ForgivingStream
+from bench.host.streams import DiscardOnErrorStream
 
 
 def main(argv: list[str] | None = None) -> int:
-    with contextlib.redirect_stderr(ForgivingStream(sys.stderr)):
+    with contextlib.redirect_stderr(DiscardOnErrorStream(sys.stderr)):
         try:
             # As an exception, each of them lets a file that is half written be removed.
             for signum in ending_signals():

@@ -16,7 +16,7 @@ from bench.analysis.read.recording_files import size_of
 from bench.analysis.read.recordings import read_recordings
 from bench.analysis.report import ResultsReport
 from bench.cli.command import AddFlag, Command, typed
-from bench.cli.console import json_if, named_copy, say, show
+from bench.cli.console import checked_copy_path, json_if, say, show
 from bench.errors import BadInput
 from bench.output.event_text import render_events
 from bench.output.spreadsheet import render_csv
@@ -45,7 +45,7 @@ def _act(args: argparse.Namespace) -> int:
     trace_requests = None
     if "trace_requests" in args.settings:
         trace_requests = SETTINGS["trace_requests"].read(args.settings["trace_requests"])
-    copy = named_copy(args.settings)
+    copy = checked_copy_path(args.settings)
     with _progress(paths) as progress:
         report = load(paths, args.skip, trace_requests, progress)
     text = json_if(args.json, report)

@@ -56,7 +56,7 @@ def warn_if_crowded(plan: Plan, world: World | None) -> None:
     games = math.ceil(largest.observers * largest.in_flight / 4)
     how = f"emulate them in a run with a server: --think parallel --observers 4 --in_flight {games}"
     if largest.worker:
-        how = "measure a few, and emulate the rest from that run with --think_from and --think parallel"
+        how = "measure a few, and then give that run to --think_from, with --think parallel"
     elif largest.rate:
         how = "an open loop needs only a few --observers, with more --in_flight"
     elif largest.is_emulated:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 
-class ForgivingStream:
+class DiscardOnErrorStream:
     """Once a write fails, as after `| head` or on a closed terminal, all goes to /dev/null."""
 
     def __init__(self, stream: TextIO) -> None:

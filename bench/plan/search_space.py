@@ -1,6 +1,7 @@
 """The settings that `tune` may try: those that the user listed, and our own for the server."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -83,7 +84,8 @@ def _batch_limits(point: Point, curve: Curve | None) -> Iterator[int]:
     """Equal parts of what can be in flight, and the sizes just before the cost jumps."""
     supply, unit = point.supply(), point.states_per_request
     for doublings, parts in itertools.product(range(17), (2, 3)):
-        yield -(-supply // unit * 2 // (parts << doublings)) * unit
+        share = 2 / (parts * 2**doublings)  # all, 2/3, 1/2, 1/3, 1/4 and so on
+        yield math.ceil(supply // unit * share) * unit
     for size in _before_steps(curve) if curve else []:
         if unit <= size < supply:
             yield size // point.fewest_states * point.fewest_states

@@ -15,10 +15,32 @@ from bench.plan.values import file_of, to_text
 
 # All other settings describe a load or a run. `env` stays, since it can give a model its shapes.
 USED = (
-    *("model", "model_args", "model_method", "env", "state_size", "state_dtype", "nlayers"),
-    *("out_features", "width", "seed", "world_size", "agents", "observers", "in_flight"),
-    *("states_per_request", "transport", "batch", "max_batch", "max_wait_ms", "overlap"),
-    *("device", "precision", "compile", "cuda_graphs", "threads", "timeout_s"),
+    "model",
+    "model_args",
+    "model_method",
+    "env",
+    "state_size",
+    "state_dtype",
+    "nlayers",
+    "out_features",
+    "width",
+    "seed",
+    "world_size",
+    "agents",
+    "observers",
+    "in_flight",
+    "states_per_request",
+    "transport",
+    "batch",
+    "max_batch",
+    "max_wait_ms",
+    "overlap",
+    "device",
+    "precision",
+    "compile",
+    "cuda_graphs",
+    "threads",
+    "timeout_s",
 )
 _TRANSPORTS = ("shm", "tcp")
 _LONGEST_LINE = 100

@@ -14,7 +14,8 @@ from bench.store import tables
 from bench.workload.games import NextStates
 from bench.workload.thinking import Thinking
 
-# A timer is one integer, its time above its game. Tuples would start collections of garbage.
+# A timer is one integer, with its due time in the high bits and its game in the low ones. Tuples
+# would start collections of garbage.
 _GAME_BITS = limits.SLOTS.bit_length()
 _GAME_MASK = (1 << _GAME_BITS) - 1
 _LONGEST_POLL_NS = 20_000_000

@@ -6,6 +6,8 @@ import os
 import re
 import socket
 import sys
+import sysconfig
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -45,6 +47,20 @@ def import_source(source: str) -> ModuleType:
     path = Path(source).resolve()
     _put_first(str(path.parent))
     return _from_package(path) or _from_file(path)
+
+
+def last_own_line(error: BaseException) -> traceback.FrameSummary | None:
+    """The last line of the user's code that the error passed through."""
+    others = (
+        str(Path(__file__).parents[1]),
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_path("purelib"),
+        "<",
+    )
+    frames = traceback.extract_tb(error.__traceback__)
+    return next(
+        (frame for frame in reversed(frames) if not frame.filename.startswith(others)), None
+    )
 
 
 def _put_first(folder: str) -> None:

@@ -12,8 +12,15 @@ from bench.analysis.result import Finding
 # These say how far the figures can be trusted. The others say what the figures mean.
 WARNINGS = {
     "gpu_not_traced",
-    *("cpu_saturated", "machine_busy", "short_run", "unstable"),
-    *("repeats_disagree", "clock_uncertain", "first_calls", "stalls", "emulation_late"),
+    "cpu_saturated",
+    "machine_busy",
+    "short_run",
+    "unstable",
+    "repeats_disagree",
+    "clock_uncertain",
+    "first_calls",
+    "stalls",
+    "emulation_late",
 }
 
 

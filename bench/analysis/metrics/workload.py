@@ -66,7 +66,7 @@ def _measured_curve(batches: Batches, device: DeviceInfo) -> Curve:
         shape = np.maximum.accumulate([max(cost, 1) for _, cost in device.costs_ns])
         costs = shape * seen_us.sum() / np.interp(batches.states, sizes, shape).sum()
     else:
-        # Release 0.1.0 timed none. Where the sizes hardly differ, assume half of the cost is fixed.
+        # No size was timed alone. Where they hardly differ, assume that half of the cost is fixed.
         mean = float(batches.states.mean())
         slope = seen_us.mean() / mean / 2
         if batches.states.std() > 0.2 * mean:

@@ -162,7 +162,7 @@ def _batches(table: np.ndarray, served: np.ndarray, correct: Correct, agent: int
         name: correct(table[name]) if name in _BATCH_STAMPS else table[name].copy()
         for name in tables.BATCHES
     }
-    for name in _HAND_OVER_STAMPS:  # 0 in the files of release 0.1.0, which never overlapped
+    for name in _HAND_OVER_STAMPS:  # 0 where they were not recorded
         part[name] = np.maximum(correct(table[name]), part["closed"])
     firsts = np.cumsum(table["requests"]) - table["requests"]
     part["first_read"] = correct(np.minimum.reduceat(served["read"], firsts))

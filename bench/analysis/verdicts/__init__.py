@@ -1,1 +1,1 @@
-"""The answers of `forward`, `advise` and `compare`."""
+"""The answers of `forward`, `advise`, `tune` and `compare`."""

@@ -11,6 +11,7 @@ from bench.analysis.result import PointResult, simulated_devices
 from bench.analysis.units import duration, number
 from bench.analysis.verdicts import advice_reasons as reasons
 from bench.analysis.verdicts.advice_rows import Row, Rows
+from bench.plan.as_command import flags_of, forward_command
 from bench.plan.serving import server_lines
 from bench.plan.sweep import Plan
 
@@ -109,7 +110,7 @@ def _advise_on(
         ceiling_ratio=ceiling and ceiling / rows.by_point[rows.baseline.point].states_per_s,
         not_measured=not_measured + [plan.label(i) for i in table if i + 1 not in rows.by_point],
         best=best.point,
-        best_flags=reasons.flags_of(best.settings, plan.options),
+        best_flags=flags_of(best.settings, plan.options),
         server=server.point,
         server_lines=server_lines(rows.best_of(rows.servers).settings, plan.options),
     )
@@ -162,7 +163,7 @@ def _without_a_verdict(rows: Rows, plan: Plan) -> str:
     )
     if seconds <= 0:
         needed = "Here a server would lose even if its device took no time"
-    command = reasons.forward_command(rows.baseline.settings, plan.options)
+    command = forward_command(rows.baseline.settings, plan.options)
     return (
         "No verdict on a server: the simulated device's curve is another model's, so the servers' "
         f"rows do not hold for this one. {needed}. To measure the right curve, run `{command}` on "

@@ -1,22 +1,11 @@
 """What `advise` says below its table: why, what it assumed, and what it did not measure."""
 
 import math
-import shlex
-from collections.abc import Iterable
-from dataclasses import asdict, replace
 
 from bench.analysis.findings.evidence import cores_are_full
 from bench.analysis.result import PointResult, simulated_devices
 from bench.analysis.units import duration, number
 from bench.analysis.verdicts.advice_rows import Rows
-from bench.plan.settings import Options, Point
-from bench.plan.values import to_text
-
-# The settings that a model's cost depends on.
-_OF_THE_MODEL = (
-    *("model", "model_method", "state_size", "state_dtype", "nlayers", "out_features", "width"),
-    *("precision", "compile", "env"),
-)
 
 
 def why(rows: Rows) -> str:
@@ -117,32 +106,3 @@ def not_measured(rows: Rows, has_several_tables: bool, train_ms: float) -> list[
     if any(result.resolved.on_cuda for result in rows.results):
         left.append(f"workers on {'their CPUs' if base.device_of(0) != 'cpu' else 'the GPU'}")
     return left
-
-
-def flags_of(point: Point, options: Options) -> str:
-    """The flags with which `run` measures that point."""
-    if not point.served:  # leave out what only an agent would use
-        device = point.device if point.device_of(0) != "cpu" else Point.device
-        agent_only = {name: getattr(Point, name) for name in ("batch", "max_batch", "max_wait_ms")}
-        point = replace(point, agents=1, device=device, **agent_only)
-    names = [name for name in asdict(point) if name != "world_size"]
-    return shlex.join(_differing(point, names, options))
-
-
-def forward_command(point: Point, options: Options) -> str:
-    return shlex.join(["actorbench", "forward", *_differing(point, _OF_THE_MODEL, options)])
-
-
-def _differing(point: Point, names: Iterable[str], options: Options) -> list[str]:
-    default, words = replace(Point(), width=point.out_features), []
-    for name in names:
-        # The default is a world size, so it means fewer observers when there are more agents.
-        is_needed = name == "observers" and point.agents > 1
-        is_needed |= name == "think" and bool(point.think_from)
-        is_needed |= name == "in_flight" and bool(point.rate)
-        is_needed |= name == "episodes" and point.is_emulated and not point.duration_s
-        if is_needed or getattr(point, name) != getattr(default, name):
-            words += [f"--{name}", to_text(getattr(point, name))]
-    if options.model_args:
-        words += ["--model_args", to_text(options.model_args)]
-    return words

@@ -17,11 +17,19 @@ from bench.plan.settings import Point
 from bench.store.curve import Curve
 
 _FORESEEN = (
-    *("world_size", "observers", "in_flight", "rate", "arrivals"),
-    *("batch", "max_batch", "max_wait_ms", "overlap"),
+    "world_size",
+    "observers",
+    "in_flight",
+    "rate",
+    "arrivals",
+    "batch",
+    "max_batch",
+    "max_wait_ms",
+    "overlap",
 )
-# The first two are of logarithms. The last is of a figure that is 1 for a steady load, else -1.
-_RATE, _LATENCY, _STEADY = Doubt(0.3, 0.15, 0.03), Doubt(0.5, 0.3, 0.1), Doubt(0.2, 0.7, 0.2)
+_RATE = Doubt(everywhere=0.3, nearby=0.15, noise=0.03)  # of its logarithm
+_LATENCY = Doubt(everywhere=0.5, nearby=0.3, noise=0.1)  # of its logarithm
+_STEADY = Doubt(everywhere=0.2, nearby=0.7, noise=0.2)  # of 1 for a load that is served, else -1
 _DISTURBED = 0.1  # how much a trial counts if other programs ran beside it
 _KEEPS_UP = 0.95  # of the offered rate
 
@@ -192,6 +200,7 @@ class _Family:
         latency = math.log(max(forecast.p95_us + self._jitter_us, 1) / self._unit_us)
         forward_ms = self._anchor.stages_s.means()["forward"] * 1e3
         # Settings that batch alike are near each other, however differently they are written.
+        # Each divisor is the difference at which two settings stop being similar.
         features = [
             math.log(forecast.requests_a_batch) / 0.7,
             latency,

@@ -10,7 +10,7 @@ from bench.analysis.sweep import search_of
 from bench.analysis.units import duration, number
 from bench.analysis.verdicts.budget import merit
 from bench.analysis.verdicts.tuned import Search
-from bench.errors import FAILURES_OF_A_SETTING, OutOfMemory
+from bench.errors import FAILURES_OF_A_SETTING, BadInput, OutOfMemory
 from bench.experiment import launch
 from bench.experiment.launch import Flags
 from bench.experiment.session import Session, check_plan
@@ -25,7 +25,7 @@ from bench.store.folder import PROFILE_PASS, GroupId
 from bench.store.headers import SweepDetails, Tuning
 
 # One run may be lucky or unlucky. So the best 3 trials get a second, and the best 2 a third.
-_PLAY_OFFS = ((3, 2), (2, 3))
+_CONTENDERS_BY_RUN = {2: 3, 3: 2}
 _IN_THE_RUNNING = 0.15  # how far below the best's rate, or above the budget, a trial may be
 _NO_DIFFERENCE = 0.02
 _MOST_CANDIDATES = 3  # that are measured afresh, if one after another misses the budget
@@ -65,7 +65,7 @@ def script(session: Session) -> None:
     tuning, repeats = _tuning(session), session.run.plan.options.repeats
     if tuning.is_finished:
         return
-    session.progress.expect(tuning.trials + sum(count for count, _ in _PLAY_OFFS) + 2 * repeats)
+    session.progress.expect(tuning.trials + sum(_CONTENDERS_BY_RUN.values()) + 2 * repeats)
     if not tuning.finals:
         _make_trials(session, tuning.trials)
         _play_off(session)
@@ -109,7 +109,7 @@ def _make_trials(session: Session, most: int) -> None:
 
 
 def _play_off(session: Session) -> None:
-    for count, runs in _PLAY_OFFS:
+    for runs, count in _CONTENDERS_BY_RUN.items():
         contenders = _contenders(_search(session))[:count]
         for result in contenders if _is_a_contest(contenders, runs) else []:
             if result.repeats < runs:
@@ -167,11 +167,10 @@ def _safer(search: Search) -> Point | None:
     left = [t for t in search.trials if budget.seems_kept(t) and t.settings not in confirmed]
     if not left or len(search.finals) > _MOST_CANDIDATES:
         return None
-    # The next may be as lucky a trial as the last was.
-    luck = budget.use(failed) / max(
-        budget.use(next(t for t in search.trials if t.settings == failed.settings)), 1e-9
-    )
-    safe = [trial for trial in left if budget.use(trial) * max(luck, 1.05) <= 1]
+    # The next trial may have been as lucky as this one was, so it needs as much room.
+    its_trial = next(trial for trial in search.trials if trial.settings == failed.settings)
+    room = max(budget.use(failed) / max(budget.use(its_trial), 1e-9), 1.05)
+    safe = [trial for trial in left if budget.use(trial) * room <= 1]
     return (max(safe, key=budget.rank) if safe else min(left, key=budget.use)).settings
 
 

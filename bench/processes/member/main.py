@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from bench.host import process
 from bench.host.clock import SkewedClock
-from bench.host.streams import ForgivingStream
+from bench.host.streams import DiscardOnErrorStream
 from bench.host.waiting import readable
 from bench.processes import deprecation, failure, network
 from bench.processes.channel import Channel
@@ -74,7 +74,7 @@ def _detach(spec: AnySpec) -> None:
         signal.signal(signum, signal.SIG_DFL)
     # What users' code prints must not mix with the results, nor wait in a buffer.
     os.dup2(2, 1)
-    sys.stdout = sys.stderr = ForgivingStream(sys.stderr)
+    sys.stdout = sys.stderr = DiscardOnErrorStream(sys.stderr)
     if not spec.uses_gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -3,9 +3,6 @@
 import contextlib
 import importlib
 import importlib.util
-import sysconfig
-import traceback
-from pathlib import Path
 from typing import Any
 
 from bench.errors import BadInput, in_one_line
@@ -39,7 +36,9 @@ def start(name: str, seed: int) -> tuple[Any, Any]:
     except (BadInput, gymnasium.error.Error) as error:
         raise BadInput(f"--env {name}: {' '.join(str(error).split())}") from None
     except (Exception, SystemExit) as error:
-        raise BadInput(f"--env {name}: {in_one_line(error)}{_place(error)}") from None
+        line = user_code.last_own_line(error)
+        place = f" (at {line.filename}, line {line.lineno})" if line else ""
+        raise BadInput(f"--env {name}: {in_one_line(error)}{place}") from None
     return env, observation
 
 
@@ -72,16 +71,3 @@ def _register_family_of(name: str) -> None:
         import ale_py
 
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # or each game prints a banner
-
-
-def _place(error: BaseException) -> str:
-    """The last line of the user's own code that the error passed through."""
-    others = (
-        str(Path(__file__).parents[2]),
-        sysconfig.get_path("stdlib"),
-        sysconfig.get_path("purelib"),
-        "<",
-    )
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith(others)]
-    return f" (at {theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""

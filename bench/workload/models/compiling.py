@@ -5,8 +5,6 @@ import fcntl
 import io
 import logging
 import os
-import sysconfig
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +14,7 @@ import torch
 
 from bench.errors import BadInput, is_out_of_memory
 from bench.serving.devices.protocol import Model
+from bench.workload import user_code
 from bench.workload.models.dry_run import draw_inputs
 from bench.workload.models.load import LoadedModel
 
@@ -140,13 +139,5 @@ def _explaining(how: str) -> Iterator[None]:
 
 def _place_in_model(error: BaseException) -> str:
     """The last line of the user's code that the error passed through."""
-    ours = (
-        os.path.dirname(torch.__file__),
-        str(Path(__file__).parents[2]),
-        sysconfig.get_path("stdlib"),
-    )
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if frame.line and not frame.filename.startswith(ours)]
-    if not theirs:
-        return "."
-    return f" (at {theirs[-1].filename}, line {theirs[-1].lineno}: {theirs[-1].line})."
+    line = user_code.last_own_line(error)
+    return f" (at {line.filename}, line {line.lineno}: {line.line})." if line else "."
