@@ -93,9 +93,8 @@ def server_lines(point: Point, options: Options, config: str | None = None) -> s
     if len(opening) > _LONGEST_LINE:
         opening = "\n".join(["with bench.Server(", *_filled(words), ") as server:"])
     clients = own.observers * own.in_flight
-    use = (
-        f"    infer = server.client()  # one for each of {clients:,} workers; reply = infer(state)"
-    )
+    remark = f"one for each worker, {clients:,} at most; reply = infer(state)"
+    use = f"    infer = server.client()  # {remark}"
     return "\n".join(["import bench", *comment, opening, use])
 
 
