@@ -8,11 +8,13 @@ from typing import Literal
 from msgspec import Struct
 
 from bench.analysis.metrics.spans import Spans
+from bench.analysis.read.recording_files import Ending
 from bench.analysis.read.saved_run import SavedRun
 from bench.analysis.result import PointResult, RecordingResult, Result
 from bench.analysis.verdicts.advice import Advice
 from bench.analysis.verdicts.compare import Comparison
 from bench.analysis.verdicts.forward import ForwardVerdict
+from bench.analysis.verdicts.tuned import Tuned
 from bench.analysis.view import View
 from bench.store.curve import Curve
 from bench.store.headers import ForwardHeader, SweepHeader
@@ -42,6 +44,11 @@ class AdviceReport(SweepReport):
     advice: Advice | None  # None while too little has been measured
 
 
+@dataclass(frozen=True, kw_only=True)
+class TuneReport(SweepReport):
+    tuned: Tuned | None  # None before the first trial
+
+
 class RecordingSummary(Struct, frozen=True, kw_only=True):
     host: str
     pid: int
@@ -49,13 +56,26 @@ class RecordingSummary(Struct, frozen=True, kw_only=True):
     events: int
     dropped: int
     clock: Literal["corrected", "uncorrected"]
+    ending: Ending
+
+
+class TraceSummary(Struct, frozen=True, kw_only=True):
+    """A trace of torch.profiler."""
+
+    file: str
+    process: str
+    devices: list[str]
+    events: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecordingReport(ResultsReport):
+    """Of a user's own program. The nth trace of the profiler is the nth result's `profile`."""
+
     results: list[RecordingResult]
     skip: int
     recordings: list[RecordingSummary]
+    profiler_traces: list[TraceSummary]
     spans: Spans | None
 
 

@@ -54,7 +54,7 @@ class Stages(Struct, frozen=True):
 
 
 class AgentTime(Struct, frozen=True):
-    """Shares of the window, which add up to 1. A recording may lack all but the first."""
+    """Shares of the window, which add up to 1. A recording may lack `host` and `filling`."""
 
     forward: float
     host: float | None
@@ -85,6 +85,14 @@ class OpenLoop(Struct, frozen=True, kw_only=True):
     achieved_per_s: float
     never_sent: int
     quarters_p50_s: list[float]
+
+
+class Emulation(Struct, frozen=True, kw_only=True):
+    """Of `--think parallel`."""
+
+    workers: int
+    late_s: Times | None  # how long after its thinking was to end each request was sent
+    unread_s: float  # how much longer than the fastest replies the mean one took to be taken up
 
 
 class GpuUse(Struct, frozen=True):
@@ -201,6 +209,7 @@ class Metrics(Struct, frozen=True, kw_only=True):
     host_beside_forward: float | None = None
     first_calls: FirstCalls | None = None
     stalls: tuple[Stalls, ...] = ()  # the costliest first
+    emulation: Emulation | None = None
 
 
 class Spread(Struct, frozen=True):
@@ -214,6 +223,7 @@ class PerRepeat(Struct, frozen=True, kw_only=True):
     states_per_s: Spread
     observer_p95_s: Spread
     stage_means_s: dict[str, Annotated[list[float], Meta(min_length=1)]]
+    observer_p99_s: Spread | None = None
 
 
 class ProfileRow(Struct, frozen=True, kw_only=True):
@@ -226,6 +236,36 @@ class ProfileRow(Struct, frozen=True, kw_only=True):
     max_s: float
 
 
+class HostActivity(Struct, frozen=True):
+    """Shares of the time in which no kernel ran, by what the host did meanwhile."""
+
+    launching: float
+    allocating: float
+    synchronising: float
+    copying: float
+    other_api: float
+    operator: float
+    nothing_recorded: float
+
+
+class ProfiledPart(Struct, frozen=True, kw_only=True):
+    """A step, all annotations of one name, or the steady state. Its shares add up to 1."""
+
+    name: str
+    count: int
+    total_s: float
+    kernel_share: float | None
+    idle_while: HostActivity | None
+
+
+class Launching(Struct, frozen=True, kw_only=True):
+    """The model's forwards in the steady state, from a first launch to a last kernel."""
+
+    forward_s: float
+    kernel_s: float  # the part of that in which a kernel ran
+    launches: int
+
+
 class Profile(Struct, frozen=True, kw_only=True):
     window_s: float
     kernel_share: float | None
@@ -234,14 +274,46 @@ class Profile(Struct, frozen=True, kw_only=True):
     kernels: list[ProfileRow]
     cuda_api: list[ProfileRow]
     cpu_operators: list[ProfileRow]
+    kernel_calls: int = 0
+    launch_calls: int = 0
+    idle_while: HostActivity | None = None
+    steps: tuple[ProfiledPart, ...] = ()
+    start_up: ProfiledPart | None = None
+    steady: ProfiledPart | None = None  # all but the start-up
+    launching: Launching | None = None
+    # The share of the steady state in which the host waited for a device that shows no work.
+    unexplained_wait: float | None = None
 
 
-class IdleSpan(Struct, frozen=True):
-    """A span of a user's program during which no batch runs."""
+class Window(Struct, frozen=True):
+    """Of a recording, in seconds since its first process started it."""
+
+    start_s: float
+    end_s: float
+    starts_with: str
+    ends_with: str
+
+
+class Unpaired(Struct, frozen=True, kw_only=True):
+    """Recorded events whose partner, of the same key and at a possible time, is missing."""
+
+    requests: int
+    receipts: int
+    batch_keys: int
+
+
+class SpanShare(Struct, frozen=True):
+    """All spans of one name in one process of a user's program."""
 
     process: str
     name: str
     share: float  # of the window
+
+
+class IdleSpan(SpanShare, frozen=True):
+    """Spans during which the device idles."""
+
+    count: int
 
 
 class Finding(Struct, frozen=True):
@@ -279,14 +351,40 @@ class PointResult(Result, frozen=True, kw_only=True):
     def values_of(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: getattr(self.settings, name) for name in names}
 
+    @property
+    def repeats(self) -> int:
+        return len(self.per_repeat.states_per_s.values)
+
+    def finding(self, *codes: str) -> Finding | None:
+        """The first that has one of these codes."""
+        return next((each for each in self.findings if each.code in codes), None)
+
 
 class RecordingResult(Result, frozen=True, kw_only=True):
+    """Of recordings, of a profiler's trace, or of both."""
+
     idle_spans: list[IdleSpan]
+    device_spans: list[SpanShare]  # which run on the device, and count as `forward`
+    window: Window | None
+    unpaired: Unpaired
 
 
 def simulated_devices(results: Iterable[Metrics]) -> list[str]:
     agents = [agent for result in results for agent in result.per_agent or []]
     return list(dict.fromkeys(str(a.device_name) for a in agents if a.device == "sim"))
+
+
+def emulation_of(results: Iterable[Metrics]) -> list[str]:
+    """What every output says if any of these had emulated workers."""
+    counts = sorted({result.emulation.workers for result in results if result.emulation})
+    if not counts:
+        return []
+    workers = f"{counts[0]:,} to {counts[-1]:,}" if len(counts) > 1 else f"{counts[0]:,}"
+    return [
+        f"The {workers} workers are emulated: a few processes send their requests, and thinking is "
+        "a timer. That leaves out the cores and memory that real workers need, the agent's cost of "
+        "waking each one, and pauses that they make together."
+    ]
 
 
 def warnings_of(results: Iterable[Result]) -> list[str]:

@@ -1,7 +1,10 @@
 """What `run` and `report` print, and the sentences that the HTML shares."""
 
-from bench.analysis.report import RecordingReport, ResultsReport, SweepReport
-from bench.analysis.result import Finding, simulated_devices, warnings_of
+import shlex
+from collections.abc import Sequence
+
+from bench.analysis.report import RecordingReport, ResultsReport, SweepReport, TuneReport
+from bench.analysis.result import Finding, Result, emulation_of, simulated_devices, warnings_of
 from bench.analysis.units import duration, number
 from bench.analysis.verdicts.best import best_of
 from bench.output import span_tables, sweep_tables
@@ -14,21 +17,28 @@ def tables(report: ResultsReport, narrow: bool) -> tuple[list[Table], list[Table
     if isinstance(report, RecordingReport) and report.spans:
         spans = span_tables.tables(report.spans)
     if not any(result.requests or result.batches for result in report.results):
-        return [], spans
+        return [], spans + sweep_tables.details(report)
     return sweep_tables.headline(report, narrow), sweep_tables.details(report) + spans
 
 
 def render(report: ResultsReport) -> str:
+    """What matters most comes last, where a terminal leaves it in view."""
     headline, details = tables(report, narrow=True)
-    parts = [table.text() for table in headline]
-    parts.append(paragraph(best_line(report)))
-    parts.append("\n".join(paragraph(line) for line in warnings(report) + conditions(report)))
-    parts += [table.text() for table in details]
-    parts.append("\n".join(paragraph(line) for line in footnotes(report)))
+    parts = [table.text() for table in details]
+    parts.append("\n".join(paragraph(line) for line in footnotes(report) + conditions(report)))
+    parts += [table.text() for table in headline]
+    parts.append("\n".join(map(paragraph, filter(None, [best_line(report), *warnings(report)]))))
     if found := findings(report):
         lines = [paragraph(f"- {each.code}{where}: {each.text}", "  ") for each, where in found]
         parts.append("\n".join(["Findings", *lines]))
     return "\n\n".join(filter(None, parts))
+
+
+def main_results(report: ResultsReport) -> Sequence[Result]:
+    """Those that a reader is after. A search's other points only led to its best."""
+    if isinstance(report, TuneReport) and report.tuned:
+        return [result for result in report.results if result.point == report.tuned.best_point]
+    return report.results
 
 
 def findings(report: ResultsReport) -> list[tuple[Finding, str]]:
@@ -37,7 +47,7 @@ def findings(report: ResultsReport) -> list[tuple[Finding, str]]:
     Points share a finding, in the first one's words, only if their remedy is the same.
     """
     alike: dict[object, tuple[int, Finding, list[int]]] = {}
-    for result in report.results:
+    for result in main_results(report):
         for place, finding in enumerate(result.findings):
             key = (finding.code, *sorted(finding.changes.items()))
             alike.setdefault(key, (place, finding, []))[2].append(result.point)
@@ -51,7 +61,11 @@ def findings(report: ResultsReport) -> list[tuple[Finding, str]]:
 
 
 def best_line(report: ResultsReport) -> str:
-    if not isinstance(report, SweepReport) or len(report.results) < 2:
+    if (
+        not isinstance(report, SweepReport)
+        or isinstance(report, TuneReport)
+        or len(report.results) < 2
+    ):
         return ""
     best = best_of(report.results)
     return (
@@ -61,22 +75,33 @@ def best_line(report: ResultsReport) -> str:
 
 
 def warnings(report: ResultsReport) -> list[str]:
-    """Why the first table may not be what the reader takes it for."""
+    """Why the headline may not be what the reader takes it for."""
     lines = [f"WARNING: {warning}" for warning in warnings_of(report.results)]
-    if isinstance(report, SweepReport) and not report.complete:
-        incomplete = (
-            f"INCOMPLETE: {len(report.results)} of {len(report.run.plan.points)} point(s) have "
-            f"results. `run --resume {report.run.folder.path}` measures what is missing."
-        )
-        lines.insert(0, incomplete)
-    return lines
+    if not isinstance(report, SweepReport):
+        return lines
+    lines += [f"WARNING: {caution}" for caution in report.run.header.cautions]
+    return lines if report.complete else [_incomplete(report), *lines]
+
+
+def _incomplete(report: SweepReport) -> str:
+    run = report.run
+    done = f"INCOMPLETE: {len(report.results)} of {len(run.plan.points)} point(s) have results."
+    if run.header.lasting_failure:
+        return f"{done} It ended because {run.header.lasting_failure}."
+    return f"{done} `run --resume {shlex.quote(str(run.folder.path))}` measures what is missing."
+
+
+def stand_ins(report: ResultsReport) -> list[str]:
+    """What was not real."""
+    lines = [f"Simulated device: {name}." for name in simulated_devices(report.results)]
+    return lines + emulation_of(report.results)
 
 
 def conditions(report: ResultsReport) -> list[str]:
     """What ran."""
-    lines = [f"Simulated device: {name}." for name in simulated_devices(report.results)]
+    lines = stand_ins(report)
     if not isinstance(report, SweepReport):
-        return lines
+        return lines + span_tables.sources(report)
     if resolved := [result.resolved for result in report.results]:
         transports = dict.fromkeys(str(each.transport) for each in resolved)
         real = (each for each in resolved if not each.simulated)
@@ -104,7 +129,8 @@ def footnotes(report: ResultsReport) -> list[str]:
         beyond = sum(clock.out_of_order_beyond_bound for clock in clocks)
         line += f" {late:,} requests have a negative stage, {beyond:,} of them beyond the bound."
     notes = dict.fromkeys(note for result in report.results for note in result.notes)
-    return [line, *(f"Note: {note}" for note in notes)]
+    is_only_profiles = isinstance(report, RecordingReport) and not report.recordings
+    return [*([] if is_only_profiles else [line]), *(f"Note: {note}" for note in notes)]
 
 
 def _ranges(points: list[int]) -> str:

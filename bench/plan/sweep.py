@@ -2,8 +2,9 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from bench.errors import BadInput
@@ -11,6 +12,7 @@ from bench.plan import limits, rules
 from bench.plan.config import read_config
 from bench.plan.settings import SETTINGS, Options, Point, lookup
 from bench.plan.values import to_text
+from bench.store.think_times import ThinkTimes
 
 ALTERNATIVES = [({"world_size"}, {"observers"}), ({"duration_s"}, {"episodes", "steps"})]
 Chosen = dict[str, list[Any]]
@@ -22,6 +24,8 @@ class Plan:
     swept: tuple[str, ...]
     options: Options
     warnings: tuple[str, ...] = ()
+    named: tuple[str, ...] = ()  # the points' settings that were not left to their defaults
+    think_times: dict[str, ThinkTimes] = field(default_factory=dict)  # by their `--think_from`
 
     def label(self, index: int) -> str:
         return describe(self.points[index], self.swept)
@@ -44,10 +48,16 @@ def describe(point: Point, names: Iterable[str]) -> str:
 
 def make_plan(flags: Mapping[str, str], defaults: Mapping[str, str] | None = None) -> Plan:
     """Flags beat the YAML file, which beats `defaults`, which beat the table's."""
-    given = _parse(flags)
+    warnings = _doubts_about_flags(flags)
+    try:
+        given = _parse(flags)
+    except BadInput as error:
+        raise BadInput(". ".join([str(error), *warnings])) from None
     layers = [_parse(defaults or {})]
     if "config" in given:
-        layers.append(read_config(given["config"][0]))
+        config = read_config(given["config"][0])
+        layers.append(config.values)
+        warnings += config.warnings
     chosen: Chosen = {}
     for layer in [*layers, given]:
         chosen = _overlay(chosen, layer)
@@ -59,7 +69,26 @@ def make_plan(flags: Mapping[str, str], defaults: Mapping[str, str] | None = Non
         raise BadInput(f"the sweep has {count:,} points, past the limit of {limits.POINTS:,}")
     points = tuple(_point(dict(zip(axes, row))) for row in itertools.product(*axes.values()))
     swept = tuple(name for name, values in axes.items() if len(values) > 1)
-    return checked(Plan(points, swept, options, _warnings(axes)))
+    return checked(
+        Plan(points, swept, options, (*warnings, *_doubts_about_shapes(axes)), named=tuple(axes))
+    )
+
+
+def with_think_times(plan: Plan, found: dict[str, ThinkTimes]) -> Plan:
+    """The plan with what its `--think_from` names, and with room for the largest request."""
+    points = []
+    for point in plan.points:
+        if point.think_from:
+            times = found[point.think_from]
+            if 1 < point.states_per_request < max(times.states):
+                raise BadInput(
+                    f"--think_from {point.think_from} has requests of {max(times.states)} states, "
+                    f"but --states_per_request is {point.states_per_request}; leave that out"
+                )
+            point = replace(point, states_per_request=max(point.states_per_request, *times.states))
+            rules.check_think_times(point, times, plan.options)
+        points.append(point)
+    return checked(replace(plan, points=tuple(points), think_times=found))
 
 
 def checked(plan: Plan) -> Plan:
@@ -96,7 +125,7 @@ def _overlay(below: Chosen, above: Chosen) -> Chosen:
 
 def _point(given: Mapping[str, Any]) -> Point:
     """Fill in the defaults that follow from other settings."""
-    values = dict(given)
+    values = {name: value for name, value in given.items() if value is not None}
     leaders = 1 + values.get("agents", Point.agents)
     if "observers" in values:
         values["world_size"] = leaders + values["observers"]
@@ -104,11 +133,25 @@ def _point(given: Mapping[str, Any]) -> Point:
         values["observers"] = values.get("world_size", Point.world_size) - leaders
     values.setdefault("width", values.get("out_features", Point.out_features))
     values.setdefault("in_flight", 64 if "rate" in values else 1)
+    if "think_from" in values and "rate" not in values:
+        values.setdefault("think", "parallel")
+    # Episodes count for an observer, so each of its many workers would get only a few requests.
+    if values.get("think") == "parallel" and not values.keys() & {"episodes", "steps"}:
+        values.setdefault("duration_s", 3.0)
     return Point(**values)
 
 
-def _warnings(axes: Chosen) -> tuple[str, ...]:
-    sizes = axes.get("state_size", [])
+def _doubts_about_flags(flags: Mapping[str, str]) -> list[str]:
+    """Commas are how flags sweep, so only a value that no sweep would have is in doubt: 1,000."""
+    odd = {key: text for key, text in flags.items() if re.search(r",0\d", text)}
+    doubts = (
+        lookup(key).doubt_about_commas(text) for key, text in odd.items() if lookup(key).sweeps
+    )
+    return [doubt for doubt in doubts if doubt]
+
+
+def _doubts_about_shapes(axes: Chosen) -> tuple[str, ...]:
+    sizes = [size or Point.state_size for size in axes.get("state_size", [])]
     if len(sizes) < 2 or any("-" in size for size in sizes):
         return ()
     return (

@@ -7,6 +7,8 @@ import numpy as np
 # An observer's requests. A game's nth send is its nth receipt, and its slot's nth row in SERVED.
 SENDS = ("game", "think_start", "due", "sent", "episode")  # episode is -1 when unmeasured
 RECEIPTS = ("game", "received")
+# With `--think parallel`, when each game's thinking was to end, and when its request was sent.
+TIMERS = ("due", "sent")
 # An agent's requests, in the order of their batches.
 SERVED = ("slot", "read", "states", "replied")
 BATCHES = (
@@ -31,9 +33,10 @@ PROBES = ("round", "sent", "reference", "received")
 # `idle` is that of the host's cores, or -1 in the files of release 0.1.0.
 CPU = ("at", "used", "spun", "idle")
 GPU = ("at", "utilisation_percent", "memory_bytes", "power_mw")
-# `kind` is an index into PROFILE_KINDS, and `name` one into the process's `profile_names`.
-PROFILE = ("kind", "name", "start", "end")
-PROFILE_KINDS = ("kernel", "copy", "api", "operator")
+# The profiler's events. `name` is an index into the process's `profile_names`.
+# `thread` numbers the threads and streams, and `device` is the GPU of a kernel or a copy.
+PROFILE = ("kind", "name", "start", "end", "thread", "device")
+KERNEL, COPY, API, OPERATOR, ANNOTATION = range(5)
 # What `forward` timed. The first three times are means, and the last two are of the served calls.
 TIMINGS = ("batch_size", "calls", "back_to_back", "served", "launching", "median", "longest")
 # What a batch of each of a few sizes cost, timed alone after the load.
@@ -45,6 +48,7 @@ MARK, SPAN, IDLE_SPAN, DEVICE_SPAN, REQUEST, RECEIVED, BATCH, DEVICE_BATCH = ran
 COLUMNS: dict[str, tuple[str, ...]] = {
     "sends": SENDS,
     "receipts": RECEIPTS,
+    "timers": TIMERS,
     "served": SERVED,
     "batches": BATCHES,
     "probes": PROBES,
@@ -64,6 +68,8 @@ DEFAULTS: dict[tuple[str, str], int] = {
     ("batches", "read_beside"): 0,
     ("cpu", "spun"): 0,
     ("cpu", "idle"): -1,
+    ("profile", "thread"): 0,
+    ("profile", "device"): 0,
     ("timings", "launching"): 0,
     ("timings", "median"): 0,
     ("timings", "longest"): 0,

@@ -2,22 +2,27 @@
 
 from collections.abc import Callable
 
-from bench.analysis.findings import pauses, validity, waste
+from bench.analysis.findings import pauses, profiled, recorded_spans, validity, waste
 from bench.analysis.findings.bottleneck import find_bottleneck
+from bench.analysis.findings.emulation import emulation_late
 from bench.analysis.findings.evidence import Evidence, RecordingEvidence, RunEvidence
 from bench.analysis.findings.load import keeps_up, overloaded
 from bench.analysis.result import Finding
 
 # These say how far the figures can be trusted. The others say what the figures mean.
 WARNINGS = {
+    "gpu_not_traced",
     *("cpu_saturated", "machine_busy", "short_run", "unstable"),
-    *("repeats_disagree", "clock_uncertain", "first_calls", "stalls"),
+    *("repeats_disagree", "clock_uncertain", "first_calls", "stalls", "emulation_late"),
 }
 
 
 def find(evidence: Evidence) -> list[Finding]:
     if not isinstance(evidence, RunEvidence):
         return [finding for check in _FOR_A_RECORDING if (finding := check(evidence))]
+    if late := emulation_late(evidence):
+        # The load was not the one asked for, so nothing can be said of the server.
+        return [late, *(finding for check in _OF_THE_MACHINE if (finding := check(evidence)))]
     found = [finding for check in _FOR_A_RUN if (finding := check(evidence))]
     if distortions := [each for each in found if each.code in _DISTORTING and each.changes]:
         # The costs that were measured are not the point's own, so no forecast from them holds.
@@ -25,6 +30,11 @@ def find(evidence: Evidence) -> list[Finding]:
     if any(each.code == "slow_observer" for each in found):  # which says why batches wait
         return [each for each in found if each.code != "waiting_to_fill"]
     return found
+
+
+def _shared_device_or_bottleneck(evidence: RecordingEvidence) -> Finding | None:
+    """Where the user's spans share the device, `forward` is not the model's alone."""
+    return recorded_spans.device_shared(evidence) or _bottleneck(evidence)
 
 
 def _bottleneck(evidence: Evidence) -> Finding | None:
@@ -36,6 +46,7 @@ def _bottleneck(evidence: Evidence) -> Finding | None:
 
 _DISTORTING = {"too_many_threads", "first_calls"}
 _STILL_TRUE = WARNINGS - _DISTORTING - {"stalls"}  # those would be their effect
+_OF_THE_MACHINE = (validity.machine_busy, validity.cpu_saturated)
 _FOR_A_RUN: list[Callable[[RunEvidence], Finding | None]] = [
     waste.too_many_threads,
     pauses.first_calls,
@@ -44,7 +55,8 @@ _FOR_A_RUN: list[Callable[[RunEvidence], Finding | None]] = [
     waste.waiting_to_fill,
     keeps_up,
     pauses.stalls,
-    waste.launch_bound,
+    profiled.launch_bound_in_run,
+    profiled.not_traced_in_run,
     waste.agents_unbalanced,
     waste.batch_cannot_fill,
     validity.machine_busy,
@@ -55,8 +67,8 @@ _FOR_A_RUN: list[Callable[[RunEvidence], Finding | None]] = [
     validity.clock_uncertain,
 ]
 _FOR_A_RECORDING: list[Callable[[RecordingEvidence], Finding | None]] = [
-    waste.idle_in_span,
-    _bottleneck,
+    recorded_spans.idle_in_span,
+    _shared_device_or_bottleneck,
     waste.agents_unbalanced,
     validity.short_run,
     validity.unstable,

@@ -123,11 +123,14 @@ class Adviser:
         supply, unit, curve = point.supply(), point.states_per_request, self._teams[0].curve
         sizes = [supply, supply // 2, supply // 4]
         if known := [size for size in curve.sizes if size < supply]:
-            sizes.append(min(known, key=lambda size: curve.cost_us(size) / size))
+            sizes.append(min(known, key=curve.state_cost_us))
         whole = dict.fromkeys(max(size // unit, 1) * unit for size in sizes)
         return [size for size in whole if size != point.batch_limit()]
 
     def _load_changes(self) -> Iterator[Changes]:
+        if self._point.is_emulated:  # more games are more workers, and need no more processes
+            yield {"in_flight": self._point.in_flight * 2}
+            return
         yield self.more_observers()
         for times in (4, 16):
             yield {"in_flight": self._point.in_flight * times}

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 from msgspec import structs
@@ -47,8 +48,9 @@ def match(old: SavedReport, new: SavedReport) -> tuple[list[Pair], list[str], in
 
 def _was_cut(report: SavedReport, result: PointResult) -> bool:
     """Whether `advise` stopped this row before it had enough repeats for a comparison."""
-    repeats = len(result.per_repeat.requests_per_s.values)
-    return report.stops_early and report.complete and repeats < min(report.options.repeats, 3)
+    return (
+        report.stops_early and report.complete and result.repeats < min(report.options.repeats, 3)
+    )
 
 
 def differences(old: SavedReport, new: SavedReport, pairs: list[Pair]) -> list[str]:
@@ -79,8 +81,8 @@ def _by_key(report: SavedReport) -> dict[Key, list[PointResult]]:
 
 
 def _general(name: str, value: Any) -> Any:
-    if name in ("model", "worker", "env") and value:
-        return os.path.basename(value)
+    if name in ("model", "worker", "env", "think_from") and value:
+        return Path(value).name
     if name == "device":
         return "+".join("sim" if part.startswith("sim:") else part for part in split_devices(value))
     return value

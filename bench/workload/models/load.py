@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from bench.errors import BadInput, in_one_line, is_out_of_memory
+from bench.plan.model_args import for_the_call
 from bench.plan.settings import ModelArgs, Point
 from bench.plan.values import is_model_file
 from bench.serving.devices.protocol import Model
@@ -40,7 +41,7 @@ def load_model(
     """The caller runs the result under `torch.inference_mode`."""
     torch.manual_seed(point.seed)
     anchored = user_code.anchored(point)
-    source, examples = building.build(anchored, model_args or {}, device, given or Given())
+    source, examples = building.build(anchored, for_the_call(model_args), device, given or Given())
     function = _function_of(source.model, point)
     notes = source.notes
     if isinstance(source.model, torch.nn.Module):
