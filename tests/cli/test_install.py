@@ -8,6 +8,12 @@ import pytest
 
 from tests.launching import QUICK, ROOT, free_port, launch
 
+SERVE = """
+import bench
+with bench.Server(config="c/best.yaml") as server:
+    print(bench.__file__, server.client()([0.0] * 365).shape)
+"""
+
 
 @pytest.mark.soak
 @pytest.mark.timeout(1200)
@@ -30,3 +36,9 @@ def test_an_install_runs_the_main_job(source):
         done = launch(*scenario, "--run_dir", folder, launcher=launcher)
         assert "site-packages" in done.report(folder)["model"]
         assert "RTX 3090" in Path(folder, "report.html").read_text()
+    search = ("--transport", "shm", "--trials", 2, "--repeats", 2, "--run_dir", "c")
+    assert launch("tune", *scenario, *search, launcher=[commands / "actorbench"]).report("c")[
+        "complete"
+    ]
+    served = launch("-c", SERVE, launcher=[commands / "python"]).out
+    assert "site-packages" in served and served.endswith("(22,)\n")
