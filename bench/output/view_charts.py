@@ -15,7 +15,7 @@ _Bars = dict[tuple[str, str], list[tuple[float, float]]]  # by row and kind
 
 
 def view_charts(views: list[View], names: list[str]) -> Iterator[Chart]:
-    if sized := {name: view for name, view in zip(names, views) if len(view.batch_sizes[0])}:
+    if sized := {name: view for name, view in zip(names, views) if view.batch_sizes[0].any()}:
         yield "Batch sizes, in states", _batch_sizes(sized)
     if timed := {name: view for name, view in zip(names, views) if len(view.latency_s[0])}:
         yield "The distribution of latency", _latencies(timed)

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from perfetto_check import browser_page
 
+from bench import timeline
 from bench.analysis.load import load_report
 from bench.errors import RunFailed
 from bench.output.publish import render_text, write_files
@@ -79,3 +81,13 @@ def test_a_failed_write_leaves_the_old_file():
     with pytest.raises(RunFailed, match="No space left"):
         write_atomically(Path("out"), parts())
     assert [path.read_text() for path in Path().iterdir()] == ["whole"]
+
+
+def test_batches_without_keys_have_a_page(command):
+    timeline.start("server", "tl")
+    for _ in range(3):
+        with timeline.batch([]):
+            time.sleep(0.001)
+    timeline.stop()
+    assert "count as empty" in " ".join(command("report", "tl").out.split())
+    assert Path("tl/report.html").exists()
