@@ -91,3 +91,8 @@ def probe(address: tuple[str, int], clock: Clock, timeout_s: float) -> list[tupl
                 raise OSError("what answers there is no actorbench clock")
             rows.append((sent, _TIME.unpack(answer)[1], received))
     return rows
+
+
+def tightest(rows: list[tuple[int, int, int]]) -> tuple[int, int, int]:
+    """The probe with the shortest round trip, whose offset is the surest."""
+    return min(rows, key=lambda row: row[2] - row[0])

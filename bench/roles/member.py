@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 from bench.host.clock import Clock, SkewedClock
-from bench.host.probes import probe
+from bench.host.probes import probe, tightest
 from bench.roles.activity import Activity, SetUp
 from bench.roles.model_runner import ModelRunner
 from bench.roles.monitor import Monitor, describe_process
@@ -78,7 +78,7 @@ class Member:
         for row in rows:
             self._probes.add(self._rounds, *row)
         self._rounds += 1
-        sent, reference, received = min(rows, key=lambda row: row[2] - row[0])
+        sent, reference, received = tightest(rows)
         self._ahead_ns = (sent + received) // 2 - reference
         if is_first:
             self._monitor.start()

@@ -22,6 +22,7 @@ class Link:
 
     def __init__(self, invitation: Invitation) -> None:
         self._invitation, self._version = invitation, 0
+        self._state_bytes = invitation.slots.state_bytes
         self._addresses = list(invitation.addresses)
         self._end: ShmClient | TcpClient | None = None
         self._recorder: RequestRecorder | None = None
@@ -40,7 +41,9 @@ class Link:
                 raise RunFailed(f"lost the server: {error}") from None
         else:
             if recorder:
-                recorder.add(self._key, sent_ns, perf_counter_ns())
+                recorder.add(
+                    self._key, sent_ns, perf_counter_ns(), len(states) // self._state_bytes
+                )
             return reply
         return self.exchange(states, True)  # joining again mends the connection or learns the cause
 
@@ -96,8 +99,9 @@ class Link:
         own = self._invitation
         if isinstance(error, Full):
             return BadInput(
-                f"the server's {own.slots.count:,} place(s) for clients are all taken; start it "
-                "with more observers, or close() or drop a client that you no longer need"
+                f"the server's {own.slots.count:,} place(s) for clients are all taken; there are "
+                "observers x in_flight of them, so raise either, or close() or drop a client that "
+                "you no longer need"
             )
         if isinstance(error, Refused):
             return RunFailed(str(error))

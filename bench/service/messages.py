@@ -18,11 +18,12 @@ Question = Literal["update", "stats"]
 
 
 @dataclass(frozen=True)
-class Record:
+class RecordingSettings:
     """Where and how a server and its clients record."""
 
     folder: str
     prefix: str  # of its requests' keys, so that several servers can share the folder
+    most_states: int  # in a request
     clock_port: int | None = None  # where a client on another host can probe the agent's clock
 
 
@@ -33,7 +34,7 @@ class Launch:
     plan: ServerPlan
     host: str
     port: int  # 0 takes a free one
-    record: Record | None
+    record: RecordingSettings | None
     scratch: str  # a folder that compiling may make
 
 
@@ -48,7 +49,7 @@ class Invitation:
     slots: Slots
     signature: Signature
     timeout_s: float
-    record: Record | None
+    record: RecordingSettings | None
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from bench.errors import BadInput, BenchError, RunFailed, ServerClosed
 from bench.host.waiting import readable
 from bench.plan.serving import ServerPlan
 from bench.processes.failure import to_error
-from bench.service.messages import Launch, Question, Ready, Record
+from bench.service.messages import Launch, Question, Ready, RecordingSettings
 from bench.service.objects import Packed
 
 # It gets the owner's import path, on which the model's classes are found.
@@ -34,7 +34,9 @@ _running: set["Processes"] = set()
 
 
 class Processes:
-    def __init__(self, plan: ServerPlan, host: str, port: int, record: Record | None) -> None:
+    def __init__(
+        self, plan: ServerPlan, host: str, port: int, record: RecordingSettings | None
+    ) -> None:
         scratch = os.path.join(tempfile.gettempdir(), f"actorbench-{secrets.token_hex(8)}")
         self._launch = Launch(plan, host, port, record, scratch)
         self._pid, self._lock = os.getpid(), threading.RLock()

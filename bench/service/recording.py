@@ -20,8 +20,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from bench.host.clock import clock_host
-from bench.host.probes import probe
-from bench.service.messages import Record
+from bench.host.probes import probe, tightest
+from bench.service.messages import RecordingSettings
 from bench.store import chunks, tables
 from bench.store.chunks import BufferedEvent
 
@@ -66,7 +66,7 @@ class RecordingFile:
                 logging.getLogger("actorbench").warning(text, self._folder, error.strerror)
 
 
-def record_agent(source: Connection, record: Record | None) -> None:
+def record_agent(source: Connection, record: RecordingSettings | None) -> None:
     """Write the stamps that the agent sends, until it ends."""
     if not record:
         return
@@ -110,7 +110,8 @@ def _events_of(stamps: Stamps, prefix: str) -> list[BufferedEvent]:
 class RequestRecorder:
     """For all of one process's clients. They write it themselves, so that it needs no thread."""
 
-    def __init__(self, folder: str, clock_address: tuple[str, int] | None) -> None:
+    def __init__(self, folder: str, clock_address: tuple[str, int] | None, has_sizes: bool) -> None:
+        self._has_sizes = has_sizes  # False if every request is one state
         self._file, self._clock_address = RecordingFile("client", folder), clock_address
         self._events: deque[BufferedEvent] = deque()
         self._lock, self._pid = threading.Lock(), os.getpid()
@@ -119,8 +120,9 @@ class RequestRecorder:
         # Unlike atexit, this also runs in multiprocessing's children.
         multiprocessing.util.Finalize(None, self.flush, exitpriority=-100)
 
-    def add(self, key: str, sent_ns: int, received_ns: int) -> None:
-        event = (tables.REQUEST, key, sent_ns, received_ns, threading.get_ident(), None)
+    def add(self, key: str, sent_ns: int, received_ns: int, states: int) -> None:
+        args = {"states": states} if self._has_sizes else None
+        event = (tables.REQUEST, key, sent_ns, received_ns, threading.get_ident(), args)
         self._events.append(event)
         if received_ns >= self._flush_at_ns:
             self.flush()
@@ -144,12 +146,14 @@ class RequestRecorder:
             with contextlib.suppress(OSError):  # the report then says that the clock is uncorrected
                 rows = probe(self._clock_address, time.perf_counter_ns, _PROBE_TIMEOUT_S)
                 self._rounds += 1
-                return [(self._rounds - 1, *min(rows, key=lambda row: row[2] - row[0]))]
+                return [(self._rounds - 1, *tightest(rows))]
         return []
 
 
 @functools.cache
-def shared_recorder(record: Record, remote_host: str | None, pid: int) -> RequestRecorder:
+def shared_recorder(
+    record: RecordingSettings, remote_host: str | None, pid: int
+) -> RequestRecorder:
     """One for each server and process. `remote_host` is the server's, if that is not ours."""
     clock_address = (remote_host, record.clock_port) if remote_host and record.clock_port else None
-    return RequestRecorder(record.folder, clock_address)
+    return RequestRecorder(record.folder, clock_address, record.most_states > 1)

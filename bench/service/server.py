@@ -11,7 +11,7 @@ from bench.plan.serving import plan_server
 from bench.processes.network import LOOPBACK
 from bench.service import objects
 from bench.service.client import Client, release_idle_clients
-from bench.service.messages import INSIDE_AGENT, Record
+from bench.service.messages import INSIDE_AGENT, RecordingSettings
 from bench.service.processes import Processes
 from bench.service.staging import stage
 
@@ -49,7 +49,9 @@ class Server:
         for text in plan.warnings:
             warnings.warn(text, stacklevel=2)
         packed = objects.pack(model, example, plan.point.model)
-        self._processes = Processes(plan, host, port, _record_in(record))
+        self._processes = Processes(
+            plan, host, port, _record_in(record, plan.point.states_per_request)
+        )
         self._ready = self._processes.start(packed)
         for text in self._ready.notes:
             warnings.warn(text, stacklevel=2)
@@ -98,11 +100,11 @@ def _parse_address(address: str | None) -> tuple[str, int]:
     return host, int(port or 0)
 
 
-def _record_in(record: str | os.PathLike[str] | None) -> Record | None:
+def _record_in(record: str | os.PathLike[str] | None, most_states: int) -> RecordingSettings | None:
     if record is None:
         return None
     try:
         os.makedirs(record, exist_ok=True)
     except (OSError, TypeError) as error:
         raise BadInput(f"record={record!r} must name a folder: {error}") from None
-    return Record(os.path.abspath(record), f"{secrets.token_hex(2)}/")
+    return RecordingSettings(os.path.abspath(record), f"{secrets.token_hex(2)}/", most_states)

@@ -29,9 +29,8 @@ from bench.serving.transports.admission import Admission, Entrance
 
 _TURN_S = 0.1
 _GRACE_S = 0.5  # for the agent to hand over its last stamps
-_TELLING_S = (
-    0.6  # for waiting clients to notice a failure and ask, even if the owner closes at once
-)
+# For waiting clients to notice a failure and ask, even if the owner closes at once.
+_TELLING_S = 0.6
 _WRITING_S = 10
 
 

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from bench.host.probes import ClockServer, probe
+from bench.host.probes import ClockServer, probe, tightest
 
 Address = tuple[str, int]
 Warn = Callable[[str, str], None]  # takes the kind of trouble, and a text
@@ -60,7 +60,7 @@ class Prober:
             rows = probe(self._address, time.perf_counter_ns, _TIMEOUT_S)
         except (OSError, TypeError, ValueError):
             return False
-        self.unsaved.append((self._rounds, *min(rows, key=lambda row: row[2] - row[0])))
+        self.unsaved.append((self._rounds, *tightest(rows)))
         self._rounds += 1
         return True
 

@@ -73,7 +73,7 @@ class Infer:
         states = list(states)
         if len(states) > self.max_states:
             raise BadInput(
-                f"infer.many got {len(states)} states, but --states_per_request is "
+                f"infer.many got {len(states)} states, but states_per_request is "
                 f"{self.max_states}; raise it"
             )
         if not states:

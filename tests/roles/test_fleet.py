@@ -83,7 +83,7 @@ def test_think_from_reads_a_recording():
     def play():
         for step in range(12):
             time.sleep(0.03 if step % 4 == 3 else 0)
-            with timeline.request(step):
+            with timeline.request(step, states=1 + step % 2):
                 pass
 
     timeline.start("player", "tl")
@@ -92,7 +92,7 @@ def test_think_from_reads_a_recording():
     thread.join()
     timeline.stop()
     times = read_think_times("tl")
-    assert sum(times.counts) == 11 and set(times.states) == {1}
+    assert sum(times.counts) == 11 and set(times.states) == {1, 2}
     assert sum(n for n, us in zip(times.counts, times.think_us) if us >= 30_000) >= 3
 
 

@@ -16,14 +16,14 @@ from bench.store import tables
 
 
 @dataclass(frozen=True)
-class Linked:
+class Paired:
     requests: Requests
     batches: Batches
     unpaired: Unpaired
     outlives_servers: bool  # whether requests went on after every server's last event
 
 
-def link(processes: list[Recording], skip: int) -> Linked:
+def pair(processes: list[Recording], skip: int) -> Paired:
     requests, sends = _requests(processes, skip)
     # With requests, they alone start the window, and need their batches whatever is skipped.
     batches, members, batch_of = _batches(processes, 0 if len(requests) else skip)
@@ -34,7 +34,11 @@ def link(processes: list[Recording], skip: int) -> Linked:
     member = matcher.match(sends, members)
     is_served = member >= 0
     served_by = requests.batch[is_served] = batch_of[member[is_served]]
-    requests.states[is_served] = batches.states[served_by] / batches.requests[served_by]
+    # A request that does not say how many states it has gets an equal part of its batch's.
+    shares = np.ones(len(requests))
+    shares[is_served] = batches.states[served_by] / batches.requests[served_by]
+    np.copyto(requests.states, shares, where=requests.states == 0)
+    del shares
 
     receipt = matcher.match(sends, replace(receipts, end=receipts.start))
     is_read = receipt >= 0
@@ -53,7 +57,7 @@ def link(processes: list[Recording], skip: int) -> Linked:
         receipts=int((~is_run).sum()) if len(batches) and (len(requests) or not skip) else 0,
         batch_keys=len(members) - int(is_served.sum()) if len(requests) else 0,
     )
-    return Linked(requests, batches, unpaired, bool((requests.sent > end).any()))
+    return Paired(requests, batches, unpaired, bool((requests.sent > end).any()))
 
 
 def _recorded_by_all(processes: list[Recording]) -> tuple[float, float]:
@@ -99,14 +103,16 @@ def _requests(processes: list[Recording], skip: int) -> tuple[Requests, Keyed]:
         game, think_start = _games(events.thread[rows], sent, received)
         episode = np.where(kept_by(skip, events)[rows], 0, -1)
         observer = np.full(len(rows), index)
-        parts.append((events.key[rows], observer, game, episode, think_start, sent, received))
-    key, observer, game, episode, think_start, sent, received = map(np.concatenate, zip(*parts))
+        about = (events.key[rows], events.states[rows], observer, game, episode)
+        parts.append((*about, think_start, sent, received))
+    columns = map(np.concatenate, zip(*parts))
+    key, states, observer, game, episode, think_start, sent, received = columns
     requests = Requests(
         observer=observer,
         game=game,
         episode=episode,
         batch=np.full(len(key), -1),
-        states=np.ones(len(key)),
+        states=states.astype(float),
         think_start=think_start,
         due=sent,
         sent=sent,

@@ -7,7 +7,7 @@ import numpy as np
 from bench.analysis.intervals import Intervals
 from bench.analysis.read.device_work import DeviceWork, device_of, other_work, work_on_device_of
 from bench.analysis.read.events import Correction, DeviceInfo, Events, Process, Setup
-from bench.analysis.read.pairing import link
+from bench.analysis.read.pairing import pair
 from bench.analysis.read.recordings import Recording, Recordings
 from bench.analysis.result import Unpaired, Window
 from bench.errors import BadInput
@@ -27,23 +27,23 @@ def events_of(found: Recordings, skip: int) -> Events:
 
 
 def read_events(found: Recordings, skip: int) -> RecordedEvents:
-    linked = link(found.processes, skip)
-    if skip and len(linked.requests) and not (linked.requests.episode >= 0).any():
+    paired = pair(found.processes, skip)
+    if skip and len(paired.requests) and not (paired.requests.episode >= 0).any():
         raise BadInput(f"--skip {skip} leaves no request")
     on_devices = [work_on_device_of(each, found.processes) for each in found.processes]
     events = Events(
         source="recording",
         setup=Setup(),
         processes=[_process(*each) for each in zip(found.processes, on_devices)],
-        requests=linked.requests,
-        batches=linked.batches,
+        requests=paired.requests,
+        batches=paired.batches,
         wall_ns=found.wall_ns,
     )
-    window = _window(events, [] if linked.outlives_servers else found.processes)
-    notes = (*found.notes, *_remarks(events, linked.unpaired))
+    window = _window(events, [] if paired.outlives_servers else found.processes)
+    notes = (*found.notes, *_remarks(events, paired.unpaired))
     events = replace(events, notes=notes, lasts_until=window[1] if window else 0)
     device_work = {index: on_devices[index] for index in events.agents}
-    return RecordedEvents(events, window[0] if window else None, linked.unpaired, device_work)
+    return RecordedEvents(events, window[0] if window else None, paired.unpaired, device_work)
 
 
 def _window(events: Events, processes: list[Recording]) -> tuple[Window, float] | None:
