@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Raw, Struct
 
-from bench.errors import BadInput
+from bench.errors import BadInput, Damaged
 from bench.store import tables
 
 MOST_BYTES, MOST_OBJECTS = 2**30, 20_000_000  # of the JSON, after gunzip
@@ -86,7 +86,7 @@ def read_profiler_trace(
     except (msgspec.DecodeError, RecursionError) as error:
         if "truncated" in str(error):
             raise BadInput(f"{path} is cut off: its JSON ends too early") from None
-        raise BadInput(f"{path} is no torch.profiler trace: {error}") from None
+        raise BadInput(f"{path} is no torch.profiler trace, or is damaged: {error}") from None
 
 
 def _read_json(path: Path) -> bytes:
@@ -119,11 +119,13 @@ def _gather(
         if not number % _REPORT_EVERY:
             progress(number / len(events))
         event = decode(raw)
-        if event.ph != "X" or event.ts is None or event.dur is None or not event.cat:
+        kind = _KINDS.get((event.cat or "").lower())
+        if event.ph != "X" or (kind is None and event.cat != "Trace"):
             continue
-        if event.cat == "Trace":  # the time for which the profiler ran
+        if event.ts is None or event.dur is None:
+            raise Damaged(path, f"event {number + 1:,} lacks its `ts` or its `dur`")
+        if kind is None:  # the time for which the profiler ran
             profiled_us.append(event.ts + event.dur)
-        if (kind := _KINDS.get(event.cat.lower())) is None:
             continue
         # A time of day is too large for a float to hold to the nanosecond.
         origin_us = round(event.ts) if origin_us is None else origin_us
