@@ -55,10 +55,11 @@ def view_of(
         "events of the profiler": (sum(map(len, profiled)), sum(map(len, profiles))),
     }
     if cut := [f"{n:,} of the {of:,} {what}" for what, (n, of) in counts.items() if n < of]:
+        enough = requests if len(cut) == 1 and served > requests else budget
         notes.append(
             f"So that it opens, the trace shows at most {' and '.join(cut)}, from "
             f"{duration(max(start, 0) / 1e9)} on. The figures count all. A --trace_requests above "
-            f"{budget:,} shows more."
+            f"{enough:,} shows more."
         )
     return replace(view, excerpt=replace(view.excerpt, processes=processes))
 

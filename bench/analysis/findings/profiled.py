@@ -119,7 +119,7 @@ def _busy_or_idle(profile: Profile, steady: ProfiledPart) -> Finding:
             remedy = (
                 f"But for {percent(profile.unexplained_wait)} the host waits for a device that "
                 "shows no work, so the trace may lack kernels, such as those of graphs, or another "
-                f"process may use the GPU. If neither is so: {remedy}"
+                f"process may use the GPU. If neither is so, {remedy[0].lower()}{remedy[1:]}"
             )
         if profile.kernel_calls < _FEWEST_LAUNCHES:
             remedy = "So few kernels may all be first calls; profile more steps."
