@@ -20,6 +20,12 @@ class OutOfMemory(RunFailed):
     is_lasting = True
 
 
+class WrongAnswers(RunFailed):
+    """With graphs, overlap or compiling, the model answers otherwise than in plain calls."""
+
+    is_lasting = True
+
+
 class PeerLost(RunFailed):
     """Another process stopped answering: a consequence, whose cause lies elsewhere."""
 
@@ -42,6 +48,10 @@ class Damaged(BadInput):
         return Damaged, self._parts
 
 
+# What may end a group only because of its settings, so that a command can go on with others.
+FAILURES_OF_A_SETTING = (BadInput, OutOfMemory, WrongAnswers)
+
+
 class Interrupted(BenchError):
     """Ctrl-C or SIGTERM."""
 
@@ -53,6 +63,10 @@ class Stop(BaseException):
 
     Like `KeyboardInterrupt`, it passes through `except Exception`.
     """
+
+
+class ServerClosed(RunFailed, Stop):
+    """A `bench.Server` is no more. To a worker that ends on `Stop`, its run is over."""
 
 
 def in_one_line(error: BaseException) -> str:

@@ -52,6 +52,7 @@ def render_html(report: ResultsReport) -> str:
         advice_reasons=advice and verdict_text.advice_reasons(advice),
         tuning=_tuning(report) if isinstance(report, TuneReport) else None,
         search_pictures=search,
+        server_heading=advice and verdict_text.server_heading(advice),
         findings=sweep_text.findings(report),
         headline=headline,
         pictures=across + inside,
@@ -70,6 +71,8 @@ def _tuning(report: TuneReport) -> dict[str, object] | None:
         "reasons": tune_text.reasons(tuned),
         "title": tune_text.title_of_best(report, tuned),
         "flags": tuned.best_flags,
+        "server_heading": tune_text.SERVER_HEADING,
+        "server_lines": tuned.server_lines,
     }
 
 

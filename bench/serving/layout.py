@@ -1,6 +1,6 @@
 """States and replies as NumPy records of one fixed dtype, so that each is a flat run of bytes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -120,6 +120,38 @@ class Layout:
         if self.form == "dict":
             return [dict(zip(self.keys, row)) for row in zip(*columns)]
         return [self.tree.unflatten(row) for row in zip(*columns)]
+
+    def encoder_of_one(self) -> Callable[[Any], bytes]:
+        """Like `encode` for one state, but with a short way for an array that already fits.
+
+        A worker runs this with cold caches, just after it was woken, so each step is slow.
+        """
+        if self.form != "array":
+            return lambda state: self.encode([state])
+        dtype, shape, array = np.dtype(self.fields[0].dtype), self.fields[0].shape, np.ndarray
+
+        def encode(state: Any) -> bytes:
+            if type(state) is array and state.dtype == dtype and state.shape == shape:
+                return state.tobytes()
+            return self.encode([state])
+
+        return encode
+
+    def decoder_of_one(self) -> Callable[[Buffer], Any]:
+        """Like `decode` for one row."""
+        if self.form != "array":
+            return lambda data: self.decode(data)[0]
+        dtype, shape = np.dtype(self.fields[0].dtype), self.fields[0].shape
+        if shape:
+            return lambda data: np.ndarray(shape, dtype, bytearray(data))
+        scratch = np.zeros(1, dtype)  # so a decoder is for one thread at a time
+        scratch_bytes = scratch.view(np.uint8).data
+
+        def decode_number(data: Buffer) -> Any:
+            scratch_bytes[:] = data
+            return scratch[0]
+
+        return decode_number
 
     @cached_property
     def _column_names(self) -> tuple[str, ...]:

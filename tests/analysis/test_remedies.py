@@ -12,7 +12,7 @@ from bench.analysis.findings.evidence import RunEvidence
 from bench.analysis.findings.replay import Overheads, replay
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.metrics.workload import Team
-from bench.analysis.result import AgentTime, CpuUse, FirstCalls, IdleSplit
+from bench.analysis.result import AgentTime, CpuUse, FirstCalls, IdleSplit, OpenLoop
 from bench.plan import changes
 from bench.plan.settings import Options, Point
 from bench.plan.sweep import make_plan
@@ -56,6 +56,13 @@ def test_a_replay_lets_emulated_workers_think_at_once():
     point = point_of(observers=2, in_flight=24, think="parallel", max_wait_ms=0)
     played = replay(team_of(FLAT, [10_000]), point, 0, FREE)
     assert played.requests_per_s == pytest.approx(48 / 0.0115, rel=0.07)
+
+
+@pytest.mark.parametrize("max_batch", [16, 2048])
+def test_a_replay_of_only_some_of_a_fleet_gives_the_rate_of_all(max_batch):
+    point = point_of(observers=1, in_flight=2048, think="parallel", max_batch=max_batch)
+    played = replay(team_of(FLAT, [1e6]), point, 0, FREE)
+    assert played.requests_per_s == pytest.approx(2048, rel=0.1)
 
 
 def evidence_of(point, team, think=0, **figures):
@@ -156,3 +163,11 @@ def test_a_curve_of_another_model_is_named_in_every_output(measure, command):
     assert 'class="warning">WARNING' in texts[1] and "<code>--episodes" in texts[1]
     own = measure("--config", "deep_cfr", *flags, "--warmup_s", 0, "--run_dir", "own")
     assert own.results()[0]["warnings"] == []
+
+
+def test_an_overload_is_named_even_when_another_cause_comes_first():
+    load = OpenLoop(offered_per_s=1e5, achieved_per_s=4000, never_sent=9, quarters_p50_s=[1] * 4)
+    cpu = CpuUse(host="h", cores=2, used=1, processes={})
+    evidence = evidence_of(point_of(rate=1e5, threads=4), team_of(FLAT), open_loop=load, cpu=cpu)
+    first, second, *_ = find(evidence)
+    assert (first.code, second.code, second.changes) == ("too_many_threads", "overloaded", {})

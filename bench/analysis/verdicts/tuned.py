@@ -8,9 +8,10 @@ from bench.analysis.result import PointResult
 from bench.analysis.statistics import ratio
 from bench.analysis.units import duration, number
 from bench.analysis.verdicts import tuned_reasons as reasons
-from bench.analysis.verdicts.advice_reasons import flags_of
 from bench.analysis.verdicts.budget import Budget
+from bench.plan.as_command import flags_of
 from bench.plan.search_space import Space
+from bench.plan.serving import server_lines
 from bench.store.codec import JsonObject
 from bench.store.curve import Curve
 
@@ -41,6 +42,7 @@ class Tuned(Struct, frozen=True, kw_only=True):
     best: JsonObject
     best_flags: str
     best_point: int
+    server_lines: str | None  # the code that starts a server with it, unless it has none
     states_per_s: float
     p95_s: float
     p99_s: float
@@ -79,17 +81,18 @@ class Search:
         )
 
 
-def judge(search: Search, curve: Curve | None = None) -> Tuned:
-    """It needs one trial. `curve` is the cost of the best setting's model."""
+def judge(search: Search, curve: Curve | None = None, config: str | None = None) -> Tuned:
+    """It needs one trial. `curve` is the cost of the best setting's model, `config` its file."""
     best, latency = search.best(), search.best().observer_latency
     met = search.is_finished and search.is_kept(best)
     start = search.finals[0] if search.is_finished and search.finals else None
     gain = None
     if start and start is not best:
         gain = ratio(best.per_repeat.states_per_s.values, start.per_repeat.states_per_s.values)
-    why = reasons.limit(best, search.trials, search.budget, search.space)
+    why = reasons.what_limits(best, search.trials, search.budget, search.space)
     if not (met if search.is_finished else search.budget.seems_kept(best)):
-        why = reasons.miss(best, search.budget, search.space, curve)
+        why = reasons.why_it_misses(best, search.budget, search.space, curve)
+    lines = server_lines(best.settings, search.space.options, config)
     return Tuned(
         met=met,
         text=f"{_verdict(search, best, met)} {_against(start, best) if start else ''}".strip(),
@@ -98,6 +101,7 @@ def judge(search: Search, curve: Curve | None = None) -> Tuned:
         best=asdict(best.settings),
         best_flags=flags_of(best.settings, search.space.options),
         best_point=best.point,
+        server_lines=lines if best.settings.served else None,
         states_per_s=best.states_per_s,
         p95_s=latency.p95,
         p99_s=latency.p99,
@@ -130,10 +134,10 @@ def _verdict(search: Search, best: PointResult, met: bool) -> str:
     if not budget.limits_s:
         return f"No setting that was tried keeps up with the load. The nearest gives {figures}."
     within = f" It was within the budget in {kept_in}." if budget.is_steady(best) else ""
-    return (
-        f"No setting that was tried keeps the budget of {budget.describe()}. The nearest gives "
-        f"{figures}.{within}"
-    )
+    opening = f"No setting that was tried keeps the budget of {budget.describe()}"
+    if any(budget.seems_kept(trial) for trial in search.trials):
+        opening = f"No setting kept the budget of {budget.describe()} when it was measured afresh"
+    return f"{opening}. The nearest gives {figures}.{within}"
 
 
 def _against(start: PointResult, best: PointResult) -> str:

@@ -17,11 +17,19 @@ from bench.plan.settings import Point
 from bench.store.curve import Curve
 
 _FORESEEN = (
-    *("world_size", "observers", "in_flight", "rate", "arrivals"),
-    *("batch", "max_batch", "max_wait_ms", "overlap"),
+    "world_size",
+    "observers",
+    "in_flight",
+    "rate",
+    "arrivals",
+    "batch",
+    "max_batch",
+    "max_wait_ms",
+    "overlap",
 )
-# The first two are of logarithms. The last is of a figure that is 1 for a steady load, else -1.
-_RATE, _LATENCY, _STEADY = Doubt(0.3, 0.15, 0.03), Doubt(0.5, 0.3, 0.1), Doubt(0.2, 0.7, 0.2)
+_RATE = Doubt(everywhere=0.3, nearby=0.15, noise=0.03)  # of its logarithm
+_LATENCY = Doubt(everywhere=0.5, nearby=0.3, noise=0.1)  # of its logarithm
+_STEADY = Doubt(everywhere=0.2, nearby=0.7, noise=0.2)  # of 1 for a load that is served, else -1
 _DISTURBED = 0.1  # how much a trial counts if other programs ran beside it
 _KEEPS_UP = 0.95  # of the offered rate
 
@@ -125,6 +133,15 @@ def _scaled(curve: Curve, size: int, cost_us: float) -> Curve:
     return replace(curve, forward_us=[cost * factor for cost in curve.forward_us])
 
 
+def _doubt_of_the_rate(result: PointResult) -> Doubt:
+    """If workers mostly think, a wrong forecast of the server changes their rate little."""
+    if not result.settings.waits_for_each_reply:
+        return _RATE
+    latency_s = sum(result.stages_s.means().values())
+    share = max(latency_s / (latency_s + result.think_s.mean), 0.25)
+    return replace(_RATE, nearby=_RATE.nearby * share)
+
+
 class _Family:
     def __init__(
         self, trials: list[Trial], anchor: Trial, forecaster: Forecaster | None, budget: Budget
@@ -147,7 +164,10 @@ class _Family:
             rates.append(Observed(features, math.log(result.states_per_s) - rate, weight))
             if is_steady and steady > 0:  # an overloaded latency depends only on the run's length
                 latencies.append(Observed(features, latency_of(result, budget) - latency, weight))
-        self._rates, self._latencies = Errors(rates, _RATE), Errors(latencies, _LATENCY)
+        self._rates, self._latencies = (
+            Errors(rates, _doubt_of_the_rate(anchor.result)),
+            Errors(latencies, _LATENCY),
+        )
         self._steadiness = Errors(steadiness, _STEADY)
         self._can_be_unsteady = bool(
             anchor.point.rate or (budget.limits_s and anchor.point.is_emulated)
@@ -180,6 +200,7 @@ class _Family:
         latency = math.log(max(forecast.p95_us + self._jitter_us, 1) / self._unit_us)
         forward_ms = self._anchor.stages_s.means()["forward"] * 1e3
         # Settings that batch alike are near each other, however differently they are written.
+        # Each divisor is the difference at which two settings stop being similar.
         features = [
             math.log(forecast.requests_a_batch) / 0.7,
             latency,

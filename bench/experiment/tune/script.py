@@ -10,7 +10,7 @@ from bench.analysis.sweep import search_of
 from bench.analysis.units import duration, number
 from bench.analysis.verdicts.budget import merit
 from bench.analysis.verdicts.tuned import Search
-from bench.errors import BadInput, OutOfMemory
+from bench.errors import FAILURES_OF_A_SETTING, BadInput, OutOfMemory
 from bench.experiment import launch
 from bench.experiment.launch import Flags
 from bench.experiment.session import Session, check_plan
@@ -25,14 +25,20 @@ from bench.store.folder import PROFILE_PASS, GroupId
 from bench.store.headers import SweepDetails, Tuning
 
 # One run may be lucky or unlucky. So the best 3 trials get a second, and the best 2 a third.
-_PLAY_OFFS = ((3, 2), (2, 3))
+_CONTENDERS_BY_RUN = {2: 3, 3: 2}
 _IN_THE_RUNNING = 0.15  # how far below the best's rate, or above the budget, a trial may be
+_NO_DIFFERENCE = 0.02
 _MOST_CANDIDATES = 3  # that are measured afresh, if one after another misses the budget
 
 
 def begin(supervisor: Supervisor, flags: Flags, wanted: Tuning) -> Session:
     """`wanted` has the budget, and the number of trials."""
     plan = launch.plan_for(supervisor, flags, search_space.DEFAULTS)
+    if len({point.rate is None for point in plan.points}) > 1:
+        raise BadInput(
+            "tune cannot rank open against closed loops; give every point a rate, or none"
+        )
+    launch.warn_if_crowded(plan, supervisor.world)
     curves, hosts = read_curves(plan.points), launch.inspect_hosts(supervisor, plan)
     start, listed = plan.points[0], plan.swept
     direct = preflight.direct_transport(max(plan.points, key=lambda p: p.world_size), hosts)
@@ -59,7 +65,7 @@ def script(session: Session) -> None:
     tuning, repeats = _tuning(session), session.run.plan.options.repeats
     if tuning.is_finished:
         return
-    session.progress.expect(tuning.trials + sum(count for count, _ in _PLAY_OFFS) + 2 * repeats)
+    session.progress.expect(tuning.trials + sum(_CONTENDERS_BY_RUN.values()) + 2 * repeats)
     if not tuning.finals:
         _make_trials(session, tuning.trials)
         _play_off(session)
@@ -93,7 +99,7 @@ def _make_trials(session: Session, most: int) -> None:
         title = f"trial {index + 1} of at most {most + index - len(trials)}"
         try:
             _tell(session, session.measure_again(index, title, finds_steps))
-        except (BadInput, OutOfMemory) as error:
+        except FAILURES_OF_A_SETTING as error:
             if not trials:
                 raise
             # The setting was our idea, so a model that cannot run with it is no failure.
@@ -103,12 +109,18 @@ def _make_trials(session: Session, most: int) -> None:
 
 
 def _play_off(session: Session) -> None:
-    for count, runs in _PLAY_OFFS:
+    for runs, count in _CONTENDERS_BY_RUN.items():
         contenders = _contenders(_search(session))[:count]
-        for result in contenders if len(contenders) > 1 else []:
+        for result in contenders if _is_a_contest(contenders, runs) else []:
             if result.repeats < runs:
                 title = f"trial {result.point} again"
                 _tell(session, session.measure_again(result.point - 1, title))
+
+
+def _is_a_contest(contenders: list[PointResult], runs: int) -> bool:
+    """Not if two runs of each have shown that it makes no difference which one wins."""
+    merits = [merit(each) for each in contenders]
+    return len(merits) > 1 and (runs == 2 or max(merits) - min(merits) > _NO_DIFFERENCE)
 
 
 def _contenders(search: Search) -> list[PointResult]:
@@ -155,11 +167,10 @@ def _safer(search: Search) -> Point | None:
     left = [t for t in search.trials if budget.seems_kept(t) and t.settings not in confirmed]
     if not left or len(search.finals) > _MOST_CANDIDATES:
         return None
-    # The next may be as lucky a trial as the last was.
-    luck = budget.use(failed) / max(
-        budget.use(next(t for t in search.trials if t.settings == failed.settings)), 1e-9
-    )
-    safe = [trial for trial in left if budget.use(trial) * max(luck, 1.05) <= 1]
+    # The next trial may have been as lucky as this one was, so it needs as much room.
+    its_trial = next(trial for trial in search.trials if trial.settings == failed.settings)
+    room = max(budget.use(failed) / max(budget.use(its_trial), 1e-9), 1.05)
+    safe = [trial for trial in left if budget.use(trial) * room <= 1]
     return (max(safe, key=budget.rank) if safe else min(left, key=budget.use)).settings
 
 

@@ -5,8 +5,6 @@ import fcntl
 import io
 import logging
 import os
-import sysconfig
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +14,7 @@ import torch
 
 from bench.errors import BadInput, is_out_of_memory
 from bench.serving.devices.protocol import Model
+from bench.workload import user_code
 from bench.workload.models.dry_run import draw_inputs
 from bench.workload.models.load import LoadedModel
 
@@ -97,12 +96,17 @@ def _ahead_of_time(model: LoadedModel, size: int, device: torch.device, saved: P
         loaded = torch._inductor.aoti_load_package(
             package, run_single_threaded=True, device_index=index
         )
-    # The process that compiled it may have had other weights.
+    # The process that compiled it may have had other weights. It reads ours where they lie, so it
+    # follows an update of them, even inside a CUDA graph.
     own = {name: _tensor_named(flat, name) for name in loaded.get_constant_fqns()}
     weights = {name: tensor for name, tensor in own.items() if tensor is not None}
-    loaded.load_constants(weights, check_full_update=False)
+    loaded.load_constants(weights, check_full_update=False, user_managed=True)
     run = loaded.loader.boxed_run  # calling `loaded` would cost more than a small model does
-    return lambda inputs: run(list(inputs))  # it empties the list that it gets
+
+    def call(inputs: list[torch.Tensor], kept_alive: object = weights) -> list[torch.Tensor]:
+        return run(list(inputs))  # it empties the list that it gets
+
+    return call
 
 
 def _tensor_named(module: torch.nn.Module, name: str) -> torch.Tensor | None:
@@ -135,13 +139,5 @@ def _explaining(how: str) -> Iterator[None]:
 
 def _place_in_model(error: BaseException) -> str:
     """The last line of the user's code that the error passed through."""
-    ours = (
-        os.path.dirname(torch.__file__),
-        str(Path(__file__).parents[2]),
-        sysconfig.get_path("stdlib"),
-    )
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if frame.line and not frame.filename.startswith(ours)]
-    if not theirs:
-        return "."
-    return f" (at {theirs[-1].filename}, line {theirs[-1].lineno}: {theirs[-1].line})."
+    line = user_code.last_own_line(error)
+    return f" (at {line.filename}, line {line.lineno}: {line.line})." if line else "."
