@@ -157,7 +157,7 @@ def test_another_host_is_served_recorded_and_lost():
         owner = stack.enter_context(Launch(OWNER, launcher=here, env=OURS))
         until(lambda: Path("client").exists() or owner.err)
         worker = stack.enter_context(Launch(WORKER, launcher=there, env=site(".", other_host)))
-        until(lambda: len(list(Path("tl").glob("client*"))) or worker.err)
+        until(lambda: worker.out or worker.err)
         ip(f"-n {names[0]} link set {names[0]} down")
         owner.finish(), worker.finish()
     *answers, last = worker.out.splitlines()
