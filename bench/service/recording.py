@@ -54,11 +54,16 @@ class RecordingFile:
         self._file, self._folder = chunks.ChunkFile(Path(folder), process), folder
         self._total, self._has_warned = 0, False
 
-    def write(self, events: list[BufferedEvent], probes: list[tuple[int, ...]]) -> None:
+    def write(
+        self,
+        events: list[BufferedEvent],
+        probes: list[tuple[int, ...]],
+        is_last: bool | None = None,
+    ) -> None:
         """A full disk gives one warning, and does not stop the serving."""
         self._total += len(events)
         try:
-            self._file.append(events, probes, self._total)
+            self._file.append(events, probes, self._total, is_last=is_last)
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True
@@ -116,6 +121,7 @@ class RequestRecorder:
         self._events: deque[BufferedEvent] = deque()
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._began_ns = time.perf_counter_ns()
+        self._is_open = False  # whether the file says that more is to come
         self._flush_at_ns = self._probe_at_ns = self._rounds = 0
         # Unlike atexit, this also runs in multiprocessing's children.
         multiprocessing.util.Finalize(None, self.flush, exitpriority=-100)
@@ -125,18 +131,22 @@ class RequestRecorder:
         event = (tables.REQUEST, key, sent_ns, received_ns, threading.get_ident(), args)
         self._events.append(event)
         if received_ns >= self._flush_at_ns:
-            self.flush()
+            self.flush(is_last=False)
 
-    def flush(self) -> None:
+    def flush(self, is_last: bool = True) -> None:
+        """Unless its last write says so, the report warns that a process's events may be missing."""
         # If it is taken, this may be its own thread, collecting a client that was dropped.
         if os.getpid() != self._pid or not self._lock.acquire(blocking=False):
             return
         try:
             # More often at first, so that even a worker that is soon killed leaves something.
             now_ns = time.perf_counter_ns()
-            self._flush_at_ns = now_ns + min(now_ns - self._began_ns, _FLUSH_NS)
-            if events := [self._events.popleft() for _ in range(len(self._events))]:
-                self._file.write(events, self._probes())
+            wait_ns = 0 if is_last else min(now_ns - self._began_ns, _FLUSH_NS)
+            self._flush_at_ns = now_ns + wait_ns
+            events = [self._events.popleft() for _ in range(len(self._events))]
+            if events or self._is_open:
+                self._file.write(events, self._probes(), is_last)
+                self._is_open = not is_last
         finally:
             self._lock.release()
 

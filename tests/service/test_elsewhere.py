@@ -3,7 +3,9 @@
 import contextlib
 import importlib.util
 import multiprocessing
+import os
 import shutil
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -44,6 +46,21 @@ def test_a_recording_has_stages_and_updates_beside_the_user_s_own():
     assert 0.0002 < result["stages_s"]["forward"]["p50"] < 0.1 and result["stages_s"]["queue"]
     for content, name in ((report, "update"), (bench.load("own"), "train")):
         assert [(span["name"], span["count"]) for span in content["spans"]["names"]] == [(name, 2)]
+
+
+def test_a_killed_client_s_recording_says_that_events_may_be_missing():
+    def ask_and_die(infer):
+        ask(infer, count=3)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with bench.Server(STAMPED, observers=1, record="tl") as server:
+        worker = multiprocessing.get_context("fork").Process(
+            target=ask_and_die, args=(server.client(),)
+        )
+        worker.start()
+        worker.join(60)
+    (result,) = bench.load("tl")["benchmark_results"]
+    assert any("last events of client may be missing" in note for note in result["notes"])
 
 
 @pytest.mark.soak

@@ -153,8 +153,9 @@ def _what_is_missing(processes: list[Recording]) -> list[str]:
         )
     if names := named("cut_short"):
         notes.append(
-            f"The last events of {names} may be missing: the recording was not stopped, and its "
-            ".tail files were not copied with it or could not be written."
+            f"The last events of {names} may be missing: the recording was not stopped, and has no "
+            ".tail files. They were not copied or could not be written, or it is that of a "
+            "bench.Server's client, which keeps none."
         )
     return notes
 
