@@ -10,8 +10,6 @@ import logging
 import multiprocessing.util
 import os
 import queue
-import secrets
-import socket
 import threading
 import time
 from collections import deque
@@ -19,11 +17,11 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from bench.host.clock import clock_host
 from bench.host.probes import probe, tightest
 from bench.service.messages import RecordingSettings
 from bench.store import chunks, tables
 from bench.store.chunks import BufferedEvent
+from bench.store.recorded_process import describe_this_process
 
 _FLUSH_NS, _PROBE_NS, _PROBE_TIMEOUT_S = 500_000_000, 5_000_000_000, 1.0
 _MOST_WAITING = 1000  # messages of stamps, which come four times a second and with each `stats`
@@ -40,17 +38,7 @@ class Stamps:
 
 class RecordingFile:
     def __init__(self, name: str, folder: str, listens: bool = False) -> None:
-        process = chunks.RecordedProcess(
-            id=secrets.token_hex(4),
-            name=name,
-            host=socket.gethostname(),
-            clock_host=clock_host(),
-            pid=os.getpid(),
-            listens=listens,
-            keep_last=None,
-            started_ns=time.perf_counter_ns(),
-            started_wall_ns=time.time_ns(),
-        )
+        process = describe_this_process(name, listens, keep_last=None)
         self._file, self._folder = chunks.ChunkFile(Path(folder), process), folder
         self._total, self._has_warned = 0, False
 
@@ -134,7 +122,7 @@ class RequestRecorder:
             self.flush(is_last=False)
 
     def flush(self, is_last: bool = True) -> None:
-        """Unless its last write says so, the report warns that a process's events may be missing."""
+        """Without a write that says it is the last, the report warns of missing events."""
         # If it is taken, this may be its own thread, collecting a client that was dropped.
         if os.getpid() != self._pid or not self._lock.acquire(blocking=False):
             return

@@ -7,19 +7,13 @@ handler can neither interrupt a write nor wait for the code that it interrupted.
 import contextlib
 import logging
 import multiprocessing.util
-import os
 import queue
-import secrets
-import socket
 import threading
-import time
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from bench.host.clock import clock_host
 from bench.store import chunks, tail
+from bench.store.recorded_process import describe_this_process
 from bench.timeline.buffer import Block, Buffer
 from bench.timeline.reference_clock import Prober, listen_at, parse_address
 
@@ -47,7 +41,7 @@ class Writer:
         reference = parse_address("connect", connect, self.warn)
         self._server = listen_at(own_address, self.warn) if own_address else None
         self._prober = Prober(reference, self.warn) if reference else None
-        process = _describe(name, self._server is not None, self._keep_last)
+        process = describe_this_process(name, self._server is not None, self._keep_last)
         self._file = chunks.ChunkFile(folder, process)
         self.buffer = Buffer(folder, process, self._warn_of_disk)
         if not is_inherited:  # a forked child that records nothing leaves no file
@@ -191,26 +185,6 @@ class Writer:
     def _warn_of_disk(self, error: Exception) -> None:
         reason = getattr(error, "strerror", None) or error
         self.warn("write", f"cannot write to {self._folder} ({reason}); events may be lost")
-
-
-def _describe(name: str, listens: bool, keep_last: int | None) -> chunks.RecordedProcess:
-    parent = None
-    if process := multiprocessing.parent_process():
-        with contextlib.suppress(psutil.Error):
-            parent = f"{process.pid}/{psutil.Process(process.pid).create_time()}"
-    return chunks.RecordedProcess(
-        id=secrets.token_hex(4),
-        name=name,
-        host=socket.gethostname(),
-        clock_host=clock_host(),
-        pid=os.getpid(),
-        listens=listens,
-        keep_last=keep_last,
-        started_ns=time.perf_counter_ns(),
-        started_wall_ns=time.time_ns(),
-        parent=parent,
-        visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
-    )
 
 
 def _start_thread(job: Any, *args: object) -> threading.Thread:
