@@ -46,7 +46,9 @@ def view_of(
     ]
     shown_profiles = {each: each.take(chosen) for each, chosen in zip(profiles, profiled)}
     processes = [
-        _showing(process, shown_slices[index] if index < len(recordings) else [], shown_profiles)
+        _with_shown_events(
+            process, shown_slices[index] if index < len(recordings) else [], shown_profiles
+        )
         for index, process in enumerate(events.processes)
     ]
     counts = {
@@ -64,7 +66,9 @@ def view_of(
     return replace(view, excerpt=replace(view.excerpt, processes=processes))
 
 
-def _showing(process: Process, slices: list[Slice], shown: dict[Profiled, Profiled]) -> Process:
+def _with_shown_events(
+    process: Process, slices: list[Slice], shown: dict[Profiled, Profiled]
+) -> Process:
     profiled = shown[process.profiled] if process.profiled else None
     return replace(process, slices=slices, profiled=profiled, other_work=None, device_work=None)
 

@@ -11,9 +11,10 @@ from bench.analysis.metrics import repeats
 from bench.analysis.metrics.profile import summarise_profile
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.metrics.workload import Team, describe_teams
+from bench.analysis.profile_result import Profile
 from bench.analysis.read.saved_run import SavedRun
 from bench.analysis.report import AdviceReport, SweepReport, TuneReport
-from bench.analysis.result import Metrics, PointResult, Profile
+from bench.analysis.result import Metrics, PointResult
 from bench.analysis.verdicts.advice import Question, advise, still_to_measure
 from bench.analysis.verdicts.budget import Budget
 from bench.analysis.verdicts.curves import mismatches

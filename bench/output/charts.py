@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 from msgspec import structs
 
-from bench.analysis.result import SHARES, STAGES, HostActivity, Percentiles, Profile, Result
+from bench.analysis.profile_result import HostActivity, Profile
+from bench.analysis.result import SHARES, STAGES, Percentiles, Result
 from bench.analysis.units import duration
 from bench.plan.values import to_text
 

@@ -4,7 +4,7 @@ from msgspec import structs
 
 from bench.analysis.kernel_names import short_names
 from bench.analysis.metrics.profile import STEP
-from bench.analysis.result import HostActivity, Profile, ProfiledPart, ProfileRow
+from bench.analysis.profile_result import HostActivity, Profile, ProfiledPart, ProfileRow
 from bench.analysis.units import MISSING, duration, percent
 from bench.output.table import Table
 

@@ -92,9 +92,19 @@ def compiled(
     set_up.begin("compiling the model", limits.COMPILING_S)
     # All that decides the compiled code. A user's function may build another model for each seed.
     identity = (
-        *(job.run_id, point.compile, point.model, point.seed if point.has_own_model else None),
-        *(eager.signature.state, eager.signature.reply, point.nlayers, point.width),
-        *(point.out_features, point.model_method, point.env, point.precision, point.threads),
+        job.run_id,
+        point.compile,
+        point.model,
+        point.seed if point.has_own_model else None,
+        eager.signature.state,
+        eager.signature.reply,
+        point.nlayers,
+        point.width,
+        point.out_features,
+        point.model_method,
+        point.env,
+        point.precision,
+        point.threads,
         torch.cuda.get_device_name(where) if where.type == "cuda" else "cpu",
     )
     folder = set_up.scratch / hashlib.sha256(ascii(identity).encode()).hexdigest()[:20]

@@ -5,7 +5,8 @@ from functools import cached_property
 
 from bench.analysis.findings.remedy import Adviser, Remedy
 from bench.analysis.metrics.workload import Team
-from bench.analysis.result import Changes, Finding, IdleSpan, Metrics, Profile, SpanShare
+from bench.analysis.profile_result import Profile
+from bench.analysis.result import Changes, Finding, IdleSpan, Metrics, SpanShare
 from bench.plan.settings import Options, Point
 
 SATURATED = 0.85  # of a host's cores

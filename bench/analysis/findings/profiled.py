@@ -4,7 +4,8 @@ from msgspec import structs
 
 from bench.analysis.findings.evidence import RunEvidence
 from bench.analysis.kernel_names import short_name
-from bench.analysis.result import Changes, Finding, Profile, ProfiledPart
+from bench.analysis.profile_result import Profile, ProfiledPart
+from bench.analysis.result import Changes, Finding
 from bench.analysis.units import duration, percent
 from bench.plan.changes import as_flags
 

@@ -6,8 +6,8 @@ import re
 import numpy as np
 
 from bench.analysis.intervals import Intervals
+from bench.analysis.profile_result import HostActivity, ProfiledPart
 from bench.analysis.read.events import Profiled, rows_by
-from bench.analysis.result import HostActivity, ProfiledPart
 from bench.store import tables
 
 # The runtimes and drivers of NVIDIA and AMD name their calls alike, after `cuda`, `cu` or `hip`.

@@ -4,8 +4,8 @@ import numpy as np
 
 from bench.analysis.intervals import Intervals
 from bench.analysis.metrics.gpu_time import ACTIVITIES, GpuTime, activities, is_launch
+from bench.analysis.profile_result import Launching
 from bench.analysis.read.events import Profiled, rows_by
-from bench.analysis.result import Launching
 from bench.store import tables
 
 # A launch that takes this long, and this many times the usual one, is loading or compiling code.

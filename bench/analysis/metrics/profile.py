@@ -7,8 +7,8 @@ import numpy as np
 from bench.analysis.intervals import Intervals
 from bench.analysis.metrics.gpu_time import GpuTime, is_launch, unexplained_waits
 from bench.analysis.metrics.launching import find_start_up, measure_launching
+from bench.analysis.profile_result import Profile, ProfiledPart, ProfileRow
 from bench.analysis.read.events import Events, Profiled, rows_by
-from bench.analysis.result import Profile, ProfiledPart, ProfileRow
 from bench.store import tables
 
 _TOP, _MOST_STEPS, _MOST_ANNOTATIONS = 10, 1000, 100

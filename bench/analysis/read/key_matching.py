@@ -81,6 +81,5 @@ def _nth_places(outer_group: np.ndarray, inner_group: np.ndarray) -> tuple[np.nd
         np.bincount(g, minlength=size) for g in (outer_group, inner_group)
     )
     shift = (np.cumsum(outer_counts) - outer_counts) - (np.cumsum(inner_counts) - inner_counts)
-    return np.arange(len(inner_group)) + shift[inner_group], (outer_counts == inner_counts)[
-        inner_group
-    ]
+    has_all = outer_counts == inner_counts
+    return np.arange(len(inner_group)) + shift[inner_group], has_all[inner_group]

@@ -28,20 +28,20 @@ def place_among(trace: ProfilerTrace, found: Recordings) -> PlacedTrace:
     """The profiler stamps with the time of day, which each recording reads beside its own clock."""
     hosts = {each.header.host for each in found.processes}
     on_host = [p for p in found.processes if trace.host not in hosts or p.header.host == trace.host]
-    meanwhile = [each for each in on_host if _time_apart(trace, each) <= 0]
-    if not meanwhile:
+    overlapping = [each for each in on_host if _time_apart(trace, each) <= 0]
+    if not overlapping:
         apart_ns = min(_time_apart(trace, each) for each in on_host)
         raise BadInput(
             f"{trace.path} is not of the same run as the recordings: they lie "
             f"{duration(apart_ns / 1e9)} apart. Report on each by itself."
         )
-    own = [each for each in meanwhile if each.header.pid == trace.pid]
-    if len({each.header.clock_host for each in own or meanwhile}) > 1:
+    own = [each for each in overlapping if each.header.pid == trace.pid]
+    if len({each.header.clock_host for each in own or overlapping}) > 1:
         raise BadInput(
             f"{trace.path} does not say on which of the recordings' hosts it was made; call "
             "timeline.start in the profiled process, or name only its host's folder"
         )
-    recording = (own or meanwhile)[0]
+    recording = (own or overlapping)[0]
     # The nearest reading, in case the time of day was set in between.
     wall_ns, own_ns = min(recording.wall_readings, key=lambda pair: abs(pair[0] - trace.wall_ns))
 
