@@ -38,7 +38,7 @@ def test_a_point_that_is_named_twice_is_measured_twice(supervisor):
 
 
 def test_advise_records_that_it_left_out_graphs(supervisor, monkeypatch):
-    monkeypatch.setattr(advise, "_on_cuda", lambda *args: True)
+    monkeypatch.setattr(advise.preflight, "on_cuda", lambda *args: True)
     monkeypatch.setattr("bench.experiment.session.check_plan", lambda *args: None)
     session, tried = advise.begin(supervisor, FLAGS | {"repeats": "1"}), []
     really_measure = session.measure_group

@@ -55,7 +55,7 @@ def test_the_built_in_models_act_in_every_space(model, env):
 def test_the_tower_convolves_over_frames_whose_channels_are_last():
     last = Served("tower", env=f"{ENVS}:mission").opened
     assert (
-        last.parameters
+        last.model.parameters
         == Served("tower", state_size="3-7-7", out_features=3, width=10).opened.model.parameters
     )
 
