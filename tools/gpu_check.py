@@ -184,6 +184,21 @@ def a_profiled_run_sees_kernels() -> str:
     return f"a kernel ran for {share:.0%} of the time; NVML: {gpu}"
 
 
+def a_server_follows_its_updates(device: str = "cuda", graphs: bool = True) -> str:
+    net, state = torch.nn.Linear(64, 8).to(device), np.ones(64, np.float32)
+    with bench.Server(
+        net, example=state, device=device, cuda_graphs=graphs, overlap=True
+    ) as server:
+        infer = server.client()
+        for number in range(1, 21):
+            with torch.no_grad():
+                net.weight.fill_(number)
+                net.bias.zero_()
+            version = server.update(net.state_dict())
+            assert np.allclose(infer(state), 64 * number) and infer.version == version, number
+    return f"{version} updates reached the served model"
+
+
 def measured(**settings: Any) -> JsonObject:
     with tempfile.TemporaryDirectory() as folder:
         content = bench.run(**{"model": MLP.model, **settings}, device="cuda", run_dir=folder)
@@ -225,6 +240,7 @@ CHECKS: tuple[Callable[[], str], ...] = (
     graphs_sample_afresh,
     recorded_spans_show_device_time,
     a_profiled_run_sees_kernels,
+    a_server_follows_its_updates,
 )
 
 

@@ -43,3 +43,8 @@ def test_the_gpu_check_passes_bf16_and_notices_two_swapped_rows(point):
     assert gpu_check.worst_error(found, exact) < gpu_check.ALLOWED["bf16"]
     found[[7, 8]] = found[[8, 7]]
     assert gpu_check.worst_error(found, exact) > 2 * gpu_check.ALLOWED["bf16"]
+
+
+@pytest.mark.soak
+def test_the_gpu_check_of_a_server_passes_on_the_cpu():
+    assert gpu_check.a_server_follows_its_updates("cpu", graphs=False).startswith("20 updates")
