@@ -113,6 +113,9 @@ def test_the_fresh_repeats_are_reported_and_not_the_lucky_trial():
     assert (tuned.met, tuned.states_per_s, tuned.p95_s) == (True, 300, pytest.approx(0.0049))
     assert tuned.gain_interval[0] < 3 < tuned.gain_interval[1]
     assert "in 5 of 5 fresh repeats" in tuned.text and "--in_flight 4 is the most" in tuned.why
+    assert tuned.cautions == [
+        "Only 2.0% of the budget is to spare, so a slightly busier machine would miss it."
+    ]
 
 
 def test_a_budget_that_the_repeats_miss_is_not_kept_and_a_safer_setting_follows():

@@ -97,7 +97,7 @@ def judge(search: Search, curve: Curve | None = None, config: str | None = None)
         met=met,
         text=f"{_verdict(search, best, met)} {_against(start, best) if start else ''}".strip(),
         why=why,
-        cautions=reasons.cautions(best, search.trials, search.space),
+        cautions=reasons.cautions(best, search.trials, search.budget, search.space),
         best=asdict(best.settings),
         best_flags=flags_of(best.settings, search.space.options),
         best_point=best.point,

@@ -10,6 +10,7 @@ from bench.store.curve import Curve
 
 LOAD_SETTINGS = ("rate", "in_flight", "observers", "world_size")
 _CLEARLY_FASTER = 1.1
+_THIN_MARGIN = 0.9  # of the budget
 
 
 def what_limits(best: PointResult, trials: list[PointResult], budget: Budget, space: Space) -> str:
@@ -79,9 +80,21 @@ def _remedy(nearest: PointResult, shares: dict[str, float], space: Space) -> str
     return f"{busy}To see whether a lighter load keeps the budget, list lower values of --{flag}."
 
 
-def cautions(best: PointResult, trials: list[PointResult], space: Space) -> list[str]:
+def cautions(
+    best: PointResult, trials: list[PointResult], budget: Budget, space: Space
+) -> list[str]:
     codes = ("short_run", "machine_busy", "cpu_saturated", "repeats_disagree", "emulation_late")
     found = [each.text for each in best.findings if each.code in codes]
+    if _THIN_MARGIN < budget.use(best) <= 1:
+        found.append(
+            f"Only {percent(1 - budget.use(best))} of the budget is to spare, so a slightly busier "
+            "machine would miss it."
+        )
+    if disturbed := [str(each.point) for each in trials if each.finding("machine_busy")]:
+        found.append(
+            f"Other programs used the machine during trial {', '.join(disturbed)}, so a better "
+            "setting may have been missed."
+        )
     late = [str(each.point) for each in trials if each.finding("emulation_late")]
     if late and not best.finding("emulation_late"):
         found.append(
