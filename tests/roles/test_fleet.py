@@ -117,12 +117,14 @@ def test_settings_that_contradict_emulation_are_refused(flags, cause):
         make_plan(flags)
 
 
-def findings_with(late_s, unread_s, cores, each_uses):
+def findings_with(late_s, unread_s, cores, each_uses, late_p95_s=0):
     point = make_plan({"think": "parallel", "observers": "4", "in_flight": "64"}).points[0]
     used = dict.fromkeys(point.observer_names, each_uses)
     metrics = structs.replace(
         summarise(lockstep(think=1000, forward=1000)),
-        emulation=Emulation(workers=256, late_s=Times(late_s, late_s, late_s), unread_s=unread_s),
+        emulation=Emulation(
+            workers=256, late_s=Times(late_s, late_s, late_p95_s), unread_s=unread_s
+        ),
         cpu=CpuUse(host="h", cores=cores, used=sum(used.values()), processes=used),
     )
     return {each.code: each.changes for each in find(RunEvidence(metrics, point))}
@@ -138,3 +140,8 @@ def test_late_emulation_is_named_and_the_server_is_not_blamed():
         "cpu_saturated": {},
     }
     assert "emulation_late" not in findings_with(0, 5e-4, cores=16, each_uses=0.1)
+
+
+def test_timers_that_are_only_now_and_then_late_put_the_latency_in_doubt_and_not_the_load():
+    found = findings_with(5e-5, 0, cores=16, each_uses=0.1, late_p95_s=0.002)
+    assert "emulation_uneven" in found and "emulation_late" not in found and len(found) > 1

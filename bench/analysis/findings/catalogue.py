@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from bench.analysis.findings import pauses, profiled, recorded_spans, validity, waste
 from bench.analysis.findings.bottleneck import find_bottleneck
-from bench.analysis.findings.emulation import emulation_late
+from bench.analysis.findings.emulation import emulation_late, emulation_uneven
 from bench.analysis.findings.evidence import Evidence, RecordingEvidence, RunEvidence
 from bench.analysis.findings.load import is_overloaded, keeps_up, overloaded
 from bench.analysis.result import Finding
@@ -21,6 +21,7 @@ WARNINGS = {
     "first_calls",
     "stalls",
     "emulation_late",
+    "emulation_uneven",
 }
 
 
@@ -68,6 +69,7 @@ _FOR_A_RUN: list[Callable[[RunEvidence], Finding | None]] = [
     profiled.not_traced_in_run,
     waste.agents_unbalanced,
     waste.batch_cannot_fill,
+    emulation_uneven,
     validity.machine_busy,
     validity.cpu_saturated,
     validity.short_run,

@@ -1,4 +1,4 @@
-"""The finding that the processes which emulate workers could not keep time."""
+"""The findings that the processes which emulate workers could not keep time."""
 
 from bench.analysis.findings.evidence import RunEvidence
 from bench.analysis.result import Changes, Finding
@@ -13,29 +13,21 @@ _CROWDED = 0.5  # of a host's cores, from which on processes often wait for one
 
 def emulation_late(evidence: RunEvidence) -> Finding | None:
     metrics, emulation = evidence.metrics, evidence.metrics.emulation
-    if not (emulation and emulation.late_s and metrics.think_s and metrics.observer_latency):
+    if not (emulation and emulation.late_s and metrics.think_s):
         return None
     late = emulation.late_s
     # While they have time to spare, a slow reply is the transport's doing.
     unread_s = emulation.unread_s if _are_short_of_cpu(evidence) else 0
     round_s = metrics.think_s.mean + sum(metrics.stages_s.means().values())
     lost = (late.mean + unread_s) / round_s
-    rivals_latency = late.p95 >= max(_SHORTEST_LATE_S, metrics.observer_latency.p95 / 2)
-    if lost < LOST_SHARE and not rivals_latency:
+    if lost < LOST_SHARE:
         return None
     unread = f", and replies lay unread for {duration(unread_s)}" if unread_s else ""
-    effect = (
-        f"That is {percent(lost)} of a worker's round, so the load was lighter than that of real "
-        "workers, and these figures do not show the server's limit."
-    )
-    if lost < LOST_SHARE:
-        effect = (
-            f"Replies are taken up as late, which rivals the latency's p95 of "
-            f"{duration(metrics.observer_latency.p95)}, so that may not be the server's."
-        )
     text = (
         "The processes that emulate the workers could not keep time: requests left "
-        f"{duration(late.mean)} late on average ({duration(late.p95)} at p95){unread}. {effect}"
+        f"{duration(late.mean)} late on average{unread}. That is {percent(lost)} of a worker's "
+        "round, so the load was lighter than that of real workers, and these figures do not show "
+        "the server's limit."
     )
     if changes := _more_processes(evidence):
         remedy = f"Try {as_flags(changes)}, which spreads the same workers over free cores."
@@ -44,6 +36,20 @@ def emulation_late(evidence: RunEvidence) -> Finding | None:
     if evidence.point.transport != "shm":
         remedy += " Over --transport shm, each process can emulate many more."
     return Finding("emulation_late", f"{text} {remedy}")
+
+
+def emulation_uneven(evidence: RunEvidence) -> Finding | None:
+    """The load was right, but a process that sends late also takes its replies up late."""
+    emulation, latency = evidence.metrics.emulation, evidence.metrics.observer_latency
+    late = emulation.late_s if emulation else None
+    if not (late and latency and late.p95 >= max(_SHORTEST_LATE_S, latency.p95 / 2)):
+        return None
+    return Finding(
+        "emulation_uneven",
+        f"The processes that emulate the workers were up to {duration(late.p95)} late (at p95), "
+        f"which rivals the latency's p95 of {duration(latency.p95)}. The rate holds, but real "
+        "workers may see a lower latency. A quiet machine with more cores would show that.",
+    )
 
 
 def _busiest(evidence: RunEvidence) -> float:

@@ -83,7 +83,14 @@ def _remedy(nearest: PointResult, shares: dict[str, float], space: Space) -> str
 def cautions(
     best: PointResult, trials: list[PointResult], budget: Budget, space: Space
 ) -> list[str]:
-    codes = ("short_run", "machine_busy", "cpu_saturated", "repeats_disagree", "emulation_late")
+    codes = (
+        "short_run",
+        "machine_busy",
+        "cpu_saturated",
+        "repeats_disagree",
+        "emulation_late",
+        "emulation_uneven",
+    )
     found = [each.text for each in best.findings if each.code in codes]
     if _THIN_MARGIN < budget.use(best) <= 1:
         found.append(
