@@ -42,6 +42,7 @@ def without_prose(value):
     if not isinstance(value, dict):
         return value
     prose = ("text", "why", "assumed", "caution", "not_measured", "findings", "notes")
+    prose += ("cautions", "server_lines", "emulated")
     changing = (*prose, "run_dir", "started")
     return {key: without_prose(item) for key, item in value.items() if key not in changing}
 
@@ -106,7 +107,7 @@ def test_damaged_bytes_give_a_report_or_a_clear_error(kind, data):
 
 
 @FUZZ
-@given(st.sampled_from(["run", "advise", "forward", "compare"]), st.data())
+@given(st.sampled_from(["run", "advise", "forward", "compare", "tune"]), st.data())
 def test_a_wrong_value_in_the_header_gives_a_report_or_a_clear_error(kind, data):
     spoil(fresh(kind) / "run.json", data)
     with contextlib.suppress(BadInput):
