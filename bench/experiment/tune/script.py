@@ -139,9 +139,10 @@ def _contenders(search: Search) -> list[PointResult]:
 def _confirm(session: Session, repeats: int) -> None:
     """Measure the best trial's setting afresh, in turns with the starting one."""
     search = _search(session)
-    if not _tuning(session).finals:
+    if not search.finals:
         start, best = search.space.given[0], max(search.trials, key=search.budget.rank).settings
-        _add_finals(session, list(dict.fromkeys([start, best])))
+        already_added = len(_tuning(session).finals)  # by a search that was cut short just here
+        _add_finals(session, list(dict.fromkeys([start, best]))[already_added:])
     while True:
         finals = _tuning(session).finals
         for repeat in range(repeats):
