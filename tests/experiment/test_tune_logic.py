@@ -130,6 +130,7 @@ def test_a_budget_that_the_repeats_miss_is_not_kept_and_a_safer_setting_follows(
 def test_a_low_latency_proves_nothing_if_the_load_was_not_served(code):
     tuned = judge(finished(result_of(4, START, [100] * 5, [1] * 5, [code])))
     assert not tuned.met and tuned.why == f"The text of {code}."
+    assert tuned.why not in tuned.cautions
 
 
 def test_a_miss_blames_the_model_only_if_its_smallest_batch_is_too_slow():

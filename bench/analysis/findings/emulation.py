@@ -16,8 +16,9 @@ def emulation_late(evidence: RunEvidence) -> Finding | None:
     if not (emulation and emulation.late_s and metrics.think_s):
         return None
     late = emulation.late_s
-    # While they have time to spare, a slow reply is the transport's doing.
-    unread_s = emulation.unread_s if _are_short_of_cpu(evidence) else 0
+    # With one game each, or with time to spare, a slow reply is the transport's doing.
+    is_held_up = evidence.point.in_flight > 1 and _are_short_of_cpu(evidence)
+    unread_s = emulation.unread_s if is_held_up else 0
     round_s = metrics.think_s.mean + sum(metrics.stages_s.means().values())
     lost = (late.mean + unread_s) / round_s
     if lost < LOST_SHARE:

@@ -92,12 +92,13 @@ def judge(search: Search, curve: Curve | None = None, config: str | None = None)
     why = reasons.what_limits(best, search.trials, search.budget, search.space)
     if not (met if search.is_finished else search.budget.seems_kept(best)):
         why = reasons.why_it_misses(best, search.budget, search.space, curve)
+    cautions = reasons.cautions(best, search.trials, search.budget, search.space)
     lines = server_lines(best.settings, search.space.options, config)
     return Tuned(
         met=met,
         text=f"{_verdict(search, best, met)} {_against(start, best) if start else ''}".strip(),
         why=why,
-        cautions=reasons.cautions(best, search.trials, search.budget, search.space),
+        cautions=[caution for caution in cautions if caution != why],
         best=asdict(best.settings),
         best_flags=flags_of(best.settings, search.space.options),
         best_point=best.point,
@@ -120,7 +121,7 @@ def _verdict(search: Search, best: PointResult, met: bool) -> str:
     if budget.p99_ms:
         figures += f" and a p99 of {duration(latency.p99)}"
     if best.emulation:
-        figures += f", for {best.emulation.workers:,} emulated workers"
+        figures += f", for {best.emulation.workers:,} emulated worker(s)"
     if not search.is_finished:
         return (
             f"The search did not finish. Its best trial so far gave {figures}, which no fresh "
