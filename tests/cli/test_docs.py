@@ -14,11 +14,12 @@ from tests.launching import LOCAL, ROOT, Launch, free_port
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORT = "--duration_s 0.02 --warmup_s 0 --observers 1 --repeats 1"
 SHORTER = {"report": "", "compare": "", "forward": "--batch_sizes 1,2"}
-SHORTER["tune"] = f"{SHORT} --trials 1 --in_flight 1 --p95_ms 60000"
+SHORTER["tune"] = f"{SHORT} --trials 1 --in_flight 1"
 
 
 def shortened(line):
-    line = re.sub(r"--(world_size|observers) \S+", "", line)
+    # So short a run cannot be held to a budget.
+    line = re.sub(r"--(world_size|observers|p95_ms) \S+", "", line)
     command, pipe, rest = line.partition("|")
     kind = next((word for word in shlex.split(line) if word in SHORTER), None)
     more = "" if "--resume" in line else SHORTER.get(kind, SHORT)
