@@ -40,7 +40,7 @@ MATRIX = itertools.product(
 IN_SUITE = [
     ("observer3", "killed", "local", "middle"),
     ("agent", "stopped", "local", "start"),
-    ("coordinator", "raising", "torchrun", "middle"),
+    ("coordinator", "raising", "local", "middle"),
 ]
 
 

@@ -89,6 +89,7 @@ def test_a_clock_that_is_hours_off_and_drifts_is_corrected(stack):
             assert abs(clock["drifts_ppm"][name] - 100) <= clock["bounds_s"][name] * 1e6
 
 
+@pytest.mark.soak
 def test_cutting_the_link_ends_the_run_on_both_hosts(stack):
     hosts = Hosts(stack)
     first, second = hosts.launch("--transport", "tcp", "--duration_s", 600)
