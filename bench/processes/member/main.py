@@ -44,6 +44,7 @@ def run_member(spec: AnySpec, fork_server: Channel, scratch: Path) -> NoReturn:
     watchdog = Watchdog(spec.name, spec.timeout_s, fork_server)
     set_up = SetUp(scratch, lambda text: fork_server.send(Notice(text)))
     try:
+        process.set_name(spec.name)  # from here on, whatever fails is reported with its cause
         if isinstance(spec, TimerSpec):
             _time_forward(spec, watchdog, set_up)
             fork_server.send(Done())
@@ -68,7 +69,6 @@ def _detach(spec: AnySpec) -> None:
     # spinning threads cannot yield to a process in another one.
     os.setpgid(0, 0)
     process.end_with_parent(signal.SIGKILL)
-    process.set_name(spec.name)
     process.sharpen_timers()
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(signum, signal.SIG_DFL)
