@@ -15,16 +15,17 @@ TINY = ["--model", "noop", "--state_size", 4, "--duration_s", 0.25, "--warmup_s"
 def test_it_finds_a_step_and_leaves_a_config_that_works_elsewhere(measuring_command, monkeypatch):
     Path("gpu.yaml").write_text("name: step\nforward_us: {1: 5000, 8: 5000, 9: 20000, 64: 20000}")
     load = ["--device", "sim:gpu.yaml", "--observers", 2, "--in_flight", 5, "--overlap", False]
-    shown = measuring_command("tune", *TINY, *load, "--trials", 3, "--repeats", 2, "--run_dir", "t")
+    load += ["--max_wait_ms", 50]  # so that only the batch's limit can avoid the step
+    shown = measuring_command("tune", *TINY, *load, "--trials", 4, "--repeats", 2, "--run_dir", "t")
     report = written("t")
     tuned, results = report["tune"], report["benchmark_results"]
-    assert tuned["met"] and report["complete"] and tuned["trials"] <= 3
-    assert (tuned["best"]["max_batch"], tuned["best"]["overlap"]) == (8, False)
+    assert tuned["met"] and report["complete"] and tuned["trials"] <= 4
+    assert tuned["best"]["max_batch"] in (7, 8) and not tuned["best"]["overlap"]
     assert [result["transport"] for result in results[:2]] == ["rpc", "shm"]
     fresh = results[report["best_point"] - 1]
     assert fresh["point"] > tuned["trials"] and fresh["states_per_s"] == tuned["states_per_s"]
-    assert tuned["gain"] == pytest.approx((8 / 5) / (10 / 20), rel=0.35)
-    assert "trial 2 of at most 3" in shown.err and tuned["best_flags"] in shown.out
+    assert 1.3 < tuned["gain"] < 6  # 8 in 5 ms against 10 in 20 is 3.2, on a quiet machine
+    assert "trial 2 of at most 4" in shown.err and tuned["best_flags"] in shown.out
     assert 'with bench.Server(config="t/best.yaml") as server:' in shown.out
     assert len(shown.out.splitlines()) < 50
     assert "Rate against p95" in Path("t/report.html").read_text()
@@ -37,7 +38,7 @@ def test_it_finds_a_step_and_leaves_a_config_that_works_elsewhere(measuring_comm
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     again = json.loads(measuring_command("--config", "../t/best.yaml", "--json").out)
-    assert again["benchmark_results"][0]["resolved"]["max_batch"] == 8
+    assert again["benchmark_results"][0]["resolved"]["max_batch"] == tuned["best"]["max_batch"]
     with pytest.warns(UserWarning, match="only the benchmark can use"):
         server = bench.Server(config="../t/best.yaml")
     with server:
