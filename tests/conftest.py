@@ -1,5 +1,7 @@
+import compileall
 import contextlib
 import os
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -13,6 +15,11 @@ pytest.register_assert_rewrite("tests.launching", "tests.sessions")
 # `--device auto` must mean the CPU in every test. The GPU tests start processes with this instead.
 MACHINE_ENVIRONMENT = dict(os.environ)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_sessionstart():
+    """Where Python may not cache bytecode itself, each launch would spend a second compiling."""
+    compileall.compile_dir(Path(__file__).parents[1] / "bench", quiet=2)
 
 
 @pytest.fixture(autouse=True)
