@@ -89,6 +89,15 @@ def test_the_server_s_settings_come_first_and_nothing_is_proposed_in_vain(flags,
     assert (remedy and remedy.changes) == expected
 
 
+def test_a_heavier_load_is_proposed_only_for_a_gain_that_is_worth_its_latency():
+    """4 games each fill the batch. 16 would only hide the transit, at four times the latency."""
+    metrics = summarise(lockstep(forward=1000, there=50, back=50))
+    evidence = RunEvidence(metrics, point_of(observers=4, max_batch=16), teams=[team_of(FLAT)])
+    filled, flooded = (evidence.adviser.weigh({"in_flight": games}) for games in (4, 16))
+    assert 1.05 < flooded.rate / filled.rate < 1.2
+    assert evidence.remedy.changes == {"in_flight": 4}
+
+
 def test_pauses_are_blamed_on_the_wait_and_not_on_too_few_observers():
     pausing = [30] * 63 + [50_000]
     team = team_of(Curve("quick", [1], [100]), *(pausing[n:] + pausing[:n] for n in (0, 9, 30, 50)))

@@ -71,7 +71,8 @@ class Adviser:
         worth = 1.0
         # One change after another, for as long as each adds enough to those before it.
         for _ in range(_MOST_CHANGES):
-            step, step_worth = self._best_of(self._server_changes(chosen), chosen, worth * WORTH)
+            steps = self._server_changes(chosen)
+            step, step_worth = self._best_of(steps, chosen, worth * WORTH, _CLEARLY_BETTER)
             if not step:
                 break
             chosen, worth = chosen | step, step_worth
@@ -79,7 +80,8 @@ class Adviser:
         if self._point.rate or worth >= _HIGHER_RATE:
             return of_the_server
         # Observers that ask as fast as they can are after a higher rate, more than a lower p95.
-        load, _ = self._best_of(self._load_changes(), {}, _HIGHER_RATE)
+        # Each further step multiplies their latency, so it must be worth as much as the first.
+        load, _ = self._best_of(self._load_changes(), {}, _HIGHER_RATE, WORTH)
         return Remedy(load, self._forecaster.gain(load), False) if load else of_the_server
 
     def more_observers(self) -> Changes:
@@ -90,13 +92,14 @@ class Adviser:
         return {"observers": point.observers * 2}
 
     def _best_of(
-        self, steps: Iterator[Changes], chosen: Changes, least: float
+        self, steps: Iterator[Changes], chosen: Changes, least: float, lead: float
     ) -> tuple[Changes, float]:
+        """A later step must be `lead` times as good as an earlier one to replace it."""
         best: Changes = {}
         best_worth = 0.0
         for step in steps:
             gain = None if step.keys() & chosen.keys() else self.weigh(chosen | step)
-            if gain and worth_of(gain) >= max(least, best_worth * _CLEARLY_BETTER):
+            if gain and worth_of(gain) >= max(least, best_worth * lead):
                 best, best_worth = step, worth_of(gain)
         return best, best_worth
 
@@ -128,6 +131,7 @@ class Adviser:
         return [size for size in whole if size != point.batch_limit()]
 
     def _load_changes(self) -> Iterator[Changes]:
+        """The lightest first."""
         if self._point.is_emulated:  # more games are more workers, and need no more processes
             yield {"in_flight": self._point.in_flight * 2}
             return
