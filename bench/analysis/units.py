@@ -9,7 +9,8 @@ def number(value: float | None) -> str:
     """At least three significant digits."""
     if value is None:
         return MISSING
-    digits = 2 - math.floor(math.log10(abs(value))) if value else 0
+    rounded = abs(float(f"{value:.3g}"))  # 9.9999 has as many decimals as 10
+    digits = 2 - math.floor(math.log10(rounded)) if value else 0
     return f"{value:,.{min(max(digits, 0), 6)}f}"
 
 

@@ -84,7 +84,7 @@ def test_an_operator_s_own_time_leaves_out_its_children():
 
 
 def test_units_keep_three_digits():
-    assert [duration(s) for s in (1.234e-7, 9.9996e-4, 0.01234, 75)] == [
-        *("0.123 us", "1.000 ms", "12.3 ms", "75.0 s")
+    assert [duration(s) for s in (1.234e-7, 9.9996e-4, 0.0099999, 0.01234, 75)] == [
+        *("0.123 us", "1.00 ms", "10.0 ms", "12.3 ms", "75.0 s")
     ]
     assert [number(n) for n in (0, 7.996, 12345.6, None)] == ["0", "8.00", "12,346", "-"]
