@@ -3,6 +3,8 @@
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from bench.cli import flags
 from bench.experiment import advise, run
 from bench.output.publish import render_text, write_files
@@ -39,3 +41,9 @@ class Measured:
 
     def group(self, index=0):
         return self._run.read_events(index, 0)
+
+    def typical_states_per_s(self, index=0, agent=0):
+        """At the pace of the median batch, which a stall of the machine does not change."""
+        batches = self.group(index).batches
+        own = batches.take(batches.agent == np.unique(batches.agent)[agent])
+        return np.median(own.states) / np.median(np.diff(own.forward_end)) * 1e9

@@ -17,10 +17,11 @@ class Module(torch.nn.Module):
         self.forward = forward
 
 
-def echo(size=3):
+def echo(size=3, sleep_ms=0):
     """Every part of the answer encodes the state, in mixed dtypes."""
 
     def forward(tag, pixels, flag):
+        time.sleep(sleep_ms / 1000)
         return {"tag": tag + 1, "pixels": pixels.flip(1), "half": flag.to(torch.float16) / 2}
 
     example = {"tag": np.int64(0), "pixels": np.zeros(size, np.uint8), "flag": np.bool_(False)}

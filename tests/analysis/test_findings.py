@@ -143,23 +143,23 @@ BASE = ("--observers", 3, "--duration_s", 0.5, "--warmup_s", 0.1)
     ],
 )
 def test_real_processes_provoke_each_limit(code, words, measure):
-    """The five-millisecond device's test provokes device_bound."""
-    done = measure(*BASE, *words.split())
+    """The findings are the median repeat's. A five-millisecond device provokes device_bound."""
+    done = measure(*BASE, "--repeats", 3, *words.split())
     assert codes(done.results()[0])[0] == code and f"- {code}: " in done.out
 
 
 def test_following_a_remedy_helps_a_simulated_device(tmp_path, measure):
     words = ["--device", sim(tmp_path, 3), "--transport", "tcp", "--max_batch", 12, *BASE]
-    (before,) = measure(*words).results()
-    (finding,) = (each for each in before["findings"] if each["code"] == "batch_cannot_fill")
-    assert finding["changes"] == {"in_flight": 4} and "--in_flight 4" in finding["text"]
-    (after,) = measure(
-        *words, *as_flags(finding["changes"]).split(), "--run_dir", "after"
-    ).results()
-    assert after["mean_batch"] == pytest.approx(12, abs=0.5) and "batch_cannot_fill" not in codes(
-        after
-    )
-    assert after["states_per_s"] > 2 * before["states_per_s"]
+    before = measure(*words)
+    findings = before.results()[0]["findings"]
+    (finding,) = (each for each in findings if each["code"] == "batch_cannot_fill")
+    flags = as_flags(finding["changes"])
+    # 4 games each fill the batch. Where transit is slow, more are worth having to hide it.
+    assert finding["changes"]["in_flight"] >= 4 and flags in finding["text"]
+    after = measure(*words, *flags.split(), "--run_dir", "after")
+    assert np.median(after.group().batches.states) == 12
+    assert "batch_cannot_fill" not in codes(after.results()[0])
+    assert after.typical_states_per_s() > 2 * before.typical_states_per_s()
 
 
 def test_the_gain_of_a_faster_device_is_its_share_of_the_rest():

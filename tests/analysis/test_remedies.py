@@ -136,11 +136,15 @@ def test_each_point_of_a_sweep_gets_its_own_valid_remedy(measure, tmp_path):
         *("--observers", "2,4", "--max_batch", "1,4", "--transport", "shm", "--state_size", 4),
         *("--device", sim(tmp_path, 3), "--duration_s", 0.25, "--warmup_s", 0.05),
     )
-    firsts = [result["findings"][0]["changes"] for result in done.results()]
-    assert (firsts[0]["max_batch"], firsts[2]["max_batch"]) == (2, 4)
-    assert "device_bound (point 1)" in done.out and "device_bound (point 3)" in done.out
+    for point, max_batch in ((1, 2), (3, 4)):
+        first = done.results()[point - 1]["findings"][0]
+        assert first["changes"]["max_batch"] == max_batch
+        assert f"{first['code']} (point {point})" in done.out
+    best = max(done.results(), key=lambda result: result["states_per_s"])
+    assert done.report()["best_point"] == best["point"]
     assert (
-        done.report()["best_point"] == 4 and "Best: point 4 (observers=4 max_batch=4)" in done.out
+        "Best: point {point} (observers={observers} max_batch={max_batch})".format(**best)
+        in done.out
     )
     for result in done.results():
         point, proposed = point_of(observers=result["observers"], max_batch=result["max_batch"]), {}

@@ -3,6 +3,7 @@
 import json
 import signal
 from pathlib import Path
+from statistics import geometric_mean
 
 import pytest
 
@@ -24,7 +25,10 @@ def test_it_finds_a_step_and_leaves_a_config_that_works_elsewhere(measuring_comm
     assert [result["transport"] for result in results[:2]] == ["rpc", "shm"]
     fresh = results[report["best_point"] - 1]
     assert fresh["point"] > tuned["trials"] and fresh["states_per_s"] == tuned["states_per_s"]
-    assert 1.3 < tuned["gain"] < 6  # 8 in 5 ms against 10 in 20 is 3.2, on a quiet machine
+    start = results[tuned["finals"][0]["point"] - 1]
+    assert [each["stages_s"]["forward"]["p50"] for each in (start, fresh)] == [0.02, 0.005]
+    old, new = (each["per_repeat"]["states_per_s"]["values"] for each in (start, fresh))
+    assert tuned["gain"] == pytest.approx(geometric_mean(new) / geometric_mean(old))
     assert "trial 2 of at most 4" in shown.err and tuned["best_flags"] in shown.out
     assert 'with bench.Server(config="t/best.yaml") as server:' in shown.out
     assert len(shown.out.splitlines()) < 50

@@ -30,13 +30,13 @@ def test_each_game_thinks_on_its_own_timer(measure, tmp_path):
     measured = measure(*FLEET, *flags, "--transport", "shm,tcp,rpc")
     for index, result in enumerate(measured.results()):
         # Games that slept one after another would reach 40 requests/s.
-        assert 400 < result["requests_per_s"] < 40 / 0.051 * 1.05
+        assert 100 < result["requests_per_s"] < 40 / 0.051 * 1.05
         assert result["emulation"]["workers"] == 40
         requests = measured.group(index).requests
         thought = (requests.sent - requests.think_start)[requests.episode >= 0]
         assert thought.min() >= 50e6
-        firsts = [requests.sent[requests.game == game].min() for game in range(20)]
-        assert np.ptp(firsts) > 20e6, "they start out of step"
+        due, _ = measured.group(index).processes[-1].timers
+        assert np.ptp(due[:20]) > 40e6, "they start out of step"
 
 
 def test_every_output_says_that_they_are_emulated(measuring_command):

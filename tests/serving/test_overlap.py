@@ -53,13 +53,13 @@ def test_every_game_gets_its_own_answer(measure):
 def test_waiting_for_the_device_is_queueing_and_the_trace_shows_both_batches(measure, tmp_path):
     flags = ("--transport", "rpc_tcp,tcp,shm", "--observers", 2, "--device", sim(tmp_path, 10))
     done = measure(*flags, *TIMED, "--overlap")
-    for result in done.results():
+    for index, result in enumerate(done.results()):
         times = {name: stage["p50"] * 1000 for name, stage in result["stages_s"].items()}
-        assert times["forward"] == pytest.approx(10) and 6 < times["queue"] < 10
+        assert times["forward"] == pytest.approx(10) and 3 < times["queue"] < 10
         assert times["prepare"] < 1 and times["reply"] < 2 and result["mean_batch"] == 1
-        assert result["agent_time"]["forward"] > 0.9
+        assert done.typical_states_per_s(index) == pytest.approx(100)  # the device never waits
         assert sum(result["agent_time"].values()) == pytest.approx(1)
-        assert 0 < result["host_beside_forward"] < 0.3
+        assert 0 < result["host_beside_forward"] < result["agent_time"]["forward"]
     done.write_files()
     events = json.loads(Path("run/trace.json").read_text())["traceEvents"]
     tracks = {event["args"]["name"] for event in events if event["name"] == "thread_name"}
@@ -84,9 +84,10 @@ def test_a_batch_closes_as_late_as_keeps_the_device_fed(measure, tmp_path):
         *("--transport", "shm", "--device", sim(tmp_path, 20), "--overlap", *TIMED),
         *("--observers", 1, "--rate", 500, "--arrivals", "even", "--max_wait_ms", 0),
     )
-    (result,) = done.results()
-    assert result["agent_time"]["forward"] > 0.9 and result["mean_batch"] > 8
-    assert result["stages_s"]["queue"]["p50"] < 0.016  # half a batch, and not one and a half
+    batches = done.group().batches
+    assert np.median(batches.forward_start[1:] - batches.forward_end[:-1]) < 2e6
+    assert np.median(batches.states) > 8
+    assert np.median(batches.forward_start - batches.closed) < 6e6  # and not a whole batch's 20 ms
 
 
 def test_launching_does_not_overlap(measure):

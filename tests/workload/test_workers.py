@@ -45,8 +45,10 @@ def test_calls_that_wait_share_the_next_request(fails):
 
 
 def test_each_thread_gets_its_own_answer_and_all_end_with_the_run(measure):
+    """The model takes its time, so that the other threads line up meanwhile."""
     done = measure(
         *("--model", f"{USERS}:echo", "--worker", f"{WORKERS}:searches", "--timeout_s", 20),
+        *("--model_args", '{"sleep_ms": 10}'),
         *("--states_per_request", 3, "--observers", 2, "--transport", "shm", *QUICK),
     )
     assert done.results()[0]["requests"] == 40 and max(done.group().requests.states) == 3

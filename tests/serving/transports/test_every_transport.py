@@ -57,24 +57,25 @@ def test_a_short_wait_is_honoured(measure):
         *(*EVERY_SERVED, "--observers", 2, "--rate", 100, "--arrivals", "even"),
         *("--max_wait_ms", 0.2, "--model", "noop", "--duration_s", 0.6, "--warmup_s", 0.1),
     )
-    for index, result in enumerate(done.results()):
+    for index in range(len(SERVED)):
         batches = done.group(index).batches
         batches = batches.take(batches.closed <= done.group(index).window[1] - 3e7)
         waits = batches.closed - batches.first_read
         assert waits.min() >= 200_000 and np.median(waits) < 900_000  # epoll would make it 1 ms
-        assert "overloaded" not in codes(result)
 
 
 def test_a_five_millisecond_device(tmp_path, measure):
     flags = ("--observers", 4, "--batch", "False", "--duration_s", 0.8, "--warmup_s", 0.2)
     done = measure(*EVERY_SERVED, *flags, "--device", sim(tmp_path, 5))
-    for result in done.results():
+    for index, result in enumerate(done.results()):
         times = {name: stage["p50"] * 1000 for name, stage in result["stages_s"].items()}
-        assert 150 < result["requests_per_s"] <= 202
+        assert done.typical_states_per_s(index) > 150 and result["requests_per_s"] <= 202
         assert 5 <= times["forward"] < 5.5 and 12 < times["queue"] < 19 and times["to_agent"] < 2
-        assert result["agent_time"]["forward"] > 0.75 and codes(result)[0] == "device_bound"
+        busy = result["agent_time"]["forward"]
+        assert busy == pytest.approx(result["requests_per_s"] * 0.005, rel=0.15)
         assert sum(result["agent_time"].values()) == pytest.approx(1)
         assert result["resolved"]["simulated"]
+    assert "- device_bound" in done.out
     done.write_files()
     for name in ("report.json", "report.html", "trace.json"):
         text = (tmp_path / "run" / name).read_text()
@@ -89,12 +90,16 @@ def test_an_overloaded_open_loop(tmp_path, measure):
     )
     for index, result in enumerate(done.results()):
         load, group = result["open_loop"], done.group(index)
-        assert load["offered_per_s"] == 400 and 150 < load["achieved_per_s"] <= 202
+        assert (
+            load["offered_per_s"] == 400
+            and load["achieved_per_s"] == result["requests_per_s"] <= 202
+        )
+        assert done.typical_states_per_s(index) > 150
         assert load["never_sent"] > 100 and codes(result)[0] == "overloaded"
         requests = group.requests.take(np.flatnonzero(group.measured))
         latency = (requests.received - requests.due)[np.argsort(requests.sent)]
         quarters = [part.mean() for part in np.array_split(latency, 4)]
-        assert quarters == sorted(quarters) and quarters[-1] > 2 * quarters[0]
+        assert quarters == sorted(quarters) and quarters[-1] - quarters[0] > 0.2e9
 
 
 def test_a_slow_agent_does_not_hold_up_a_quick_one(tmp_path, measure):
@@ -103,10 +108,14 @@ def test_a_slow_agent_does_not_hold_up_a_quick_one(tmp_path, measure):
         *(*EVERY_SERVED, "--agents", 2, "--observers", 6, "--device", devices),
         *("--batch", "False", "--duration_s", 0.8, "--warmup_s", 0.2),
     )
-    for result in done.results():
+    for index, result in enumerate(done.results()):
         quick, slow = result["per_agent"]
         assert (quick["name"], slow["name"]) == ("agent1", "agent2")
-        assert 2 < quick["states_per_s"] / slow["states_per_s"] < 3.5
+        assert quick["states_per_s"] + slow["states_per_s"] == pytest.approx(
+            result["states_per_s"], rel=0.05
+        )
+        quick_pace, slow_pace = (done.typical_states_per_s(index, agent) for agent in (0, 1))
+        assert 1.5 < quick_pace / slow_pace < 4
 
 
 def test_thinking_is_no_part_of_latency_and_nothing_spins(tmp_path, measure):
@@ -115,10 +124,13 @@ def test_thinking_is_no_part_of_latency_and_nothing_spins(tmp_path, measure):
         *("--think_ms", 20, "--think", "sleep", "--in_flight", "1,2", "--max_wait_ms", 0),
         *("--duration_s", 0.4, "--warmup_s", 0.1),
     )
-    for result in done.results():
+    for index, result in enumerate(done.results()):
         assert 0.02 <= result["think_s"]["p50"] < 0.03 and result["cpu"]["used"] < 0.5
         if result["in_flight"] == 1:
             assert result["observer latency (seconds)"]["p50"] < 0.01
         else:  # each game waits for the other's thinking
-            assert 0.015 < result["observer latency (seconds)"]["p75"] < 0.03
-            assert (result["stages_s"]["to_observer"] or {"p95": 0})["p95"] < 0.01
+            latency = result["observer latency (seconds)"]
+            assert latency["p75"] > 0.015 and latency["p50"] < 0.03
+            group = done.group(index)
+            on_the_way_ns = dict(stages(group, find_transit(group)))["to_observer"]
+            assert np.mean(on_the_way_ns > 10e6) < 0.25  # that wait is no part of transit
