@@ -11,9 +11,8 @@ from bench.analysis.units import duration
 from bench.analysis.view import View
 from bench.store import tables
 
-REQUESTS = 20_000  # by default; each makes a dozen events of the trace
-# For each of those requests, or of more if more are asked for:
-_SPANS_A_REQUEST, _PROFILED_A_REQUEST = 5, 10
+REQUESTS = 100_000  # by default, and as many spans; each request makes a dozen events of the trace
+_PROFILED_A_REQUEST = 2
 _LONGEST = 1000  # spans and profiled events that are shown wherever they lie
 
 
@@ -34,7 +33,7 @@ def view_of(
             (each.columns.start[rows], each.columns.end[rows])
             for each, rows in zip(recordings, named)
         ],
-        budget * _SPANS_A_REQUEST,
+        budget,
         start,
     )
     profiled = _choose(

@@ -204,11 +204,9 @@ def test_a_long_recording_s_trace_is_capped_and_its_figures_are_not(at, monkeypa
     assert done.err == "reading the recordings\nanalysing\n"
     events = json.loads(Path("tl/trace.json").read_text())["traceEvents"]
     shown = Counter(event["name"] for event in events if event["ph"] == "X")
-    assert (shown["request"], shown["step"], shown["train"]) == (4, 19, 1)
+    assert (shown["request"], shown["step"], shown["train"]) == (4, 3, 1)
     (result,) = written("tl")["benchmark_results"]
-    assert (
-        result["requests"] == 50 and "4 of the 50 requests and 20 of the 51" in result["notes"][0]
-    )
+    assert result["requests"] == 50 and "4 of the 50 requests and 4 of the 51" in result["notes"][0]
 
 
 def test_batches_with_other_keys_get_a_note_and_skip_applies_to_a_lone_server(at):
