@@ -139,7 +139,7 @@ BASE = ("--observers", 3, "--duration_s", 0.5, "--warmup_s", 0.1)
     [
         ("agent_bound", "--model noop --transport tcp --state_size 1 --in_flight 64 --batch False"),
         ("transport_bound", "--model noop --transport rpc_tcp"),
-        ("observer_bound", "--think_ms 5 --think sleep --transport tcp"),
+        ("observer_bound", "--model noop --think_ms 20 --think sleep --transport tcp"),
     ],
 )
 def test_real_processes_provoke_each_limit(code, words, measure):

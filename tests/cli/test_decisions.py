@@ -83,7 +83,7 @@ def test_advise_says_local_for_the_default_model_and_two_workers():
     assert done.report()["advice"]["verdict"] == "local"
 
 
-def timed(measure, folder, ms, repeats=4):
+def timed(measure, folder, ms, repeats):
     """The steps are counted, so that a stall delays too few of them to move the p95."""
     flags = ("--observers", 2, "--transport", "shm", "--episodes", 1, "--steps", 80)
     device = ("--device", sim(".", ms), "--warmup_s", 0)
@@ -91,7 +91,8 @@ def timed(measure, folder, ms, repeats=4):
 
 
 def test_compare_finds_a_slower_device_and_names_its_stage(measure, command):
-    timed(measure, "old", 1), timed(measure, "new", 10)
+    timed(measure, "old", 1, repeats=10)  # each is short, so a stall weighs more
+    timed(measure, "new", 10, repeats=4)
     command("report", "new")
     worse = command("compare", "old", "new/report.json", "--markdown", "--run_dir", "c", code=1)
     assert worse.out.startswith("**Regression**")
@@ -99,8 +100,8 @@ def test_compare_finds_a_slower_device_and_names_its_stage(measure, command):
     assert "flat 1 ms -> flat 10 ms" in worse.out and "|:--" in worse.out
     assert json.loads(command("report", "c", "--json").out) == written("c")
     assert command("compare", "new", "old").out.startswith("No regression")
-    Path("old/raw/point1-repeat1.npz").unlink()
-    Path("old/raw/point1-repeat2.npz").unlink()
+    for repeat in sorted(Path("old/raw").iterdir())[1:]:
+        repeat.unlink()
     assert command("compare", "old", "new", code=3).out.startswith("Inconclusive")
 
 
