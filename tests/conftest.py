@@ -15,6 +15,8 @@ pytest.register_assert_rewrite("tests.launching", "tests.sessions")
 # `--device auto` must mean the CPU in every test. The GPU tests start processes with this instead.
 MACHINE_ENVIRONMENT = dict(os.environ)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Plain, unoptimised C++ gives the same answers, and compiles in much less time.
+os.environ |= {"TORCHINDUCTOR_VEC_ISA_OK": "0", "AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL": "O0"}
 
 
 def pytest_sessionstart():
@@ -58,10 +60,14 @@ def measure(supervisor):
 
 @pytest.fixture
 def command(capsys, monkeypatch):
-    """Runs a command that starts no process, and returns what it printed."""
+    """Runs a command that starts no process, and returns what it printed.
+
+    Its charts are made but not drawn, which would take most of a small command's time.
+    """
     from bench.cli.main import main
 
     monkeypatch.setattr("signal.signal", lambda *args: None)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, to, **how: to.write("<svg/>"))
 
     def run(*words, code=0):
         capsys.readouterr()
