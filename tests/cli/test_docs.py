@@ -40,9 +40,14 @@ def run_line(line, measuring_command):
 
 
 @pytest.mark.timeout(300)
-def test_the_commands_and_code_run(tmp_path, monkeypatch, measuring_command):
+@pytest.mark.parametrize(
+    ("pages", "fewest"),
+    [(PAGES[:1], 9), pytest.param(PAGES[1:], 25, marks=pytest.mark.soak)],
+    ids=["README", "docs"],
+)
+def test_the_commands_and_code_run(pages, fewest, tmp_path, monkeypatch, measuring_command):
     ran = 0
-    for page in PAGES:
+    for page in pages:
         (tmp_path / page.stem).mkdir()
         monkeypatch.chdir(tmp_path / page.stem)
         for language, block in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.S):
@@ -55,7 +60,7 @@ def test_the_commands_and_code_run(tmp_path, monkeypatch, measuring_command):
                 for line in block.splitlines():
                     run_line(shortened(line), measuring_command)
                     ran += 1
-    assert ran >= 20
+    assert ran >= fewest
 
 
 def test_the_settings_page_matches_the_table():

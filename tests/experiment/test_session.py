@@ -57,6 +57,7 @@ def test_advise_records_that_it_left_out_graphs(supervisor, monkeypatch):
     assert bench.load("run")["complete"]
 
 
+@pytest.mark.soak
 def test_heartbeats_go_on_during_a_long_analysis(monkeypatch, many_files):
     """The fork server is as impatient as torchrun's ranks are, and all descriptors are high."""
     start = connections.start_fork_server

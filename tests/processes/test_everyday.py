@@ -132,6 +132,7 @@ def test_an_existing_run_folder_is_never_overwritten(measuring_command):
     assert Path("run/run.json").read_text() == "mine"
 
 
+@pytest.mark.soak
 def test_too_few_ranks():
     done = launch_run("--world_size", "3,4", launcher=torchrun(3), code=1)
     (error,) = done.errors

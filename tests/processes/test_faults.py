@@ -87,7 +87,7 @@ def test_a_member_fails(who, fault, launcher, when, tmp_path):
     ("fault", "launcher", "words"),
     [
         ("raise", "local", ["agent raised ValueError during point 1", "users_code.py"]),
-        ("memory", "local", ["agent ran out of memory"]),
+        soak("memory", "local", ["agent ran out of memory"]),
         ("hang", "local", ["agent hung for 2 s while running the model", "time.sleep(1000)"]),
         soak("lock", "local", ["agent hung for 2 s"]),
         soak("exit", "local", ["agent raised SystemExit"]),
@@ -121,7 +121,7 @@ def test_a_long_point_is_no_hang_and_neither_is_a_low_rate(measure):
     ("signum", "launcher"),
     [
         (signal.SIGINT, "local"),
-        (signal.SIGTERM, "local"),
+        soak(signal.SIGTERM, "local"),
         soak(signal.SIGINT, "torchrun"),
         soak(signal.SIGTERM, "torchrun"),
     ],

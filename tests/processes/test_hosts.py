@@ -101,11 +101,12 @@ def test_cutting_the_link_ends_the_run_on_both_hosts(stack):
     first.finish(1), second.finish(1)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
         (["--transport", "local", "--model", "net.py:net"], "host host2 has no file net.py"),
-        pytest.param(["--transport", "shm"], "needs one host", marks=pytest.mark.soak),
+        (["--transport", "shm"], "needs one host"),
     ],
 )
 def test_what_cannot_work_across_hosts_is_refused_on_both(words, cause, stack):

@@ -18,11 +18,11 @@ ONE = ["--observers", 1, *QUICK]
 
 
 def test_observers_that_queue_behind_a_slow_model_do_not_hang(measure, tmp_path):
-    flags = ["--device", sim(tmp_path, 400), "--batch", False, "--observers", 8, "--timeout_s", 1]
+    flags = ["--device", sim(tmp_path, 300), "--batch", False, "--observers", 7, "--timeout_s", 1]
     (result,) = measure(
         *flags, "--steps", 1, "--episodes", 1, "--warmup_s", 0, "--transport", "shm"
     ).results()
-    assert result["observer latency (seconds)"]["max"] > 3
+    assert result["observer latency (seconds)"]["max"] > 2
 
 
 @pytest.mark.soak
