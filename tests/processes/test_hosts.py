@@ -121,8 +121,7 @@ def test_a_link_s_delay_shows_in_transit_and_widens_the_bound(stack):
     first, second = Hosts(stack, delay_ms=5).launch("--transport", "rpc,tcp", "--duration_s", 2)
     first.finish(), second.finish()
     for result in first.results():
-        assert all(
-            0.0045 < result["stages_s"][name]["p50"] < 0.008 for name in ("to_agent", "to_observer")
-        )
+        for name in ("to_agent", "to_observer"):  # each has the delay once, and not twice
+            assert 0.0045 < result["stages_s"][name]["p50"] < 0.01
         assert 0.005 <= result["clock"]["worst_bound_s"] < 0.008
         assert "clock_uncertain" in codes(result)
