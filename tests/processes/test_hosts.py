@@ -8,8 +8,10 @@ import time
 import uuid
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from bench.analysis.metrics.stages import find_transit, stages
 from bench.store.folder import RunFolder
 from tests.launching import QUICK, Launch, codes, need, site, torchrun, until
 
@@ -120,8 +122,12 @@ def test_what_cannot_work_across_hosts_is_refused_on_both(words, cause, stack):
 def test_a_link_s_delay_shows_in_transit_and_widens_the_bound(stack):
     first, second = Hosts(stack, delay_ms=5).launch("--transport", "rpc,tcp", "--duration_s", 2)
     first.finish(), second.finish()
-    for result in first.results():
-        for name in ("to_agent", "to_observer"):  # each has the delay once, and not twice
-            assert 0.0045 < result["stages_s"][name]["p50"] < 0.01
+    for index, result in enumerate(first.results()):
+        group = first.group(index)
+        times_ns = dict(stages(group, find_transit(group)))
+        for name in ("to_agent", "to_observer"):
+            assert result["stages_s"][name]["p50"] > 0.0045
+            # The relay adds its own wait for a core, so only the quickest show the delay alone.
+            assert np.nanmin(times_ns[name]) < 8e6
         assert 0.005 <= result["clock"]["worst_bound_s"] < 0.008
         assert "clock_uncertain" in codes(result)
