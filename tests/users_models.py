@@ -1,5 +1,7 @@
 """Models in the shapes that RL code has them."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 import torch
 from torch import nn
@@ -134,3 +136,39 @@ def for_flattened_tuple_env():
 
 def for_channels_first():
     return Module(lambda frames: frames[:, :, 0, 0]), np.zeros((3, 7, 7), np.uint8)
+
+
+class Position(NamedTuple):
+    board: Any
+    legal: Any
+
+
+class Move(NamedTuple):
+    action: Any
+    best: Any
+
+
+def named_tuples():
+    def forward(position):
+        scores = position.board.masked_fill(~position.legal, -1)
+        return Move(scores.argmax(1), position.board.max(1))
+
+    return Module(forward), Position(STATE, np.ones(4, bool))
+
+
+def rectifier():
+    """Its reply is of integers for as long as no state is negative."""
+    return lambda states: np.array([max(0, -float(x)) for x in states[:, 0]]), STATE
+
+
+def changing_reply():
+    def forward(states):
+        usual = torch.full((len(states),), 7)
+        return {
+            100: {"action": usual.double()},
+            101: {"action": usual / 14},
+            102: {"action": usual[:, None]},
+            103: {"action": usual, "more": usual},
+        }.get(states[0, 0].item(), {"action": usual})
+
+    return Module(forward), STATE

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -86,7 +86,7 @@ class AgentProcess:
             token=entrance.token,
             home=network.place(),
             slots=agent.slots,
-            signature=replace(agent.opened.device.signature, example=None),
+            signature=agent.opened.device.signature,
             timeout_s=launch.plan.options.timeout_s,
             record=launch.record,
         )

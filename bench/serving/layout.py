@@ -1,6 +1,7 @@
 """States and replies as NumPy records of one fixed dtype, so that each is a flat run of bytes."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -8,16 +9,53 @@ from typing import Any, Literal
 import numpy as np
 
 from bench.errors import BadInput
-from bench.serving.nesting import KeyPath, Tree, dotted, flatten_state, named, pick
+from bench.serving.casting import cast, to_array
+from bench.serving.nesting import KeyPath, Tree, dotted, flatten_state, named
 
 Buffer = bytes | bytearray | memoryview
+STATE = "the state"  # its name in messages
 
 
 @dataclass(frozen=True)
 class Field:
+    """One array of a state or a reply."""
+
     path: KeyPath
     dtype: str
     shape: tuple[int, ...]
+    is_image: bool = False  # it has its channels first, and may be given with them last
+    runs_as_float16: bool = False
+
+    @cached_property
+    def name(self) -> str:
+        """For messages."""
+        return named(STATE, self.path)
+
+    @cached_property
+    def _dtype(self) -> np.dtype:
+        return np.dtype(self.dtype)
+
+    def fit(self, value: Any) -> np.ndarray:
+        """The same values with this field's dtype and shape, or `BadInput`."""
+        array = to_array(value, self.name)
+        if array.shape != self.shape:
+            if not (self.is_image and array.shape == (*self.shape[1:], self.shape[0])):
+                raise BadInput(self._misshapen(array.shape))
+            array = array.transpose(2, 0, 1)
+        return cast(array, self._dtype, self.name, self.runs_as_float16)
+
+    def _misshapen(self, shape: tuple[int, ...]) -> str:
+        text = (
+            f"{self.name} has shape {shape}, but the model takes {self.shape}; send one like "
+            "infer.example, or give the model another example or state_size"
+        )
+        differing = [have != due for have, due in zip(shape, self.shape)]
+        if len(shape) == len(self.shape) and sum(differing) == 1:
+            text += (
+                ". If its length varies, make the example the longest, pad each state to that "
+                "with np.pad, and give the model a mask or the length as another input"
+            )
+        return text
 
 
 @dataclass(frozen=True)
@@ -31,10 +69,11 @@ class Layout:
         leaves, tree = flatten_state(example)
         fields = []
         for path, value in leaves.items():
-            array = np.asarray(value)
+            name = named("the example", path)
+            array = to_array(value, name)
             if array.dtype.kind not in "fiub" or not array.size:
                 raise BadInput(
-                    f"{_state(path)} must be an array of numbers or booleans and not empty, "
+                    f"{name} must be an array of numbers or booleans and not empty, "
                     f"but is {array.dtype} of shape {array.shape}"
                 )
             fields.append(Field(path, array.dtype.name, array.shape))
@@ -45,16 +84,9 @@ class Layout:
     @cached_property
     def form(self) -> Literal["array", "tuple", "dict", "nested"]:
         """The first three are flat, and take shorter ways than through the tree."""
-        if self.tree.is_leaf():
-            return "array"
-        if not all(child.is_leaf() for child in self.tree.children()):
-            return "nested"
-        return "dict" if self.tree.type is dict else "tuple"
-
-    @cached_property
-    def keys(self) -> list[Any]:
-        """Those of the outermost dict, or the indexes of the outermost tuple."""
-        return self.tree.entries()
+        tree = self.tree
+        is_flat = not tree.tuple_class and all(child.kind == "array" for child in tree.children)
+        return tree.kind if is_flat and tree.kind != "none" else "nested"
 
     @cached_property
     def dtype(self) -> np.dtype:
@@ -65,6 +97,11 @@ class Layout:
     @property
     def nbytes(self) -> int:
         return self.dtype.itemsize
+
+    @property
+    def data_bytes(self) -> int:
+        """Without padding. Unlike `nbytes`, it is known even if no record could be that large."""
+        return sum(math.prod(f.shape) * np.dtype(f.dtype).itemsize for f in self.fields)
 
     @property
     def offsets(self) -> list[int]:
@@ -87,27 +124,21 @@ class Layout:
         if self.form == "tuple":
             return tuple(values)
         if self.form == "dict":
-            return dict(zip(self.keys, values))
+            return dict(zip(self.tree.keys, values))
         return self.tree.unflatten(values)
 
     def encode(self, states: Sequence[Any]) -> bytes:
         if self.form == "array":
             return self.encode_fields([states])
-        if self.form == "dict":
-            self._check_keys(states)
-            return self.encode_fields([[state[key] for state in states] for key in self.keys])
-        return self.encode_fields([_of_each(states, field.path) for field in self.fields])
+        return self.encode_fields(list(zip(*[self.tree.flatten(each, STATE) for each in states])))
 
     def encode_fields(self, by_field: Sequence[Sequence[Any]]) -> bytes:
         """`by_field` has, for each field, its value in every state."""
         rows = np.zeros(len(by_field[0]), self.dtype)
         for field, name, values in zip(self.fields, self._column_names, by_field):
             column = rows[name]
-            for row, given in enumerate(values):
-                value = np.asarray(given)
-                if value.shape != field.shape or value.dtype != column.dtype:
-                    _check_fits(value, field)
-                column[row] = value
+            for row, value in enumerate(values):
+                column[row] = field.fit(value)
         return rows.tobytes()
 
     def decode(self, data: Buffer) -> list[Any]:
@@ -118,7 +149,7 @@ class Layout:
         if self.form == "tuple":
             return list(zip(*columns))
         if self.form == "dict":
-            return [dict(zip(self.keys, row)) for row in zip(*columns)]
+            return [dict(zip(self.tree.keys, row)) for row in zip(*columns)]
         return [self.tree.unflatten(row) for row in zip(*columns)]
 
     def encoder_of_one(self) -> Callable[[Any], bytes]:
@@ -126,7 +157,7 @@ class Layout:
 
         A worker runs this with cold caches, just after it was woken, so each step is slow.
         """
-        if self.form != "array":
+        if self.form != "array" or self.fields[0].runs_as_float16:
             return lambda state: self.encode([state])
         dtype, shape, array = np.dtype(self.fields[0].dtype), self.fields[0].shape, np.ndarray
 
@@ -157,13 +188,6 @@ class Layout:
     def _column_names(self) -> tuple[str, ...]:
         return self.dtype.names or ()
 
-    def _check_keys(self, states: Sequence[Any]) -> None:
-        keys = set(self.keys)
-        for state in states:
-            if not isinstance(state, Mapping) or state.keys() != keys:
-                found = list(state) if isinstance(state, Mapping) else type(state).__name__
-                raise BadInput(f"a state must be a dict of {self.keys}, but is {found}")
-
 
 @dataclass(frozen=True)
 class Signature:
@@ -174,6 +198,10 @@ class Signature:
     example: bytes | None  # the user's own state, encoded
     # Each pair is a field of the state, and the field of the reply that is its next value.
     carried: tuple[tuple[int, int], ...] = ()
+
+    def example_state(self) -> Any:
+        """A state that fits, in memory of its own."""
+        return self.state.decode(self.example or bytes(self.state.nbytes))[0]
 
     def draw(self, count: int, rng: np.random.Generator) -> bytes:
         """Random states. Integers and masks of a user's example are kept: others may be invalid."""
@@ -187,39 +215,3 @@ class Signature:
                 high = 256 if column.dtype == np.uint8 else 2
                 column[:] = rng.integers(high, size=column.shape, dtype=np.uint8)
         return rows.tobytes()
-
-
-def _state(path: KeyPath) -> str:
-    return named("the state's", path) if path else "the state"
-
-
-def _of_each(states: Sequence[Any], path: KeyPath) -> list[Any]:
-    try:
-        return [pick(state, path) for state in states]
-    except (LookupError, TypeError):
-        raise BadInput(
-            f"{_state(path)} is missing; nest each state as the model's example is"
-        ) from None
-
-
-def _check_fits(value: np.ndarray, field: Field) -> None:
-    if value.shape != field.shape:
-        remedy = "set --state_size, or return an example with the model"
-        differing = [have != due for have, due in zip(value.shape, field.shape)]
-        if value.ndim == len(field.shape) and sum(differing) == 1:
-            remedy += (
-                ". If its length varies, make the example the longest, pad each state to that "
-                "with np.pad, and give the model a mask or the length as another input"
-            )
-        raise BadInput(
-            f"{_state(field.path)} has shape {value.shape}, but the model takes {field.shape}; "
-            + remedy
-        )
-    wanted = np.dtype(field.dtype)
-    if value.dtype.kind not in "fiub" or (
-        wanted.kind != "f" and not np.array_equal(value.astype(wanted), value)
-    ):
-        raise BadInput(
-            f"{_state(field.path)} is {value.dtype}, with values that {wanted} cannot hold; "
-            "set --state_dtype, or return an example with the model"
-        )

@@ -1,14 +1,118 @@
-"""Take nested dicts and tuples apart into their arrays, and find one array again by its path."""
+"""Take nested dicts and tuples apart into their arrays, and put them together again."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import collections
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
-import optree
+
+from bench.errors import BadInput
 
 KeyPath = tuple[Any, ...]  # the keys and indexes that lead to an array; empty for a lone one
-Tree = optree.PyTreeSpec  # the nesting alone; `unflatten` puts arrays back into it
-_NAMESPACE = "actorbench"
+
+
+class TupleClass:
+    """A named tuple's class, also for a process that has not imported it and should not have to."""
+
+    def __init__(
+        self, module: str, name: str, fields: tuple[str, ...], known: type | None = None
+    ) -> None:
+        self.module, self.name, self.fields, self._known = module, name, fields, known
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TupleClass, (self.module, self.name, self.fields)
+
+    def __repr__(self) -> str:
+        return f"{self.name}{self.fields}"
+
+    def make(self, items: Iterable[Any]) -> Any:
+        """Of the class itself if this process has it, and else of one with the same fields."""
+        if self._known is None:
+            found: Any = sys.modules.get(self.module)
+            for part in self.name.split("."):
+                found = getattr(found, part, None)
+            is_same = getattr(found, "_fields", None) == self.fields
+            self._known = found if is_same else _stand_in(self.name.split(".")[-1], self.fields)
+        return self._known._make(items)  # type: ignore[union-attr]
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A nesting without its arrays. None holds no array, and keeps its place."""
+
+    kind: Literal["array", "none", "dict", "tuple"]
+    keys: tuple[Any, ...] = ()  # of a dict, or the indexes of a tuple
+    children: tuple["Tree", ...] = ()
+    tuple_class: TupleClass | None = None
+
+    def paths(self) -> list[KeyPath]:
+        if self.kind == "array":
+            return [()]
+        pairs = zip(self.keys, self.children)
+        return [(key, *path) for key, child in pairs for path in child.paths()]
+
+    def by_name(self, path: KeyPath) -> KeyPath:
+        """That path, with the names of named tuples' fields in place of their indexes."""
+        if not path:
+            return ()
+        key = self.tuple_class.fields[path[0]] if self.tuple_class else path[0]
+        return (key, *self.children[self.keys.index(path[0])].by_name(path[1:]))
+
+    def flatten(self, nested: Any, whole: str, path: KeyPath = ()) -> list[Any]:
+        """The arrays of `nested`. If it is nested otherwise, `BadInput` calls it `whole`."""
+        if self.kind == "array":
+            return [nested]
+        if problem := self._misfit(nested, whole, path):
+            raise BadInput(problem)
+        arrays = []
+        for key, child in zip(self.keys, self.children):
+            if child.kind == "array":
+                arrays.append(nested[key])
+            else:
+                arrays += child.flatten(nested[key], whole, (*path, key))
+        return arrays
+
+    def unflatten(self, arrays: Iterable[Any]) -> Any:
+        return self._filled(iter(arrays))
+
+    def _filled(self, arrays: Iterator[Any]) -> Any:
+        if self.kind == "array":
+            return next(arrays)
+        items = [child._filled(arrays) for child in self.children]
+        if self.kind == "dict":
+            return dict(zip(self.keys, items))
+        if self.tuple_class:
+            return self.tuple_class.make(items)
+        return tuple(items) if self.kind == "tuple" else None
+
+    def _misfit(self, nested: Any, whole: str, path: KeyPath) -> str | None:
+        """What is wrong with the outermost level of `nested`."""
+        if self.kind == "none":
+            due = "None" if nested is not None else ""
+        elif self.kind == "dict" and isinstance(nested, Mapping):
+            for key in self.keys:
+                if key not in nested:
+                    return f"{named(whole, (*path, key))} is missing; the keys are {self.keys}"
+            keys = list(nested.keys())
+            if len(keys) == len(self.keys):
+                return None
+            extra = next(key for key in keys if key not in self.keys)
+            return f"{named(whole, (*path, extra))} is unknown; the keys are {self.keys}"
+        elif self.kind == "dict":
+            due = f"a dict of {list(self.keys)}"
+        elif not (isinstance(nested, tuple | list) or len(getattr(nested, "shape", ()))):
+            due = f"a tuple of {len(self.keys)}"
+        elif len(nested) != len(self.keys):
+            return f"{named(whole, path)} has {len(nested)} items, where {len(self.keys)} are due"
+        else:
+            own, fields = self.tuple_class, getattr(nested, "_fields", None)
+            due = repr(own) if own and fields and fields != own.fields else ""
+        return (
+            f"{named(whole, path)} must be {due}, but is {type(nested).__name__}" if due else None
+        )
 
 
 def flatten_state(state: Any) -> tuple[dict[KeyPath, Any], Tree]:
@@ -32,31 +136,42 @@ def dotted(path: KeyPath) -> str:
 
 
 def named(whole: str, path: KeyPath) -> str:
-    """For messages, as in "the output 'value'"."""
+    """For messages, as in "the output 'value'" or "the state's item 0"."""
     if not path:
         return whole
-    return f"{whole} {path[0] if len(path) == 1 else dotted(path)!r}"
+    part = f"item {path[0]}" if len(path) == 1 and type(path[0]) is int else repr(dotted(path))
+    return f"{whole} {part}" if whole.endswith("output") else f"{whole}'s {part}"
 
 
 def _flatten(nested: Any, is_tuple: Callable[[Any], bool]) -> tuple[dict[KeyPath, Any], Tree]:
-    """None holds no array, and keeps its place in the tree."""
-
-    # The tree travels to processes that may not know a library's own containers.
-    def plain(value: Any) -> Any:
+    def tree_of(value: Any) -> Tree:
         if isinstance(value, Mapping):
-            return {key: plain(item) for key, item in value.items()}
+            return Tree("dict", tuple(value.keys()), tuple(map(tree_of, value.values())))
         if is_tuple(value):
-            return tuple(plain(item) for item in value)
-        return value
+            indexes = tuple(range(len(value)))
+            return Tree("tuple", indexes, tuple(map(tree_of, value)), _class_of(value))
+        return Tree("none" if value is None else "array")
 
-    def is_leaf(value: Any) -> bool:
-        return not (value is None or isinstance(value, dict) or is_tuple(value))
+    tree = tree_of(nested)
+    return {path: pick(nested, path) for path in tree.paths()}, tree
 
-    with optree.dict_insertion_ordered(True, namespace=_NAMESPACE):
-        paths, leaves, tree = optree.tree_flatten_with_path(
-            plain(nested), is_leaf, namespace=_NAMESPACE
-        )
-    return dict(zip(paths, leaves)), tree
+
+def _class_of(items: Any) -> TupleClass | None:
+    """Torch's own results, such as that of `max`, name their fields too, but are no namedtuple."""
+    kind = type(items)
+    fields = getattr(kind, "__match_args__", None)
+    known = kind if hasattr(kind, "_make") else None
+    return TupleClass(kind.__module__, kind.__qualname__, fields, known) if fields else None
+
+
+@functools.cache
+def _stand_in(name: str, fields: tuple[str, ...]) -> type:
+    def reduce(items: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Workers put replies on queues, and pickle cannot find a class that no module has."""
+        return TupleClass("", name, fields).make, (tuple(items),)
+
+    base = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
+    return type(name, (base,), {"__reduce__": reduce, "__slots__": ()})
 
 
 def _holds_arrays(items: tuple[Any, ...]) -> bool:

@@ -38,7 +38,7 @@ class Infer:
 
         `version` gives that of the weights behind the last reply.
         """
-        self.max_states = max_states
+        self.max_states, self._signature = max_states, signature
         self._encode, self._decode = signature.state.encode, signature.reply.decode
         self._encode_one = signature.state.encoder_of_one()
         self._decode_one = signature.reply.decoder_of_one()
@@ -62,6 +62,11 @@ class Infer:
             self._turn.release()
             if self._waiting:
                 self._wake_others()
+
+    @property
+    def example(self) -> Any:
+        """A state that fits, which is the caller's to change."""
+        return self._signature.example_state()
 
     @property
     def version(self) -> int:

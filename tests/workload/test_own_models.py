@@ -45,7 +45,7 @@ def test_nesting_is_kept_in_and_out_and_none_keeps_its_place():
     for i, reply in enumerate(served.infer.many(states)):
         assert list(reply) == ["sum", "same"] and reply["same"] == (i,)
         assert reply["sum"][0].tolist() == (A * i + B).tolist() and reply["sum"][1] is None
-    with pytest.raises(BadInput, match=r"'arm\.joints\.0' is missing"):
+    with pytest.raises(BadInput, match=r"'arm\.joints' is missing"):
         served.infer({"goal": B, "arm": {}})
 
 

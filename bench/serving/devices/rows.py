@@ -4,10 +4,12 @@ import math
 
 import torch
 
-from bench.errors import RunFailed
+from bench.errors import BadInput, RunFailed
+from bench.serving.casting import cast, to_array
 from bench.serving.layout import Layout
 
 _MOST_VIEWS = 4096
+_WIDENED = {(torch.float16, torch.float32), (torch.bfloat16, torch.float32)}
 
 
 class Rows:
@@ -51,7 +53,21 @@ class Rows:
                     f"where {tuple(target.shape)} was due"
                     + ("; does it call squeeze() without a dimension?" if count == 1 else "")
                 )
+            if tensor.dtype is not target.dtype and (tensor.dtype, target.dtype) not in _WIDENED:
+                _check_values_fit(tensor, target.dtype)
             target.copy_(tensor)
+
+
+def _check_values_fit(tensor: torch.Tensor, dtype: torch.dtype) -> None:
+    """For an output whose dtype differs from the dry run's. copy_ would cut 2.75 to 2."""
+    name = "the model's output"
+    try:
+        cast(to_array(tensor, name), str(dtype).removeprefix("torch."), name)
+    except BadInput as error:
+        raise RunFailed(
+            f"{error}. That was its dtype at start-up, and now it is {tensor.dtype}; make the "
+            "model return one dtype for all states"
+        ) from None
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:

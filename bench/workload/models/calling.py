@@ -8,10 +8,12 @@ import numpy as np
 import torch
 
 from bench.errors import BadInput
+from bench.serving.casting import to_array
 from bench.serving.layout import Layout
 from bench.serving.nesting import KeyPath
 
 Run = Callable[[list[torch.Tensor]], Any]
+OUTPUT = "the model's output"  # its name in messages
 
 
 def runner(
@@ -23,7 +25,7 @@ def runner(
 ) -> Run:
     """With `dtype`, floating-point states are cast to it."""
     moved = [field.path in batch_second for field in state.fields]
-    is_spread, is_dict, build = _is_spread(function, state), state.tree.type is dict, state.build
+    is_spread, is_dict, build = _is_spread(function, state), state.tree.kind == "dict", state.build
 
     def run(inputs: list[Any]) -> Any:
         if dtype:
@@ -51,10 +53,7 @@ def as_tensor(output: Any) -> torch.Tensor:
     """An array of any library. Reading it waits for a library that computes in the background."""
     if isinstance(output, torch.Tensor):
         return output
-    array = np.asarray(output)
-    if array.dtype.name == "bfloat16":
-        array = array.astype(np.float32)
-    return torch.from_numpy(np.require(array, requirements=("C", "W")))
+    return torch.from_numpy(np.require(to_array(output, OUTPUT), requirements=("C", "W")))
 
 
 def parameter_names(function: Callable[..., Any]) -> list[str]:
@@ -70,10 +69,10 @@ def _is_spread(function: Callable[..., Any], state: Layout) -> bool:
     if signature is None:
         return True
     try:
-        if state.tree.type is dict:
-            signature.bind(**dict.fromkeys(state.keys))
+        if state.tree.kind == "dict":
+            signature.bind(**dict.fromkeys(state.tree.keys))
         else:
-            signature.bind(*state.keys)
+            signature.bind(*state.tree.keys)
         return True
     except TypeError as error:
         cause = error

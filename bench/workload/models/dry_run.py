@@ -1,17 +1,19 @@
 """Learn what a model returns, and where it has the batch, by calling it at two batch sizes."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from bench.errors import BadInput
+from bench.serving.casting import to_array
 from bench.serving.layout import Field, Layout, Signature
-from bench.serving.nesting import KeyPath, Tree, flatten_output, named, pick
-from bench.workload.models.calling import Run, as_tensor
+from bench.serving.nesting import KeyPath, Tree, flatten_output, named
+from bench.workload.models.calling import OUTPUT, Run, as_tensor
 
 SIZES = (2, 3)  # two, so that another dimension cannot pass for the batch by coincidence
 _MOST_GUESSES = 32
@@ -25,20 +27,17 @@ class Outputs:
 
     def after(self, run: Run) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
         """`run`, returning a batch-first tensor for each field of the reply."""
-        paths, keys = [field.path for field in self.reply.fields], self.reply.keys
-        moved = [path in self.batch_second for path in paths]
+        flatten = self.reply.tree.flatten
+        moved = [field.path in self.batch_second for field in self.reply.fields]
 
-        def call_flat(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-            output = run(inputs)
-            return [output[key] for key in keys] if keys else [output]
+        def call_plain(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+            return flatten(run(inputs), OUTPUT)
 
         def call(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-            output = run(inputs)
-            tensors = [as_tensor(pick(output, path)) for path in paths]
+            tensors = map(as_tensor, flatten(run(inputs), OUTPUT))
             return [x.transpose(0, 1) if m else x for x, m in zip(tensors, moved)]
 
-        is_flat = self.are_tensors and self.reply.form != "nested" and not self.batch_second
-        return call_flat if is_flat else call
+        return call_plain if self.are_tensors and not self.batch_second else call
 
 
 def draw_inputs(signature: Signature, size: int, device: torch.device) -> list[torch.Tensor]:
@@ -58,7 +57,7 @@ def dry_run(run: Run, signature: Signature, device: torch.device, reduced: bool)
     _check_nesting(tree, other_tree)
     fields, batch_second = [], set()
     for path in small:
-        name = named("the model's output", path)
+        name = named(OUTPUT, path)
         one, other = _tensor(small[path], name), _tensor(large[path], name)
         dimension = _batch_dimension(tuple(one.shape), tuple(other.shape), name)
         if dimension:
@@ -68,6 +67,8 @@ def dry_run(run: Run, signature: Signature, device: torch.device, reduced: bool)
         dtype = "float32" if widen else str(one.dtype).removeprefix("torch.")
         fields.append(Field(path, dtype, tuple(one.select(dimension, 0).shape)))
     are_tensors = all(isinstance(value, torch.Tensor) for value in small.values())
+    if not are_tensors:
+        fields = _widened(fields, run, draw_inputs(signature, SIZES[1], device))
     return Outputs(Layout(tree, tuple(fields)), frozenset(batch_second), are_tensors)
 
 
@@ -94,20 +95,37 @@ def namesakes(state: Layout, reply: Layout, names: Sequence[str]) -> list[tuple[
     pairs = []
     for index, field in enumerate(state.fields):
         path = field.path
-        if state.tree.type is tuple and path[0] < len(names):
+        if state.tree.kind == "tuple" and path[0] < len(names):
             path = (names[path[0]], *path[1:])
         if path and isinstance(path[0], str) and path in outputs:
             pairs.append((index, outputs[path]))
     return pairs
 
 
+def _widened(fields: list[Field], run: Run, inputs: list[torch.Tensor]) -> list[Field]:
+    """NumPy infers a dtype from the values, so `max(0, x)` gives integers until x is positive."""
+    for factor in (-10, 10):
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):  # it may refuse these
+            outputs, _ = flatten_output(
+                run([x * factor if x.is_floating_point() else x.clone() for x in inputs])
+            )
+            dtypes = [to_array(outputs[field.path], OUTPUT).dtype for field in fields]
+            fields = [
+                replace(field, dtype=np.promote_types(field.dtype, dtype).name)
+                if dtype.kind in "fiu"
+                else field
+                for field, dtype in zip(fields, dtypes)
+            ]
+    return fields
+
+
 def _check_nesting(small: Tree, large: Tree) -> None:
-    if not small.num_leaves:
+    if not small.paths():
         raise BadInput("the model returns nothing")
     if small.paths() != large.paths():
         raise BadInput(
-            f"the model's reply depends on the batch size: it has {small.num_leaves} outputs, then "
-            f"{large.num_leaves} or others; return arrays that each hold the whole batch"
+            f"the model's reply depends on the batch size: it has {len(small.paths())} outputs, "
+            f"then {len(large.paths())} or others; return arrays that each hold the whole batch"
         )
 
 

@@ -114,6 +114,9 @@ def _first_that_works(
 ) -> LoadedModel | Exception:
     """Or the error that says the most."""
     state, encoded = building.state_of(point, example)
+    if point.precision == "fp16":
+        halved = (replace(f, runs_as_float16="float" in f.dtype) for f in state.fields)
+        state = replace(state, fields=tuple(halved))
     guesses = list(dry_run.guesses_of_batch_second(state))
     if source.batch_second is not None:
         guesses = [source.batch_second]
