@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bench.errors import BadInput, in_one_line
+from bench.errors import BadInput
+from bench.serving.casting import cast, to_array
 
 _MOST_NAMED = 3
 
@@ -18,14 +19,24 @@ class Entry:
 
     shape: tuple[int, ...]
     dtype: str
-    offset: int
+    offset: int  # tied weights have the same
+    runs_as_float16: bool = False
 
 
 def stage(state_dict: Mapping[str, Any], entries: Mapping[str, Entry], fd: int) -> None:
     """The agent reads the file only when it is told to, so a failure halfway does no harm."""
     _check_keys(state_dict, entries)
+    first_names: dict[int, str] = {}
     for name, entry in entries.items():
-        data, at = _as_array(name, state_dict[name], entry).view(np.uint8), entry.offset
+        array, at = fit(name, state_dict[name], entry), entry.offset
+        if (first := first_names.setdefault(at, name)) != name:
+            if not np.array_equal(array, fit(first, state_dict[first], entry), equal_nan=True):
+                raise BadInput(
+                    f"the state_dict's {first!r} and {name!r} differ, but they are one tensor in "
+                    "the served model; tie them in the model that you train, too"
+                )
+            continue
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         while data.size:
             written = os.pwrite(fd, data.data, at)
             data, at = data[written:], at + written
@@ -55,20 +66,10 @@ def _some(names: list[Any]) -> str:
     return f"{shown} and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else shown
 
 
-def _as_array(name: str, value: Any, entry: Entry) -> np.ndarray:
-    """Flat, and of the entry's dtype."""
-    try:
-        if hasattr(value, "detach"):  # a tensor; matched so, to need no torch
-            value = value.detach().cpu()
-            value = value.float() if str(value.dtype) == "torch.bfloat16" else value
-        array = np.asarray(value).astype(entry.dtype, "C", "same_kind", copy=False)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise BadInput(
-            f"the state_dict's {name!r} cannot be read as {entry.dtype}: {in_one_line(error)}"
-        ) from None
+def fit(key: str, value: Any, entry: Entry) -> np.ndarray:
+    """The same values with the entry's dtype, or `BadInput`."""
+    name = f"the state_dict's {key!r}"
+    array = cast(to_array(value, name), entry.dtype, name, entry.runs_as_float16)
     if array.shape != entry.shape:
-        raise BadInput(
-            f"the state_dict's {name!r} has shape {array.shape}, but the served model's has "
-            f"{entry.shape}"
-        )
-    return array.reshape(-1)
+        raise BadInput(f"{name} has shape {array.shape}, but the served model's has {entry.shape}")
+    return array

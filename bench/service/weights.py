@@ -29,18 +29,23 @@ class Weights:
             self.fixed_because = "it is no torch module"
             return
         self._staged, size = module.state_dict(), 0
+        by_memory: dict[object, Entry] = {}
         for name, tensor in self._staged.items():
             if not _is_plain(tensor):
                 self.fixed_because = f"its state_dict's {name!r} is no plain tensor"
                 return
             is_reduced = tensor.is_floating_point() and tensor.itemsize < 4
             dtype = np.dtype("float32" if is_reduced else str(tensor.dtype).removeprefix("torch."))
-            self.entries[name] = Entry(tuple(tensor.shape), dtype.name, size)
-            size += -(-tensor.numel() * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+            memory = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+            if memory not in by_memory:
+                is_half = tensor.dtype == torch.float16
+                by_memory[memory] = Entry(tuple(tensor.shape), dtype.name, size, is_half)
+                size += (tensor.numel() * dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT
+            self.entries[name] = by_memory[memory]
         os.ftruncate(fd, size + 1)  # it takes no memory before the first update
-        memory = mmap.mmap(fd, size + 1)
+        shared = mmap.mmap(fd, size + 1)
         for name, entry in self.entries.items():
-            array = np.ndarray(entry.shape, entry.dtype, memory, entry.offset)
+            array = np.ndarray(entry.shape, entry.dtype, shared, entry.offset)
             self._staged[name] = torch.from_numpy(array)
 
     def load(self) -> None:

@@ -144,13 +144,26 @@ def test_a_stable_baselines3_file_takes_its_policy_s_weights():
         (lambda weights: {f"module.{k}": v for k, v in weights.items()}, "add a prefix"),
         (lambda weights: weights | {"more": 1}, "the model has no 'more'$"),
         (lambda weights: weights | {"scale": torch.ones(1)}, r"shape \(1,\), but .* has \(\)"),
-        (lambda weights: weights | {"scale": "text"}, "'scale' cannot be read as float32"),
+        (lambda weights: weights | {"scale": "text"}, "'scale' is <U4, .* float32 cannot hold"),
+        (lambda weights: weights | {"scale": np.float64(1e300)}, "float32 cannot hold"),
+        (lambda weights: weights | {"norm.num_batches_tracked": 0.5}, "int64 cannot hold"),
+        (
+            lambda weights: weights | {"tied.weight": weights["tied.weight"] + 1},
+            "'hidden.weight' and 'tied.weight' differ",
+        ),
         (lambda weights: Assorted(), r"takes net.state_dict\(\)"),
     ],
 )
 def test_weights_that_do_not_fit_are_named(spoil, cause):
     with pytest.raises(BadInput, match=cause):
         Agent(Assorted()).update(spoil(Assorted().state_dict()))
+
+
+def test_weights_must_fit_the_precision_that_they_run_in():
+    weights = Assorted().state_dict() | {"scale": torch.tensor(1e6)}
+    Agent(Assorted(), precision="bf16").update(weights)
+    with pytest.raises(BadInput, match=r"'scale' has the value 1000000\.0, which float16 cannot"):
+        Agent(Assorted(), precision="fp16").update(weights)
 
 
 @pytest.mark.parametrize("keeps_a_copy", [False, True])
