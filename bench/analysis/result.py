@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, field, structs
 
 from bench.analysis.profile_result import Profile
 from bench.plan.settings import Point
+from bench.store.headers import CutShort
 
 Positive = Annotated[float, Meta(gt=0, lt=1e100)]
 Changes = dict[str, bool | int | float | str]  # new values of settings
@@ -211,6 +212,7 @@ class Metrics(Struct, frozen=True, kw_only=True):
     first_calls: FirstCalls | None = None
     stalls: tuple[Stalls, ...] = ()  # the costliest first
     emulation: Emulation | None = None
+    cut_short: CutShort = ()  # in any repeat
 
 
 class Spread(Struct, frozen=True):
@@ -296,6 +298,11 @@ class PointResult(Result, frozen=True, kw_only=True):
     @property
     def repeats(self) -> int:
         return len(self.per_repeat.states_per_s.values)
+
+    @property
+    def has_wrong_curve(self) -> bool:
+        """Whether its simulated device replays another model. The other warnings are of cuts."""
+        return len(self.warnings) > len(self.cut_short)
 
     def finding(self, *codes: str) -> Finding | None:
         """The first that has one of these codes."""

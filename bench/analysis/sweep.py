@@ -6,7 +6,7 @@ from msgspec import structs
 
 from bench.analysis.findings.catalogue import find
 from bench.analysis.findings.evidence import RunEvidence
-from bench.analysis.findings.notes import extrapolated, remarks_on_the_model
+from bench.analysis.findings.notes import cut_short, extrapolated, remarks_on_the_model
 from bench.analysis.metrics import repeats
 from bench.analysis.metrics.profile import summarise_profile
 from bench.analysis.metrics.summary import summarise
@@ -84,7 +84,10 @@ class SweepAnalysis:
             per_repeat=per_repeat,
             profile=profile,
             findings=find(evidence),
-            warnings=mismatches(curves, metrics.resolved),
+            warnings=(
+                *mismatches(curves, metrics.resolved),
+                *cut_short(index + 1, point, all_metrics),
+            ),
         )
 
     def sweep_report(self, run: Sweep) -> SweepReport:

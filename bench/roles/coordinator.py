@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterable
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from bench.errors import BadInput
@@ -12,7 +12,7 @@ from bench.roles.activity import Activity
 from bench.roles.job import Control, Job
 from bench.roles.monitor import Monitor, describe_process
 from bench.store.archive import Archive
-from bench.store.headers import GroupHeader, ProcessHeader
+from bench.store.headers import CutShort, GroupHeader, ProcessHeader
 
 _START_DELAY_NS = 2_000_000  # for each observer, so that all know the start before it comes
 _STEPS_TO_COLLECT = 10  # a member first times its model at a few batch sizes
@@ -50,7 +50,7 @@ class Coordinator:
         self._probe([*agents, *observers], clock_server)
 
         monitor.start()
-        self._load(job)
+        cut_short = self._load(job)
         self._ask(agents, "stop")
         self._await(serving)
         monitor.stop()
@@ -76,6 +76,7 @@ class Coordinator:
             processes={name: archive.header for name, archive in archives.items()},
             spare_ranks=spare_ranks,
             store=met_at,
+            cut_short=cut_short,
         )
         tables = {
             f"{name}/{kind}": table
@@ -84,8 +85,11 @@ class Coordinator:
         }
         return Archive(header, tables)
 
-    def _load(self, job: Job) -> None:
+    def _load(self, job: Job) -> CutShort:
+        """The first observer that runs out of room ends the warm-up, or the window, for all."""
         observers, call = job.point.observer_names, self._control.call
+        warm_up_cuts = [call(name, "warm_up_cut") for name in observers]
+        window_cuts = [call(name, "window_cut") for name in observers]
         start_ns = self._enter("load") + _START_DELAY_NS * len(observers)
         finished = [call(name, "finished") for name in observers]
         if not job.point.worker:
@@ -94,16 +98,31 @@ class Coordinator:
         if job.point.worker:  # a worker may take any time to set itself up, so wait until all send
             self._await_long([call(name, "started") for name in observers])
             self._ask(observers, "warm_up_from", time.perf_counter_ns())
-        self._await_long(finished)
+        cut_short: CutShort = ()
+        self._await_all_or_any(finished, warm_up_cuts + window_cuts)
+        if any(cut.done() for cut in warm_up_cuts):
+            self._ask(observers, "measure_from", time.perf_counter_ns())
+            cut_short += ("warm_up",)
+        if not self._await_all_or_any(finished, window_cuts):
+            cut_short += ("window",)
         self._enter("stop")
         self._ask(job.point.agent_names, "drain")
         self._ask(observers, "stop")
         self._await_long(running)
+        return cut_short
 
     def _await_long(self, futures: list[Future[Any]]) -> list[Any]:
         """Setting up and the load may last any time; each member watches its own progress."""
         self._activity = None
         return [future.result() for future in futures]
+
+    def _await_all_or_any(self, futures: list[Future[Any]], signals: list[Future[Any]]) -> bool:
+        """Wait for all of `futures`, or for any of `signals`. True if all the futures are done."""
+        self._activity = None
+        for future in futures:
+            for done in wait([future, *signals], return_when=FIRST_COMPLETED).done:
+                done.result()  # raises if a peer is lost
+        return all(future.done() for future in futures)
 
     def _enter(self, phase: str) -> int:
         now_ns = time.perf_counter_ns()

@@ -5,6 +5,7 @@ import math
 import random
 import time
 from concurrent.futures import Future
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -36,12 +37,18 @@ _LONGEST_POLL_NS = 20_000_000
 
 
 class Observer(Member):
-    INSTANT: ClassVar[set[str]] = {*Member.INSTANT, "started", "warm_up_from", "finished"}
+    INSTANT: ClassVar[set[str]] = {
+        *Member.INSTANT,
+        *("started", "warm_up_from", "measure_from", "finished", "warm_up_cut", "window_cut"),
+    }
 
     def __init__(self, clock: Clock, set_up: SetUp) -> None:
         super().__init__(clock, set_up)
         self._started: Future[None] = Future()
         self._finished: Future[None] = Future()
+        self._warm_up_cut: Future[None] = Future()
+        self._window_cut: Future[None] = Future()
+        self._signals = (self._finished, self._warm_up_cut, self._window_cut)
         self._is_polling = self._stopping = False
         self._idle_turns = 0
         self._fleet: Fleet | None = None
@@ -49,7 +56,8 @@ class Observer(Member):
     def configure(self, job: Job, index: int, agent: Endpoint | None) -> None:
         point = user_code.anchored(job.point)
         self._job, self._index, self._rank = job, index, 1 + point.agents + index
-        self._log = RequestLog(point, job.profile, lambda: self._finished.set_result(None))
+        callbacks = (partial(signal.set_result, None) for signal in self._signals)
+        self._log = RequestLog(point, job.profile, *callbacks)
         self._client: Client
         if agent:
             self._signature = agent.signature
@@ -99,8 +107,19 @@ class Observer(Member):
     def warm_up_from(self, start_ns: int) -> None:
         self._log.begin(start_ns + self._ahead_ns)
 
+    def measure_from(self, start_ns: int) -> None:
+        self._log.measure_from(start_ns + self._ahead_ns)
+
     def finished(self) -> Future[None]:
         return self._finished
+
+    def warm_up_cut(self) -> Future[None]:
+        """Done when the warm-up has used its part of the log's room."""
+        return self._warm_up_cut
+
+    def window_cut(self) -> Future[None]:
+        """Done when the log has no room left."""
+        return self._window_cut
 
     def stop(self) -> None:
         self._stopping = True
@@ -111,15 +130,22 @@ class Observer(Member):
         time.sleep(max(start_ns - self._clock(), 0) / 1e9)
         if point.worker:
             self._run_worker(log)
-            return
-        with torch.inference_mode():
-            if self._fleet:
-                self._fleet.play(point.in_flight, bool(point.env), lambda: self._stopping)
-            elif point.rate:
-                per_s, phase = point.rate / point.observers, self._index / point.observers
-                self._open_loop(log, Schedule(point.arrivals, per_s, start_ns, phase, self._rng))
-            else:
-                self._closed_loop(log)
+        else:
+            self._play_games(log, start_ns)
+        for signal in self._signals:  # so that the coordinator has no call left open
+            if not signal.done():
+                signal.set_result(None)
+
+    @torch.inference_mode()
+    def _play_games(self, log: RequestLog, start_ns: int) -> None:
+        point = self._job.point
+        if self._fleet:
+            self._fleet.play(point.in_flight, bool(point.env), lambda: self._stopping)
+        elif point.rate:
+            per_s, phase = point.rate / point.observers, self._index / point.observers
+            self._open_loop(log, Schedule(point.arrivals, per_s, start_ns, phase, self._rng))
+        else:
+            self._closed_loop(log)
 
     def _closed_loop(self, log: RequestLog) -> None:
         client, clock, next_states = self._client, self._clock, self._next_states
@@ -220,6 +246,10 @@ class Observer(Member):
                 pass
             think_start = clock()
             log.received(0, think_start)
+            while log.must_wait:  # for another worker, which is still setting itself up
+                time.sleep(_LONGEST_POLL_NS / 1e9)
+                self._idle_turns += 1
+                think_start = clock()
             self._is_polling = False
             return client.reply(0)
 

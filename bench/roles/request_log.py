@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bench.errors import BadInput
 from bench.plan import limits
 from bench.plan.settings import Point
 from bench.store import tables
@@ -16,16 +15,29 @@ _PROFILE_REQUESTS, _PROFILE_NS = 100, 2_000_000_000
 
 
 class RequestLog:
-    """Calls `finish` once, when the last measured request has its reply."""
+    """Calls `finish` once, when the last measured request has its reply.
 
-    def __init__(self, point: Point, profile: bool, finish: Callable[[], None]) -> None:
+    Its room is an equal share of the requests that a point may record. If the warm-up uses half of
+    that, the window starts at once, and it calls `cut_warm_up`. With no room left it calls
+    `cut_window`, and goes on logging until the load is stopped. Each is called at most once.
+    """
+
+    def __init__(
+        self,
+        point: Point,
+        profile: bool,
+        finish: Callable[[], None],
+        cut_warm_up: Callable[[], None] = lambda: None,
+        cut_window: Callable[[], None] = lambda: None,
+    ) -> None:
         self._sends, self._receipts = tables.Log(tables.SENDS), tables.Log(tables.RECEIPTS)
         # What `resent` logged in bulk. Each entry is a receipt and a send.
         self._resent_games, self._resent_ns = array("q"), array("q")
-        self._bulk_until_ns = self._bulk_limit = self._bulk_counted = 0
+        self._bulk_limit = self._bulk_counted = 0
         self._bulk_is_measured = False
         self.starts_episode = False  # whether the next request does
         self._steps, self._finish = point.steps, finish
+        self._cut_warm_up, self._cut_window = cut_warm_up, cut_window
         self._from_ns = self._until_ns = self._duration_ns = _NEVER
         self._total, self._warmup_ns = point.episodes * point.steps, round(point.warmup_s * 1e9)
         if profile:
@@ -37,16 +49,30 @@ class RequestLog:
         self._is_measured = [False] * point.in_flight
         self._measured = self._unanswered = self._before_window = 0
         self._is_open = True
-        self._room = limits.REQUESTS * 2 // point.observers
+        self._room = limits.RECORDED_REQUESTS // point.observers
+        self._warmup_room = self._room // 2
 
     def begin(self, start_ns: int) -> None:
         """Nothing is measured before the warm-up that starts then."""
-        self._until_ns = start_ns + self._warmup_ns + self._duration_ns
-        self._from_ns = start_ns + self._warmup_ns
+        self.measure_from(start_ns + self._warmup_ns)
+
+    def measure_from(self, start_ns: int) -> None:
+        """Start the window then, unless it starts earlier. Another thread may call this."""
+        if start_ns < self._from_ns:
+            self._until_ns = start_ns + self._duration_ns
+            self._from_ns = start_ns
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether the warm-up's room is used up before `begin` was called."""
+        return self._from_ns == _NEVER and self._before_window >= self._warmup_room
 
     def sent(self, game: int, think_start: int, due: int, sent: int) -> None:
         if self._is_open and sent < self._from_ns:
             self._before_window += 1
+            if self._before_window >= self._warmup_room and self._from_ns != _NEVER:
+                self.measure_from(sent)
+                self._cut_warm_up()
         elif self._is_open:
             if sent >= self._until_ns and self._measured:
                 self._close()
@@ -59,11 +85,8 @@ class RequestLog:
                     self._close()
         self._sends.write(self._sends.pack(game, think_start, due, sent, UNMEASURED))
         self._room -= 1
-        if self._room < 0:
-            raise BadInput(
-                f"the point passed the limit of {limits.REQUESTS * 2:,} recorded requests; "
-                "measure for less time, and use --repeats"
-            )
+        if not self._room:
+            self._cut_window()
 
     def received(self, game: int, received: int) -> None:
         self._receipts.write(self._receipts.pack(game, received))
@@ -79,7 +102,8 @@ class RequestLog:
         Only a turn at the window's start or end needs a look at each request.
         """
         resent_ns = self._resent_ns
-        if stamps[-1] < self._bulk_until_ns and len(resent_ns) + len(games) < self._bulk_limit:
+        alike_until_ns = self._until_ns if self._bulk_is_measured else self._from_ns
+        if stamps[-1] < alike_until_ns and len(resent_ns) + len(games) < self._bulk_limit:
             self._resent_games.fromlist(games)
             resent_ns.fromlist(stamps)
             return
@@ -92,7 +116,7 @@ class RequestLog:
     def end_bulk(self) -> None:
         """Call this after the last `resent`."""
         self._count_bulk()
-        self._bulk_until_ns = 0
+        self._bulk_limit = 0
 
     def __len__(self) -> int:
         return len(self._sends) + len(self._receipts) + 2 * len(self._resent_ns)
@@ -114,15 +138,14 @@ class RequestLog:
             self._close()
 
     def _plan_bulk(self, now_ns: int) -> None:
-        """Find how long all requests will be alike: all before the window, or all inside it."""
-        room = self._room
+        """Find how many requests may be alike: all before the window, or all inside it."""
         self._bulk_is_measured = now_ns >= self._from_ns
         if not self._bulk_is_measured:
-            self._bulk_until_ns = self._from_ns
+            room = self._warmup_room - self._before_window
         elif self._is_open and self._unanswered == len(self._is_measured):
-            self._bulk_until_ns, room = self._until_ns, min(room, self._total - self._measured)
+            room = min(self._room, self._total - self._measured)
         else:
-            self._bulk_until_ns = 0
+            room = 0
         self._bulk_limit = len(self._resent_ns) + room
 
     def _count_bulk(self) -> None:

@@ -10,6 +10,8 @@ from bench.store.curve import Curve
 from bench.store.think_times import ThinkTimes
 
 Wire = Literal["rpc_shm", "rpc_tcp"]
+# The parts of a load that ended early, since it reached the limit of recorded requests.
+CutShort = tuple[Literal["warm_up", "window"], ...]
 Nanoseconds = Annotated[int, Meta(gt=-(2**62), lt=2**62)]
 
 
@@ -108,6 +110,7 @@ class GroupHeader(Struct, frozen=True, kw_only=True):
     processes: dict[str, ProcessHeader]
     spare_ranks: int
     store: tuple[str, int]  # the address at which the group met
+    cut_short: CutShort = ()
 
 
 class TimingsHeader(Struct, frozen=True, kw_only=True):

@@ -17,6 +17,31 @@ def extrapolated(curves: list[Curve], largest: int) -> list[str]:
     ]
 
 
+def cut_short(number: int, point: Point, repeats: list[Metrics]) -> tuple[str, ...]:
+    """A warning for each part of that point's load which the limit of requests ended early."""
+    limit = f"the limit of {limits.RECORDED_REQUESTS:,} recorded requests"
+    if point.observers > 1:
+        limit = f"one observer's share of {limit}"
+
+    def in_repeats(count: int) -> str:
+        return f" in {count} of {len(repeats)} repeats" if len(repeats) > 1 else ""
+
+    warnings = []
+    if count := sum("warm_up" in each.cut_short for each in repeats):
+        warnings.append(
+            f"The warm-up of point {number} was cut short{in_repeats(count)}, because it used half "
+            f"of {limit}. The window started then, and not after {point.warmup_s:g} s."
+        )
+    if windows_s := [each.window_s for each in repeats if "window" in each.cut_short]:
+        lengths = " to ".join(dict.fromkeys(map(duration, (min(windows_s), max(windows_s)))))
+        warnings.append(
+            f"The window of point {number} was cut short{in_repeats(len(windows_s))}, after "
+            f"{lengths}, because the load reached {limit}. The figures are of that window. To "
+            "measure for longer, add --repeats."
+        )
+    return tuple(warnings)
+
+
 def remarks_on_the_model(point: Point, repeats: list[Metrics]) -> list[str]:
     notes, resolved = [], repeats[0].resolved
     cold = [(each.first_calls, each.window_s) for each in repeats if each.first_calls]

@@ -86,7 +86,9 @@ def unstable(evidence: Evidence) -> Finding | None:
     if spread <= UNSTABLE + noise:
         return None
     remedy = "Leave out the warm-up with --skip, or record for longer."
-    if isinstance(evidence, RunEvidence):
+    if metrics.cut_short:
+        remedy = "Repeats and a quiet machine steady it."
+    elif isinstance(evidence, RunEvidence):
         remedy = "A longer warm-up and window, repeats and a quiet machine all steady it."
     return Finding(
         "unstable",

@@ -39,6 +39,7 @@ def combine(repeats: list[Metrics]) -> Metrics:
         open_loop=structs.replace(open_loop, achieved_per_s=requests_per_s) if open_loop else None,
         clock=clock,
         first_calls=max(first_calls, key=lambda calls: calls.time_s, default=None),
+        cut_short=tuple(sorted({part for each in repeats for part in each.cut_short})),
     )
 
 

@@ -77,6 +77,7 @@ def summarise(events: Events) -> Metrics:
         cpu=resources.cpu_use(events),
         resolved=_resolved(events),
         clock=clocks,
+        cut_short=events.setup.cut_short,
     )
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from bench.analysis.intervals import Intervals
 from bench.plan.settings import Role
 from bench.store.chunks import Arguments
+from bench.store.headers import CutShort
 
 Counter = tuple[np.ndarray, np.ndarray]  # times, and the value that holds from each until the next
 CPU_COUNTER = "CPU (cores)"
@@ -190,6 +191,7 @@ class Setup:
     emulated_workers: int = 0
     spare_ranks: int | None = None
     met_at: tuple[str, int] | None = None
+    cut_short: CutShort = ()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -65,6 +65,10 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
         )
         processes.append(process)
     requests, batches = _join(group, point, correct, path)
+    if "window" in header.cut_short:
+        # Later replies came while the load was already thinning out.
+        stop_ns = dict(header.phases).get("stop", np.inf) - header.phases[0][1]
+        requests.episode[requests.received > stop_ns] = -1
     headers = header.processes.values()
     setup = Setup(
         transport=header.transport,
@@ -79,6 +83,7 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
         emulated_workers=point.observers * point.in_flight if point.is_emulated else 0,
         spare_ranks=header.spare_ranks,
         met_at=header.store,
+        cut_short=header.cut_short,
     )
     return Events(
         source="run",

@@ -92,7 +92,7 @@ def _advise_on(
     if not (rows and rows.servers):
         return None
     server = rows.by_point[rows.best_of(rows.servers).point]
-    trusted = [result for result in rows.results if not result.warnings]
+    trusted = [result for result in rows.results if not result.has_wrong_curve]
     best, is_known = rows.best_of(trusted), len(trusted) == len(rows.results)
     verdict = _verdict(server) if is_known else "unknown"
     text = _on_a_server(verdict, server, rows) if is_known else _without_a_verdict(rows, plan)
