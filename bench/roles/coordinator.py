@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
+import numpy as np
+
 from bench.errors import BadInput
 from bench.host.probes import ClockServer
 from bench.roles.activity import Activity
-from bench.roles.job import Control, Job
+from bench.roles.job import Collected, Control, Job
 from bench.roles.monitor import Monitor, describe_process
 from bench.store.archive import Archive
 from bench.store.headers import CutShort, GroupHeader, ProcessHeader
@@ -60,9 +62,10 @@ class Coordinator:
         self._enter("collect")
         members = [*agents, *observers]
         collecting = [(name, call(name, "collect")) for name in members]
+        collected = self._await(collecting, _STEPS_TO_COLLECT)
         archives: dict[str, Archive[ProcessHeader]] = {
             "coordinator": Archive(describe_process(), monitor.tables()),
-            **dict(zip(members, self._await(collecting, _STEPS_TO_COLLECT))),
+            **{name: self._fetch(name, each) for name, each in zip(members, collected)},
         }
         self._enter("end")
         sends = [archives[name].tables["sends"] for name in observers]
@@ -83,7 +86,21 @@ class Coordinator:
             for name, archive in archives.items()
             for kind, table in archive.tables.items()
         }
+        self._activity = Activity(
+            "saving the measurement", self._answers, others_steps=_STEPS_TO_COLLECT
+        )
         return Archive(header, tables)
+
+    def _fetch(self, name: str, collected: Collected) -> Archive[ProcessHeader]:
+        """The member's whole tables."""
+        tables = {}
+        for kind, rows in collected.first_rows.items():
+            table = tables[kind] = np.empty(collected.lengths[kind], rows.dtype)
+            table[: len(rows)], done = rows, len(rows)
+            while done < len(table):
+                (rows,) = self._ask([name], "rows_from", kind, done)
+                table[done : done + len(rows)], done = rows, done + len(rows)
+        return Archive(collected.header, tables)
 
     def _load(self, job: Job) -> CutShort:
         """The first observer that runs out of room ends the warm-up, or the window, for all."""

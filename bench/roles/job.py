@@ -9,6 +9,8 @@ from bench.plan.settings import ModelArgs, Point
 from bench.serving.layout import Signature
 from bench.serving.slots import Slots
 from bench.store.curve import Curve
+from bench.store.headers import ProcessHeader
+from bench.store.tables import Tables
 from bench.store.think_times import ThinkTimes
 
 
@@ -28,6 +30,14 @@ class Job(Struct, frozen=True, kw_only=True):
     profile: bool = False
     finds_steps: bool = False  # after the load, look for sizes at which the model's cost jumps
     run_id: str = ""  # equal for jobs that may share a compiled model
+
+
+class Collected(Struct, frozen=True):
+    """What a member recorded. RPC copies a message several times, so long tables come in parts."""
+
+    header: ProcessHeader
+    first_rows: Tables
+    lengths: dict[str, int]
 
 
 class Endpoint(Struct, frozen=True):

@@ -5,16 +5,18 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
+import numpy as np
+
 from bench.host.clock import Clock, SkewedClock
 from bench.host.probes import probe, tightest
 from bench.roles.activity import Activity, SetUp
+from bench.roles.job import Collected
 from bench.roles.model_runner import ModelRunner
 from bench.roles.monitor import Monitor, describe_process
 from bench.store import tables
-from bench.store.archive import Archive
-from bench.store.headers import ProcessHeader
 
 PROBE_TIMEOUT_S = 30
+ROWS_AT_ONCE = 100_000
 _NOTHING = nullcontext()
 
 
@@ -25,7 +27,7 @@ class Member:
     caller's thread, so that they can reach a member that is busy with its load.
     """
 
-    INSTANT: ClassVar[set[str]] = {"probe", "stop"}
+    INSTANT: ClassVar[set[str]] = {"probe", "stop", "rows_from"}
 
     def __init__(self, clock: Clock, set_up: SetUp) -> None:
         self._clock, self._set_up = clock, set_up
@@ -37,6 +39,7 @@ class Member:
         self._monitor = Monitor(clock)
         self._model: ModelRunner | None = None
         self._never_sent = 0
+        self._collected: tables.Tables = {}
 
     def submit(self, method: str, args: tuple[Any, ...]) -> Future[Any]:
         future: Future[Any] = Future()
@@ -89,13 +92,21 @@ class Member:
         """End the load."""
         raise NotImplementedError
 
-    def collect(self) -> Archive[ProcessHeader]:
+    def collect(self) -> Collected:
         found = {"probes": self._probes.table(), **self._monitor.tables(), **self._own_tables()}
         header = describe_process(self._monitor.notes, self._never_sent)
         if self._model:
             header, model_tables = self._model.finish(header)
             found |= model_tables
-        return Archive(header, found)
+        self._collected, lengths = found, {kind: len(table) for kind, table in found.items()}
+        return Collected(header, {kind: self.rows_from(kind, 0) for kind in lengths}, lengths)
+
+    def rows_from(self, kind: str, first: int) -> np.ndarray:
+        """The next part of a collected table. The last part frees the table."""
+        table = self._collected[kind]
+        if first + ROWS_AT_ONCE >= len(table):
+            del self._collected[kind]
+        return table[first : first + ROWS_AT_ONCE]
 
     def _load_activity(self) -> Activity:
         raise NotImplementedError

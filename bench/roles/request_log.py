@@ -122,20 +122,27 @@ class RequestLog:
         return len(self._sends) + len(self._receipts) + 2 * len(self._resent_ns)
 
     def tables(self) -> tables.Tables:
-        sends = np.zeros(len(self._resent_ns), tables.dtype_of(tables.SENDS))
-        receipts = np.zeros(len(self._resent_ns), tables.dtype_of(tables.RECEIPTS))
-        sends["game"] = receipts["game"] = self._resent_games
-        sends["think_start"] = sends["due"] = sends["sent"] = receipts["received"] = self._resent_ns
-        sends = _in_order(self._sends.table(), sends, "sent")
+        sends = self._with_bulk(self._sends.table(), "sent")
         sends["episode"] = UNMEASURED
         window = slice(self._before_window, self._before_window + self._measured)
         sends["episode"][window] = np.arange(self._measured) // self._steps
-        return {"sends": sends, "receipts": _in_order(self._receipts.table(), receipts, "received")}
+        return {"sends": sends, "receipts": self._with_bulk(self._receipts.table(), "received")}
 
     def passed(self, now: int) -> None:
         """Time went by without a send, as it may in an open loop."""
         if self._is_open and now >= self._until_ns:
             self._close()
+
+    def _with_bulk(self, singles: np.ndarray, stamp: str) -> np.ndarray:
+        """Those rows and the ones that `resent` logged, in the order of that column."""
+        games, stamps = np.asarray(self._resent_games), np.asarray(self._resent_ns)
+        merged = np.empty(len(singles) + len(stamps), singles.dtype)
+        is_single = np.zeros(len(merged), bool)
+        is_single[np.searchsorted(stamps, singles[stamp]) + np.arange(len(singles))] = True
+        for name in merged.dtype.names or ():
+            merged[name][is_single] = singles[name]
+            merged[name][~is_single] = games if name == "game" else stamps
+        return merged
 
     def _plan_bulk(self, now_ns: int) -> None:
         """Find how many requests may be alike: all before the window, or all inside it."""
@@ -160,8 +167,3 @@ class RequestLog:
         self._is_open = self.starts_episode = False
         if not self._unanswered:
             self._finish()
-
-
-def _in_order(one: np.ndarray, other: np.ndarray, stamp: str) -> np.ndarray:
-    both = np.concatenate([one, other])
-    return both[np.argsort(both[stamp], kind="stable")]

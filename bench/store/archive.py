@@ -4,7 +4,7 @@ import contextlib
 import io
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, BinaryIO, Generic, TypeVar
 
 import msgspec
 import numpy as np
@@ -27,11 +27,14 @@ class Archive(Generic[Header]):
     header: Header
     tables: Tables  # by their kind, or in a group's archive by PROCESS/KIND
 
-    def encode(self) -> bytes:
+    def write(self, file: BinaryIO) -> None:
         contents = codec.encode({"meta": self.header, "tables": list(self.tables)}).encode()
         arrays: Any = {"header": np.frombuffer(contents, np.uint8), **self.tables}
+        np.savez(file, **arrays)
+
+    def encode(self) -> bytes:
         buffer = io.BytesIO()
-        np.savez(buffer, **arrays)
+        self.write(buffer)
         return buffer.getvalue()
 
     def require(self, names: list[str], path: Path) -> None:
@@ -40,10 +43,10 @@ class Archive(Generic[Header]):
                 raise Damaged(path, f"it lacks the table `{name}`")
 
 
-def decode_archive(data: bytes, kind: type[Header], path: Path) -> Archive[Header]:
+def read_archive(source: BinaryIO, kind: type[Header], path: Path) -> Archive[Header]:
     """The checksums of an .npz file reveal any damage to its bytes."""
     try:
-        with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as file:
+        with np.lib.npyio.NpzFile(source, allow_pickle=False) as file:
             arrays = {name: np.asarray(file[name]) for name in file.files}
             text = arrays["header"].tobytes()
     except Exception as error:  # zipfile, zlib and NumPy raise a dozen kinds between them

@@ -1,6 +1,7 @@
 """A recording on disk: a file of chunks, each a length and an archive that stands alone."""
 
 import contextlib
+import io
 import os
 import re
 import struct
@@ -16,7 +17,7 @@ from msgspec import Meta, Struct, structs
 
 from bench.errors import BadInput, Damaged, RunFailed
 from bench.store import tables
-from bench.store.archive import Archive, decode_archive
+from bench.store.archive import Archive, read_archive
 from bench.store.files import write_atomically
 from bench.store.headers import Nanoseconds
 from bench.store.upgrade import FORMAT
@@ -144,7 +145,7 @@ def read_chunks(path: Path) -> Iterator[tuple[Chunk | None, int]]:
 
 
 def _decode(data: bytes, path: Path) -> Chunk:
-    chunk = decode_archive(data, ChunkHeader, path)
+    chunk = read_archive(io.BytesIO(data), ChunkHeader, path)
     chunk.require(["events", "probes"], path)
     events, header = chunk.tables["events"], chunk.header
     is_named = (events["name"] >= 0) & (events["name"] < len(header.names))

@@ -3,8 +3,9 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from bench.errors import BadInput, RunFailed
 
@@ -12,8 +13,15 @@ DRAFTS = ".*.[0-9]*.tmp"  # the names under which `write_atomically` writes at f
 
 
 def read_bytes(path: Path) -> bytes:
+    with reading(path) as file:
+        return file.read()
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[BinaryIO]:
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            yield file
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
 
@@ -22,15 +30,22 @@ def write_atomically(path: Path, content: bytes | str | Iterable[str]) -> None:
     """After any failure, `path` holds what it held before."""
     parts = [content] if isinstance(content, bytes | str) else content
     data = (part if isinstance(part, bytes) else part.encode(errors="replace") for part in parts)
+    with writing_atomically(path) as file:
+        file.writelines(data)
+
+
+@contextlib.contextmanager
+def writing_atomically(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once the block has ended well."""
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name[:100]}.{os.getpid()}.tmp")
     try:
         if _is_special(path):
             with path.open("wb") as file:
-                file.writelines(data)
+                yield file
             return
         with draft.open("wb") as file:
-            file.writelines(data)
+            yield file
         draft.replace(target)
     except OSError as error:
         raise RunFailed(f"cannot write {path}: {error.strerror}") from None

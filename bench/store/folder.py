@@ -15,9 +15,9 @@ from msgspec import Struct
 
 from bench.errors import BadInput, Damaged
 from bench.store import codec, upgrade
-from bench.store.archive import Archive, decode_archive
+from bench.store.archive import Archive, read_archive
 from bench.store.codec import JsonObject
-from bench.store.files import DRAFTS, read_bytes, write_atomically
+from bench.store.files import DRAFTS, read_bytes, reading, write_atomically, writing_atomically
 from bench.store.headers import GroupHeader, TimingsHeader
 
 PROFILE_PASS = -1  # in place of a repeat's number
@@ -118,18 +118,21 @@ class RunFolder:
         return [repeat for repeat in range(planned) if self.has(point, repeat)] + list(added)
 
     def save(self, point: int, repeat: int, group: Archive[GroupHeader]) -> None:
-        write_atomically(self.raw_path(point, repeat), group.encode())
+        with writing_atomically(self.raw_path(point, repeat)) as file:
+            group.write(file)
 
     def load(self, point: int, repeat: int) -> Archive[GroupHeader]:
         path = self.raw_path(point, repeat)
-        return decode_archive(read_bytes(path), GroupHeader, path)
+        with reading(path) as file:
+            return read_archive(file, GroupHeader, path)
 
     def save_timings(self, timings: Archive[TimingsHeader]) -> None:
         write_atomically(self.raw_path(0, 0), timings.encode())
 
     def load_timings(self) -> Archive[TimingsHeader]:
         path = self.raw_path(0, 0)
-        archive = decode_archive(read_bytes(path), TimingsHeader, path)
+        with reading(path) as file:
+            archive = read_archive(file, TimingsHeader, path)
         archive.require(["timings"], path)
         rows = archive.tables["timings"][["batch_size", "back_to_back", "served"]].tolist()
         sizes = [row[0] for row in rows]

@@ -32,7 +32,9 @@ class Threads:
         return self.members[name].submit(method, args)
 
 
-def test_a_whole_point_in_one_process():
+@pytest.mark.parametrize("rows_at_once", [1, 5, 10**6])
+def test_a_whole_point_in_one_process(rows_at_once, monkeypatch):
+    monkeypatch.setattr("bench.roles.member.ROWS_AT_ONCE", rows_at_once)
     flags = {"observers": "2", "episodes": "3", "steps": "4", "warmup_s": "0", "device": "cpu"}
     point = make_plan(flags).points[0]
     job = Job(point=point, transport="tcp")
