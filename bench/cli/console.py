@@ -7,7 +7,7 @@ from pathlib import Path
 from bench.analysis.report import Report, TuneReport
 from bench.errors import BenchError, RunFailed
 from bench.experiment.outcome import Outcome
-from bench.host.streams import discard_output
+from bench.host.streams import discard_output, printable
 from bench.output import publish
 from bench.output.report_json import render_json
 from bench.plan.settings import SETTINGS
@@ -47,10 +47,10 @@ def show(
 
 
 def say(lines: Iterable[str]) -> None:
-    """A reader that has seen enough, as `head` does, changes no exit code."""
+    """Print results. A reader that has seen enough, as `head` does, changes no exit code."""
     try:
         for line in lines:
-            print(line)
+            print(printable(line))  # noqa: T201
         sys.stdout.flush()
     except OSError as error:
         discard_output(1)

@@ -9,6 +9,7 @@ from bench.cli import flags
 from bench.errors import BenchError
 from bench.experiment import other_ranks
 from bench.host import process
+from bench.host.streams import say_on_stderr
 from bench.processes import torchrun
 
 
@@ -26,14 +27,13 @@ def dispatch(argv: list[str]) -> int:
             command, args = flags.parse(argv)
             return command.act(args)
         except BenchError as error:
-            print(f"error: {error}", file=sys.stderr)
+            say_on_stderr(f"error: {error}")
             return error.exit_code
         except Exception as error:
-            traceback.print_exc()
-            print(
+            say_on_stderr(traceback.format_exc().rstrip())
+            say_on_stderr(
                 f"error: a bug in actorbench ({type(error).__name__}, above), and no fault of your "
-                "input. Whatever was measured is kept in its run folder.",
-                file=sys.stderr,
+                "input. Whatever was measured is kept in its run folder."
             )
             return BenchError.exit_code
 
@@ -48,7 +48,7 @@ def _follow(world: torchrun.World, argv: list[str]) -> int:
     except BenchError as error:
         if world.local_rank:
             return 0
-        print(f"error: {error}", file=sys.stderr)
+        say_on_stderr(f"error: {error}")
         return error.exit_code
     if not command.measures:
         return 0

@@ -6,7 +6,7 @@ import sys
 
 from bench.errors import Interrupted
 from bench.host.process import ending_signals, noting_signals
-from bench.host.streams import DiscardOnErrorStream
+from bench.host.streams import DiscardOnErrorStream, say_on_stderr
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -22,5 +22,5 @@ def main(argv: list[str] | None = None) -> int:
                 raise KeyboardInterrupt
             return dispatch(sys.argv[1:] if argv is None else argv)
         except KeyboardInterrupt:
-            print("error: interrupted", file=sys.stderr)
+            say_on_stderr("error: interrupted")
             return Interrupted.exit_code

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import os
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from bench.analysis.report import ResultsReport
 from bench.cli.command import AddFlag, Command, typed
 from bench.cli.console import checked_copy_path, json_if, say, show
 from bench.errors import BadInput
+from bench.host.streams import printable_line, say_on_stderr
 from bench.output.event_text import render_events
 from bench.output.spreadsheet import render_csv
 from bench.output.trace import OUR_TRACE_STARTS
@@ -102,8 +102,9 @@ def _progress(paths: list[Path]) -> Iterator[OnProgress]:
         stages: set[str] = set()
 
         def update(stage: str, share: float) -> None:
+            stage = printable_line(stage)
             if stage not in stages and bar.disable:
-                print(stage, file=sys.stderr, flush=True)
+                say_on_stderr(stage)
             stages.add(stage)
             if not bar.disable:
                 bar.n = share

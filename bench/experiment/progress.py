@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from bench.host.streams import printable, printable_line, say_on_stderr
 from bench.plan.sweep import Plan
 from bench.store.folder import PROFILE_PASS, GroupId
 
@@ -21,6 +22,7 @@ class Progress:
 
     def starting(self, plan: Plan, group: GroupId, title: str = "") -> None:
         line = f"{title} {plan.label(group.point)}".strip() if title else _title(plan, group)
+        line = printable_line(line)
         if self._bar is None:
             self.say(line)
         else:
@@ -37,9 +39,9 @@ class Progress:
 
     def say(self, line: str) -> None:
         if self._bar is None:
-            print(line, file=sys.stderr, flush=True)
+            say_on_stderr(line)
         else:
-            self._bar.write(line, file=sys.stderr)
+            self._bar.write(printable(line), file=sys.stderr)
 
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}")

@@ -2,6 +2,7 @@
 
 import heapq
 import json
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,7 +11,11 @@ from bench.analysis.read.iterations import iterations_of, kept_by
 from bench.analysis.read.recorded_columns import ON_DEVICE
 from bench.analysis.read.recordings import Event, Recording, Recordings
 from bench.analysis.units import MISSING
+from bench.output.spreadsheet import as_cell
 from bench.store import tables
+
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?")
+_QUOTE = r"\u0022"
 
 
 def render_events(found: Recordings, skip: int) -> Iterator[str]:
@@ -25,8 +30,16 @@ def _lines(process: Recording, skip: int) -> Iterator[tuple[float, str]]:
     rows = np.flatnonzero(kept_by(skip, process.columns))
     iterations = [*process.vocabulary.iterations, MISSING]
     for event, iteration in zip(process.events_at(rows), iterations_of(process.columns)[rows]):
-        cells = [f"{event.start / 1e9:.6f}", name, iterations[iteration], *_describe(event)]
-        yield event.start, "\t".join(" ".join(cell.split()) for cell in cells)
+        cells = [name, iterations[iteration], *_describe(event)]
+        yield event.start, "\t".join([f"{event.start / 1e9:.6f}", *map(_cell, cells)])
+
+
+def _cell(text: str) -> str:
+    """The text as a cell that a spreadsheet neither runs, converts nor joins with the next."""
+    text = " ".join(text.split())
+    if text.count('"') % 2:
+        text = text.replace('"', _QUOTE)
+    return text if text == MISSING or _PLAIN_NUMBER.fullmatch(text) else as_cell(text)
 
 
 def _describe(event: Event) -> tuple[str, str]:
@@ -41,4 +54,12 @@ def _describe(event: Event) -> tuple[str, str]:
         args["idle"] = True
     if event.kind not in (tables.MARK, tables.RECEIVED):
         args["duration_us"] = round((event.end - event.start) / 1e3, 1)
-    return name, " ".join(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in args.items())
+    return name, " ".join(_argument(key, value) for key, value in args.items())
+
+
+def _argument(name: str, value: object) -> str:
+    """The value is JSON, and the only quotes are those around its strings."""
+    # Split at the escaped backslashes, after which a quote ends its string.
+    parts = json.dumps(value, ensure_ascii=False).split(r"\\")
+    text = r"\\".join(part.replace(r"\"", _QUOTE) for part in parts)
+    return name.replace('"', _QUOTE) + "=" + text

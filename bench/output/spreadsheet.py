@@ -20,7 +20,7 @@ def render_csv(report: ResultsReport) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerows([list(row) for row in rows[:1]])
-    writer.writerows([_cell(value) for value in row.values()] for row in rows)
+    writer.writerows([as_cell(value) for value in row.values()] for row in rows)
     return text.getvalue().removesuffix("\n")
 
 
@@ -49,8 +49,11 @@ def _row(result: Result) -> dict[str, object]:
     }
 
 
-def _cell(value: Any) -> Any:
-    """A spreadsheet would run `=...` as a formula, and read `10-20-10` as a date."""
-    if isinstance(value, str) and value and (value[0] in "=+-@\t\r\n " or value[0].isdigit()):
+def as_cell(value: Any) -> Any:
+    """The value, with an apostrophe before text that a spreadsheet would take for more than text.
+
+    It would run `=...` as a formula, read `10-20-10` as a date, and drop a leading quote.
+    """
+    if isinstance(value, str) and value and (value[0] in "=+-@\"'\t\r\n " or value[0].isdigit()):
         return f"'{value}"
     return value

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tabulate import tabulate
 
 from bench.analysis.units import MISSING
+from bench.host.streams import printable, printable_line
 
 WIDTH = 100
 _NOTHING = {"0", "0%", "0.0%", MISSING}
@@ -17,6 +18,12 @@ class Table:
     headers: list[str]
     rows: list[list[str]]
     labels: int = 1  # the first columns, which name a row; the rest are figures
+
+    def __post_init__(self) -> None:
+        """Escapes users' control codes now, so that the columns' widths count the escapes."""
+        headers, *rows = (list(map(printable_line, row)) for row in (self.headers, *self.rows))
+        object.__setattr__(self, "headers", headers)
+        object.__setattr__(self, "rows", rows)
 
     def without_zeros(self) -> "Table":
         """Without the rows, and then the columns, whose figures are all zero or missing."""
@@ -68,5 +75,9 @@ def _shorten(text: str, width: int) -> str:
 def paragraph(text: str, indent: str = "") -> str:
     """Lines after the first get `indent`."""
     return textwrap.fill(
-        text, WIDTH, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
+        printable(text),
+        WIDTH,
+        subsequent_indent=indent,
+        break_on_hyphens=False,
+        break_long_words=False,
     )

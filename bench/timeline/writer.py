@@ -12,6 +12,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from bench.host.streams import printable_line
 from bench.store import chunks, tail
 from bench.store.recorded_process import describe_this_process
 from bench.timeline.buffer import Block, Buffer
@@ -99,7 +100,7 @@ class Writer:
     def warn(self, kind: str, text: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
-            _log.warning("actorbench recorder (%s): %s", self._name, text)
+            _log.warning(printable_line(f"actorbench recorder ({self._name}): {text}"))
 
     def _checked_count(self, keep_last: Any) -> int | None:
         with contextlib.suppress(Exception):

@@ -4,9 +4,9 @@ import contextlib
 import os
 import signal
 import socket
-import sys
 
 from bench.host import process
+from bench.host.streams import say_on_stderr
 from bench.processes import network, torchrun
 from bench.processes.channel import SILENCE_S, Channel
 from bench.processes.fork_server.server import ForkServer
@@ -25,14 +25,13 @@ def serve_as_rank(here: torchrun.World, timeout_s: float) -> int:
     master = network.LOOPBACK if here.on_one_node else os.environ["MASTER_ADDR"]
     last = _serve(here.rank, master, timeout_s)
     if last is None and (here.rank == 1 or here.local_rank == 0):
-        print(
+        say_on_stderr(
             f"error: lost the coordinator's rank 0 on {master}: it died, was stopped or is cut "
-            "off. `report` on its run folder gives the finished points.",
-            file=sys.stderr,
+            "off. `report` on its run folder gives the finished points."
         )
         return 1
     if last and last.exit_code and here.local_rank == 0:
-        print(f"error: {last.message}", file=sys.stderr)
+        say_on_stderr(f"error: {last.message}")
         return last.exit_code
     return 0
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import TypeVar
 from bench.errors import BadInput, BenchError, Interrupted
 from bench.host import process
 from bench.host.machine import usable_cores
+from bench.host.streams import say_on_stderr
 from bench.host.waiting import readable
 from bench.plan.settings import Options
 from bench.processes import network, torchrun
@@ -60,7 +60,7 @@ class Supervisor:
     def __init__(self) -> None:
         self.world = torchrun.world()
         self.when = "at start-up"  # completes a failure's message
-        self.say: Callable[[str], None] = lambda line: print(line, file=sys.stderr, flush=True)
+        self.say: Callable[[str], None] = say_on_stderr
         self._connections: list[Connection] = []
         self._addresses: list[str] = []
         self._fork_server: subprocess.Popen[bytes] | None = None
