@@ -16,6 +16,7 @@ from threading import get_ident
 from time import perf_counter_ns
 from typing import Any, TypeVar
 
+from bench.host.streams import printable_line
 from bench.store.chunks import Arguments
 from bench.store.tables import BATCH, IDLE_SPAN, MARK, RECEIVED, REQUEST, SPAN
 from bench.store.tail import END, encode_event
@@ -245,7 +246,8 @@ def _begin(make_writer: Callable[[], Writer]) -> None:
         _use(make_writer())
     except Exception as error:
         _use(None)
-        logging.getLogger("actorbench").warning("actorbench recorder: cannot start (%s)", error)
+        text = printable_line(f"actorbench recorder: cannot start ({error})")
+        logging.getLogger("actorbench").warning(text)
 
 
 def _after_fork() -> None:
