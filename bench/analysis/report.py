@@ -47,6 +47,7 @@ class AdviceReport(SweepReport):
 @dataclass(frozen=True, kw_only=True)
 class TuneReport(SweepReport):
     tuned: Tuned | None  # None before the first trial
+    best_path: Path | None = None  # for the best setting's YAML
 
 
 class RecordingSummary(Struct, frozen=True, kw_only=True):

@@ -12,6 +12,7 @@ from bench.analysis.metrics.profile import summarise_profile
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.metrics.workload import Team, describe_teams
 from bench.analysis.profile_result import Profile
+from bench.analysis.read.best_file import place_best
 from bench.analysis.read.saved_run import SavedRun
 from bench.analysis.report import AdviceReport, SweepReport, TuneReport
 from bench.analysis.result import Metrics, PointResult
@@ -123,8 +124,11 @@ class SweepAnalysis:
         if not search.trials:
             return TuneReport(**vars(sweep), tuned=None)
         teams = self.teams(run, search.best().point - 1)
-        tuned = judge(search, teams[0].curve if teams else None, str(run.folder.best_path))
-        return TuneReport(**vars(sweep), tuned=tuned)
+        path = place_best(run, search.best(), search.trials)
+        # If the user has changed best.yaml, the server's code spells the settings out.
+        config = str(path) if path.parent == run.folder.path else None
+        tuned = judge(search, teams[0].curve if teams else None, config)
+        return TuneReport(**vars(sweep), tuned=tuned, best_path=path)
 
     def teams(self, run: Sweep, index: int) -> list[Team]:
         """What the point's first repeat shows of its workload and its model's cost."""

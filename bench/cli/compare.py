@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bench.analysis.verdicts.compare import EXIT_CODES
 from bench.cli.command import AddFlag, Command, typed
-from bench.cli.console import checked_copy_path, json_if, show
+from bench.cli.console import checked_copy, json_if, show
 from bench.experiment.compare import compare_runs
 from bench.output.comparison_text import render_markdown
 from bench.plan import values
@@ -20,7 +20,7 @@ def _add_flags(add: AddFlag, add_form: AddFlag) -> None:
 
 
 def _act(args: argparse.Namespace) -> int:
-    copy, run_dir = checked_copy_path(args.settings), args.settings.get("run_dir")
+    copy, run_dir = checked_copy(args.settings), args.settings.get("run_dir")
     report = compare_runs(Path(args.old), Path(args.new), args.tolerance, run_dir)
     text = json_if(args.json, report)
     if args.markdown:

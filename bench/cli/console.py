@@ -11,7 +11,7 @@ from bench.host.streams import discard_output, printable
 from bench.output import publish
 from bench.output.report_json import render_json
 from bench.plan.settings import SETTINGS
-from bench.store.files import check_writable
+from bench.store.outputs import Copy
 
 _BUDGET_NOT_KEPT = 3
 
@@ -26,7 +26,7 @@ def conclude(outcome: Outcome, as_json: bool) -> int:
 def show(
     report: Report,
     folder: Path,
-    copy: Path | None,
+    copy: Copy | None,
     text: str | None = None,
     error: BenchError | None = None,
 ) -> None:
@@ -62,9 +62,9 @@ def json_if(wanted: bool, report: Report) -> str | None:
     return render_json(report) if wanted else None
 
 
-def checked_copy_path(flags: Mapping[str, str]) -> Path | None:
+def checked_copy(flags: Mapping[str, str]) -> Copy | None:
     if "output_file_path" not in flags:
         return None
-    path = Path(SETTINGS["output_file_path"].read(flags["output_file_path"]))
-    check_writable(path)
-    return path
+    copy = Copy(Path(SETTINGS["output_file_path"].read(flags["output_file_path"])))
+    copy.check_writable()
+    return copy

@@ -15,15 +15,15 @@ from bench.analysis.read.recording_files import size_of
 from bench.analysis.read.recordings import read_recordings
 from bench.analysis.report import ResultsReport
 from bench.cli.command import AddFlag, Command, typed
-from bench.cli.console import checked_copy_path, json_if, say, show
+from bench.cli.console import checked_copy, json_if, say, show
 from bench.errors import BadInput
 from bench.host.streams import printable_line, say_on_stderr
 from bench.output.event_text import render_events
 from bench.output.spreadsheet import render_csv
-from bench.output.trace import OUR_TRACE_STARTS
 from bench.plan import values
 from bench.plan.settings import SETTINGS
 from bench.store.folder import is_run_folder
+from bench.store.outputs import free_folders
 
 SLOW_BYTES = 20_000_000  # from this much input on, there is progress on stderr
 _GZIP_RATIO = 20  # what a profiler's trace typically shrinks by
@@ -45,7 +45,7 @@ def _act(args: argparse.Namespace) -> int:
     trace_requests = None
     if "trace_requests" in args.settings:
         trace_requests = SETTINGS["trace_requests"].read(args.settings["trace_requests"])
-    copy = checked_copy_path(args.settings)
+    copy = checked_copy(args.settings)
     with _progress(paths) as progress:
         report = load(paths, args.skip, trace_requests, progress)
     text = json_if(args.json, report)
@@ -69,25 +69,10 @@ def _list_events(paths: list[Path], skip: int) -> int:
 
 
 def _output_folder(paths: list[Path]) -> Path:
-    """A profiler's trace is often named trace.json, like ours, and must not be written over."""
-    first = next((path for path in paths if path.is_dir()), None)
-    if first and is_run_folder(first):
+    if first := next((path for path in paths if path.is_dir()), None):
         return first
     stem = re.sub(r"(\.pt\.trace)?(\.json)?(\.gz)?$", "", paths[0].name, flags=re.I)
-    folder = first or Path("reports") / f"profile-{stem[:200]}"
-    while _holds_a_foreign_trace(folder):
-        folder /= "report"
-    with contextlib.suppress(OSError):  # writing into it gives the error, after the tables
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-def _holds_a_foreign_trace(folder: Path) -> bool:
-    path = folder / "trace.json"
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
-        return False
-    with path.open("rb") as file:
-        return not OUR_TRACE_STARTS.encode().startswith(file.read(len(OUR_TRACE_STARTS)))
+    return next(free_folders(Path("reports") / f"profile-{stem[:200]}"))
 
 
 @contextlib.contextmanager

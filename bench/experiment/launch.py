@@ -22,9 +22,9 @@ from bench.processes.supervisor import preflight
 from bench.processes.supervisor.supervisor import Supervisor
 from bench.processes.torchrun import World
 from bench.store.curve import Curve
-from bench.store.files import check_writable
 from bench.store.folder import RunFolder, read_json
 from bench.store.headers import MeasuringHeader, Versions
+from bench.store.outputs import REPORT_FILES, Copy, place
 from bench.store.upgrade import FORMAT
 from bench.version import VERSION
 
@@ -71,13 +71,13 @@ def inspect_hosts(supervisor: Supervisor, plan: Plan, cwd: str | None = None) ->
     return supervisor.inspect(plan.options, preflight.files_of(plan.points), cwd)
 
 
-def named_copy(options: Options, flags: Flags) -> Path | None:
+def named_copy(options: Options, flags: Flags) -> Copy | None:
     """Where a copy of report.json goes, if the user has said so."""
     is_named = "output_file_path" in flags or options.output_file_path != Options.output_file_path
-    return Path(options.output_file_path) if is_named else None
+    return Copy(Path(options.output_file_path)) if is_named else None
 
 
-def create_folder(options: Options, copy: Path | None) -> RunFolder:
+def create_folder(options: Options, copy: Copy | None) -> RunFolder:
     if options.run_dir and _can_be_finished(Path(options.run_dir)):
         raise BadInput(
             f"{options.run_dir} is not empty; name a new --run_dir, or finish the run in it with "
@@ -86,7 +86,7 @@ def create_folder(options: Options, copy: Path | None) -> RunFolder:
     folder = RunFolder.create(options.run_dir)
     try:
         if copy:  # checked only now, since it may lie in the run folder
-            check_writable(copy)
+            copy.check_writable()
     except BadInput:
         folder.discard()
         raise
@@ -95,7 +95,7 @@ def create_folder(options: Options, copy: Path | None) -> RunFolder:
 
 def _can_be_finished(path: Path) -> bool:
     with contextlib.suppress(BadInput):
-        header, report = RunFolder(path).read_header(), path / "report.json"
+        header, report = RunFolder(path).read_header(), place(path, REPORT_FILES)["report.json"]
         is_complete = report.exists() and read_json(report).get("complete")
         return header.get("command") in SWEEP_REPORTS and not (
             is_complete or header.get("lasting_failure")

@@ -8,13 +8,14 @@ from bench.analysis.report import Report
 from bench.errors import BadInput, BenchError
 from bench.experiment.session import Session
 from bench.processes.supervisor.supervisor import Supervisor
+from bench.store.outputs import Copy
 
 
 @dataclass(frozen=True)
 class Outcome:
     report: Report
     folder: Path
-    copy: Path | None  # a second place for report.json
+    copy: Copy | None
     error: BenchError | None = None  # what ended it early
 
 

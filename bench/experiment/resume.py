@@ -18,6 +18,7 @@ from bench.processes.supervisor.supervisor import Supervisor
 from bench.store.files import check_writable
 from bench.store.folder import RunFolder
 from bench.store.headers import SweepHeader
+from bench.store.outputs import Copy
 
 _MAY_CHANGE = ("timeout_s", "master_addr", "master_port", "output_file_path")
 _SCRIPTS: dict[str, Callable[[Session], None]] = {
@@ -42,9 +43,10 @@ def _reopen(supervisor: Supervisor, saved: Sweep, flags: Flags) -> Session:
     check_writable(saved.folder.raw_path(0, 0))
     copy = None
     was_named = saved.header.options.get("output_file_path") != Options.output_file_path
-    if saved.header.command == "run" or was_named or "output_file_path" in flags:
-        copy = Path(saved.plan.options.output_file_path)
-        check_writable(copy)
+    is_named = was_named or "output_file_path" in flags
+    if saved.header.command == "run" or is_named:
+        copy = Copy(Path(saved.plan.options.output_file_path), is_named)
+        copy.check_writable()
     hosts = launch.inspect_hosts(supervisor, saved.plan, saved.header.cwd)
     check_plan(supervisor, saved.plan, saved.header.extra.wire, hosts)
     _check_same_machine(saved, hosts)

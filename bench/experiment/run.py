@@ -7,6 +7,7 @@ from bench.experiment.launch import Flags
 from bench.experiment.session import Session
 from bench.plan.curve import read_curves
 from bench.processes.supervisor.supervisor import Supervisor
+from bench.store.outputs import Copy
 
 
 def begin(supervisor: Supervisor, flags: Flags, always_copy: bool = False) -> Session:
@@ -15,8 +16,8 @@ def begin(supervisor: Supervisor, flags: Flags, always_copy: bool = False) -> Se
     curves = read_curves(plan.points)
     hosts = launch.inspect_hosts(supervisor, plan)
     copy = launch.named_copy(plan.options, flags)
-    if always_copy:
-        copy = Path(plan.options.output_file_path)
+    if always_copy and not copy:
+        copy = Copy(Path(plan.options.output_file_path), is_named=False)
     return Session.begin(supervisor, "run", plan, curves, hosts, copy)
 
 

@@ -5,7 +5,6 @@ import itertools
 import secrets
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import TypeVar
 
 from msgspec import structs
@@ -29,6 +28,7 @@ from bench.roles.job import Job
 from bench.store.curve import Curve
 from bench.store.folder import PROFILE_PASS, GroupId
 from bench.store.headers import SweepDetails, SweepHeader, Tuning, Wire
+from bench.store.outputs import Copy
 
 T = TypeVar("T")
 
@@ -37,10 +37,10 @@ class Session:
     """The plan may grow while it is measured, so a script can choose each point from the last."""
 
     def __init__(
-        self, supervisor: Supervisor, run: Sweep, hosts: list[Host], copy: Path | None
+        self, supervisor: Supervisor, run: Sweep, hosts: list[Host], copy: Copy | None
     ) -> None:
         self.run, self.progress = run, Progress()
-        self.copy = copy  # a second place for report.json
+        self.copy = copy
         self._supervisor, self._hosts = supervisor, hosts
         self._analysis = SweepAnalysis()
         self._run_id = secrets.token_hex(8)
@@ -55,7 +55,7 @@ class Session:
         plan: Plan,
         curves: dict[str, Curve],
         hosts: list[Host],
-        copy: Path | None = None,
+        copy: Copy | None = None,
         details: SweepDetails | None = None,
     ) -> "Session":
         """Check the plan against the hosts, and claim a new run folder for it."""

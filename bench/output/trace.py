@@ -13,6 +13,7 @@ from bench.analysis.report import ResultsReport
 from bench.analysis.result import emulation_of, simulated_devices, warnings_of
 from bench.analysis.view import View
 from bench.output.trace_events import TraceWriter, lanes
+from bench.store.outputs import TRACE_STARTS
 from bench.store.tables import ANNOTATION, API, CLOSE_REASONS, COPY, KERNEL, OPERATOR
 
 # Perfetto draws an arrow from one slice's end to another's start. So that it can leave a request's
@@ -27,7 +28,6 @@ _PROFILE_TRACKS = {
     KERNEL: "kernels",
     COPY: "copies",
 }
-OUR_TRACE_STARTS = '{"displayTimeUnit":"ns","otherData":'
 
 
 def render_trace(report: ResultsReport) -> Iterator[str]:
@@ -38,7 +38,7 @@ def render_trace(report: ResultsReport) -> Iterator[str]:
         "warnings": warnings_of(report.results),
     }
     about = {key: value for key, value in about.items() if value}
-    yield f'{OUR_TRACE_STARTS}{json.dumps(about)},"traceEvents":[\n'
+    yield f'{TRACE_STARTS}{json.dumps(about)},"traceEvents":[\n'
     views = sorted([*report.views, *report.profiles], key=lambda view: view.excerpt.wall_ns)
     end_ns, separator = 0.0, ""
     for view in views:

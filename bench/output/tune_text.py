@@ -2,14 +2,13 @@
 
 import textwrap
 from collections.abc import Callable
-from pathlib import Path
 
+from bench.analysis.read.best_file import settings_yaml
 from bench.analysis.report import TuneReport
 from bench.analysis.units import MISSING, duration, number
 from bench.analysis.verdicts.tuned import Interval, Row, Tuned
 from bench.output import sweep_text
 from bench.output.table import Table, paragraph
-from bench.plan.config_writer import point_to_yaml
 from bench.plan.settings import Point
 from bench.plan.values import to_text
 
@@ -45,11 +44,10 @@ def tables(report: TuneReport, tuned: Tuned) -> list[Table]:
 
 
 def best_yaml(report: TuneReport, tuned: Tuned) -> str:
-    run, about = report.run, [tuned.text, *sweep_text.stand_ins(report)]
+    about = [tuned.text, *sweep_text.stand_ins(report)]
     printable = "".join(c if c.isprintable() else " " for c in " ".join(about))
     comment = textwrap.fill(printable, 100, initial_indent="# ", subsequent_indent="# ")
-    point = run.plan.points[tuned.best_point - 1]
-    return f"{comment}\n{point_to_yaml(point, run.plan.options, Path(run.header.cwd))}"
+    return f"{comment}\n{settings_yaml(report.run, tuned.best_point - 1)}"
 
 
 def _trials(report: TuneReport, tuned: Tuned) -> Table:

@@ -45,7 +45,6 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.header_path = path / "run.json"
-        self.best_path = path / "best.yaml"  # what `tune` found
         self._made = False
         self.unlock: Callable[[], object] = lambda: None
 
