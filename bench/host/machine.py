@@ -28,14 +28,8 @@ def usable_cores() -> float:
 
 def cgroup_quota(root: Path = Path("/")) -> float:
     """In cores: the lowest that our control group, or any above it, allows."""
-    quota, groups = math.inf, [""]
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                groups.append(group.lstrip("/"))
-    mount = root / "sys/fs/cgroup"
-    for folder in {each for group in groups for each in (Path(group), *Path(group).parents)}:
+    quota, mount = math.inf, root / "sys/fs/cgroup"
+    for folder in _cgroups(root, "cpu"):
         version_2 = [mount / folder / "cpu.max"]
         version_1 = [mount / "cpu" / folder / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
         for files in (version_2, version_1):
@@ -44,6 +38,28 @@ def cgroup_quota(root: Path = Path("/")) -> float:
                 if allowed > 0:
                     quota = min(quota, allowed / period)
     return quota
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """In bytes: the machine's memory, or its container's limit if lower."""
+    most, mount = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), root / "sys/fs/cgroup"
+    for folder in _cgroups(root, "memory"):
+        version_1 = mount / "memory" / folder / "memory.limit_in_bytes"
+        for file in (mount / folder / "memory.max", version_1):
+            with contextlib.suppress(OSError, ValueError):  # no limit is written "max"
+                most = min(most, int(file.read_text()))
+    return most
+
+
+def _cgroups(root: Path, controller: str) -> set[Path]:
+    """Our control group for that controller, and those above it."""
+    groups = [""]
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                groups.append(group.lstrip("/"))
+    return {each for group in groups for each in (Path(group), *Path(group).parents)}
 
 
 class Machine(Struct, frozen=True):

@@ -10,8 +10,9 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from bench.errors import Damaged
+from bench.errors import BadInput, Damaged
 from bench.store import codec, upgrade
+from bench.store.sizes import MOST_INFLATION, Limit
 from bench.store.tables import Tables
 
 Header = TypeVar("Header")
@@ -43,12 +44,21 @@ class Archive(Generic[Header]):
                 raise Damaged(path, f"it lacks the table `{name}`")
 
 
-def read_archive(source: BinaryIO, kind: type[Header], path: Path) -> Archive[Header]:
+def read_archive(source: BinaryIO, kind: type[Header], path: Path, limit: Limit) -> Archive[Header]:
     """The checksums of an .npz file reveal any damage to its bytes."""
+    size = source.seek(0, io.SEEK_END)
+    limit.check(path, size)
     try:
         with np.lib.npyio.NpzFile(source, allow_pickle=False) as file:
+            assert file.zip
+            inflated = sum(member.file_size for member in file.zip.infolist())
+            limit.check(path, inflated)
+            if inflated > MOST_INFLATION * size:
+                raise limit.refusal(path, f"inflating {MOST_INFLATION}-fold")
             arrays = {name: np.asarray(file[name]) for name in file.files}
             text = arrays["header"].tobytes()
+    except BadInput:
+        raise
     except Exception as error:  # zipfile, zlib and NumPy raise a dozen kinds between them
         raise Damaged(path, str(error) or type(error).__name__) from None
     contents = _decode_contents(text, kind, path)

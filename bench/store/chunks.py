@@ -16,7 +16,7 @@ import numpy as np
 from msgspec import Meta, Struct, structs
 
 from bench.errors import BadInput, Damaged, RunFailed
-from bench.store import tables
+from bench.store import sizes, tables
 from bench.store.archive import Archive, read_archive
 from bench.store.files import write_atomically
 from bench.store.headers import Nanoseconds
@@ -136,6 +136,7 @@ def read_chunks(path: Path) -> Iterator[tuple[Chunk | None, int]]:
                     raise Damaged(path, f"no chunk starts at byte {at}")
                 if at + _FRAME.size + length > size:
                     break
+                sizes.CHUNK.check(path, length)
                 yield _decode(file.read(length), path), _FRAME.size + length
                 at += _FRAME.size + length
             if at < size:
@@ -145,7 +146,7 @@ def read_chunks(path: Path) -> Iterator[tuple[Chunk | None, int]]:
 
 
 def _decode(data: bytes, path: Path) -> Chunk:
-    chunk = read_archive(io.BytesIO(data), ChunkHeader, path)
+    chunk = read_archive(io.BytesIO(data), ChunkHeader, path, sizes.CHUNK)
     chunk.require(["events", "probes"], path)
     events, header = chunk.tables["events"], chunk.header
     is_named = (events["name"] >= 0) & (events["name"] < len(header.names))

@@ -12,11 +12,6 @@ from bench.errors import BadInput, RunFailed
 DRAFTS = ".*.[0-9]*.tmp"  # the names under which `write_atomically` writes at first
 
 
-def read_bytes(path: Path) -> bytes:
-    with reading(path) as file:
-        return file.read()
-
-
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[BinaryIO]:
     try:

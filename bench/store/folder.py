@@ -14,10 +14,10 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from bench.errors import BadInput, Damaged
-from bench.store import codec, upgrade
+from bench.store import codec, sizes, upgrade
 from bench.store.archive import Archive, read_archive
 from bench.store.codec import JsonObject
-from bench.store.files import DRAFTS, read_bytes, reading, write_atomically, writing_atomically
+from bench.store.files import DRAFTS, reading, write_atomically, writing_atomically
 from bench.store.headers import GroupHeader, TimingsHeader
 
 PROFILE_PASS = -1  # in place of a repeat's number
@@ -32,7 +32,8 @@ class GroupId(NamedTuple):
 
 def read_json(path: Path) -> JsonObject:
     """A JSON file of ours, in a format that this release can read."""
-    content = codec.parse(read_bytes(path), path)
+    with reading(path) as file:
+        content = codec.parse(sizes.read_json_bytes(file, path, sizes.OUR_JSON), path)
     upgrade.check_format(content, path)
     return content
 
@@ -123,7 +124,7 @@ class RunFolder:
     def load(self, point: int, repeat: int) -> Archive[GroupHeader]:
         path = self.raw_path(point, repeat)
         with reading(path) as file:
-            return read_archive(file, GroupHeader, path)
+            return read_archive(file, GroupHeader, path, sizes.RAW)
 
     def save_timings(self, timings: Archive[TimingsHeader]) -> None:
         write_atomically(self.raw_path(0, 0), timings.encode())
@@ -131,11 +132,11 @@ class RunFolder:
     def load_timings(self) -> Archive[TimingsHeader]:
         path = self.raw_path(0, 0)
         with reading(path) as file:
-            archive = read_archive(file, TimingsHeader, path)
+            archive = read_archive(file, TimingsHeader, path, sizes.RAW)
         archive.require(["timings"], path)
         rows = archive.tables["timings"][["batch_size", "back_to_back", "served"]].tolist()
-        sizes = [row[0] for row in rows]
-        if not rows or min(map(min, rows)) <= 0 or sizes != sorted(set(sizes)):
+        timed = [row[0] for row in rows]
+        if not rows or min(map(min, rows)) <= 0 or timed != sorted(set(timed)):
             raise Damaged(path, "its timings are not positive, or not in the order of their sizes")
         return archive
 

@@ -13,9 +13,9 @@ import numpy as np
 from msgspec import Meta, Raw, Struct
 
 from bench.errors import BadInput, Damaged
-from bench.store import tables
+from bench.store import sizes, tables
 
-MOST_BYTES, MOST_OBJECTS = 2**30, 20_000_000  # of the JSON, after gunzip
+MOST_BYTES = 2**30  # of the JSON, after gunzip
 _GZIP_MAGIC = b"\x1f\x8b"
 _REPORT_EVERY = 50_000  # events
 # For each `cat` in lower case, its kind. Early versions of torch wrote the last four.
@@ -90,19 +90,17 @@ def read_profiler_trace(
 
 
 def _read_json(path: Path) -> bytes:
+    limit = sizes.Limit(MOST_BYTES, "a profiler's trace, after gunzip", "profile fewer steps")
     try:
         with path.open("rb") as file:
             is_packed = file.peek(2)[:2] == _GZIP_MAGIC
-            data = (gzip.GzipFile(fileobj=file) if is_packed else file).read(MOST_BYTES + 1)
+            data = sizes.read_json_bytes(
+                gzip.GzipFile(fileobj=file) if is_packed else file, path, limit
+            )
     except EOFError:
         raise BadInput(f"{path} is cut off: its gzip data ends too early") from None
     except (OSError, zlib.error) as error:
         raise BadInput(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    if len(data) > MOST_BYTES or data.count(b"{") > MOST_OBJECTS:
-        raise BadInput(
-            f"{path} holds more than {MOST_BYTES / 2**30:g} GiB of JSON, or more than "
-            f"{MOST_OBJECTS:,} objects; profile fewer steps"
-        )
     text = data.decode(json.detect_encoding(data), errors="replace")
     del data
     return text.encode()

@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Meta
 
 from bench.errors import BadInput, Damaged
-from bench.store import codec, tables, upgrade
+from bench.store import codec, sizes, tables, upgrade
 from bench.store.chunks import BufferedEvent, RecordedProcess
 from bench.store.headers import Nanoseconds
 from bench.store.user_values import plain
@@ -89,6 +89,7 @@ def _decode(records: bytes) -> list[BufferedEvent]:
 def read_block(path: Path) -> SavedBlock | None:
     """None if it is still empty, or if a program that is running has just removed it."""
     try:
+        sizes.CHUNK.check(path, path.stat().st_size)
         data = path.read_bytes()
     except FileNotFoundError:
         return None

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from bench.host.cpu_time import ChildrenTime
-from bench.host.machine import cgroup_quota
+from bench.host.machine import cgroup_quota, usable_memory
 
 BURN = "import time\nwhile time.process_time() < 0.3: pass\nprint(flush=True)\ninput()"
 
@@ -34,6 +34,15 @@ def test_quotas_of_both_cgroup_versions(groups, files, cores):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text + "\n")
     assert cgroup_quota(Path()) == cores
+
+
+@pytest.mark.parametrize("name", ["job/memory.max", "memory/job/memory.limit_in_bytes"])
+def test_memory_limits_of_both_cgroup_versions(name):
+    files = {"proc/self/cgroup": "0::/job/step", f"sys/fs/cgroup/{name}": "4096"}
+    for path, text in (files | {"sys/fs/cgroup/memory.max": "max"}).items():
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(text + "\n")
+    assert usable_memory(Path()) == 4096
 
 
 def test_a_child_counts_while_it_lives_and_once_after_it_has_ended():

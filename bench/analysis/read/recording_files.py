@@ -12,10 +12,13 @@ from msgspec import structs
 from bench.analysis.progress import OnProgress
 from bench.analysis.read.recorded_columns import ColumnBuilder
 from bench.errors import BadInput
+from bench.host.machine import usable_memory
 from bench.store import chunks, tail
 from bench.store.archive import Archive
 from bench.store.chunks import Chunk, ChunkHeader, RecordedProcess
+from bench.store.sizes import in_units
 
+_MEMORY_FOR_A_BYTE = 3  # the least that the analysis needs for each byte of recordings
 # `killed` is also a process that still runs. With `cut_short`, its last events may be missing.
 Ending = Literal["stopped", "killed", "cut_short", "unknown"]
 
@@ -76,6 +79,7 @@ class ProcessFiles:
 
 def read_files(folders: list[Path], notes: list[str], progress: OnProgress) -> list[ProcessFiles]:
     paths = _find(folders)
+    _check_size(folders, [file for path, tails in paths.items() for file in (path, *tails)])
     total, done = sum(map(size_of, paths)) or 1, 0
 
     def advance(size: int) -> None:
@@ -98,6 +102,17 @@ def read_files(folders: list[Path], notes: list[str], progress: OnProgress) -> l
         raise BadInput(f"{folders[0]} holds no whole chunk of a recording")
     files = sorted(found.values(), key=lambda f: (f.header.name, f.header.started_wall_ns))
     return _latest_run(files, notes)
+
+
+def _check_size(folders: list[Path], files: list[Path]) -> None:
+    """A recording may grow without end, so only the machine's memory limits it."""
+    size, most = sum(map(size_of, files)), usable_memory() // _MEMORY_FOR_A_BYTE
+    if size > most:
+        raise BadInput(
+            f"the recordings in {', '.join(map(str, folders))} take {in_units(size)}, past the "
+            f"limit of {in_units(most)}, a third of this machine's memory; report on fewer of "
+            "their files or on a larger machine, or record with keep_last="
+        )
 
 
 def size_of(path: Path) -> int:
