@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from bench.host.probes import probe, tightest
+from bench.host.streams import printable
 from bench.service.messages import RecordingSettings
 from bench.store import chunks, tables
 from bench.store.chunks import BufferedEvent
@@ -56,7 +57,9 @@ class RecordingFile:
             if not self._has_warned:
                 self._has_warned = True
                 text = "actorbench server: cannot write to %s (%s); events are lost"
-                logging.getLogger("actorbench").warning(text, self._folder, error.strerror)
+                logging.getLogger("actorbench").warning(
+                    text, printable(str(self._folder)), error.strerror
+                )
 
 
 def record_agent(source: Connection, record: RecordingSettings | None) -> None:
