@@ -59,6 +59,8 @@ def read_archive(source: BinaryIO, kind: type[Header], path: Path, limit: Limit)
             text = arrays["header"].tobytes()
     except BadInput:
         raise
+    except MemoryError:
+        raise BadInput(f"{path} does not fit into this machine's free memory") from None
     except Exception as error:  # zipfile, zlib and NumPy raise a dozen kinds between them
         raise Damaged(path, str(error) or type(error).__name__) from None
     contents = _decode_contents(text, kind, path)
