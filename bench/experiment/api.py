@@ -11,11 +11,13 @@ from bench.experiment import run as sweep
 from bench.experiment.outcome import conduct
 from bench.output.publish import write_files
 from bench.output.report_json import to_content
+from bench.plan.as_arguments import speaking_of_arguments
 from bench.plan.settings import lookup
 from bench.plan.values import to_text
 from bench.processes import torchrun
 
 
+@speaking_of_arguments()
 def run(**settings: Any) -> dict[str, Any]:
     """Measure, and return the content of report.json. Settings are the flags; a list is a sweep.
 
@@ -50,6 +52,7 @@ def _check_is_text(name: str, given: Any) -> None:
             )
 
 
+@speaking_of_arguments()
 def load(*folders: str | os.PathLike[str], skip: int = 0) -> dict[str, Any]:
     """The content of report.json for a run folder, recordings or profiles. Writes nothing."""
     if not folders:

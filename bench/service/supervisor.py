@@ -19,6 +19,7 @@ from bench.errors import BadInput
 from bench.host import process
 from bench.host.probes import ClockServer
 from bench.host.waiting import HasDescriptor, readable
+from bench.plan.as_arguments import reworded
 from bench.processes import failure, network
 from bench.processes.channel import SILENCE_S, Channel
 from bench.processes.messages import Blame, Failure
@@ -156,7 +157,7 @@ class _Supervisor:
 
     def _refuse(self, found: Failure) -> None:
         admission = Admission(self._entrance, self._launch.plan.clients, lambda sock, place: None)
-        admission.refusal = str(failure.to_error(found, ""))
+        admission.refusal = str(reworded(failure.to_error(found, "")))
         while True:
             for fd, _ in admission.epoll.poll():
                 admission.meet(fd)
