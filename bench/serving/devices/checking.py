@@ -3,18 +3,20 @@
 Graphs, overlap and compiling can each give wrong answers without an error.
 """
 
-import random
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from bench.errors import WrongAnswers
+from bench.serving.devices.generators import Generators
 from bench.serving.devices.protocol import Device, Model
 from bench.serving.devices.rows import Rows
 from bench.serving.layout import Layout
 from bench.serving.nesting import named
 
+# How far two right answers may differ. On a GPU, even fp32 runs convolutions as tf32.
+TOLERANCES = {"fp32": 1e-2, "tf32": 2e-2, "fp16": 3e-2, "bf16": 1e-1}
 _LARGEST_BATCH = 33  # of a size that graphs pad
 _FEWEST_ROWS = 32
 _SMALLEST_SCALE = 0.1  # an output near zero is a difference of larger numbers, and has their errors
@@ -39,7 +41,7 @@ def check_answers(
     while sum(map(len, found)) < _FEWEST_ROWS:
         for size in dict.fromkeys(min(size, capacity) for size in (_LARGEST_BATCH, 3, 1)):
             batches = [signature.draw(size, rng) for _ in device.buffers]
-            answers = [_eager_answer(eager, states, where) for states in batches]
+            answers = [_repeatable_answer(eager, states, where) for states in batches]
             if None in answers:
                 return
             expected += [np.frombuffer(each or b"", signature.reply.dtype) for each in answers]
@@ -87,28 +89,18 @@ def _answers(device: Device, batches: list[bytes], size: int) -> list[np.ndarray
     return answers
 
 
-def _eager_answer(eager: Model, states: bytes, where: torch.device) -> bytes | None:
+def eager_answer(eager: Model, states: bytes, where: torch.device) -> bytes:
+    """The replies of one plain call."""
+    signature, raw = eager.signature, torch.frombuffer(bytearray(states), dtype=torch.uint8)
+    size = len(raw) // signature.state.nbytes
+    replies = Rows.allocate(signature.reply, size, where)
+    replies.write(size, eager.call(Rows(signature.state, raw.to(where)).read(size)))
+    return replies.raw.cpu().numpy().tobytes()
+
+
+def _repeatable_answer(eager: Model, states: bytes, where: torch.device) -> bytes | None:
     """None if the model draws random numbers, or answers differently the second time."""
-    signature, answers = eager.signature, []
-    size = len(states) // signature.state.nbytes
-    before = _random_state(where)
-    for _ in range(2):
-        raw = torch.frombuffer(bytearray(states), dtype=torch.uint8).to(where)
-        replies = Rows.allocate(signature.reply, size, where)
-        replies.write(size, eager.call(Rows(signature.state, raw).read(size)))
-        answers.append(replies.raw.cpu().numpy().tobytes())
-    is_repeatable = answers[0] == answers[1] and _random_state(where) == before
-    return answers[0] if is_repeatable else None
-
-
-def _random_state(where: torch.device) -> list[object]:
-    states = [torch.get_rng_state()]
-    if where.type == "cuda":
-        states.append(torch.cuda.get_rng_state(where))
-    _, key, position, *_ = np.random.get_state(legacy=True)
-    return [
-        *(state.tolist() for state in states),
-        np.asarray(key).tolist(),
-        position,
-        random.getstate(),
-    ]
+    generators = Generators()
+    before = generators.positions()
+    first, second = (eager_answer(eager, states, where) for _ in range(2))
+    return first if first == second and generators.positions() == before else None
