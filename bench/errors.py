@@ -1,5 +1,8 @@
 """The ways a command ends early, each with its exit code."""
 
+import contextlib
+from collections.abc import Iterator
+
 _LONGEST_CAUSE = 300
 
 
@@ -15,7 +18,7 @@ class RunFailed(BenchError):
 
 
 class OutOfMemory(RunFailed):
-    """A process could not allocate what a batch needed."""
+    """A process could not allocate what its model or a batch needed."""
 
     is_lasting = True
 
@@ -91,3 +94,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _NO_MEMORY)
+
+
+@contextlib.contextmanager
+def blaming_memory_on(doing: str, remedy: str) -> Iterator[None]:
+    """For work whose memory no batch size changes. Otherwise, the remedy is a smaller batch."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemory(f"out of memory while {doing} ({in_one_line(error)}); {remedy}") from None

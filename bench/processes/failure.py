@@ -38,6 +38,8 @@ def to_error(failure: Failure, when: str) -> BenchError:
 def from_exception(name: str, error: BaseException) -> Failure:
     if isinstance(error, WrongAnswers):
         return Failure(Blame.CAUSE, f"{name} failed", str(error), kind="wrong answers")
+    if isinstance(error, OutOfMemory):
+        return Failure(Blame.CAUSE, f"{name} failed", str(error), kind="out of memory")
     if isinstance(error, BenchError):
         blame = Blame.CONSEQUENCE if isinstance(error, PeerLost) else Blame.CAUSE
         return Failure(blame, f"{name} failed", str(error), error.exit_code)
