@@ -1,5 +1,6 @@
 """Load a model as an agent does, and ask it as a worker does, all in the test's own process."""
 
+import pickle
 import time
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from bench.roles.device_setup import open_device
 from bench.roles.job import Job
 from bench.serving.devices.protocol import run_batch
 from bench.workload.environments.stepping import Environments
+from bench.workload.models.source import Given
 from bench.workload.worker import Infer
 from tests.launching import ROOT
 
@@ -19,14 +21,26 @@ MODELS, ENVS, WORKERS = (ROOT / f"tests/users_{name}.py" for name in ("models", 
 
 
 class Served:
-    def __init__(self, model="mlp", model_args=None, **flags):
+    def __init__(self, model="mlp", model_args=None, given=None, **flags):
         flags = {"model": model, "observers": 1, "states_per_request": 4, **flags}
         self.point = make_plan({name: str(value) for name, value in flags.items()}).points[0]
         job = Job(point=self.point, transport="shm", model_args=model_args)
-        self.opened = open_device(job, 0, time.perf_counter_ns, SetUp(Path("scratch").resolve()))
+        set_up = SetUp(Path("scratch").resolve())
+        self.opened = open_device(job, 0, time.perf_counter_ns, set_up, given)
         self.signature = self.opened.device.signature
         self.state = self.signature.state.describe()
         self.infer = Infer(self.signature, self.point.states_per_request, self._exchange)
+        adapter = pickle.loads(pickle.dumps(self.opened.model.adapter))
+        # As a server's client, which with an environment takes its observations.
+        self.client = Infer(
+            self.signature, self.point.states_per_request, self._exchange, adapter=adapter
+        )
+        self.remarks = {remark.level: remark.text for remark in self.opened.model.remarks}
+
+    @classmethod
+    def of(cls, model, example, **flags):
+        """For a model that is an object, as `bench.Server` takes it."""
+        return cls(f"{MODELS}:net", given=Given(lambda: model, example), **flags)
 
     def play(self, steps):
         """Steps the environments, and returns each step's states and replies."""

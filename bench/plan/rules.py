@@ -25,6 +25,15 @@ def check(point: Point, options: Options) -> None:
         )
 
 
+def check_example(size: int) -> None:
+    """Hold an example state's bytes against the limit, before anything copies it."""
+    if size > limits.REQUEST_BYTES:
+        raise BadInput(
+            f"the example has {size:,} bytes, past the limit of {limits.REQUEST_BYTES >> 20} MiB "
+            "a request; it should be one state, without a batch"
+        )
+
+
 def check_bytes(point: Point, size: int, what: str = "state") -> None:
     """Hold the bytes of one state, or of one reply, against the limits."""
     request = size * point.states_per_request

@@ -13,11 +13,13 @@ from bench.plan.config import read_config
 from bench.plan.settings import SETTINGS, Options, Point, lookup
 from bench.plan.values import file_of, to_text
 
-# All other settings describe a load or a run. `env` stays, since it can give a model its shapes.
+# All other settings describe a load or a run. `env` stays, since clients send its observations.
 USED = (
     "model",
     "model_args",
     "model_method",
+    "eval_mode",
+    "check",
     "env",
     "state_size",
     "state_dtype",
@@ -60,6 +62,7 @@ class ServerPlan:
     point: Point
     options: Options
     warnings: tuple[str, ...]
+    sampling_seed: int | None  # None draws fresh numbers, also if a config file has a seed
 
     @property
     def clients(self) -> int:
@@ -81,7 +84,7 @@ def plan_server(settings: Mapping[str, Any], objects: Objects, has_address: bool
     if objects.model_name:
         values["model"] = f"<{objects.model_name}>"
     if objects.has_example:
-        values.pop("env", None)
+        values["env"] = given.get("env")
     elif objects.model_name and not (objects.takes_args or values.keys() & {"state_size", "env"}):
         raise BadInput(f"pass example= with the {objects.model_name}: one state, without a batch")
     options = Options(**{k: values.pop(k) for k in list(values) if not SETTINGS[k].sweeps})
@@ -91,7 +94,9 @@ def plan_server(settings: Mapping[str, Any], objects: Objects, has_address: bool
     point = changes.apply(Point(duration_s=1), values)
     _check(point, options, objects)
     # A client sends what a worker does: requests of any size, up to the most.
-    return ServerPlan(replace(point, worker="a client"), options, tuple(warnings))
+    return ServerPlan(
+        replace(point, worker="a client"), options, tuple(warnings), given.get("seed")
+    )
 
 
 def server_lines(point: Point, options: Options, config: str | None = None) -> str:

@@ -58,6 +58,10 @@ class Point:
         "mlp, tower, noop, FILE.py:NAME, MODULE:NAME, or a .zip, .pt2, .pt or .onnx file")
     model_method: str | None = _is(
         None, v.method, MODEL, "call this method of your model, such as get_action_and_value")
+    eval_mode: bool = _is(
+        True, v.boolean, MODEL, "False leaves a torch module in the mode that it came in")
+    check: bool = _is(
+        True, v.boolean, MODEL, "test at start-up that a reply depends only on its own state")
     state_size: str = _is(
         "10-20-10", v.shape, MODEL, "shape of one state")
     state_dtype: str = _is(

@@ -12,7 +12,7 @@ from bench.plan import limits, rules
 from bench.plan.settings import Point
 from bench.roles.activity import SetUp
 from bench.roles.job import Job
-from bench.serving.devices.checking import check_answers
+from bench.serving.devices.checking import TOLERANCES, check_answers
 from bench.serving.devices.cpu import CpuDevice, ThreadedCpuDevice
 from bench.serving.devices.cuda import CudaDevice, padded_sizes
 from bench.serving.devices.protocol import Device, Model
@@ -21,9 +21,6 @@ from bench.serving.devices.warming import warm
 from bench.workload.models.compiling import compile_model
 from bench.workload.models.load import LoadedModel, load_model
 from bench.workload.models.source import Given
-
-# How far two right answers may differ. On a GPU, even fp32 runs convolutions as tf32.
-TOLERANCES = {"fp32": 1e-2, "tf32": 2e-2, "fp16": 3e-2, "bf16": 1e-1}
 
 
 @dataclass(frozen=True)
@@ -35,15 +32,25 @@ class OpenDevice:
 
 
 def open_device(
-    job: Job, index: int, clock: Clock, set_up: SetUp, given: Given | None = None
+    job: Job,
+    index: int,
+    clock: Clock,
+    set_up: SetUp,
+    given: Given | None = None,
+    is_strict: bool = False,
 ) -> OpenDevice:
-    """The device of the nth agent, or with `local` of the nth observer."""
+    """The device of the nth agent, or with `local` of the nth observer.
+
+    With `is_strict`, as for a server, a model whose replies may be wrong is refused.
+    """
     point = job.point
     where = select(point, index)
     eager = load_model(point, job.model_args, where, given)
     rules.check_bytes(point, eager.signature.state.nbytes)
     rules.check_bytes(point, eager.signature.reply.nbytes, "answer")
     capacity, pairs = point.batch_limit(index), 2 if point.overlap else 1
+    if is_strict and (refusals := [r.text for r in eager.remarks if r.level == "refusal"]):
+        raise BadInput(" ".join(refusals))
     if curve := job.curves.get(point.device_of(index)):
         simulated = SimulatedDevice(curve, eager.signature, capacity, clock, pairs)
         return OpenDevice(simulated, eager)
@@ -102,6 +109,7 @@ def compiled(
         point.width,
         point.out_features,
         point.model_method,
+        point.eval_mode,
         point.env,
         point.precision,
         point.threads,

@@ -38,7 +38,7 @@ class ModelRunner:
             fewest_states=point.fewest_states,
         )
         # Forked processes would otherwise all sample the same actions.
-        torch.manual_seed(job.point.seed * 1000 + index)
+        self._opened.model.generators.seed(job.point.seed * 1000 + index)
         self._profiler = None
         if profile:
             on_cuda = self.device.name.startswith("cuda")
@@ -52,14 +52,17 @@ class ModelRunner:
         elif warmed := self._opened.warmed_sizes:  # a simulated device has its curve instead
             tables["costs"] = self._costs(warmed)
         self.device.close()
+        model = self._opened.model
         header = structs.replace(
             process,
-            notes=(*process.notes, *self._opened.model.notes),
+            notes=(*process.notes, *model.notes),
+            warnings=model.warnings,
+            largest_batch=model.largest_batch,
             device=self.device.name,
             device_description=self.device.description,
             state=self.device.signature.state.describe(),
             reply=self.device.signature.reply.describe(),
-            parameters=self._opened.model.parameters,
+            parameters=model.parameters,
             profile_names=tuple(names),
             warmed_sizes=self._opened.warmed_sizes,
             tf32=self._opened.tf32,

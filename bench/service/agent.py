@@ -4,8 +4,10 @@ import gc
 import socket
 import threading
 from collections import deque
+from functools import partial
 from time import perf_counter_ns
 
+import numpy as np
 import torch
 
 from bench.errors import BadInput
@@ -42,11 +44,12 @@ class ServingAgent:
                 "raise `ulimit -n`, or lower observers or in_flight"
             )
         job = Job(point=point, transport=point.transport, model_args=plan.options.model_args)
-        self.opened = open_device(job, 0, perf_counter_ns, set_up, given)
-        self.weights = Weights(self.opened.model.weighted, weights_fd)
+        self.opened = open_device(job, 0, perf_counter_ns, set_up, given, is_strict=True)
+        self.weights = Weights(self.opened.model, weights_fd)
         if not self.weights.fixed_because:
             with torch.inference_mode():
                 check_updates_arrive(self.opened, point, set_up)
+        self.opened.model.generators.seed(plan.sampling_seed)
         signature = self.opened.device.signature
         self.slots = Slots(
             observers=plan.clients,
@@ -82,10 +85,10 @@ class ServingAgent:
     def activity(self) -> Activity:
         return Activity(RUNNING_THE_MODEL, self._control.progress)
 
-    def update(self) -> int:
-        """Load the staged weights between two batches. Returns their version."""
+    def update(self, extras: dict[str, np.ndarray]) -> int:
+        """Load the staged weights and those extras between two batches. Returns their version."""
         is_done = threading.Event()
-        self._control.between_batches.extend([self._load_weights, is_done.set])
+        self._control.between_batches.extend([partial(self._load_weights, extras), is_done.set])
         self._server.wake()
         is_done.wait()
         return self._server.version
@@ -102,9 +105,9 @@ class ServingAgent:
         figures = self._recent.figures(perf_counter_ns())
         return figures | {"clients": self._clients, "version": self._server.version}
 
-    def _load_weights(self) -> None:
+    def _load_weights(self, extras: dict[str, np.ndarray]) -> None:
         start_ns = perf_counter_ns()
-        self.weights.load()
+        self.weights.load(extras)
         self._server.version += 1
         self._updates.append((self._server.version, start_ns, perf_counter_ns()))
 

@@ -10,8 +10,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from bench.errors import blaming_memory_on
 from bench.host import process
+from bench.host.streams import say_on_stderr
 from bench.host.waiting import readable
+from bench.plan.as_arguments import with_arguments
 from bench.processes import failure, network
 from bench.processes.channel import Channel
 from bench.processes.member.watchdog import Watchdog
@@ -55,18 +58,20 @@ class AgentProcess:
 
     def _serve(self) -> None:
         launch, inherited = self._launch, self._inherited
-        set_up = SetUp(Path(launch.scratch), lambda line: os.write(2, f"{line}\n".encode()))
+        set_up = SetUp(Path(launch.scratch), lambda line: say_on_stderr(with_arguments(line)))
         set_up.begin("importing torch", _IMPORTING_S)
         watchdog = Watchdog(AGENT, launch.plan.options.timeout_s, inherited.supervisor)
         watchdog.activity = lambda: set_up.activity
-        given = objects.unpack(inherited.owner.recv())
+        with blaming_memory_on("loading the model", "use a smaller model, or free some memory"):
+            given = objects.unpack(inherited.owner.recv())
         from bench.service.agent import ServingAgent
 
         set_up.begin("setting up")
         agent = ServingAgent(launch.plan, given, inherited.entrance, inherited.weights_fd, set_up)
         self._agent, watchdog.activity = agent, agent.activity
-        weights, notes = agent.weights, agent.opened.model.notes
-        ready = Ready(self._invitation(agent), weights.entries, weights.fixed_because, notes)
+        weights, warnings = agent.weights, tuple(each.text for each in agent.opened.model.remarks)
+        invitation = self._invitation(agent)
+        ready = Ready(invitation, weights.entries, weights.extras, weights.fixed_because, warnings)
         inherited.owner.send(ready)
         self._start(lambda: self._answer_owner(agent))
         try:
@@ -87,6 +92,7 @@ class AgentProcess:
             home=network.place(),
             slots=agent.slots,
             signature=agent.opened.device.signature,
+            adapter=agent.opened.model.adapter,
             timeout_s=launch.plan.options.timeout_s,
             record=launch.record,
         )
@@ -95,9 +101,9 @@ class AgentProcess:
         owner = self._inherited.owner
         with contextlib.suppress(EOFError, ConnectionError):  # the supervisor will notice
             while True:
-                number, question = owner.recv()
+                number, question, extras = owner.recv()
                 if question == "update":
-                    owner.send((number, agent.update()))
+                    owner.send((number, agent.update(extras)))
                     continue
                 with self._stamps_lock:
                     self._send_stamps()

@@ -21,8 +21,10 @@ class Client(Infer):
     def __init__(self, invitation: Invitation) -> None:
         link = Link(invitation)
         self._invitation, self._link = invitation, link
-        most_states = invitation.slots.most_states
-        super().__init__(invitation.signature, most_states, link.exchange, None, link.version)
+        signature, most_states = invitation.signature, invitation.slots.most_states
+        super().__init__(
+            signature, most_states, link.exchange, None, link.version, invitation.adapter
+        )
         _clients[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:

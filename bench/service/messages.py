@@ -11,6 +11,7 @@ from bench.plan.serving import ServerPlan
 from bench.service.staging import Entry
 from bench.serving.layout import Signature
 from bench.serving.slots import Slots
+from bench.workload.environments.adapter import EnvAdapter
 
 AGENT = "the server's agent"  # its name in a failure's message
 INSIDE_AGENT = "ACTORBENCH_AGENT"  # a variable of the agent's environment
@@ -48,6 +49,7 @@ class Invitation:
     home: str  # equal for processes that can reach the server without a network
     slots: Slots
     signature: Signature
+    adapter: EnvAdapter | None
     timeout_s: float
     record: RecordingSettings | None
 
@@ -58,5 +60,6 @@ class Ready:
 
     invitation: Invitation
     weights: dict[str, Entry]
+    extras: dict[str, Entry]  # what an update may change beside them; their offsets are unused
     fixed_because: str | None  # why the weights cannot be updated
-    notes: tuple[str, ...]
+    warnings: tuple[str, ...]

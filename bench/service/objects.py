@@ -14,7 +14,10 @@ from typing import Any
 import cloudpickle
 
 from bench.errors import BadInput, in_one_line
+from bench.plan import rules
 from bench.plan.serving import Objects
+from bench.service.sb3_models import factory_of, is_sb3_model
+from bench.serving.layout import STATE, Layout
 from bench.workload.models.source import Given
 
 Packed = tuple[bool, bytes]  # whether torch wrote it, and the pickle
@@ -28,11 +31,14 @@ def describe(model: Any, example: Any) -> Objects:
     if is_named(model):
         return Objects(has_example=example is not None)
     name = getattr(model, "__name__", type(model).__name__)
-    return Objects(name, _is_factory(model, example), example is not None)
+    return Objects(name, _is_factory(model, example) or is_sb3_model(model), example is not None)
 
 
 def pack(model: Any, example: Any, reference: str) -> Packed:
     """`reference` is the plan's model, which counts if `model` is no object."""
+    example = None if example is None else _as_arrays(example)
+    if is_sb3_model(model):
+        return _dump(Given(factory_of(model), example))
     if is_named(model):
         with contextlib.suppress(BadInput):  # the agent may still be able to import it
             return _dump(Given(_of_main_script(reference), example))
@@ -57,6 +63,14 @@ def unpack(packed: Packed) -> Given:
     else:
         given = pickle.loads(data)
     return given
+
+
+def _as_arrays(example: Any) -> Any:
+    """A tensor may be on a GPU, or be a view that would take all of a large buffer along."""
+    layout = Layout.of(example)
+    rules.check_example(layout.data_bytes)
+    values = layout.tree.flatten(example, STATE)
+    return layout.build([field.fit(value) for field, value in zip(layout.fields, values)])
 
 
 def _is_factory(model: Any, example: Any) -> bool:

@@ -19,6 +19,7 @@ from typing import Any
 
 from bench.errors import BadInput, BenchError, RunFailed, ServerClosed
 from bench.host.waiting import readable
+from bench.plan.as_arguments import reworded
 from bench.plan.serving import ServerPlan
 from bench.processes.failure import to_error
 from bench.service.messages import Launch, Question, Ready, RecordingSettings
@@ -86,10 +87,10 @@ class Processes:
                 self.ask("stats")
             yield
 
-    def ask(self, question: Question) -> Any:
+    def ask(self, question: Question, extras: dict[str, Any] | None = None) -> Any:
         self._asked += 1
         with self._explaining():
-            self._agent.send((self._asked, question))
+            self._agent.send((self._asked, question, extras))
             while self._answered < self._asked:
                 self._answered, answer = self._receive()
         return answer
@@ -133,7 +134,8 @@ class Processes:
         except (EOFError, ConnectionError):
             pass
         try:
-            self._error = to_error(self._lifeline.recv(), "" if self._is_serving else "at start-up")
+            failure = self._lifeline.recv()
+            self._error = reworded(to_error(failure, "" if self._is_serving else "at start-up"))
         except (EOFError, ConnectionError):
             if self._is_closed:
                 raise ServerClosed("the server is closed") from None

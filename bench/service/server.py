@@ -3,24 +3,27 @@
 import os
 import secrets
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 from bench.errors import BadInput
+from bench.host.streams import printable
+from bench.plan.as_arguments import speaking_of_arguments, with_arguments
 from bench.plan.serving import plan_server
 from bench.processes.network import LOOPBACK
-from bench.service import objects
+from bench.service import objects, sb3_models
 from bench.service.client import Client, release_idle_clients
 from bench.service.messages import INSIDE_AGENT, RecordingSettings
 from bench.service.processes import Processes
-from bench.service.staging import stage
+from bench.service.staging import fit, stage
 
 
 class Server:
     """Serves a model to your own workers, with the loop that the benchmark measured.
 
     `settings` are those of `bench.run`, `config` among them; any that only describe a load are
-    ignored. `model` may also be a module, with `example` as one unbatched state. `address` is a
+    ignored. `model` may also be a module, with `example` as one unbatched state, or a
+    stable-baselines3 model. With `env`, clients send its observations and get its actions.
+    `address` is a
     "HOST" or "HOST:PORT" of this machine, for clients on others. `record` is a folder for
     recordings that `actorbench report` reads.
 
@@ -44,17 +47,21 @@ class Server:
             )
         if objects.is_named(model):
             settings["model"] = model
-        plan = plan_server(settings, objects.describe(model, example), address is not None)
-        host, port = _parse_address(address)
-        for text in plan.warnings:
-            warnings.warn(text, stacklevel=2)
-        packed = objects.pack(model, example, plan.point.model)
+        with speaking_of_arguments():
+            plan = plan_server(settings, objects.describe(model, example), address is not None)
+            host, port = _parse_address(address)
+            packed = objects.pack(model, example, plan.point.model)
+        self._workers_normalise = (plan.options.model_args or {}).get("vecnormalize") is False
         self._processes = Processes(
             plan, host, port, _record_in(record, plan.point.states_per_request)
         )
         self._ready = self._processes.start(packed)
-        for text in self._ready.notes:
-            warnings.warn(text, stacklevel=2)
+        try:
+            for text in (*plan.warnings, *self._ready.warnings):
+                warnings.warn(printable(with_arguments(text)), stacklevel=2)
+        except Warning:  # the program has made warnings errors, and will get no server to close
+            self.close()
+            raise
 
     def __enter__(self) -> "Server":
         return self
@@ -69,16 +76,23 @@ class Server:
         """A new `infer` for one worker. It can be pickled, for any process or host."""
         return Client(self._ready.invitation)
 
-    def update(self, state_dict: Mapping[str, Any]) -> int:
+    def update(self, state_dict: Any) -> int:
         """Returns the new weights' version, once every later batch will use them.
 
+        It takes a state dict, or a stable-baselines3 model with its normaliser and exploration.
         If they do not fit the model, it raises `BadInput`, and the old ones go on serving.
         """
         if reason := self._ready.fixed_because:
             raise BadInput(f"the served model's weights cannot be updated, since {reason}")
+        served, extras = self._ready.extras, {}
+        if sb3_models.is_sb3_model(state_dict):
+            extras = sb3_models.extras_of(state_dict, served, self._workers_normalise)
+            state_dict = state_dict.policy.state_dict()
+        sb3_models.check_nothing_is_left_behind(extras, served)
+        extras = {name: fit(name, value, served[name]) for name, value in extras.items()}
         with self._processes.turn():
             stage(state_dict, self._ready.weights, self._processes.weights_fd)
-            return int(self._processes.ask("update"))
+            return int(self._processes.ask("update", extras))
 
     def stats(self) -> dict[str, Any]:
         """`states_per_s`, `mean_batch` and `device_share` of the last 5 s; `clients`; `version`."""

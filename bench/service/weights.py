@@ -10,9 +10,11 @@ import torch
 from bench.errors import BadInput, RunFailed
 from bench.plan.settings import Point
 from bench.roles.activity import SetUp
-from bench.roles.device_setup import TOLERANCES, OpenDevice
+from bench.roles.device_setup import OpenDevice
 from bench.service.staging import Entry
-from bench.serving.devices.checking import check_answers
+from bench.serving.devices.checking import TOLERANCES, check_answers
+from bench.workload.models.files.sb3_policy import Predictor
+from bench.workload.models.load import LoadedModel
 
 _ALIGNMENT = 64
 _CHANGE = 0.25  # the most by which the check changes a weight, as a share of it
@@ -21,8 +23,10 @@ _CHANGE = 0.25  # the most by which the check changes a weight, as a share of it
 class Weights:
     """They are written where they lie, which is where CUDA graphs and compiled code read them."""
 
-    def __init__(self, module: torch.nn.Module | None, fd: int) -> None:
-        self._module = module
+    def __init__(self, model: LoadedModel, fd: int) -> None:
+        self._module = module = model.weighted
+        self._extras = model.module.extras() if isinstance(model.module, Predictor) else {}
+        self.extras = {k: Entry(tuple(x.shape), "float64", 0) for k, x in self._extras.items()}
         self.entries: dict[str, Entry] = {}
         self.fixed_because: str | None = None
         if module is None:
@@ -48,10 +52,12 @@ class Weights:
             array = np.ndarray(entry.shape, entry.dtype, shared, entry.offset)
             self._staged[name] = torch.from_numpy(array)
 
-    def load(self) -> None:
+    def load(self, extras: dict[str, np.ndarray]) -> None:
         """Call it while no batch is on the device."""
         assert self._module is not None
         self._module.load_state_dict(self._staged)
+        for name, values in extras.items():
+            self._extras[name].copy_(torch.tensor(values))
 
 
 def _is_plain(value: object) -> bool:

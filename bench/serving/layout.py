@@ -196,8 +196,11 @@ class Signature:
     state: Layout
     reply: Layout
     example: bytes | None  # the user's own state, encoded
-    # Each pair is a field of the state, and the field of the reply that is its next value.
-    carried: tuple[tuple[int, int], ...] = ()
+    # The rest are indexes of fields, which say how an environment is played.
+    action: int = 0  # the output that holds it
+    carried: tuple[tuple[int, int], ...] = ()  # each input, and the output that is its next value
+    masks: int | None = None  # the input that gets the environment's `action_masks()`
+    episode_start: int | None = None  # the input that is true just after a reset
 
     def example_state(self) -> Any:
         """A state that fits, in memory of its own."""

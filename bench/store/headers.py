@@ -96,6 +96,8 @@ class ProcessHeader(Machine, frozen=True, kw_only=True, omit_defaults=True):
     state: str = ""
     reply: str = ""
     parameters: int | None = None
+    warnings: tuple[str, ...] = ()  # why the model's replies may be wrong
+    largest_batch: int | None = None  # 1 if a larger batch would fail or change its replies
     profile_names: tuple[str, ...] = ()
     warmed_sizes: tuple[int, ...] | None = None  # the batch sizes that ran before the load
     tf32: tuple[str, ...] | None = None  # on a GPU, what could run as tf32
@@ -123,3 +125,4 @@ class TimingsHeader(Struct, frozen=True, kw_only=True):
     parameters: int | None = None
     out_of_memory: int | None = None
     too_slow: int | None = None
+    warnings: tuple[str, ...] = ()  # why the model's replies may be wrong

@@ -7,6 +7,7 @@ from typing import Any
 
 from bench.errors import BadInput
 from bench.serving.layout import Buffer, Signature
+from bench.workload.environments.adapter import EnvAdapter
 
 
 @dataclass(eq=False)
@@ -33,12 +34,15 @@ class Infer:
         exchange: Callable[[bytes], Buffer],
         think: Callable[[int], None] | None = None,
         version: Callable[[], int] = lambda: 0,
+        adapter: EnvAdapter | None = None,
     ) -> None:
         """`exchange` sends one request and returns its reply. `think` gets a number of states.
 
-        `version` gives that of the weights behind the last reply.
+        `version` gives that of the weights behind the last reply. With an `adapter`, states are
+        an environment's observations, and replies hold its actions.
         """
-        self.max_states, self._signature = max_states, signature
+        self.max_states, self._adapter = max_states, adapter
+        self._example = adapter.example if adapter else signature.example_state
         self._encode, self._decode = signature.state.encode, signature.reply.decode
         self._encode_one = signature.state.encoder_of_one()
         self._decode_one = signature.reply.decoder_of_one()
@@ -51,13 +55,14 @@ class Infer:
     def __call__(self, state: Any) -> Any:
         if self._think:
             self._think(1)
-        encoded = self._encode_one(state)
+        adapter = self._adapter
+        encoded = self._encode_one(adapter.state(state) if adapter else state)
         if self._waiting or not self._turn.acquire(False):
-            return self._answer_with_others(_Call(encoded, 1))[0]
+            return self._adapted(self._answer_with_others(_Call(encoded, 1)))[0]
         try:
             reply = self._decode_one(self._exchange(encoded))
             self._of_thread.version = self._last_version()
-            return reply
+            return adapter.reply(reply) if adapter else reply
         finally:
             self._turn.release()
             if self._waiting:
@@ -66,7 +71,7 @@ class Infer:
     @property
     def example(self) -> Any:
         """A state that fits, which is the caller's to change."""
-        return self._signature.example_state()
+        return self._example()
 
     @property
     def version(self) -> int:
@@ -85,13 +90,13 @@ class Infer:
             return []
         if self._think:
             self._think(len(states))
-        encoded = self._encode(states)
+        encoded = self._encode(list(map(self._adapter.state, states)) if self._adapter else states)
         if self._waiting or not self._turn.acquire(False):
-            return self._answer_with_others(_Call(encoded, len(states)))
+            return self._adapted(self._answer_with_others(_Call(encoded, len(states))))
         try:
             replies = self._decode(self._exchange(encoded))
             self._of_thread.version = self._last_version()
-            return replies
+            return self._adapted(replies)
         finally:
             self._turn.release()
             if self._waiting:
@@ -102,6 +107,9 @@ class Infer:
         self._turn.acquire()
         self._turn.release()
         self._wake_others()
+
+    def _adapted(self, replies: list[Any]) -> list[Any]:
+        return list(map(self._adapter.reply, replies)) if self._adapter else replies
 
     def _answer_with_others(self, call: _Call) -> list[Any]:
         self._waiting.append(call)

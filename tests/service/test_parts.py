@@ -41,11 +41,11 @@ class Agent:
         job, self.set_up = Job(point=self.point, transport="shm"), SetUp(Path("scratch"))
         self.opened = device_setup.open_device(job, 0, time.perf_counter_ns, self.set_up, given)
         self.device, self._file = self.opened.device, open("staged", "w+b")  # noqa: SIM115
-        self.weights = Weights(self.opened.model.weighted, self._file.fileno())
+        self.weights = Weights(self.opened.model, self._file.fileno())
 
     def update(self, state_dict):
         stage(state_dict, self.weights.entries, self._file.fileno())
-        self.weights.load()
+        self.weights.load({})
 
     @torch.inference_mode()
     def answer(self, state=EXAMPLE):

@@ -8,21 +8,27 @@ from bench.errors import BadInput
 
 
 class Actions:
-    """`outputs` is how many numbers a model that scores the actions returns for each state."""
+    """`outputs` is how many numbers a model that scores the actions returns for each state.
+
+    It keeps the space's figures and not the space, so that a client needs no gymnasium.
+    """
 
     def __init__(self, space: Any, env_name: str) -> None:
         from gymnasium import spaces
 
-        self._space = space
+        self.description, self._shape, self._dtype = str(space), space.shape, space.dtype
         self.is_one_choice = isinstance(space, spaces.Discrete)
         if self.is_one_choice:
             self.outputs, self._convert = int(space.n), self._one_choice
+            self._start = space.start
         elif isinstance(space, spaces.MultiDiscrete):
             self.outputs, self._convert = int(space.nvec.sum()), self._choices
+            self._start, self._counts = space.start, space.nvec.ravel()
         elif isinstance(space, spaces.MultiBinary):
             self.outputs, self._convert = int(np.prod(space.shape)), self._switches
         elif isinstance(space, spaces.Box):
             self.outputs, self._convert = space.low.size, self._numbers
+            self._low, self._high = space.low, space.high
         else:
             raise BadInput(
                 f"--env {env_name} has the actions {space}; wrap it so that they are Discrete, "
@@ -30,20 +36,24 @@ class Actions:
             )
 
     def of(self, answer: np.ndarray) -> Any:
-        action = self._convert(answer)
+        is_nan = answer.dtype.kind == "f" and np.isnan(answer).any()
+        action = None if is_nan else self._convert(answer)
         if action is None:
             shown = " ".join(repr(answer).split())
-            raise BadInput(f"the model's answer {shown} is no action of {self._space}")
+            raise BadInput(f"the model's answer {shown} is no action of {self.description}")
         return action
 
+    def fits(self, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
+        """Whether an output of that kind can be an action."""
+        return self._convert(np.zeros(shape, dtype)) is not None
+
     def _one_choice(self, answer: np.ndarray) -> Any:
-        space = self._space
         if answer.size == 1 and answer.dtype.kind in "iub":
-            return int(space.start + answer.item()) if 0 <= answer.item() < space.n else None
-        return int(space.start + answer.argmax()) if answer.shape == (space.n,) else None
+            return self._start + answer.item() if 0 <= answer.item() < self.outputs else None
+        return self._start + int(answer.argmax()) if answer.shape == (self.outputs,) else None
 
     def _choices(self, answer: np.ndarray) -> Any:
-        space, counts = self._space, self._space.nvec.ravel()
+        counts = self._counts
         if answer.size == counts.size and answer.dtype.kind in "iub":
             chosen = answer.ravel()
         elif answer.size == self.outputs:
@@ -53,15 +63,14 @@ class Actions:
             return None
         if (chosen < 0).any() or (chosen >= counts).any():
             return None
-        return (space.start + chosen.reshape(space.shape)).astype(space.dtype)
+        return (self._start + chosen.reshape(self._shape)).astype(self._dtype)
 
     def _switches(self, answer: np.ndarray) -> Any:
         if answer.size != self.outputs:
             return None
-        return (answer.reshape(self._space.shape) > 0).astype(self._space.dtype)
+        return (answer.reshape(self._shape) > 0).astype(self._dtype)
 
     def _numbers(self, answer: np.ndarray) -> Any:
-        space = self._space
         if answer.size != self.outputs:
             return None
-        return answer.reshape(space.shape).clip(space.low, space.high).astype(space.dtype)
+        return answer.reshape(self._shape).clip(self._low, self._high).astype(self._dtype)

@@ -1,39 +1,53 @@
 """The forms in which an environment's observation can reach a model, and which one fits it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from bench.errors import BadInput
 from bench.serving.layout import Field, Layout
-from bench.serving.nesting import KeyPath, dotted, pick
+from bench.serving.nesting import KeyPath, pick
+from bench.workload.environments import readers
+from bench.workload.environments.readers import Read
 
-Read = Callable[[Any], np.ndarray]  # from an observation to one array
 _MOST_COLOURS = 4
 
 
-class Observations:
-    """Made from a space and its first observation, which gives the examples their values."""
+@dataclass(frozen=True)
+class Sources:
+    """How an observation fills a model's state."""
 
-    def __init__(self, space: Any, first: Any, env_name: str) -> None:
+    readers: dict[int, Read]  # for each field that it fills
+    prefix: KeyPath  # where in the state it goes
+    left_out: list[KeyPath]  # its parts that the model does not get
+
+
+class Observations:
+    """Made from an environment and its first observation, which gives the examples their values."""
+
+    def __init__(self, env: Any, first: Any, env_name: str) -> None:
+        space = env.observation_space
         self._space, self._first, self._env_name = space, first, env_name
-        parts = dict(_parts(space, ()))
-        self._spaces = {path: part for path, part in parts.items() if _is_numeric(part, path)}
-        if not self._spaces:
+        self.has_masks = env.has_wrapper_attr("action_masks")
+        self._parts = dict(_parts(space, ()))
+        numeric = {path: part for path, part in self._parts.items() if _is_numeric(part, path)}
+        if not numeric:
             raise BadInput(f"--env {env_name} has no numbers in its observations, {space}")
-        self.left_out = [dotted(path) for path in parts if path not in self._spaces]
-        self._readers: dict[KeyPath, Read] = {
-            path: _reader(path, part) for path, part in self._spaces.items()
-        }
         try:
-            self._as_declared = self._example(space, first, ())
-        except (LookupError, TypeError, ValueError):
+            self._readers = {path: _reader(path, part, first) for path, part in numeric.items()}
+            self._as_declared = self._example(space, first, (), is_whole=False)
+            self.example = self._example(space, first, (), is_whole=True)
+        except (BadInput, LookupError, TypeError, ValueError) as error:
+            cause = f": {error}" if isinstance(error, BadInput) else ""
             raise BadInput(
-                f"--env {env_name}: its first observation does not fit its space, {space}"
+                f"--env {env_name}: its first observation does not fit its space, {space}{cause}"
             ) from None
+        # As gymnasium's FlattenObservation has it, with each choice one-hot.
+        flat = (_flat(self._readers[path], part) for path, part in numeric.items())
+        self._flattened = readers.Joined(tuple(flat))
 
     def for_own_model(self) -> list[Any]:
         """The example states to try on a model that brings none, in order."""
@@ -49,62 +63,58 @@ class Observations:
 
         if isinstance(self._space, spaces.Box):
             return self._readers[()](self._first)
-        frames = self._frames() if wants_frames else []
+        frames = [self._readers[path] for path in self._frames() if wants_frames]
         return frames[0](self._first) if frames else self._flattened(self._first)
 
-    def sources(self, state: Layout) -> dict[int, Read]:
-        """For each field of the state that the observation fills, how to read it from there.
-
-        The observation is the whole state, or those of its inputs that have the same names, or
-        else its first input.
-        """
+    def sources(self, state: Layout) -> Sources:
+        """The observation is the whole state, the inputs of the same names, or the first input."""
         first_input = state.fields[0].path[:1]
-        forms: list[dict[KeyPath, Read]] = [self._readers, {(): self._flattened}]
-        forms += [{(): read} for read in self._frames()]
-        for readers in forms:
+        due = {i for i, field in enumerate(state.fields) if field.path[:1] == first_input}
+        # Each form has its readers, and the parts that it uses if those are not the matched ones.
+        forms: list[tuple[dict[KeyPath, Read], list[KeyPath]]] = [(self._readers, [])]
+        forms += [({(): self._flattened}, list(self._readers))]
+        forms += [({(): self._readers[path]}, [path]) for path in self._frames()]
+        for by_path, used in forms:
             for prefix in ((), first_input):
-                found = self._match(state, {prefix + path: read for path, read in readers.items()})
-                due = [i for i, field in enumerate(state.fields) if field.path[:1] == first_input]
-                if found.keys() >= set(due):
-                    return found
+                found = self._match(state, {prefix + path: read for path, read in by_path.items()})
+                if found.keys() >= due:
+                    used = used or [state.fields[index].path[len(prefix) :] for index in found]
+                    return Sources(found, prefix, [p for p in self._parts if p not in used])
         raise BadInput(
             f"--env {self._env_name} observes {Layout.of(self._as_declared).describe()}, but the "
             f"model takes {state.describe()}; give --env FILE.py:NAME, a function that wraps the "
             "environment as it was in training"
         )
 
-    def _match(self, state: Layout, readers: dict[KeyPath, Read]) -> dict[int, Read]:
+    def _match(self, state: Layout, by_path: dict[KeyPath, Read]) -> dict[int, Read]:
         """Empty if a field of the same name has another shape."""
         found = {}
         for index, field in enumerate(state.fields):
-            if read := readers.get(field.path):
+            if read := by_path.get(field.path):
                 if not (fitted := _fitted(read, read(self._first).shape, field)):
                     return {}
                 found[index] = fitted
         return found
 
-    def _frames(self) -> list[Read]:
-        return [read for read in self._readers.values() if read(self._first).ndim == 3]
+    def _frames(self) -> list[KeyPath]:
+        return [path for path, read in self._readers.items() if read(self._first).ndim == 3]
 
-    def _flattened(self, observation: Any) -> np.ndarray:
-        """As gymnasium's FlattenObservation has it, with each choice one-hot."""
-        from gymnasium.spaces import flatten
-
-        parts: list[Any] = [
-            flatten(space, pick(observation, path)) for path, space in self._spaces.items()
-        ]
-        return np.concatenate(parts)
-
-    def _example(self, space: Any, value: Any, path: KeyPath) -> Any:
-        """None for what is left out."""
+    def _example(self, space: Any, value: Any, path: KeyPath, is_whole: bool) -> Any:
+        """With `is_whole`, what is no array has some text in its place; else it is left out."""
         from gymnasium import spaces
 
         if isinstance(space, spaces.Dict):
-            keys = dict.fromkeys([*(key for key in value if key in space.spaces), *space.spaces])
-            items = {key: self._example(space[key], value[key], (*path, key)) for key in keys}
+            items = {
+                key: self._example(space.spaces.get(key), value[key], (*path, key), is_whole)
+                for key in dict.fromkeys([*value, *space.spaces])
+            }
             return {key: item for key, item in items.items() if item is not None}
         if isinstance(space, spaces.Tuple):
-            return tuple(self._example(part, value[i], (*path, i)) for i, part in enumerate(space))
+            return tuple(
+                self._example(part, value[i], (*path, i), is_whole) for i, part in enumerate(space)
+            )
+        if is_whole and not isinstance(self._readers.get(path), readers.Part):
+            return value if isinstance(value, str) else ""
         return self._readers[path](self._first) if path in self._readers else None
 
 
@@ -135,14 +145,22 @@ def _is_numeric(space: Any, path: KeyPath) -> bool:
     return False
 
 
-def _reader(path: KeyPath, space: Any) -> Read:
+def _reader(path: KeyPath, space: Any, first: Any) -> Read:
+    if space.shape is None:
+        return readers.FlattenedBySpace(path, space)
+    return readers.Part(path, np.dtype(space.dtype), np.shape(pick(first, path)))
+
+
+def _flat(read: Read, space: Any) -> Read:
     from gymnasium import spaces
 
-    if space.shape is None:
-        return lambda observation: np.asarray(spaces.flatten(space, pick(observation, path)))
-    if not path:
-        return partial(np.asarray, dtype=space.dtype)
-    return lambda observation: np.asarray(pick(observation, path), space.dtype)
+    if not isinstance(read, readers.Part) or isinstance(space, spaces.Box | spaces.MultiBinary):
+        return read
+    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return readers.FlattenedBySpace(read.path, space)
+    counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    starts, counts = (np.ravel(each).astype(np.int64) for each in (space.start, counts))
+    return readers.OneHot(read, starts, counts)
 
 
 def _fitted(read: Read, shape: tuple[int, ...], field: Field) -> Read | None:
@@ -150,7 +168,7 @@ def _fitted(read: Read, shape: tuple[int, ...], field: Field) -> Read | None:
     if shape == field.shape:
         return read
     if [size for size in shape if size != 1] == [size for size in field.shape if size != 1]:
-        return lambda observation: read(observation).reshape(field.shape)
+        return readers.Reshaped(read, field.shape)
     if len(shape) == 3 and (shape[2], shape[0], shape[1]) == field.shape:
-        return lambda observation: read(observation).transpose(2, 0, 1)
+        return readers.ChannelsFirst(read)
     return None

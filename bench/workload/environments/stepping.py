@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bench.plan.settings import Point
-from bench.serving.layout import Buffer, Layout, Signature
+from bench.serving.layout import Buffer, Signature
 from bench.workload.environments import making
 from bench.workload.environments.actions import Actions
 from bench.workload.environments.observations import Observations
@@ -20,7 +20,7 @@ def describe(point: Point) -> tuple[Observations, Actions]:
     with contextlib.chdir(os.getcwd()):  # the model's files are yet to be read
         env, first = making.start(name, point.seed)
         with env:
-            return Observations(env.observation_space, first, name), Actions(env.action_space, name)
+            return Observations(env, first, name), Actions(env.action_space, name)
 
 
 class Environments:
@@ -35,9 +35,8 @@ class Environments:
                 atexit.register(env.close)
                 envs.append(env)
         self._actions = Actions(env.action_space, name)
-        self._sources = Observations(env.observation_space, first, name).sources(self._state)
-        self._carried = dict(signature.carried)
-        self._action_field = _action_field(self._reply, set(self._carried.values()))
+        self._sources = Observations(env, first, name).sources(self._state).readers
+        self._signature, self._carried = signature, dict(signature.carried)
         example = np.frombuffer(signature.example or b"", self._state.dtype)
         self._example = [column[0] for column in self._state.columns(example)]
 
@@ -45,33 +44,34 @@ class Environments:
         """Step with the reply's actions; without a reply, start again."""
         envs = self._games[game]
         if reply is None:
-            return self._encode([env.reset()[0] for env in envs], [True] * len(envs), [])
+            return self._encode(envs, [env.reset()[0] for env in envs], [True] * len(envs), [])
         answers = self._reply.columns(np.frombuffer(reply, self._reply.dtype))
         observations, are_new = [], []
-        for env, answer in zip(envs, answers[self._action_field]):
+        for env, answer in zip(envs, answers[self._signature.action]):
             observation, _, terminated, truncated, _ = env.step(self._actions.of(answer))
             are_new.append(terminated or truncated)
             observations.append(env.reset()[0] if are_new[-1] else observation)
-        return self._encode(observations, are_new, answers)
+        return self._encode(envs, observations, are_new, answers)
 
     def _encode(
-        self, observations: list[Any], are_new: list[bool], answers: list[np.ndarray]
+        self,
+        envs: list[Any],
+        observations: list[Any],
+        are_new: list[bool],
+        answers: list[np.ndarray],
     ) -> bytes:
         by_field = []
         for index, example in enumerate(self._example):
             if read := self._sources.get(index):
                 by_field.append([read(observation) for observation in observations])
+            elif index == self._signature.masks:
+                masks = (env.get_wrapper_attr("action_masks")() for env in envs)
+                by_field.append([np.reshape(mask, example.shape) != 0 for mask in masks])
+            elif index == self._signature.episode_start:
+                by_field.append([np.full(example.shape, new) for new in are_new])
             elif index in self._carried and answers:
                 carried = answers[self._carried[index]]
                 by_field.append([example if new else last for new, last in zip(are_new, carried)])
             else:
                 by_field.append([example] * len(observations))
         return self._state.encode_fields(by_field)
-
-
-def _action_field(reply: Layout, carried: set[int]) -> int:
-    """The output named `action`, or else the first that is no recurrent state."""
-    indexes = range(len(reply.fields))
-    named = [index for index in indexes if reply.fields[index].path[-1:] == ("action",)]
-    named.sort(key=lambda index: len(reply.fields[index].path))
-    return [*named, *(index for index in indexes if index not in carried), 0][0]

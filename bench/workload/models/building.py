@@ -2,57 +2,59 @@
 
 import contextlib
 import inspect
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from bench.errors import BadInput
+from bench.plan import rules
 from bench.plan.settings import ModelArgs, Point
 from bench.plan.values import is_model_file
 from bench.serving.layout import Layout
 from bench.workload import user_code
 from bench.workload.environments import stepping
 from bench.workload.environments.actions import Actions
-from bench.workload.environments.observations import has_channels_last
+from bench.workload.environments.observations import Observations, has_channels_last
 from bench.workload.models import networks
+from bench.workload.models.files import sb3_file
 from bench.workload.models.files.opening import open_file
-from bench.workload.models.source import Given, Source
+from bench.workload.models.source import Given, SavedModel, Source
 
 
-def build(
-    point: Point, model_args: ModelArgs, device: torch.device, given: Given
-) -> tuple[Source, list[Any]]:
-    """Returns the model, and example states to try in order. None stands for `--state_size`."""
-    if not point.env:
-        if not point.has_own_model:
-            return Source(_built_in(point, point.shape, None)), [None]
+@dataclass(frozen=True)
+class Built:
+    source: Source
+    examples: list[Any]  # the states to try, in order; None stands for `--state_size`
+    environment: tuple[Observations, Actions] | None = None
+
+
+def build(point: Point, model_args: ModelArgs, device: torch.device, given: Given) -> Built:
+    environment = stepping.describe(point) if point.env else None
+    if point.has_own_model:
         source = _own(point, model_args, device, given)
-        return source, [source.example if given.example is None else given.example]
-    observations, actions = stepping.describe(point)
-    if not point.has_own_model:
-        examples = [observations.for_built_in_model(wants_frames=point.model == "tower")]
-        source = Source(_built_in(point, examples[0].shape, actions))
-    elif (source := _own(point, model_args, device, given)).example is None:
-        examples = observations.for_own_model()
-    else:
-        examples, state = [source.example], Layout.of(source.example)
-        unobserved = frozenset(range(len(state.fields))).difference(observations.sources(state))
-        source = replace(source, unobserved=unobserved)
-    if observations.left_out:
-        names = ", ".join(f"`{name}`" for name in observations.left_out)
-        note = f"The model does not get the observation's {names}: only arrays of numbers are sent."
-        source = replace(source, notes=(*source.notes, note))
-    return source, examples
+        example = source.example if given.example is None else given.example
+        if environment and example is None:
+            return Built(source, environment[0].for_own_model(), environment)
+        return Built(source, [example], environment)
+    if not environment:
+        return Built(Source(_built_in(point, point.shape, None)), [None])
+    observations, actions = environment
+    example = observations.for_built_in_model(wants_frames=point.model == "tower")
+    return Built(Source(_built_in(point, example.shape, actions)), [example], environment)
 
 
-def state_of(point: Point, example: Any) -> tuple[Layout, bytes | None]:
+def state_of(point: Point, source: Source, example: Any) -> tuple[Layout, bytes | None]:
     """The state's layout, and the example encoded."""
-    if example is None:
-        return Layout.of(np.zeros(point.shape, point.state_dtype)), None
-    state = Layout.of(example)
-    return state, state.encode([example])
+    shown = np.zeros(point.shape, point.state_dtype) if example is None else example
+    state = source.state or Layout.of(shown)
+    rules.check_example(state.data_bytes)
+    encoded = None if example is None else state.encode([example])
+    if point.precision == "fp16" and not source.state:
+        halved = (replace(f, runs_as_float16="float" in f.dtype) for f in state.fields)
+        state = replace(state, fields=tuple(halved))
+    return state, encoded
 
 
 def _built_in(point: Point, shape: tuple[int, ...], actions: Actions | None) -> torch.nn.Module:
@@ -79,4 +81,6 @@ def _own(point: Point, model_args: ModelArgs, device: torch.device, given: Given
     except TypeError as error:
         raise BadInput(f"--model_args do not fit {point.model}: {error}") from None
     built = factory(**model_args)
+    if isinstance(built, SavedModel):
+        return sb3_file.read_saved(built, point.model_method)
     return Source(*built) if isinstance(built, tuple) and len(built) == 2 else Source(built)

@@ -1,7 +1,7 @@
 """Call a model as it expects: from a tensor for each field of a state, to its own output."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from bench.errors import BadInput
 from bench.serving.casting import to_array
 from bench.serving.layout import Layout
-from bench.serving.nesting import KeyPath
+from bench.serving.nesting import KeyPath, flatten_output
 
 Run = Callable[[list[torch.Tensor]], Any]
 OUTPUT = "the model's output"  # its name in messages
@@ -47,6 +47,31 @@ def with_autocast(run: Run, device: torch.device, dtype: torch.dtype) -> Run:
             return run(inputs)
 
     return run_with_autocast
+
+
+def state_by_state(run: Run) -> Run:
+    """For a model with a fixed batch size of 1. Each output gets the batch in dimension 0."""
+
+    def run_each(inputs: list[torch.Tensor]) -> Any:
+        rows = []
+        for row in range(len(inputs[0])):
+            outputs, tree = flatten_output(run([x[row : row + 1] for x in inputs]))
+            rows.append([_batch_first(as_tensor(output)) for output in outputs.values()])
+        return tree.unflatten(each[0] if len(rows) == 1 else torch.cat(each) for each in zip(*rows))
+
+    return run_each
+
+
+def axis_of_one(shape: Sequence[object]) -> int | None:
+    """Where an array of a fixed batch of 1 has that batch, unless it was squeezed out."""
+    return next(
+        (axis for axis, size in enumerate(shape[:2]) if type(size) is int and size == 1), None
+    )
+
+
+def _batch_first(output: torch.Tensor) -> torch.Tensor:
+    axis = axis_of_one(output.shape)
+    return output[None] if axis is None else output.transpose(0, axis)
 
 
 def as_tensor(output: Any) -> torch.Tensor:

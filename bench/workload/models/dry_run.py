@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -89,19 +89,6 @@ def guesses_of_batch_second(state: Layout) -> Iterator[frozenset[KeyPath]]:
         yield frozenset(path for paths in choice for path in paths)
 
 
-def namesakes(state: Layout, reply: Layout, names: Sequence[str]) -> list[tuple[int, int]]:
-    """Pairs each input with the output of its name. `names` are those of a tuple's items."""
-    outputs = {field.path: index for index, field in enumerate(reply.fields)}
-    pairs = []
-    for index, field in enumerate(state.fields):
-        path = field.path
-        if state.tree.kind == "tuple" and path[0] < len(names):
-            path = (names[path[0]], *path[1:])
-        if path and isinstance(path[0], str) and path in outputs:
-            pairs.append((index, outputs[path]))
-    return pairs
-
-
 def _widened(fields: list[Field], run: Run, inputs: list[torch.Tensor]) -> list[Field]:
     """NumPy infers a dtype from the values, so `max(0, x)` gives integers until x is positive."""
     for factor in (-10, 10):
@@ -142,6 +129,12 @@ def _batch_dimension(small: tuple[int, ...], large: tuple[int, ...], name: str) 
     changes = {i: sizes for i, sizes in enumerate(zip(small, large)) if sizes[0] != sizes[1]}
     if len(small) == len(large) and 0 not in small and changes in ({0: SIZES}, {1: SIZES}):
         return next(iter(changes))
+    if small == large and SIZES[0] in small[:2]:
+        raise BadInput(
+            f"{name} had shape {small} for a batch of {SIZES[0]}, and again for one of {SIZES[1]}. "
+            "If the model answers from a queue of actions that it planned earlier, return the "
+            "whole chunk and queue it in the worker; else return one row for each state"
+        )
     raise BadInput(
         f"{name} must have the batch in dimension 0 or 1, and no other size that depends on it: "
         f"a batch of {SIZES[0]} gave shape {small}, and one of {SIZES[1]} gave {large}"

@@ -7,25 +7,34 @@ from typing import Any
 
 import torch
 
-from bench.errors import BadInput, in_one_line, is_out_of_memory
+from bench.errors import BadInput, blaming_memory_on, in_one_line, is_out_of_memory
 from bench.plan.model_args import for_the_call
 from bench.plan.settings import ModelArgs, Point
 from bench.plan.values import is_model_file
+from bench.serving.devices.generators import Generators
 from bench.serving.devices.protocol import Model
 from bench.serving.layout import Signature
-from bench.serving.nesting import KeyPath, named
+from bench.serving.nesting import KeyPath
 from bench.workload import user_code
-from bench.workload.models import building, calling, dry_run
-from bench.workload.models.source import Given, Source
+from bench.workload.environments import wiring
+from bench.workload.environments.adapter import EnvAdapter
+from bench.workload.models import building, calling, dry_run, modes
+from bench.workload.models.source import Given, Remark, Source
 
 REDUCED = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_SMALLER = "try --precision bf16, a smaller model or a device with more free memory"
 
 
 @dataclass(frozen=True)
 class LoadedModel(Model):
     module: torch.nn.Module | None  # which `call` calls; None if that takes NumPy arrays instead
-    notes: tuple[str, ...] = ()  # for the user
+    generators: Generators
+    remarks: tuple[Remark, ...] = ()
     weighted: torch.nn.Module | None = None  # whose `state_dict` has the keys that the user knows
+    adapter: EnvAdapter | None = None  # with an environment, for a server's clients
+    largest_batch: int | None = None  # 1 if a larger batch would fail or change its replies
+    fixed_batch_remedy: str | None = None
+    is_quantized: bool = False
 
     @property
     def parameters(self) -> int | None:
@@ -34,35 +43,78 @@ class LoadedModel(Model):
             return None
         return sum(weights.numel() for weights in self.module.parameters())
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(remark.text for remark in self.remarks if remark.level == "note")
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """As a benchmark gives them."""
+        ends = {"warning": "", "refusal": " As it is, bench.Server would refuse it."}
+        return tuple(each.text + ends[each.level] for each in self.remarks if each.level in ends)
+
+    def with_remark(self, *remarks: Remark) -> "LoadedModel":
+        return replace(self, remarks=(*self.remarks, *remarks))
+
 
 def load_model(
     point: Point, model_args: ModelArgs | None, device: torch.device, given: Given | None = None
 ) -> LoadedModel:
     """The caller runs the result under `torch.inference_mode`."""
     torch.manual_seed(point.seed)
-    anchored = user_code.anchored(point)
-    source, examples = building.build(anchored, for_the_call(model_args), device, given or Given())
-    function = _function_of(source.model, point)
-    notes = source.notes
+    with blaming_memory_on("loading the model", "use a smaller model, or free some memory"):
+        built = building.build(
+            user_code.anchored(point), for_the_call(model_args), device, given or Given()
+        )
+    source, explorers = built.source, set[str]()
+    _function_of(source, point)  # to refuse a model that cannot be called before it is moved
+    remarks = list(source.remarks)
     if isinstance(source.model, torch.nn.Module):
-        _prepare(source.model, point, device)
+        if point.eval_mode:
+            explorers = modes.parts_that_may_explore(source.model)
+            modes.set_mode(source.model, False)
+        remarks += _prepare(source, point, device)
     else:
         _refuse_what_needs_torch(point)
         if device.type != "cpu":
-            notes += ("The model is no torch module and picks its own device, shown here as cpu.",)
+            text = "The model is no torch module and picks its own device, shown here as cpu."
+            remarks.append(Remark("note", text))
         device = torch.device("cpu")
+    model, example = _called(point, source, built.examples, device)
+
+    def call(twin: torch.nn.Module) -> None:
+        _first_that_works(point, replace(source, model=twin), example, device)
+
+    if point.has_own_model and modes.explores_only_in_training(source.model, explorers, call):
+        remarks.append(modes.EXPLORATION_IS_OFF)
+    model = model.with_remark(*remarks)
+    return _in_environment(model, built, point) if built.environment else model
+
+
+def _called(
+    point: Point, source: Source, examples: list[Any], device: torch.device
+) -> tuple[LoadedModel, Any]:
+    """The model as called with the first of the examples that it takes, and that example."""
     for example in examples:
-        found = _first_that_works(point, source, function, example, device)
+        with blaming_memory_on(f"running a batch of {max(dry_run.SIZES)} states", _SMALLER):
+            found = _first_that_works(point, source, example, device)
         if isinstance(found, LoadedModel):
-            _check_carried(found.signature)
-            weighted = found.module if source.wrapped is None else source.wrapped
-            return replace(found, notes=notes, weighted=weighted)
+            return found, example
         error = found
     raise _explained(error, point, source, example)
 
 
-def _function_of(model: Any, point: Point) -> Callable[..., Any]:
-    method = point.model_method if point.has_own_model else None
+def _in_environment(model: LoadedModel, built: building.Built, point: Point) -> LoadedModel:
+    assert built.environment
+    names = built.source.input_names or calling.parameter_names(_function_of(built.source, point))
+    signature, adapter, notes = wiring.connect(model.signature, names, *built.environment)
+    model = replace(model, signature=signature, adapter=adapter)
+    return model.with_remark(*(Remark("note", text) for text in notes))
+
+
+def _function_of(source: Source, point: Point) -> Callable[..., Any]:
+    model = source.model
+    method = point.model_method if point.has_own_model and not source.state else None
     function: Any = getattr(model, method, None) if method else model
     if method and not callable(function):
         raise BadInput(f"--model_method {method}: {type(model).__name__} has no such method")
@@ -83,20 +135,31 @@ def _function_of(model: Any, point: Point) -> Callable[..., Any]:
     return function
 
 
-def _prepare(module: torch.nn.Module, point: Point, device: torch.device) -> None:
+def _prepare(source: Source, point: Point, device: torch.device) -> list[Remark]:
+    """Give the module its precision, and move it to the device."""
+    module, remarks = source.model, []
     if point.compile != "none" and isinstance(module, torch.jit.ScriptModule):
         raise BadInput(
             f"--compile {point.compile} cannot look into a TorchScript model; use --compile none, "
             "or save the model with torch.export"
         )
-    try:
-        module.eval()
-    except Exception:  # an exported module refuses, and an agent's `train` may mean learning
-        for part in module.modules():
-            part.training = False
-    module.to(device)
-    if point.precision in REDUCED:
-        module.to(REDUCED[point.precision])
+    weighted = source.wrapped if source.state else module
+    if point.precision == "fp16" and (name := _too_large_for_float16(weighted)):
+        text = f"The model's `{name}` has values that float16 cannot hold; use --precision bf16."
+        remarks.append(Remark("refusal", text))
+    with blaming_memory_on(f"moving the model's weights to {device}", _SMALLER):
+        if point.precision in REDUCED:  # first, so that the device needs room only for these
+            weighted.to(REDUCED[point.precision])
+        module.to(device)
+    return remarks
+
+
+def _too_large_for_float16(module: torch.nn.Module) -> str | None:
+    for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
+        is_set = not torch.nn.parameter.is_lazy(tensor) and tensor.is_floating_point()
+        if is_set and (tensor.half().isinf() & tensor.isfinite()).any():
+            return name
+    return None
 
 
 def _refuse_what_needs_torch(point: Point) -> None:
@@ -110,13 +173,10 @@ def _refuse_what_needs_torch(point: Point) -> None:
 
 
 def _first_that_works(
-    point: Point, source: Source, function: Callable[..., Any], example: Any, device: torch.device
+    point: Point, source: Source, example: Any, device: torch.device
 ) -> LoadedModel | Exception:
     """Or the error that says the most."""
-    state, encoded = building.state_of(point, example)
-    if point.precision == "fp16":
-        halved = (replace(f, runs_as_float16="float" in f.dtype) for f in state.fields)
-        state = replace(state, fields=tuple(halved))
+    state, encoded = building.state_of(point, source, example)
     guesses = list(dry_run.guesses_of_batch_second(state))
     if source.batch_second is not None:
         guesses = [source.batch_second]
@@ -126,7 +186,7 @@ def _first_that_works(
     unknown, errors = Signature(state, state, encoded), []
     for autocast, guess in itertools.product(autocasts, guesses):
         try:
-            return _try(point, source, function, unknown, guess, autocast, device)
+            return _try(point, source, unknown, guess, autocast, device)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -138,43 +198,42 @@ def _first_that_works(
 def _try(
     point: Point,
     source: Source,
-    function: Callable[..., Any],
     unknown: Signature,
     batch_second: frozenset[KeyPath],
     autocast: bool,
     device: torch.device,
 ) -> LoadedModel:
     module = source.model if isinstance(source.model, torch.nn.Module) else None
-    state = unknown.state
+    state, function = unknown.state, _function_of(source, point)
     dtype = reduced = REDUCED.get(point.precision)
     if not (reduced or point.has_own_model) and state.fields[0].dtype != "float32":
         dtype = torch.float32  # a built-in model's; a user's gets the state as it is
+    if source.state:
+        dtype = None
     run = calling.runner(function, state, batch_second, dtype, takes_numpy=module is None)
     if autocast and reduced:
         run = calling.with_autocast(run, device, reduced)
+    if source.fixed_batch_remedy:
+        run = calling.state_by_state(run)
     outputs = dry_run.dry_run(run, unknown, device, bool(reduced))
-    names = source.input_names or calling.parameter_names(function)
-    pairs = dry_run.namesakes(state, outputs.reply, names)
-    carried = tuple((fed, output) for fed, output in pairs if fed in source.unobserved)
-    signature = replace(unknown, reply=outputs.reply, carried=carried)
 
     def call_plain(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         return [function(*inputs)]
 
     is_plain = state.form == outputs.reply.form == "array" and outputs.are_tensors
-    if is_plain and module is not None and not (dtype or batch_second or outputs.batch_second):
-        return LoadedModel(call_plain, signature, module)
-    return LoadedModel(outputs.after(run), signature, module)
-
-
-def _check_carried(signature: Signature) -> None:
-    for state_index, reply_index in signature.carried:
-        fed, output = signature.state.fields[state_index], signature.reply.fields[reply_index]
-        if fed.shape != output.shape:
-            raise BadInput(
-                f"{named('the output', output.path)} is fed back to its input, but has "
-                f"shape {output.shape} for each state, and the input {fed.shape}; rename one"
-            )
+    is_adapted = reduced or dtype or batch_second or outputs.batch_second
+    is_plain &= module is not None and not (is_adapted or source.fixed_batch_remedy)
+    keys = module.state_dict() if module is not None else ()
+    return LoadedModel(
+        call_plain if is_plain else outputs.after(run),
+        replace(unknown, reply=outputs.reply),
+        module,
+        Generators(function),
+        weighted=module if source.wrapped is None else source.wrapped,
+        largest_batch=1 if source.fixed_batch_remedy else None,
+        fixed_batch_remedy=source.fixed_batch_remedy,
+        is_quantized=source.is_quantized or any("_packed_params" in key for key in keys),
+    )
 
 
 def _explained(error: Exception, point: Point, source: Source, example: Any) -> Exception:
@@ -193,7 +252,7 @@ def _explained(error: Exception, point: Point, source: Source, example: Any) -> 
         remedy = f"try --precision fp32, or {remedy}"
     elif example is None:
         remedy = f"set --state_size and --state_dtype or --env, or {remedy}"
-    state = building.state_of(point, example)[0].describe()
+    state = building.state_of(point, source, example)[0].describe()
     # TorchScript puts its own traceback ahead of the cause.
     cause = (
         str(error).strip().splitlines()[-1] if "TorchScript" in str(error) else in_one_line(error)

@@ -26,15 +26,15 @@ def open_file(point: Point, model_args: ModelArgs, device: torch.device) -> Sour
     if library and not importlib.util.find_spec(library):
         package = library.replace("_", "-")
         raise BadInput(f"--model {path.name} needs {package}: pip install {package}")
-    allowed = {"deterministic"} if suffix == ".zip" else set()
-    if unknown := sorted(model_args.keys() - allowed):
+    allowed = sb3_file.ARGUMENTS if suffix == ".zip" else ()
+    if unknown := sorted(model_args.keys() - set(allowed)):
         takes = " or ".join(allowed) or "none"
         raise BadInput(f"--model_args has {unknown[0]}, but a {suffix} file takes {takes}")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # every process would repeat them
             if suffix == ".zip":
-                return sb3_file.read(path, point.model_method, **model_args)
+                return sb3_file.read(path, point.model_method, model_args)
             if suffix == ".onnx":
                 return onnx_file.read(path, point, device)
             if suffix == ".pt2":

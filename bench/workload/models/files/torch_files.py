@@ -12,7 +12,10 @@ import torch
 
 from bench.errors import BadInput
 from bench.serving.nesting import flatten_output
+from bench.workload.models.calling import axis_of_one
 from bench.workload.models.source import Source
+
+_EXPORT_AGAIN = "export it with dynamic_shapes, such as ({0: torch.export.Dim('batch')},)"
 
 
 class _ByName(torch.nn.Module):
@@ -45,24 +48,32 @@ def read_exported(path: Path, device: torch.device) -> Source:
     model = _ByName(module, names) if kwargs else module
     leaves, tree = flatten_output(_as_state(args, kwargs, names))
     saved = flatten_output(_as_state(saved_args, saved_kwargs, names))[0] if saved_args else {}
-    values, batch_second = [], set()
+    values, batch_second, is_fixed = [], set(), False
     for key_path, node in leaves.items():
         fake = node.meta["val"]
         free = [i for i, size in enumerate(fake.shape) if not isinstance(size, int)]
-        if not free or free[0] > 1:
+        axis = free[0] if free and free[0] < 2 else axis_of_one(fake.shape)
+        if axis is None:
             raise BadInput(
                 f"{path.name} has a fixed batch size: its input {node.name!r} is "
-                f"{list(fake.shape)}; export it with dynamic_shapes, such as "
-                "({0: torch.export.Dim('batch')},)"
+                f"{list(fake.shape)}; {_EXPORT_AGAIN}"
             )
-        if free[0] == 1:
+        is_fixed |= axis not in free
+        if axis == 1:
             batch_second.add(key_path)
         batch = saved.get(key_path)
         if batch is None:
             batch = torch.zeros([int(size) for size in fake.shape], dtype=fake.dtype)
-        values.append(batch.select(free[0], 0).numpy(force=True))
+        values.append(batch.select(axis, 0).numpy(force=True))
     example = tree.unflatten(values)
-    return Source(model, example, frozenset(batch_second), tuple(names), wrapped=module)
+    return Source(
+        model,
+        example,
+        frozenset(batch_second),
+        tuple(names),
+        wrapped=module,
+        fixed_batch_remedy=_EXPORT_AGAIN if is_fixed else None,
+    )
 
 
 def _as_state(args: Any, kwargs: Any, names: list[str]) -> Any:
