@@ -66,6 +66,48 @@ buttons = with_actions(spaces.MultiBinary(4))
 typing = with_actions(spaces.Text(5))
 
 
+class Room(Env):
+    """Its camera has the channels last. The position is far from 0, unless it is small."""
+
+    def __init__(self, kind, has_choices=False, has_doors=False, is_small=False):
+        position = spaces.Box(*((-2, 2) if is_small else (900, 1100)), (3,), np.float64)
+        camera = spaces.Box(0, 255, (36, 40, 3), np.uint8)
+        whole = spaces.Dict(position=position, tool=spaces.Discrete(3), speed=BOX)
+        actions = spaces.Discrete(5) if has_choices else spaces.Box(-2, 3, (2,), np.float32)
+        super().__init__({"box": position, "image": camera, "dict": whole}[kind], actions, 5)
+        self.has_doors = has_doors
+
+    def observe(self):
+        self.doors = self.np_random.permutation(5) < 2
+        seen = super().observe()
+        if isinstance(seen, np.ndarray) and seen.ndim == 3:  # light of any colour
+            return (seen * self.np_random.random(3) ** 3).astype(np.uint8)
+        return seen
+
+    def action_masks(self):
+        return self.doors
+
+    def step(self, action):
+        assert not self.has_doors or self.doors[action], "that door is closed"
+        return super().step(action)
+
+
+def box_room():
+    return Room("box")
+
+
+def image_room():
+    return Room("image")
+
+
+def dict_room():
+    return Room("dict")
+
+
+def dict_room_with_doors():
+    return Room("dict", True, True)
+
+
 def broken():
     raise OSError("no licence\nfor the simulator")
 
