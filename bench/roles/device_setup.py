@@ -1,6 +1,7 @@
 """From a point's settings to a device that is loaded, compiled, checked and warm."""
 
 import hashlib
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,7 @@ from bench.serving.devices.warming import warm
 from bench.workload.models.compiling import compile_model
 from bench.workload.models.load import LoadedModel, load_model
 from bench.workload.models.source import Given
+from bench.workload.models.vetting import one_state_flags, vetted
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,14 @@ def open_device(
     rules.check_bytes(point, eager.signature.state.nbytes)
     rules.check_bytes(point, eager.signature.reply.nbytes, "answer")
     capacity, pairs = point.batch_limit(index), 2 if point.overlap else 1
+    if eager.fixed_batch_remedy and point.served and capacity > 1:
+        raise BadInput(
+            f"{os.path.basename(point.model)} has a fixed batch size of 1, but batches may have "
+            f"{capacity:,} states; set {one_state_flags(point)}, or {eager.fixed_batch_remedy}"
+        )
+    if point.served or not index:  # with `local`, one observer's check does for all
+        set_up.begin("checking the model")
+        eager = vetted(eager, point, capacity, where, set_up.advance)
     if is_strict and (refusals := [r.text for r in eager.remarks if r.level == "refusal"]):
         raise BadInput(" ".join(refusals))
     if curve := job.curves.get(point.device_of(index)):

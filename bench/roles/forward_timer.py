@@ -20,6 +20,7 @@ from bench.store import tables
 from bench.store.archive import Archive
 from bench.store.headers import TimingsHeader
 from bench.workload.models.load import load_model
+from bench.workload.models.vetting import vetted
 
 WARM_UP_CALLS, MOST_CALLS, FEWEST_CALLS = 10, 1000, 3
 _BUDGET_NS = 1_000_000_000  # for the warm-up, and for each way of timing, at each size
@@ -43,6 +44,7 @@ class ForwardTimer:
         point, log = replace(job.point, overlap=False), tables.Log(tables.TIMINGS)
         where = select(point, 0)
         eager = load_model(point, job.model_args, where)
+        eager = vetted(eager, point, max(sizes), where, self._set_up.advance)
         model = compiled(eager, job, where, min(max(sizes), _LARGEST_COMPILED), self._set_up)
         name = description = ""
 
@@ -66,6 +68,7 @@ class ForwardTimer:
                 parameters=eager.parameters,
                 out_of_memory=out_of_memory,
                 too_slow=too_slow,
+                warnings=eager.warnings,
             )
             return Archive(header, {"timings": np.sort(log.table(), order="batch_size")})
 
