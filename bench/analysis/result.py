@@ -146,6 +146,7 @@ class Resolved(Struct, frozen=True, kw_only=True):
     master_port: int | None
     tf32: list[str] | None = None  # on a GPU, what could run as tf32
     parameters: int | None = None  # of the model
+    largest_batch: int | None = None  # 1 if a larger batch would fail or change its replies
 
     @property
     def on_cuda(self) -> bool:
@@ -290,6 +291,7 @@ class PointResult(Result, frozen=True, kw_only=True):
     think_s: Times
 
     settings: Point  # report.json gives these at its top, or beside the other keys if they differ
+    has_wrong_curve: bool = False  # whether its simulated device replays another model
     per_repeat: PerRepeat
 
     def values_of(self, names: Iterable[str]) -> dict[str, Any]:
@@ -298,11 +300,6 @@ class PointResult(Result, frozen=True, kw_only=True):
     @property
     def repeats(self) -> int:
         return len(self.per_repeat.states_per_s.values)
-
-    @property
-    def has_wrong_curve(self) -> bool:
-        """Whether its simulated device replays another model. The other warnings are of cuts."""
-        return len(self.warnings) > len(self.cut_short)
 
     def finding(self, *codes: str) -> Finding | None:
         """The first that has one of these codes."""

@@ -37,6 +37,7 @@ _TRACE_BUDGET = 200_000
 class _Repeat:
     metrics: Metrics
     notes: tuple[str, ...]
+    warnings: tuple[str, ...]
     teams: list[Team]
 
 
@@ -77,6 +78,7 @@ class SweepAnalysis:
             swept=run.plan.swept,
             is_tuned=index in (run.header.extra.tuning or Tuning()).finals,
         )
+        wrong_curves = mismatches(curves, metrics.resolved)
         return PointResult(
             **structs.asdict(metrics),
             point=index + 1,
@@ -85,8 +87,10 @@ class SweepAnalysis:
             per_repeat=per_repeat,
             profile=profile,
             findings=find(evidence),
+            has_wrong_curve=bool(wrong_curves),
             warnings=(
-                *mismatches(curves, metrics.resolved),
+                *dict.fromkeys(warning for repeat in each for warning in repeat.warnings),
+                *wrong_curves,
                 *cut_short(index + 1, point, all_metrics),
             ),
         )
@@ -145,6 +149,7 @@ class SweepAnalysis:
             self._repeats[group] = _Repeat(
                 summarise(events),
                 events.notes,
+                events.warnings,
                 describe_teams(events, _curves_of(run, group.point)),
             )
             if is_shown:

@@ -13,6 +13,7 @@ from bench.plan.settings import SETTINGS
 _FIGURES = ("requests", "window_s", "requests_per_s", "states_per_s", "mean_batch")
 # New columns go last, so that a script which counts columns keeps working.
 _LAST_SETTINGS = ("overlap", "compile", "model_method", "think_from")
+_NEWEST_SETTINGS = ("eval_mode", "check")
 
 
 def render_csv(report: ResultsReport) -> str:
@@ -27,7 +28,9 @@ def render_csv(report: ResultsReport) -> str:
 def _row(result: Result) -> dict[str, object]:
     row: dict[str, object] = {"point": result.point}
     row |= result.values_of(
-        name for name, each in SETTINGS.items() if each.sweeps and name not in _LAST_SETTINGS
+        name
+        for name, each in SETTINGS.items()
+        if each.sweeps and name not in (*_LAST_SETTINGS, *_NEWEST_SETTINGS)
     )
     row |= {name: getattr(result, name) for name in _FIGURES}
     for who, latency in (("observer", result.observer_latency), ("agent", result.agent_latency)):
@@ -46,6 +49,7 @@ def _row(result: Result) -> dict[str, object]:
         "warnings": " ".join(result.warnings),
         **result.values_of(_LAST_SETTINGS),
         "emulated": " ".join(emulation_of([result])),
+        **result.values_of(_NEWEST_SETTINGS),
     }
 
 

@@ -30,7 +30,8 @@ def render_forward(report: ForwardReport) -> str:
         parts.append(f"The table ends before batch {size:,}, which needs a higher --timeout_s.")
     elif not report.complete:
         parts.append("INCOMPLETE: the larger sizes were not timed.")
-    return "\n\n".join([*parts, *map(paragraph, found.notes), paragraph(found.text)])
+    remarks = [*found.notes, *(f"WARNING: {warning}" for warning in found.warnings)]
+    return "\n\n".join([*parts, *map(paragraph, remarks), paragraph(found.text)])
 
 
 def advice_table(advice: Advice) -> Table:

@@ -1,5 +1,6 @@
 """Choose the change that helps a point most: of the server if one does, and else of the load."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -42,7 +43,7 @@ def worth_of(gain: Gain) -> float:
 
 
 class Adviser:
-    """Proposes only changes that the plan accepts for this point."""
+    """Proposes only changes that the plan and the model accept for this point."""
 
     def __init__(
         self,
@@ -58,7 +59,10 @@ class Adviser:
         self._forecaster = Forecaster(metrics, point, teams)
 
     def accepts(self, changes: Changes) -> bool:
-        return is_valid(self._point, changes, self._options)
+        if not is_valid(self._point, changes, self._options):
+            return False
+        largest = self._metrics.resolved.largest_batch or math.inf
+        return apply(self._point, changes).batch_limit() <= max(largest, self._point.batch_limit())
 
     def weigh(self, changes: Changes) -> Gain | None:
         is_known = self.can_forecast and self.accepts(changes)

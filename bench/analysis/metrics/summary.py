@@ -185,6 +185,7 @@ def _resolved(events: Events) -> Resolved:
         master_addr=setup.met_at[0] if setup.met_at else None,
         master_port=setup.met_at[1] if setup.met_at else None,
         parameters=next((device.parameters for device in devices), None),
+        largest_batch=next((each.largest_batch for each in devices if each.largest_batch), None),
         tf32=next((list(device.tf32) for device in devices if device.tf32 is not None), None),
     )
 

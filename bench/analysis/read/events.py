@@ -138,6 +138,7 @@ class DeviceInfo:
     warmed_sizes: tuple[int, ...] | None = None  # None if unknown, or if that makes no difference
     tf32: tuple[str, ...] | None = None
     parameters: int | None = None
+    largest_batch: int | None = None
     costs_ns: tuple[tuple[int, int], ...] = ()  # of a few batch sizes, each timed alone
 
     @property
@@ -203,6 +204,7 @@ class Events:
     batches: Batches
     wall_ns: int
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # about the model
     lasts_until: float = 0  # a recording's window also holds the work that follows its last batch
 
     @property

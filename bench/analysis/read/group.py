@@ -93,6 +93,7 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
         batches=batches,
         wall_ns=header.wall_ns,
         notes=tuple(note for each in headers for note in each.notes),
+        warnings=tuple(warning for each in headers for warning in each.warnings),
     )
 
 
@@ -186,6 +187,7 @@ def _device(group: Group, name: str) -> DeviceInfo:
         warmed_sizes=own.warmed_sizes,
         tf32=own.tf32,
         parameters=own.parameters,
+        largest_batch=own.largest_batch,
         costs_ns=() if costs is None else tuple(costs.tolist()),
     )
 

@@ -42,6 +42,7 @@ class ForwardVerdict(Judgement, frozen=True, kw_only=True):
     too_slow_at: int | None
     steps: list[int]  # the sizes after which the cost jumps
     notes: list[str]
+    warnings: tuple[str, ...]
 
 
 def judge_timings(timings: Archive[TimingsHeader], point: Point) -> ForwardVerdict:
@@ -79,6 +80,7 @@ def judge_timings(timings: Archive[TimingsHeader], point: Point) -> ForwardVerdi
         too_slow_at=header.too_slow,
         steps=[below.batch_size for below, _ in steps],
         notes=_notes(rows, steps),
+        warnings=header.warnings,
     )
 
 
