@@ -34,6 +34,11 @@ def ask_without_torch(infer, first):
     assert "torch" not in sys.modules
 
 
+def act(infer, observation, action):
+    assert infer(observation) == action
+    assert not {"torch", "gymnasium"} & sys.modules.keys()
+
+
 def ask_until(infer, first, version):
     seen = set()
     while version not in seen:
