@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from bench.errors import BadInput
+from bench.plan.settings import Point
+from bench.workload.models.files import onnx_file
 from tests import users_models
 from tests.launching import QUICK, errors_in
 from tests.serving_in_process import ENVS, Served
@@ -17,7 +19,7 @@ STATES = torch.rand(3, 4, generator=torch.Generator().manual_seed(0))
 BATCH = torch.export.Dim("batch")
 
 
-def save(name, is_fixed=False):
+def save(name, is_fixed=False, states=STATES):
     net = users_models.net()
     if name == "traced.pt":
         torch.jit.trace(net, STATES).save(name)
@@ -29,12 +31,12 @@ def save(name, is_fixed=False):
         torch.save(net.state_dict(), name)
     elif name.endswith(".pt2"):
         sizes = None if is_fixed else ({0: BATCH},)
-        torch.export.save(torch.export.export(net, (STATES,), dynamic_shapes=sizes), name)
+        torch.export.save(torch.export.export(net, (states,), dynamic_shapes=sizes), name)
     elif name.endswith(".onnx"):
         pytest.importorskip("onnx")
         pytest.importorskip("onnxruntime")
         axes = None if is_fixed else {"x": {0: "batch"}}
-        torch.onnx.export(net, (STATES,), name, input_names=["x"], dynamic_axes=axes, dynamo=False)
+        torch.onnx.export(net, (states,), name, input_names=["x"], dynamic_axes=axes, dynamo=False)
     return name
 
 
@@ -47,6 +49,72 @@ def test_one_net_in_each_format(name):
     expected = users_models.net()(STATES).detach()
     np.testing.assert_allclose(served.infer.many(STATES.numpy()), expected, atol=1e-6)
     np.testing.assert_allclose(served.infer(STATES[1].numpy()), expected[1], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["net.pt2", "net.onnx"])
+def test_a_fixed_batch_of_one_runs_wherever_no_batch_is_larger(name):
+    save(name, is_fixed=True, states=STATES[:1])
+    with pytest.raises(BadInput, match=r"fixed batch size of 1.*set --max_batch 1, or export"):
+        Served(name, observers=2, states_per_request=1)
+    expected = users_models.net()(STATES).detach()
+    for flags in ({"max_batch": 1}, {"batch": False}, {"observers": 1}, {"transport": "local"}):
+        served = Served(name, **{"observers": 2, "states_per_request": 1, **flags})
+        np.testing.assert_allclose(list(map(served.infer, STATES.numpy())), expected, atol=1e-6)
+        assert not served.remarks
+
+
+class Counting(torch.nn.Module):
+    def forward(self, x, h, c):
+        return x[:, :2], h + 1, c + 2
+
+
+def save_counting(inputs, outputs):
+    pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
+    pytest.importorskip("gymnasium")
+    zeros = [torch.zeros(1, 1, 3) for _ in "hc"]
+    names = {"input_names": ["obs", *inputs], "output_names": ["logits", *outputs]}
+    torch.onnx.export(Counting(), (STATES[:1], *zeros), "net.onnx", **names, dynamo=False)
+    return Served("net.onnx", env=f"{ENVS}:two_choices", states_per_request=1)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "h_in c_in h_out c_out",
+        "h0 c0 hn cn",
+        "h_0 c_0 h_n c_n",
+        "h c next_h next_c",
+        "prevHidden prevCell hidden cell",
+        "state_in_0 state_in_1 state_out_0 state_out_1",
+        "in_h in_c new_h new_c",
+    ],
+)
+def test_an_onnx_file_s_recurrent_state_is_fed_back_under_the_usual_names(names):
+    h, c, *outputs = names.split()
+    served = save_counting([h, c], outputs)
+    seen = [(states[0][h].max(), states[0][c].max()) for states, _ in served.play(4)]
+    assert seen == [(0, 0), (1, 2), (2, 4), (0, 0)]  # an episode has three steps
+    assert not served.remarks
+
+
+def test_an_input_that_stays_constant_is_named():
+    served = save_counting(["h_in", "goal"], ["h_out", "value"])
+    assert "input `goal` stays at the example's value" in served.remarks["note"]
+
+
+def test_onnx_runtime_is_told_that_fp32_is_no_tf32(monkeypatch):
+    name, asked = save("net.onnx"), []
+    import onnxruntime
+
+    def session(path, options, providers, real=onnxruntime.InferenceSession):
+        asked.extend(providers)
+        return real(path, options, providers[1:])
+
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    onnx_file.read(Path(name), Point(), torch.device("cuda:0"))
+    assert asked[0] == ("CUDAExecutionProvider", {"device_id": 0, "use_tf32": 0})
 
 
 class Recurrent(torch.nn.Module):
