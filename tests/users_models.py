@@ -156,6 +156,14 @@ def named_tuples():
     return Module(forward), Position(STATE, np.ones(4, bool))
 
 
+def centred():
+    return lambda states: states - states.mean(0), np.zeros(4, np.float32)
+
+
+def too_large():
+    return nn.Linear(1 << 24, 1 << 24)
+
+
 def rectifier():
     """Its reply is of integers for as long as no state is negative."""
     return lambda states: np.array([max(0, -float(x)) for x in states[:, 0]]), STATE
