@@ -218,6 +218,17 @@ def start(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
     return alternate(cases, rounds), [("first request", "import torch", "<= 2")]
 
 
+def check(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
+    """Seconds to load a scenario's model and check it."""
+
+    def check_of(config: str) -> float:
+        command = [sys.executable, str(TOOLS / "check_cost.py"), config]
+        return float(output_of(command)["seconds"])
+
+    cases: Cases = {name: partial(check_of, name) for name in ("deep_cfr", "atari_lstm")}
+    return alternate(cases, rounds), [(name, None, "<= 1") for name in cases]
+
+
 def analysis(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
     """Seconds and MB of `report`, with all its outputs."""
     samples: Samples = {}
@@ -260,7 +271,7 @@ def show(samples: Samples, targets: list[Target]) -> None:
 
 
 def main() -> None:
-    every = (transports, server, bursts, device, compiled, shapes, start, analysis, recorder)
+    every = (transports, server, bursts, device, compiled, shapes, start, check, analysis, recorder)
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")

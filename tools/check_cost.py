@@ -1,0 +1,28 @@
+"""Time the loading and the start-up checks of a scenario's model, in a process that is new.
+
+python tools/check_cost.py SCENARIO
+"""
+
+import json
+import sys
+import time
+
+import torch
+
+from bench.plan.sweep import make_plan
+from bench.workload.models.load import load_model
+from bench.workload.models.vetting import vetted
+
+
+def main() -> None:
+    plan, cpu = make_plan({"config": sys.argv[1]}), torch.device("cpu")
+    point = plan.points[0]
+    torch.set_num_threads(point.threads)
+    began = time.perf_counter()
+    model = load_model(point, plan.options.model_args, cpu)
+    vetted(model, point, point.batch_limit(), cpu, lambda: None)
+    print(json.dumps({"seconds": time.perf_counter() - began}))
+
+
+if __name__ == "__main__":
+    main()
