@@ -23,9 +23,8 @@ class Server:
     `settings` are those of `bench.run`, `config` among them; any that only describe a load are
     ignored. `model` may also be a module, with `example` as one unbatched state, or a
     stable-baselines3 model. With `env`, clients send its observations and get its actions.
-    `address` is a
-    "HOST" or "HOST:PORT" of this machine, for clients on others. `record` is a folder for
-    recordings that `actorbench report` reads.
+    `address` is a "HOST" or "HOST:PORT" of this machine, for clients on others. `record` is a
+    folder for recordings that `actorbench report` reads.
 
     It returns when the model is loaded and warm, or raises `BadInput` or `RunFailed`. The server
     runs in processes of its own, until the `with` is left, `close` is called or the program ends.
