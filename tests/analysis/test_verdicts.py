@@ -194,7 +194,7 @@ def test_training_shrinks_the_gain_and_no_row_passes_the_ceiling():
 def test_another_model_s_curve_gives_no_verdict_but_what_a_device_must_do():
     question = question_of(model="tower", state_size="2-3-3")
     results = results_of(question, lambda p: 2 if p.served else 1)
-    results = [structs.replace(r, warnings=("other",) * r.settings.served) for r in results]
+    results = [structs.replace(r, has_wrong_curve=r.settings.served) for r in results]
     advice = advise(question, results)
     assert advice.verdict == "unknown" and "transport local" in advice.best_flags
     # A batch of 4 has 4 ms at the baseline's rate. It took 2 ms, of which the device had 0.1.

@@ -98,6 +98,7 @@ def test_a_member_fails(who, fault, launcher, when, tmp_path):
 )
 def test_a_model_fails_on_its_fiftieth_batch(fault, launcher, words):
     model = ("--model", f"{USERS}:faulty", "--model_args", json.dumps({"fault": fault}))
+    model += ("--check", False)  # whose calls would be among the fifty
     with started(
         launcher, *model, "--world_size", 4, "--transport", "shm", "--timeout_s", 2
     ) as run:

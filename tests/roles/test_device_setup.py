@@ -51,7 +51,7 @@ def seen():
     ],
 )
 def test_every_size_that_can_occur_is_warmed(flags, sizes, seen):
-    found = opened(model=f"{USERS}:noting_sizes", **flags)
+    found = opened(model=f"{USERS}:noting_sizes", check=False, eval_mode=False, **flags)
     assert seen[2:] == sizes and found.warmed_sizes == tuple(sorted(sizes))  # after the dry run
 
 

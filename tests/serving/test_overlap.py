@@ -116,6 +116,7 @@ def test_the_profiler_sees_the_model_s_thread(measure):
 )
 def test_a_fault_in_the_model_s_thread_is_reported(fault, error, line, measuring_command):
     model = ("--model", f"{USERS}:faulty", "--model_args", json.dumps({"fault": fault}))
+    model += ("--check", False)  # whose calls would bring the fault on before the load
     flags = ("--observers", 1, "--transport", "shm", "--overlap", "--timeout_s", 1)
     err = measuring_command(*model, *flags, code=1).err
     assert error in errors_in(err)[0] and line in err
