@@ -30,16 +30,16 @@ class Dependence(Enum):
     UNTESTED = auto()  # no two states could be made that differ
 
 
-def find_dependence(probe: Probe, tolerance: float, may_be_bold: bool) -> Dependence:
+def find_dependence(probe: Probe, tolerance: float, may_be_extreme: bool) -> Dependence:
     """`tolerance` is the relative error that rounding explains."""
-    until_s, rounds, had_bold = time.monotonic() + _ROUNDS_S, list[np.ndarray](), False
+    until_s, rounds, had_extreme = time.monotonic() + _ROUNDS_S, list[np.ndarray](), False
     for number in range(_MOST_ROUNDS):
-        if may_be_bold and number % 2:
+        if may_be_extreme and number % 2:
             with contextlib.suppress(Exception):  # the model may refuse such states
-                rounds += _one_round(probe, tolerance, is_bold=True)
-                had_bold = True
+                rounds += _one_round(probe, tolerance, is_extreme=True)
+                had_extreme = True
         else:
-            rounds += _one_round(probe, tolerance, is_bold=False)
+            rounds += _one_round(probe, tolerance, is_extreme=False)
         if number + 1 >= _FEWEST_ROUNDS and time.monotonic() > until_s:
             break
     if not rounds:
@@ -49,23 +49,23 @@ def find_dependence(probe: Probe, tolerance: float, may_be_bold: bool) -> Depend
     if after_others and _follows_a_pattern(probe, tolerance):
         return Dependence.ON_EARLIER_CALLS
     if after_others or (beside_others and not probe.draws_alike):
-        found = _by_statistics(probe, tolerance, had_bold)
+        found = _by_statistics(probe, tolerance, had_extreme)
         return found or (Dependence.UNREPEATABLE if after_others else Dependence.NONE)
     if beside_others or (in_another_size and not probe.samples):
         return Dependence.ON_THE_BATCH
     return Dependence.NONE
 
 
-def _one_round(probe: Probe, tolerance: float, is_bold: bool) -> list[np.ndarray]:
+def _one_round(probe: Probe, tolerance: float, is_extreme: bool) -> list[np.ndarray]:
     """The shares of replies that change after other calls, beside other states and in another size.
 
     Empty if there are no other states.
     """
-    own, others = (probe.states(_SIZE, is_bold) for _ in range(2))
+    own, others = (probe.states(_SIZE, is_extreme) for _ in range(2))
     if own.tobytes() == others.tobytes():
         return []
     first, theirs = probe.ask_seeded(own), probe.ask_seeded(others)
-    fewer = probe.ask_seeded(own[1:], counts=False)  # a queue may be emptied by a new size
+    fewer = probe.ask_seeded(own[1:], is_full=False)  # a queue may be emptied by a new size
     after = differing_rows(theirs, probe.ask_seeded(others), tolerance)
     after |= differing_rows(first, probe.ask_seeded(own), tolerance)
 
@@ -86,13 +86,13 @@ def _one_round(probe: Probe, tolerance: float, is_bold: bool) -> list[np.ndarray
 
 def _follows_a_pattern(probe: Probe, tolerance: float) -> bool:
     """Send one batch again and again. A queue's replies then cycle, and a counter's drift."""
-    states = probe.states(_SIZE, is_bold=False)
+    states = probe.states(_SIZE, is_extreme=False)
     values, least = _last_rows((probe.ask_seeded(states) for _ in range(_CALLS)), tolerance)
     rest = _unexplained(values, np.zeros(len(values)), least)
     return any(_go_together(rest[lag:], rest[:-lag]) for lag in range(1, len(rest) // 2 + 1))
 
 
-def _by_statistics(probe: Probe, tolerance: float, is_bold: bool) -> Dependence | None:
+def _by_statistics(probe: Probe, tolerance: float, is_extreme: bool) -> Dependence | None:
     """Send one of two states beside one of two batches, both chosen at random, again and again.
 
     What the state leaves unexplained of a sound model's reply is then pure chance: it goes neither
@@ -100,9 +100,9 @@ def _by_statistics(probe: Probe, tolerance: float, is_bold: bool) -> Dependence 
     """
     choices = probe.rng.integers(2, size=(_CALLS, 2))
     try:
-        values, least = _last_rows(_calls(probe, choices, is_bold), tolerance)
+        values, least = _last_rows(_calls(probe, choices, is_extreme), tolerance)
     except Exception as error:
-        if not is_bold or is_out_of_memory(error):
+        if not is_extreme or is_out_of_memory(error):
             raise
         values, least = _last_rows(_calls(probe, choices, False), tolerance)
     mine, theirs = choices[: len(values)].T
@@ -115,9 +115,9 @@ def _by_statistics(probe: Probe, tolerance: float, is_bold: bool) -> Dependence 
     return None
 
 
-def _calls(probe: Probe, choices: np.ndarray, is_bold: bool) -> Iterator[Replies]:
+def _calls(probe: Probe, choices: np.ndarray, is_extreme: bool) -> Iterator[Replies]:
     """Each choice names the last state of a batch, and the states before it."""
-    own, others = ([probe.states(_SIZE, is_bold) for _ in range(2)] for _ in range(2))
+    own, others = ([probe.states(_SIZE, is_extreme) for _ in range(2)] for _ in range(2))
     for mine, theirs in choices:
         states = others[theirs].copy()
         states[-1] = own[mine][-1]

@@ -33,31 +33,31 @@ class Probe:
         columns = reply.columns(np.frombuffer(answer, reply.dtype))
         return [column.reshape(len(states), -1) for column in columns]
 
-    def ask_seeded(self, states: np.ndarray, counts: bool = True) -> Replies:
-        """Always with the same random numbers. A batch of another size `counts` for nothing."""
+    def ask_seeded(self, states: np.ndarray, is_full: bool = True) -> Replies:
+        """Always with the same random numbers. Only full batches count for `draws_alike`."""
         self._generators.seed(0)
         before = self._generators.positions()
         replies, after = self.ask(states), self._generators.positions()
         self.samples |= after != before
-        if counts:
+        if is_full:
             self._streams.add(hash(tuple(after)))
         return replies
 
-    def states(self, size: int, is_bold: bool) -> np.ndarray:
+    def states(self, size: int, is_extreme: bool) -> np.ndarray:
         """Records of a batch whose values, as a whole, differ from those of other batches.
 
-        Bold ones show more, but a model may refuse them, and on a GPU an index that is out of
+        Extreme ones show more, but a model may refuse them, and on a GPU an index that is out of
         range would spoil the process. The others stay with the example's integers, or 0 and 1.
         """
         layout, rng = self.signature.state, self.rng
         rows = np.frombuffer(bytearray(self.signature.draw(size, rng)), layout.dtype)
         for column in layout.columns(rows):
-            if column.dtype.kind == "f" and is_bold:
+            if column.dtype.kind == "f" and is_extreme:
                 column[:] = rng.normal(rng.normal(), size=column.shape) * 10 ** rng.uniform(-1, 1)
             elif column.dtype.kind == "f":
                 column[:] *= rng.uniform(0.1, 0.9)
-            elif is_bold or not column.any():
-                is_image = is_bold and column.dtype == np.uint8 and column.ndim > 2
+            elif is_extreme or not column.any():
+                is_image = is_extreme and column.dtype == np.uint8 and column.ndim > 2
                 highest = rng.integers(1, 256) if is_image else max(int(column.max()), 1)
                 is_set = rng.random(column.shape) < rng.uniform(0.3, 1)
                 column[:] = is_set * rng.integers(highest, size=column.shape, dtype=np.uint64)

@@ -38,7 +38,7 @@ def vetted(
     try:
         with torch.inference_mode(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they would be about made-up states
-            found = find_dependence(probe, tolerance, may_be_bold=where.type == "cpu")
+            found = find_dependence(probe, tolerance, may_be_extreme=where.type == "cpu")
     except Exception as error:
         text = f"{_UNCHECKED}, since it fails on made-up states: {in_one_line(error)}. {_OPT_OUT}"
         return model.with_remark(Remark("warning", text))

@@ -110,7 +110,7 @@ def _source(
     if (named := model_args.get("vecnormalize")) is not None:
         wrapper = None if named is False else sb3_statistics.read_file(named)
     elif wrapper is None:
-        remark = sb3_statistics.doubt(path, algorithm, model_args)
+        remark = sb3_statistics.remark_if_missing(path, algorithm, model_args)
     statistics = sb3_statistics.statistics_of(wrapper, algorithm.observation_space)
     _check_method(algorithm.policy, method)
     model = Predictor(algorithm, statistics, deterministic, method)

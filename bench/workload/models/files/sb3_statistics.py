@@ -67,7 +67,7 @@ def statistics_of(wrapper: Any, space: Any) -> Statistics:
     return found
 
 
-def doubt(path: Path | None, algorithm: Any, model_args: ModelArgs) -> Remark | None:
+def remark_if_missing(path: Path | None, algorithm: Any, model_args: ModelArgs) -> Remark | None:
     """What to say of a model whose statistics were neither given nor declined."""
     from gymnasium import spaces
     from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
