@@ -83,6 +83,47 @@ def smoothed():
     return finish
 
 
+def recurrent():
+    cell, memory = nn.GRUCell(6, 6), {}
+
+    def finish(scores):
+        memory[len(scores)] = cell(scores, memory.get(len(scores)))
+        return memory[len(scores)]
+
+    return finish
+
+
+def stacking():
+    frames = np.zeros((4, 100, 6))
+
+    def finish(scores):
+        frames[:-1], frames[-1, : len(scores)] = frames[1:], scores.numpy()
+        return scores + 0.01 * torch.tensor(frames.sum(0)[: len(scores)])
+
+    return finish
+
+
+def remembering():
+    """It keeps its scores for a logger, and pads them in a buffer, but reads no old ones."""
+    kept, padded = {}, torch.zeros(100, 8)
+
+    def finish(scores):
+        kept["scores"], padded[: len(scores), :6] = scores.clone(), scores
+        return padded[: len(scores)].argmax(1)
+
+    return finish
+
+
+def with_noise_drawn_ahead():
+    noise = [torch.zeros(6)]
+
+    def finish(scores):
+        used, noise[0] = noise[0], torch.randn(6)
+        return scores + used
+
+    return finish
+
+
 def counting():
     calls = itertools.count()
     return lambda scores: scores + next(calls)
@@ -109,6 +150,8 @@ SOUND = {
     "own generator": with_own_generator,
     "NumPy's generator": with_numpy_s_generator,
     "batch norm": lambda: nn.BatchNorm1d(6),
+    "kept, but not read": remembering,
+    "noise drawn ahead": with_noise_drawn_ahead,
     "NaN": lambda: lambda scores: scores.log(),
 }
 UNSOUND = {
@@ -126,6 +169,9 @@ UNSOUND = {
     "long queue": (lambda: with_a_queue(100), ON_EARLIER_CALLS),
     "queue of samples": (lambda: then(noisy, with_a_queue(8)), ON_EARLIER_CALLS),
     "smoothing": (smoothed, ON_EARLIER_CALLS),
+    "recurrent, argmax": (lambda: then(recurrent(), lambda x: x.argmax(1)), ON_EARLIER_CALLS),
+    "recurrent, sample": (lambda: then(recurrent(), sampled), ON_EARLIER_CALLS),
+    "frame stack, sample": (lambda: then(stacking(), sampled), ON_EARLIER_CALLS),
     "counter": (counting, ON_EARLIER_CALLS),
 }
 

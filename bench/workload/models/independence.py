@@ -12,6 +12,7 @@ from enum import Enum, auto
 import numpy as np
 
 from bench.errors import is_out_of_memory
+from bench.workload.models.hidden_state import reads_what_it_left
 from bench.workload.models.probing import Probe, Replies, differing_rows, rounding_of
 
 _SIZE = 3  # of a batch; the dry run has shown that the model takes this, and one less
@@ -44,6 +45,8 @@ def find_dependence(probe: Probe, tolerance: float, may_be_extreme: bool) -> Dep
             break
     if not rounds:
         return Dependence.UNTESTED
+    if reads_what_it_left(probe, _SIZE, tolerance):
+        return Dependence.ON_EARLIER_CALLS
     # Rounding may tip a close choice now and then, such as an argmax.
     after_others, beside_others, in_another_size = np.mean(rounds, 0) > 2 * tolerance
     if after_others and _follows_a_pattern(probe, tolerance):

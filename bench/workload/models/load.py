@@ -28,6 +28,7 @@ _SMALLER = "try --precision bf16, a smaller model or a device with more free mem
 @dataclass(frozen=True)
 class LoadedModel(Model):
     module: torch.nn.Module | None  # which `call` calls; None if that takes NumPy arrays instead
+    function: Callable[..., Any]  # the user's own: the module, its method or another callable
     generators: Generators
     remarks: tuple[Remark, ...] = ()
     weighted: torch.nn.Module | None = None  # whose `state_dict` has the keys that the user knows
@@ -228,6 +229,7 @@ def _try(
         call_plain if is_plain else outputs.after(run),
         replace(unknown, reply=outputs.reply),
         module,
+        function,
         Generators(function),
         weighted=module if source.wrapped is None else source.wrapped,
         largest_batch=1 if source.fixed_batch_remedy else None,

@@ -17,6 +17,7 @@ class Probe:
     ) -> None:
         self._model, self._generators, self._where = model, model.generators, where
         self._on_each, self.signature = on_each, model.signature
+        self.function = model.function
         self.rng = np.random.default_rng(0)
         self._streams: set[int] = set()  # how far the generators had come after each seeded call
         self.samples = False  # whether any seeded call drew a number
