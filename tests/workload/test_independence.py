@@ -201,6 +201,24 @@ def test_an_unsound_model_is_refused_with_the_cause(name):
     assert Served.of(Head(make()), STATE, check=False).remarks == {}
 
 
+def by_player(scores):
+    actions, is_first = torch.zeros(len(scores), dtype=torch.int64), scores[:, 0] > scores[:, 1]
+    for rows in (is_first, ~is_first):
+        actions[rows] = scores[rows].softmax(1).multinomial(1)[:, 0]
+    return actions
+
+
+def in_sorted_order(scores):
+    order = scores[:, 0].argsort()
+    return noisy(scores[order])[order.argsort()]
+
+
+@pytest.mark.parametrize("finish", [by_player, in_sorted_order])
+def test_a_model_that_rearranges_its_rows_before_it_samples_is_served(finish):
+    remarks = Served.of(Head(finish), STATE).remarks
+    assert list(remarks) == ["warning"] and "sorts or splits the batch" in remarks["warning"]
+
+
 def test_half_precision_hides_no_mean():
     assert ON_THE_BATCH in Served.of(Head(centred), STATE, precision="bf16").remarks["refusal"]
 

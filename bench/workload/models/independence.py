@@ -27,6 +27,7 @@ class Dependence(Enum):
     NONE = auto()
     ON_THE_BATCH = auto()
     ON_EARLIER_CALLS = auto()
+    MAYBE_ON_THE_BATCH = auto()  # a sample changes with it, but perhaps not its distribution
     UNREPEATABLE = auto()  # its replies vary, but by nothing that could be shown
     UNTESTED = auto()  # no two states could be made that differ
 
@@ -51,9 +52,13 @@ def find_dependence(probe: Probe, tolerance: float, may_be_extreme: bool) -> Dep
     after_others, beside_others, in_another_size = np.mean(rounds, 0) > 2 * tolerance
     if after_others and _follows_a_pattern(probe, tolerance):
         return Dependence.ON_EARLIER_CALLS
-    if after_others or (beside_others and not probe.draws_alike):
-        found = _by_statistics(probe, tolerance, had_extreme)
-        return found or (Dependence.UNREPEATABLE if after_others else Dependence.NONE)
+    # A model that sorts or routes its rows gives them other random numbers beside other states.
+    if after_others or (beside_others and probe.samples):
+        if found := _by_statistics(probe, tolerance, had_extreme):
+            return found
+        if after_others:
+            return Dependence.UNREPEATABLE
+        return Dependence.MAYBE_ON_THE_BATCH if probe.draws_alike else Dependence.NONE
     if beside_others or (in_another_size and not probe.samples):
         return Dependence.ON_THE_BATCH
     return Dependence.NONE

@@ -49,6 +49,13 @@ def vetted(
         return model
     if found is Dependence.ON_THE_BATCH and capacity > 1:
         return model.with_remark(_on_the_batch(model, point))
+    if found is Dependence.MAYBE_ON_THE_BATCH and capacity > 1:
+        text = (
+            f"{_UNCHECKED}: with the same random numbers, its sample changes with the other states "
+            "in its batch. That is fine if it sorts or splits the batch before it samples, and "
+            f"wrong if a mean or softmax includes dimension 0. {_OPT_OUT}"
+        )
+        return model.with_remark(Remark("warning", text))
     if found in _OTHER_REMARKS:
         return model.with_remark(_OTHER_REMARKS[found])
     now = _float_buffers(model.module)
