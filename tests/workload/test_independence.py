@@ -219,6 +219,15 @@ def test_a_model_that_rearranges_its_rows_before_it_samples_is_served(finish):
     assert list(remarks) == ["warning"] and "sorts or splits the batch" in remarks["warning"]
 
 
+@pytest.mark.parametrize(
+    ("value", "check", "levels"), [(-1e9, True, []), (1e6, True, ["refusal"]), (1e6, False, [])]
+)
+def test_float16_must_hold_all_that_is_no_mask(value, check, levels):
+    model = Head(nn.Identity())
+    model.register_buffer("large", torch.tensor([0, value]))
+    assert list(Served.of(model, STATE, precision="fp16", check=check).remarks) == levels
+
+
 def test_half_precision_hides_no_mean():
     assert ON_THE_BATCH in Served.of(Head(centred), STATE, precision="bf16").remarks["refusal"]
 

@@ -22,6 +22,7 @@ from bench.workload.models import building, calling, dry_run, modes
 from bench.workload.models.source import Given, Remark, Source
 
 REDUCED = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_MASKED = -1e8  # a value this low stands for minus infinity
 _SMALLER = "try --precision bf16, a smaller model or a device with more free memory"
 
 
@@ -146,8 +147,11 @@ def _prepare(source: Source, point: Point, device: torch.device) -> list[Remark]
         )
     weighted = source.wrapped if source.state else module
     if point.precision == "fp16" and (name := _too_large_for_float16(weighted)):
-        text = f"The model's `{name}` has values that float16 cannot hold; use --precision bf16."
-        remarks.append(Remark("refusal", text))
+        text = (
+            f"The model's `{name}` has values that float16 cannot hold; use --precision bf16. If "
+            "infinity does as well there, set --check False."
+        )
+        remarks += [Remark("refusal", text)] if point.check else []
     with blaming_memory_on(f"moving the model's weights to {device}", _SMALLER):
         if point.precision in REDUCED:  # first, so that the device needs room only for these
             weighted.to(REDUCED[point.precision])
@@ -158,7 +162,7 @@ def _prepare(source: Source, point: Point, device: torch.device) -> list[Remark]
 def _too_large_for_float16(module: torch.nn.Module) -> str | None:
     for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
         is_set = not torch.nn.parameter.is_lazy(tensor) and tensor.is_floating_point()
-        if is_set and (tensor.half().isinf() & tensor.isfinite()).any():
+        if is_set and (tensor.half().isinf() & tensor.isfinite() & (tensor > _MASKED)).any():
             return name
     return None
 
