@@ -1,10 +1,11 @@
 """A live stable-baselines3 model in the owner's process: served at first, or as an update."""
 
 import io
-import pickle
 from collections.abc import Collection
 from functools import partial
 from typing import Any
+
+import cloudpickle
 
 from bench.errors import BadInput
 from bench.workload.models.source import SavedModel
@@ -18,7 +19,8 @@ def factory_of(model: Any) -> Any:
     """A function that gives the agent the model and its statistics, as they are now."""
     archive, wrapper = io.BytesIO(), model.get_vec_normalize_env()
     model.save(archive)
-    return partial(_saved, archive.getvalue(), pickle.dumps(wrapper) if wrapper else None)
+    statistics = cloudpickle.dumps(wrapper) if wrapper else None
+    return partial(_saved, archive.getvalue(), statistics, model.get_env() is not None)
 
 
 def extras_of(model: Any, served: Collection[str], workers_normalise: bool) -> dict[str, Any]:
@@ -44,12 +46,16 @@ def extras_of(model: Any, served: Collection[str], workers_normalise: bool) -> d
 
 
 def check_nothing_is_left_behind(extras: Collection[str], served: Collection[str]) -> None:
-    if missing := [name for name in served if "VecNormalize" in name and name not in extras]:
+    from bench.workload.models.files.sb3_policy import EXPLORATION_RATE
+
+    if missing := [name for name in served if name not in {*extras, EXPLORATION_RATE}]:
         raise BadInput(
             f"the server applies {missing[0]}, which this update would leave as it was. Pass the "
             "stable-baselines3 model itself, with its VecNormalize as its env"
         )
 
 
-def _saved(archive: bytes, statistics: bytes | None, /, **model_args: Any) -> SavedModel:
-    return SavedModel(archive, statistics, model_args)
+def _saved(
+    archive: bytes, statistics: bytes | None, has_env: bool, /, **model_args: Any
+) -> SavedModel:
+    return SavedModel(archive, statistics, has_env, model_args)

@@ -103,6 +103,20 @@ def test_a_live_stable_baselines3_model_is_served_and_updated_with_its_statistic
         assert_predicts(infer, second)
 
 
+def test_a_config_s_statistics_never_stand_in_for_a_live_model_s_own():
+    pytest.importorskip("sb3_contrib")
+    from tests.sb3_models import Trained
+
+    trained = Trained("PPO", "box", is_normalised=True)
+    trained.wrapper.obs_rms.mean += 30  # training has gone on since they were saved
+    Path("best.yaml").write_text("model: policy.zip\nmodel_args: {vecnormalize: vecnormalize.pkl}")
+    with pytest.raises(bench.BadInput, match=r"other statistics.*\{'vecnormalize': True\}"):
+        bench.Server(trained.model, config="best.yaml")
+    remedy = {"model_args": {"vecnormalize": True}}
+    with bench.Server(trained.model, config="best.yaml", **remedy) as server:
+        assert_predicts(server.client(), trained)
+
+
 def test_an_image_policy_takes_frames_as_its_environment_gives_them():
     pytest.importorskip("sb3_contrib")
     from tests.sb3_models import Trained

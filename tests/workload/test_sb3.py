@@ -12,7 +12,9 @@ import torch
 from scipy import stats
 
 from bench.errors import BadInput
-from tests.serving_in_process import ENVS, Served
+from bench.service.sb3_models import factory_of
+from bench.workload.models.source import Given
+from tests.serving_in_process import ENVS, MODELS, Served
 
 pytest.importorskip("sb3_contrib")
 from tests.sb3_models import ALGORITHMS, ROOMS, Trained, room_for
@@ -149,6 +151,15 @@ def test_statistics_are_never_guessed(name, is_normalised, file, level):
     Path("old").mkdir()
     Path(file or "old/rewards.pkl").touch()
     assert list(Served("policy.zip").remarks) == ([level] if level else [])
+
+
+def served_live(model):
+    return Served(f"{MODELS}:net", given=Given(factory_of(model)))
+
+
+def test_a_live_model_that_has_lost_its_environment_may_have_lost_its_statistics():
+    assert not served_live(Trained("SAC", "box").model).remarks
+    assert "cannot show" in served_live(ALGORITHMS["SAC"].load("policy.zip")).remarks["warning"]
 
 
 def test_statistics_of_rewards_alone_change_nothing():

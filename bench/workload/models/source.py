@@ -44,6 +44,7 @@ class SavedModel:
 
     archive: bytes  # what `save` wrote
     statistics: bytes | None  # its VecNormalize, pickled
+    has_env: bool  # if so, it is certain whether it has a VecNormalize
     model_args: dict[str, Any]
 
 

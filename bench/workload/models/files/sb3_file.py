@@ -37,7 +37,7 @@ _NOT_LOADED: dict[str, Any] = {
 
 
 def read(path: Path, method: str | None, model_args: ModelArgs) -> Source:
-    return _source(_load(path, path.name), None, path, method, model_args)
+    return _source(_load(path, path.name), None, path, False, method, model_args)
 
 
 def read_saved(saved: SavedModel, method: str | None) -> Source:
@@ -49,7 +49,7 @@ def read_saved(saved: SavedModel, method: str | None) -> Source:
         warnings.simplefilter("ignore")
         algorithm = _load(io.BytesIO(saved.archive), "the model")
     wrapper = pickle.loads(saved.statistics) if saved.statistics else None
-    return _source(algorithm, wrapper, None, method, saved.model_args)
+    return _source(algorithm, wrapper, None, saved.has_env, method, saved.model_args)
 
 
 def _load(file: Path | io.BytesIO, name: str) -> Any:
@@ -101,15 +101,20 @@ def _algorithm_of(file: Path | io.BytesIO, name: str) -> Any:
 
 
 def _source(
-    algorithm: Any, wrapper: Any, path: Path | None, method: str | None, model_args: ModelArgs
+    algorithm: Any,
+    wrapper: Any,
+    path: Path | None,
+    has_env: bool,
+    method: str | None,
+    model_args: ModelArgs,
 ) -> Source:
     """`wrapper` is the VecNormalize that a live model came with."""
     deterministic, remark = model_args.get("deterministic", True), None
     if deterministic not in (True, False):
         raise BadInput(f"deterministic in --model_args is {deterministic!r}; give true or false")
     if (named := model_args.get("vecnormalize")) is not None:
-        wrapper = None if named is False else sb3_statistics.read_file(named)
-    elif wrapper is None:
+        wrapper = sb3_statistics.choose(named, wrapper, algorithm.observation_space, model_args)
+    elif not has_env:
         remark = sb3_statistics.remark_if_missing(path, algorithm, model_args)
     statistics = sb3_statistics.statistics_of(wrapper, algorithm.observation_space)
     _check_method(algorithm.policy, method)

@@ -21,7 +21,32 @@ _PATTERNS = ("*.pkl", "*.pickle", "*[nN]orm*")
 _LIKELY_NAME = re.compile(r"vec.?norm.*\.(pkl|pickle)$", re.IGNORECASE)
 
 
-def read_file(name: object) -> Any:
+def choose(named: object, own: Any, space: Any, model_args: ModelArgs) -> Any:
+    """The VecNormalize to apply, or None. `own` is the one that a live model came with."""
+    if named is False:
+        return None
+    if named is True and own is not None:
+        return own
+    saved = _read_file(named)
+    if own is not None and _as_lists(own, space) != _as_lists(saved, space):
+        raise BadInput(
+            f"the model's own VecNormalize has other statistics than {named}, which --model_args "
+            f"or the config names. To apply the model's own, set --model_args "
+            f"{_with(model_args, True)}; to apply that file's, pass the path of the saved model"
+        )
+    return saved
+
+
+def _as_lists(wrapper: Any, space: Any) -> object:
+    found = statistics_of(wrapper, space)
+    return {key: [values.tolist() for values in each.values()] for key, each in found.items()}
+
+
+def _with(model_args: ModelArgs, value: object) -> str:
+    return shlex.quote(json.dumps(model_args | {"vecnormalize": value}, ensure_ascii=False))
+
+
+def _read_file(name: object) -> Any:
     """The VecNormalize that `model_args` names."""
     from stable_baselines3.common.vec_env import VecNormalize
 
@@ -82,21 +107,18 @@ def remark_if_missing(path: Path | None, algorithm: Any, model_args: ModelArgs) 
         cause = f"{name} was trained under VecNormalize, whose statistics it does not hold"
     elif files:
         cause = f"{name} may have been trained under VecNormalize, as {files[0]} lies near it"
-    elif cannot_show and path:
+    elif cannot_show:
         cause = f"{name} is off-policy, and cannot show whether it was trained under VecNormalize"
     else:
         return None
-    given, declined = (
-        shlex.quote(json.dumps(model_args | {"vecnormalize": value}, ensure_ascii=False))
-        for value in (files[0] if len(files) == 1 else "FILE", False)
-    )
+    given = _with(model_args, files[0] if len(files) == 1 else "FILE")
     if len(files) > 1:
         given += f", where FILE may be {' or '.join(files[:3])}"
     return Remark(
         "refusal" if is_shown or files else "warning",
         f"{cause}. Without those statistics such a policy gives wrong actions. To apply them, set "
         f"--model_args {given}. If it needs none, or your workers normalise, set "
-        f"--model_args {declined}.",
+        f"--model_args {_with(model_args, False)}.",
     )
 
 
