@@ -71,7 +71,14 @@ class AgentProcess:
         self._agent, watchdog.activity = agent, agent.activity
         weights, warnings = agent.weights, tuple(each.text for each in agent.opened.model.remarks)
         invitation = self._invitation(agent)
-        ready = Ready(invitation, weights.entries, weights.extras, weights.fixed_because, warnings)
+        ready = Ready(
+            invitation,
+            weights.entries,
+            weights.extras,
+            weights.layers,
+            weights.fixed_because,
+            warnings,
+        )
         inherited.owner.send(ready)
         self._start(lambda: self._answer_owner(agent))
         try:

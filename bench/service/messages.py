@@ -61,5 +61,6 @@ class Ready:
     invitation: Invitation
     weights: dict[str, Entry]
     extras: dict[str, Entry]  # what an update may change beside them; their offsets are unused
+    layers: dict[str, str]  # the class of each part of a stable-baselines3 policy
     fixed_because: str | None  # why the weights cannot be updated
     warnings: tuple[str, ...]

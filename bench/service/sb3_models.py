@@ -17,6 +17,10 @@ def is_sb3_model(model: object) -> bool:
 
 def factory_of(model: Any) -> Any:
     """A function that gives the agent the model and its statistics, as they are now."""
+    from bench.workload.models.files.sb3_policy import overrides_of
+
+    if overrides := overrides_of(model):  # its file would not show that
+        raise BadInput(overrides[0])
     archive, wrapper = io.BytesIO(), model.get_vec_normalize_env()
     model.save(archive)
     statistics = cloudpickle.dumps(wrapper) if wrapper else None
@@ -43,6 +47,17 @@ def extras_of(model: Any, served: Collection[str], workers_normalise: bool) -> d
     if EXPLORATION_RATE in served:
         extras[EXPLORATION_RATE] = model.exploration_rate
     return extras
+
+
+def check_layers(model: Any, served: dict[str, str]) -> None:
+    from bench.workload.models.files.sb3_policy import layers_of
+
+    for name, kind in layers_of(model.policy).items():
+        if served.get(name, kind) != kind:
+            raise BadInput(
+                f"the model's {name} is a {kind}, but the served one's is a {served[name]}; an "
+                "update changes only weights, so start another server"
+            )
 
 
 def check_nothing_is_left_behind(extras: Collection[str], served: Collection[str]) -> None:

@@ -85,6 +85,7 @@ class Server:
             raise BadInput(f"the served model's weights cannot be updated, since {reason}")
         served, extras = self._ready.extras, {}
         if sb3_models.is_sb3_model(state_dict):
+            sb3_models.check_layers(state_dict, self._ready.layers)
             extras = sb3_models.extras_of(state_dict, served, self._workers_normalise)
             state_dict = state_dict.policy.state_dict()
         sb3_models.check_nothing_is_left_behind(extras, served)

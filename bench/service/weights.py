@@ -13,7 +13,7 @@ from bench.roles.activity import SetUp
 from bench.roles.device_setup import OpenDevice
 from bench.service.staging import Entry
 from bench.serving.devices.checking import TOLERANCES, check_answers
-from bench.workload.models.files.sb3_policy import Predictor
+from bench.workload.models.files.sb3_policy import Predictor, layers_of
 from bench.workload.models.load import LoadedModel
 
 _ALIGNMENT = 64
@@ -27,6 +27,7 @@ class Weights:
         self._module = module = model.weighted
         self._extras = model.module.extras() if isinstance(model.module, Predictor) else {}
         self.extras = {k: Entry(tuple(x.shape), "float64", 0) for k, x in self._extras.items()}
+        self.layers = layers_of(model.module.policy) if isinstance(model.module, Predictor) else {}
         self.entries: dict[str, Entry] = {}
         self.fixed_because: str | None = None
         if module is None:

@@ -98,6 +98,10 @@ def test_a_live_stable_baselines3_model_is_served_and_updated_with_its_statistic
         assert_predicts(infer, first)
         with pytest.raises(bench.BadInput, match=r"VecNormalize's mean.*model itself"):
             server.update(second.model.policy.state_dict())
+        second.model.policy.mlp_extractor.policy_net[1] = torch.nn.ReLU()
+        with pytest.raises(bench.BadInput, match="is a ReLU, but the served one's is a ELU"):
+            server.update(second.model)
+        second.model.policy.mlp_extractor.policy_net[1] = torch.nn.ELU()
         assert_predicts(infer, first)
         assert server.update(second.model) == 1
         assert_predicts(infer, second)

@@ -162,6 +162,16 @@ def test_a_live_model_that_has_lost_its_environment_may_have_lost_its_statistics
     assert "cannot show" in served_live(ALGORITHMS["SAC"].load("policy.zip")).remarks["warning"]
 
 
+@pytest.mark.parametrize("method", ["predict", "_normalize_obs", "reset"])
+def test_a_subclass_is_refused_only_if_it_answers_in_its_own_way(method):
+    trained = Trained("PPO", "box", is_normalised=True)
+    changed = trained.model.policy if method == "predict" else trained.wrapper
+    changed.__class__ = type("Own", (type(changed),), {method: lambda *args: 0})
+    trained.model.policy_class = type(trained.model.policy)
+    refusal = served_live(trained.model).remarks.get("refusal", "")
+    assert (f"Own has its own `{method}`" in refusal) == (method != "reset")
+
+
 def test_statistics_of_rewards_alone_change_nothing():
     trained = Trained("PPO", "box", is_normalised=True, norm_obs=False)
     observation = trained.make_env().reset(seed=0)[0]

@@ -20,8 +20,8 @@ from bench.plan.settings import ModelArgs
 from bench.serving.layout import Layout
 from bench.serving.nesting import KeyPath
 from bench.workload.models.files import sb3_statistics
-from bench.workload.models.files.sb3_policy import Predictor
-from bench.workload.models.source import SavedModel, Source
+from bench.workload.models.files.sb3_policy import Predictor, overrides_of
+from bench.workload.models.source import Remark, SavedModel, Source
 
 ARGUMENTS = ("deterministic", "vecnormalize")
 # What only training needs. Another Python may fail to unpickle it, a buffer may take gigabytes, and
@@ -116,6 +116,8 @@ def _source(
         wrapper = sb3_statistics.choose(named, wrapper, algorithm.observation_space, model_args)
     elif not has_env:
         remark = sb3_statistics.remark_if_missing(path, algorithm, model_args)
+    remarks = [remark] if remark else []
+    remarks += [Remark("refusal", text) for text in overrides_of(algorithm.policy, wrapper)]
     statistics = sb3_statistics.statistics_of(wrapper, algorithm.observation_space)
     _check_method(algorithm.policy, method)
     model = Predictor(algorithm, statistics, deterministic, method)
@@ -138,7 +140,7 @@ def _source(
         model,
         example,
         frozenset(batch_second),
-        remarks=(remark,) if remark else (),
+        remarks=tuple(remarks),
         wrapped=algorithm.policy,
         state=replace(state, fields=fields),
     )

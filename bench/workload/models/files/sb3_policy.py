@@ -108,5 +108,23 @@ class Predictor(torch.nn.Module):
         )
 
 
+def overrides_of(*objects: Any) -> list[str]:
+    """A message for each method that `Predictor` stands in for, and that a subclass has changed."""
+    return [
+        f"{type(each).__name__} has its own `{name}`, which actorbench would not call. Serve a "
+        "function that takes a batch of observations and calls the model's predict, as "
+        "--model FILE.py:NAME."
+        for each in objects
+        for name in ("predict", "unscale_action", "normalize_obs", "_normalize_obs")
+        if (method := getattr(type(each), name, None))
+        and not method.__module__.startswith(("stable_baselines3.", "sb3_contrib."))
+    ]
+
+
+def layers_of(policy: torch.nn.Module) -> dict[str, str]:
+    """Each part's class. Policies with weights of the same shapes may still differ in those."""
+    return {name: type(part).__name__ for name, part in policy.named_modules() if name}
+
+
 def extra_name(key: str | None, statistic: str) -> str:
     return f"VecNormalize's {statistic}" + ("" if key is None else f" of {key}")
