@@ -17,6 +17,7 @@ from bench.workload.models.source import Given
 from tests.serving_in_process import ENVS, MODELS, Served
 
 pytest.importorskip("sb3_contrib")
+from tests import users_envs
 from tests.sb3_models import ALGORITHMS, ROOMS, Trained, room_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -170,6 +171,18 @@ def test_a_subclass_is_refused_only_if_it_answers_in_its_own_way(method):
     trained.model.policy_class = type(trained.model.policy)
     refusal = served_live(trained.model).remarks.get("refusal", "")
     assert (f"Own has its own `{method}`" in refusal) == (method != "reset")
+
+
+def test_workers_that_normalise_may_send_fractions_for_a_space_of_integers():
+    from gymnasium.spaces import Box
+
+    model = ALGORITHMS["PPO"](
+        "MlpPolicy", users_envs.Env(Box(0, 9, (3,), np.int64), users_envs.BOX)
+    )
+    model.save("policy.zip")
+    state = np.array([-1.6, 0.5, 0.2])
+    reply = Served("policy.zip", {"vecnormalize": False}).infer(state)
+    assert reply == pytest.approx(model.predict(state, deterministic=True)[0], abs=1e-6)
 
 
 def test_statistics_of_rewards_alone_change_nothing():

@@ -123,7 +123,9 @@ def _source(
     model = Predictor(algorithm, statistics, deterministic, method)
 
     raw = getattr(wrapper, "__dict__", {}).get("old_obs") if statistics else None
-    example, images = _observation(algorithm.observation_space, raw, set(statistics))
+    example, images = _observation(
+        algorithm.observation_space, raw, set(statistics), named is False
+    )
     batch_second: set[KeyPath] = set()
     if model.is_maskable or model.is_recurrent:
         example, images = {"observation": example}, {("observation", *each) for each in images}
@@ -153,7 +155,9 @@ def _check_method(policy: Any, method: str | None) -> None:
         raise BadInput(f"--model_method {method}: {type(policy).__name__} has no such method")
 
 
-def _observation(space: Any, raw: Any, normalised: set[str | None]) -> tuple[Any, set[KeyPath]]:
+def _observation(
+    space: Any, raw: Any, normalised: set[str | None], may_be_normalised: bool
+) -> tuple[Any, set[KeyPath]]:
     """An example, and the paths of its images. `raw` is VecNormalize's last batch, if it has one.
 
     For an image that it normalises, only that batch shows the dtype that the environment gives.
@@ -166,6 +170,8 @@ def _observation(space: Any, raw: Any, normalised: set[str | None]) -> tuple[Any
     for key, part in space.spaces.items() if is_dict else [(None, space)]:
         last = raw.get(key) if isinstance(raw, dict) else raw
         dtype = last.dtype if key in normalised and last is not None else part.dtype
+        if may_be_normalised and isinstance(part, spaces.Box) and not is_image_space(part):
+            dtype = dtype if dtype.kind == "f" else np.dtype(np.float64)  # a worker sends fractions
         example[key] = np.zeros(part.shape, dtype)
         if is_image_space(part) or (
             dtype == np.uint8 and len(part.shape) == 3 and last is not None
