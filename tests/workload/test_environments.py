@@ -31,6 +31,17 @@ def test_an_observation_reaches_the_model(env, model, state):
     assert served.state == state and len(served.play(5)) == 5
 
 
+def test_a_mask_that_the_environment_lacks_is_not_asked_of_a_client():
+    example = {"observation": np.zeros(4, np.float32), "action_mask": np.ones(3, bool)}
+    served = Served.of(lambda **state: state["action_mask"] * [1, 3, 2], example, env=f"{ENVS}:Env")
+    assert served.client(np.zeros(4)) == 1 and "`action_mask` stays" in served.remarks["note"]
+
+
+def test_a_doubt_about_which_output_acts_is_named():
+    served = Served.of(lambda x: {"q": x[:, :3], "logits": x[:, 1:]}, None, env=f"{ENVS}:Env")
+    assert "from the output `q`, but could also be `logits`" in served.remarks["note"]
+
+
 def test_a_model_of_one_flat_input_gets_a_tuple_flattened():
     served = Served(f"{MODELS}:for_flattened_tuple_env", env=f"{ENVS}:pair")
     (states, _), *_ = served.play(2)

@@ -61,7 +61,14 @@ def connect(
             f"{named('the output', output.path)}, {output.dtype}{list(output.shape)}, so replies "
             "are as the model returns them."
         )
-    needs_more = bool(carried) or masks is not None or episode_start is not None
+    elif reply.tree.kind == "dict" and _called(_ACTION, outputs) is None:
+        others = [reply.fields[i] for i in outputs if i != action and i not in carried.values()]
+        if rivals := [f.path for f in others if actions.fits(np.dtype(f.dtype), f.shape)]:
+            notes.append(
+                f"The action is taken from the output {_listed([output.path])}, but could also be "
+                f"{_listed(rivals)}. Name the right one `action`."
+            )
+    needs_more = bool(carried) or signature.masks is not None or episode_start is not None
     forms = _forms(signature, sources, observations, needs_more)
     adapter = EnvAdapter(signature, forms, sources.readers, actions if is_action else None)
     return signature, adapter, notes
