@@ -116,8 +116,12 @@ class Tree:
 
 
 def flatten_state(state: Any) -> tuple[dict[KeyPath, Any], Tree]:
-    """A list is one array, and so is a tuple of plain numbers."""
-    return _flatten(state, lambda value: isinstance(value, tuple) and _holds_arrays(value))
+    """A list is one array, and so is a tuple of plain numbers, unless it names them."""
+
+    def is_tuple(value: Any) -> bool:
+        return isinstance(value, tuple) and (hasattr(value, "_fields") or _holds_arrays(value))
+
+    return _flatten(state, is_tuple)
 
 
 def flatten_output(output: Any) -> tuple[dict[KeyPath, Any], Tree]:

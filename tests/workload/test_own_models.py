@@ -11,6 +11,7 @@ import bench
 from bench.errors import BadInput
 from bench.serving.layout import Layout
 from tests import users_models
+from tests.users_models import Position
 from tests.serving_in_process import MODELS, Served
 
 A, B = np.arange(4, dtype=np.float32), np.ones(4, np.float32)
@@ -31,6 +32,11 @@ def test_a_state_arrives_as_the_model_takes_it(name, state, overlap):
     assert served.infer(state).tolist() == [-1, 0, 1, 2]
     assert served.opened.model.parameters == (None if name == "with_numpy" else 0)
     served.opened.device.close()
+
+
+def test_a_named_tuple_of_numbers_keeps_its_names():
+    served = Served.of(lambda state: state.board - state.legal, Position(1.0, 2.0))
+    assert served.infer(Position(5.0, 3.0)) == 2
 
 
 def test_a_tuple_of_plain_numbers_is_one_array():
