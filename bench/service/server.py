@@ -78,7 +78,7 @@ class Server:
     def update(self, state_dict: Any) -> int:
         """Returns the new weights' version, once every later batch will use them.
 
-        It takes a state dict, or a stable-baselines3 model with its normaliser and exploration.
+        It takes a state dict, a module, or a stable-baselines3 model with its statistics.
         If they do not fit the model, it raises `BadInput`, and the old ones go on serving.
         """
         if reason := self._ready.fixed_because:
@@ -87,7 +87,9 @@ class Server:
         if sb3_models.is_sb3_model(state_dict):
             sb3_models.check_layers(state_dict, self._ready.layers)
             extras = sb3_models.extras_of(state_dict, served, self._workers_normalise)
-            state_dict = state_dict.policy.state_dict()
+            state_dict = state_dict.policy
+        if hasattr(state_dict, "state_dict"):
+            state_dict = state_dict.state_dict()
         sb3_models.check_nothing_is_left_behind(extras, served)
         extras = {name: fit(name, value, served[name]) for name, value in extras.items()}
         with self._processes.turn():

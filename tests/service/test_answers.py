@@ -71,6 +71,7 @@ def test_a_server_with_an_environment_takes_its_observations_and_gives_its_actio
         assert infer.many(observations) == [infer(each) for each in observations] == expected
         assert env.observation_space.contains(infer.example)
         assert env.action_space.contains(infer(infer.example))
+        assert server.update(net) == 1
         with pytest.raises(bench.BadInput):
             infer((*observations[0], 1))
         arguments = (server.client(), observations[0], expected[0])
