@@ -83,7 +83,7 @@ class Observations:
         raise BadInput(
             f"--env {self._env_name} observes {Layout.of(self._as_declared).describe()}, but the "
             f"model takes {state.describe()}; give --env FILE.py:NAME, a function that wraps the "
-            "environment as it was in training"
+            "environment as it was in training, or leave --env out"
         )
 
     def _match(self, state: Layout, by_path: dict[KeyPath, Read]) -> dict[int, Read]:

@@ -79,7 +79,8 @@ def _own(point: Point, model_args: ModelArgs, device: torch.device, given: Given
         with contextlib.suppress(ValueError):  # some callables have no signature
             inspect.signature(factory).bind(**model_args)
     except TypeError as error:
-        raise BadInput(f"--model_args do not fit {point.model}: {error}") from None
+        remedy = "; if it is the model itself, pass example= with it" if given.factory else ""
+        raise BadInput(f"--model_args do not fit {point.model}: {error}{remedy}") from None
     built = factory(**model_args)
     if isinstance(built, SavedModel):
         return sb3_file.read_saved(built, point.model_method)

@@ -18,8 +18,8 @@ _LARGEST_COPIED = 100_000  # numbers in a parameter; a larger one is no running 
 EXPLORATION_IS_OFF = Remark(
     "warning",
     "The model samples only in training mode. It came in that mode and was put into eval mode, so "
-    "it no longer explores. To keep it sampling, set --eval_mode False; if it should not sample, "
-    "call its eval() yourself.",
+    "it no longer explores. To keep it sampling, set --eval_mode False and call eval() on any "
+    "BatchNorm in it; if it should not sample, call its eval() yourself.",
 )
 
 

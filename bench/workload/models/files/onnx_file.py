@@ -14,7 +14,9 @@ from bench.workload.models.source import Remark, Source
 
 _DTYPES = {"float": "float32", "double": "float64"}  # the others have NumPy's names
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
-_EXPORT_AGAIN = "export it with dynamic_shapes or dynamic_axes for the batch"
+_EXPORT_AGAIN = (
+    "export it with an example batch of 2 or more, and dynamic_shapes or dynamic_axes for the batch"
+)
 _ONLY_FATAL = 4  # its errors are raised as well as logged
 
 

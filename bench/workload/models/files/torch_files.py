@@ -15,7 +15,10 @@ from bench.serving.nesting import flatten_output
 from bench.workload.models.calling import axis_of_one
 from bench.workload.models.source import Source
 
-_EXPORT_AGAIN = "export it with dynamic_shapes, such as ({0: torch.export.Dim('batch')},)"
+_EXPORT_AGAIN = (
+    "export it with an example batch of 2 or more and with dynamic_shapes, such as "
+    "({0: torch.export.Dim('batch')},)"
+)
 
 
 class _ByName(torch.nn.Module):
