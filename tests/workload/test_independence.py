@@ -281,7 +281,7 @@ def test_dynamic_quantization_is_served_with_a_warning():
     assert list(remarks) == ["warning"] and "Dynamic quantization" in remarks["warning"]
 
 
-def test_statistics_that_drift_too_slowly_to_show_get_a_warning():
+def test_statistics_that_drift_too_slowly_to_show_are_found():
     class Drifting(nn.Module):
         def __init__(self):
             super().__init__()
@@ -290,9 +290,7 @@ def test_statistics_that_drift_too_slowly_to_show_get_a_warning():
         def forward(self, scores):
             return scores - self.mean.add_(1e-8 * scores.mean(0))
 
-    assert (
-        "changes its buffer `finish.mean`" in Served.of(Head(Drifting()), STATE).remarks["warning"]
-    )
+    assert ON_EARLIER_CALLS in Served.of(Head(Drifting()), STATE).remarks["refusal"]
 
 
 @pytest.mark.parametrize("length", [2, 3, 5, 8, 16, 50, 100])

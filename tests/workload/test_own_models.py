@@ -11,8 +11,8 @@ import bench
 from bench.errors import BadInput
 from bench.serving.layout import Layout
 from tests import users_models
-from tests.users_models import Position
 from tests.serving_in_process import MODELS, Served
+from tests.users_models import Position
 
 A, B = np.arange(4, dtype=np.float32), np.ones(4, np.float32)
 

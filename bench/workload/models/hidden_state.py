@@ -52,7 +52,7 @@ def reads_what_it_left(probe: Probe, size: int, tolerance: float) -> bool:
 
 def _arrays_of(model: object) -> list[tuple[Any, np.ndarray]]:
     """Each array of floats that is no weight, and a copy of its values."""
-    found, room = [], _MOST_VALUES
+    found, room = list[tuple[Any, np.ndarray]](), _MOST_VALUES
     for array in reachable(model, (torch.Tensor, np.ndarray)):
         if type(array) is torch.Tensor and array.is_floating_point() and array.numel() <= room:
             found.append((array, array.to("cpu", torch.float64, copy=True).numpy(force=True)))

@@ -16,6 +16,7 @@ from bench.workload.models.hidden_state import reads_what_it_left
 from bench.workload.models.probing import Probe, Replies, differing_rows, rounding_of
 
 _SIZE = 3  # of a batch; the dry run has shown that the model takes this, and one less
+_ARRANGEMENTS = 8  # more than the ways to order or group that many rows, as one of them sees it
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_S = 2, 16, 0.3
 _CALLS, _CALLS_S, _MOST_VALUES = 256, 3, 1024  # of each statistical test
 _SIGNIFICANT = 7  # standard deviations, which chance gives once in 10^11 values
@@ -35,6 +36,7 @@ class Dependence(Enum):
 def find_dependence(probe: Probe, tolerance: float, may_be_extreme: bool) -> Dependence:
     """`tolerance` is the relative error that rounding explains."""
     until_s, rounds, had_extreme = time.monotonic() + _ROUNDS_S, list[np.ndarray](), False
+    probe.ask_seeded(probe.states(_SIZE, is_extreme=False))  # it may draw noise for the next call
     for number in range(_MOST_ROUNDS):
         if may_be_extreme and number % 2:
             with contextlib.suppress(Exception):  # the model may refuse such states
@@ -52,6 +54,8 @@ def find_dependence(probe: Probe, tolerance: float, may_be_extreme: bool) -> Dep
     after_others, beside_others, in_another_size = np.mean(rounds, 0) > 2 * tolerance
     if after_others and _follows_a_pattern(probe, tolerance):
         return Dependence.ON_EARLIER_CALLS
+    if beside_others and not after_others and _varies_freely(probe, tolerance):
+        return Dependence.ON_THE_BATCH
     # A model that sorts or routes its rows gives them other random numbers beside other states.
     if after_others or (beside_others and probe.samples):
         if found := _by_statistics(probe, tolerance, had_extreme):
@@ -90,6 +94,18 @@ def _one_round(probe: Probe, tolerance: float, is_extreme: bool) -> list[np.ndar
         if before.dtype.kind == "f"
     )
     return [np.array([after.mean(), is_moved, is_resized])]
+
+
+def _varies_freely(probe: Probe, tolerance: float) -> bool:
+    """Whether other states give one state more replies than rearranging the rows could."""
+    own, distinct = probe.states(_SIZE, is_extreme=False)[-1], list[Replies]()
+    for _ in range(2 * _ARRANGEMENTS):
+        states = probe.states(_SIZE, is_extreme=False)
+        states[-1] = own
+        reply = [output[-1:] for output in probe.ask_seeded(states)]
+        if all(differing_rows(reply, other, tolerance).any() for other in distinct):
+            distinct.append(reply)
+    return len(distinct) > _ARRANGEMENTS and probe.draws_alike
 
 
 def _follows_a_pattern(probe: Probe, tolerance: float) -> bool:

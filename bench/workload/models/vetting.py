@@ -33,7 +33,7 @@ def vetted(
     if not (point.check and point.has_own_model):
         return model
     where = torch.device("cpu") if model.module is None else where
-    probe, buffers = Probe(model, where, on_each), _float_buffers(model.module)
+    probe = Probe(model, where, on_each)
     tolerance = _FP32_TOLERANCE if point.precision == "fp32" else TOLERANCES[point.precision]
     try:
         with torch.inference_mode(), warnings.catch_warnings():
@@ -58,14 +58,6 @@ def vetted(
         return model.with_remark(Remark("warning", text))
     if found in _OTHER_REMARKS:
         return model.with_remark(_OTHER_REMARKS[found])
-    now = _float_buffers(model.module)
-    changed = [name for name, before in buffers.items() if now.get(name) != before]
-    if changed and not probe.samples:  # a noisy layer keeps its noise in buffers
-        text = (
-            f"Calling the model changes its buffer `{changed[0]}`, so later replies may drift with "
-            f"the states that it is sent. {_eval_remedy(point)} {_OPT_OUT}"
-        )
-        return model.with_remark(Remark("warning", text))
     return model
 
 
@@ -79,9 +71,10 @@ _OTHER_REMARKS = {
     Dependence.ON_EARLIER_CALLS: Remark(
         "refusal",
         "The model's reply depends on earlier calls, so one worker would get what was meant for "
-        "another. It keeps something between calls, such as a queue of actions, a recurrent state "
-        "or running statistics. Return the whole chunk of actions and queue it in the worker, make "
-        f"a recurrent state an input and an output, and freeze statistics. {_OPT_OUT}",
+        "another. It keeps something between calls, such as a queue of actions, a recurrent state, "
+        "running statistics or a schedule. Return the whole chunk of actions and queue it in the "
+        "worker, make a recurrent state an input and an output, and change statistics and "
+        f"schedules only by an update. {_OPT_OUT}",
     ),
     Dependence.UNREPEATABLE: Remark(
         "warning",
@@ -117,9 +110,3 @@ def _eval_remedy(point: Point) -> str:
     if point.model.lower().endswith((".pt2", ".onnx", ".pt", ".pth")):
         return "If it has BatchNorm or a normaliser, call eval() and then export it again."
     return "BatchNorm or a normaliser must be in eval mode, and use stored statistics."
-
-
-def _float_buffers(module: torch.nn.Module | None) -> dict[str, str]:
-    """Each one's sum, as text so that NaN equals NaN."""
-    buffers = module.named_buffers() if module is not None else ()
-    return {name: str(x.double().sum().item()) for name, x in buffers if x.is_floating_point()}
