@@ -2,13 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test soak lint speed
+# For test-cuda. Empty means the newest release.
+TORCH ?=
+CUDA_VENV := .venv-cuda/$(or $(TORCH),newest)
+
+.PHONY: run test test-cuda soak lint speed
 
 run: .venv/.run
 	@$(BIN)/python launch.py $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/python -m pytest $(ARGS)
+
+test-cuda: $(CUDA_VENV)/.ready
+	$(CUDA_VENV)/bin/python -m tests.cuda.mock -m pytest tests/cuda $(ARGS)
 
 soak: .venv/.dev
 	$(BIN)/python -m pytest -m soak $(ARGS)
@@ -32,3 +39,11 @@ $(BIN)/python:
 .venv/.dev: setup.cfg constraints.txt | $(BIN)/python
 	$(PIP) --editable '.[dev]'
 	@touch $@ .venv/.run
+
+# A CUDA build of torch has several GB, which uv installs much faster than pip.
+$(CUDA_VENV)/.ready: setup.cfg
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install --quiet uv
+	$(CUDA_VENV)/bin/uv pip install --quiet --python $(CUDA_VENV) --editable '.[gym,sb3]' \
+		'torch$(if $(TORCH),==$(TORCH))' hypothesis pytest pytest-timeout
+	@touch $@

@@ -1,0 +1,34 @@
+"""The real commands, with real processes."""
+
+import json
+
+import pytest
+
+from tests.launching import QUICK, ROOT
+
+CODE = ROOT / "tests/cuda/users_code.py"
+CHECKED = ("--model", f"{CODE}:doubling", "--worker", f"{CODE}:checking")
+SHORT = ("--observers", 2, "--duration_s", 0.1, "--warmup_s", 0, "--repeats", 1)
+pytestmark = pytest.mark.timeout(600)
+
+
+def test_two_agents_answer_rightly_in_every_way(measure):
+    ways = ("--cuda_graphs", "False,True", "--overlap", "False,True")
+    ways += ("--precision", "fp32,tf32,fp16,bf16", "--transport", "shm")
+    results = measure(*CHECKED, *ways, "--agents", 2, "--observers", 4, *QUICK).results()
+    assert len(results) == 16
+    for result in results:
+        assert [each["device"] for each in result["per_agent"]] == ["cuda:0", "cuda:1"]
+        assert all(each["gpu"] for each in result["per_agent"])
+        assert result["clock"]["out_of_order"] == 0 and not result["warnings"]
+
+
+def test_the_default_model_samples_in_a_graph_over_rpc(measure):
+    (result,) = measure("--observers", 3, "--cuda_graphs", True, *QUICK).results()
+    assert result["resolved"]["device"] == "cuda:0" and result["requests"] >= 60
+
+
+def test_forward_times_graphs(measuring_command):
+    words = ("--model", f"{CODE}:doubling", "--cuda_graphs", True, "--batch_sizes", "1,2")
+    found = json.loads(measuring_command("forward", *words, "--json").out)["forward"]
+    assert [row["batch_size"] for row in found["rows"]] == [1, 2]

@@ -1,0 +1,76 @@
+"""Models and workers as people write them for a GPU."""
+
+import random
+import threading
+
+import numpy as np
+import torch
+
+STATE = np.zeros(4, np.float32)
+
+
+class Doubling(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4, bias=False)
+        self.weight.data = 2 * torch.eye(4)
+
+
+class EpsilonGreedy(Doubling):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw = draw
+
+    def forward(self, state):
+        action = super().forward(state).argmax(1)
+        return torch.full_like(action, -1) if self.draw() < 0.4 else action
+
+
+class Waiting(Doubling):
+    def forward(self, state):
+        return super().forward(state) + 0 * state.sum().item()
+
+
+class Distributional(Doubling):
+    """`to` moves neither a plain attribute, nor what a closure holds, nor `self.device`."""
+
+    def __init__(self, device):
+        super().__init__()
+        shift = torch.ones(4, device=device)
+        self.support, self.shifted = torch.arange(4.0, device=device), lambda x: x + shift
+        self.device = torch.device(device)
+        self.to(device)
+
+    def forward(self, state):
+        zeros = torch.zeros(4, device=self.device)
+        return self.shifted(super().forward(state) * self.support) + zeros
+
+
+def doubling():
+    return Doubling(), STATE
+
+
+def epsilon_greedy():
+    return EpsilonGreedy(random.random), STATE
+
+
+def waiting():
+    return Waiting(), STATE
+
+
+def checking(infer, *, rank, seed):
+    state = np.random.default_rng(seed).random(4, np.float32)
+    assert np.allclose(infer(state), 2 * state, rtol=0.02)
+
+
+def checking_in_its_own_way(infer, *, rank, seed):
+    """From another thread, whose stream and autocast are not for the model."""
+
+    def play():
+        state = np.random.default_rng(seed).random(4, np.float32)
+        with torch.cuda.stream(torch.cuda.Stream()), torch.autocast("cuda"):
+            assert (infer(state) == 2 * state).all()
+
+    thread = threading.Thread(target=play)
+    thread.start()
+    thread.join()
+    checking(infer, rank=rank, seed=seed)
