@@ -1,6 +1,10 @@
 """`--transport local`: a client with no server, which runs its own requests as a batch."""
 
+import contextlib
 import time
+from typing import Any
+
+import torch
 
 from bench.host.clock import Clock
 from bench.serving.batcher import ALL_IN
@@ -18,6 +22,7 @@ class LocalClient:
         self, slots: Slots, max_requests: int, device: Device, log: BatchLog, clock: Clock
     ) -> None:
         self._slots, self._max_requests, self._clock = slots, max_requests, clock
+        self._device, self._kind = device, "cuda" if device.name.startswith("cuda") else "cpu"
         self._table = SlotTable(slots)
         self._pipeline = Pipeline(self._table, device, self._deliver, log, clock)
         self._overlaps = self._pipeline.depth > 1
@@ -43,6 +48,14 @@ class LocalClient:
             return []
         self._pipeline.answer_oldest()
         return self._answered
+
+    def poll_for_a_worker(self, timeout_ns: int | None) -> list[int]:
+        """The model runs as an agent runs it, whatever the worker's thread has set for itself."""
+        precision: Any = contextlib.nullcontext()
+        if torch.is_autocast_enabled(self._kind):
+            precision = torch.autocast(self._kind, enabled=False)
+        with torch.inference_mode(), precision, self._device.made_current():
+            return self.poll(timeout_ns)
 
     def reply(self, game: int) -> Buffer:
         return self._replies[game]

@@ -227,8 +227,9 @@ class Observer(Member):
     def _run_worker(self, log: RequestLog) -> None:
         client, clock, point = self._client, self._clock, self._job.point
         think_start, is_first = clock(), True
-        # Only the model runs in inference mode: the worker's own torch code is left as it is.
-        poll = client.poll if point.served else torch.inference_mode()(client.poll)
+        flush, poll = client.flush, client.poll
+        if isinstance(client, LocalClient):
+            flush, poll = lambda: None, client.poll_for_a_worker  # that starts the batch too
 
         def exchange(states: bytes) -> Buffer:
             nonlocal think_start, is_first
@@ -237,7 +238,7 @@ class Observer(Member):
             self._is_polling = True
             sent = clock()
             client.send(0, states)
-            client.flush()
+            flush()
             log.sent(0, think_start, sent, sent)
             if is_first:
                 is_first = False

@@ -32,3 +32,10 @@ def test_forward_times_graphs(measuring_command):
     words = ("--model", f"{CODE}:doubling", "--cuda_graphs", True, "--batch_sizes", "1,2")
     found = json.loads(measuring_command("forward", *words, "--json").out)["forward"]
     assert [row["batch_size"] for row in found["rows"]] == [1, 2]
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_worker_runs_the_model_itself_from_any_thread(graphs, measure):
+    own = ("--model", f"{CODE}:doubling", "--worker", f"{CODE}:checking_in_its_own_way")
+    flags = ("--transport", "local", "--device", "cuda:1", "--overlap", "False,True")
+    assert len(measure(*own, *flags, "--cuda_graphs", graphs, *SHORT).results()) == 2

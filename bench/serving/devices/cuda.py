@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -146,6 +147,9 @@ class CudaDevice(Device):
 
     def padded(self, count: int) -> int:
         return self._sizes[bisect.bisect_left(self._sizes, count)] if self._sizes else count
+
+    def made_current(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._compute)
 
     def run_back_to_back(self, count: int, calls: int) -> None:
         lane = self._lanes[0]

@@ -1,6 +1,7 @@
 """What the serving loop needs of a device, and what a device needs of a model."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
@@ -67,6 +68,10 @@ class Device(Protocol):
     def in_model_thread(self, work: Callable[[], T]) -> T:
         """Do that in the thread that calls the model."""
         return work()
+
+    def made_current(self) -> AbstractContextManager[object]:
+        """For a thread that submits batches, and may have chosen another GPU or stream."""
+        return nullcontext()
 
     def close(self) -> None:
         return None
