@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -85,7 +86,7 @@ class CudaDevice(Device):
         if self._overlaps:
             self._upload, self._download = torch.cuda.Stream(), torch.cuda.Stream()
         # One more than can be under way, since each batch is timed from the one before it.
-        self._tickets = itertools.cycle([_Ticket() for _ in range(pairs + 1)])
+        self._tickets = deque(_Ticket() for _ in range(pairs + 1))
         self._device_clock = DeviceClock()
         self._last: _Ticket | None = None
         self._last_end_ns = 0
@@ -93,7 +94,7 @@ class CudaDevice(Device):
         self._compute.synchronize()  # the lanes' memory is zeroed before another stream writes it
 
     def submit(self, buffer: int, count: int, in_place_at: int | None = None) -> _Ticket:
-        lane, ticket = self._lanes[buffer], next(self._tickets)
+        lane, ticket = self._lanes[buffer], self._tickets[0]
         host_states, states, replies, host_replies = lane.views(count)
         ticket.submitted_ns = ticket.unfinished_ns = self._clock()
         ticket.first.record(self._upload)
@@ -113,6 +114,7 @@ class CudaDevice(Device):
         else:
             host_replies.copy_(replies, non_blocking=True)
         ticket.done.record(self._download)
+        self._tickets.rotate(-1)  # only now, so that a batch that fails uses none up
         return ticket
 
     def ready(self, ticket: _Ticket) -> bool:

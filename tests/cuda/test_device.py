@@ -1,0 +1,39 @@
+"""A device and its set-up, in the test's own process."""
+
+import time
+
+import numpy as np
+import pytest
+import torch
+
+from bench.serving.devices.protocol import run_batch
+from tests.cuda.users_code import STATE, Doubling
+from tests.serving_in_process import Served
+
+
+class Greedy(Doubling):
+    is_greedy = False
+
+    def forward(self, state):
+        if self.is_greedy and len(state) == 8:
+            torch.empty(1 << 40, device=state.device)
+        return super().forward(state)
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_batches_overlap_after_memory_has_run_out(failures):
+    flags = {"device": "cuda", "overlap": True, "in_flight": 2, "states_per_request": 4}
+    device = Served.of(net := Greedy(), STATE, **flags, max_batch=8).opened.device
+    net.is_greedy = True
+    with torch.inference_mode():
+        run_batch(device, 1)
+        for _ in range(failures):
+            with pytest.raises(torch.OutOfMemoryError):
+                run_batch(device, 8)
+        torch.cuda._sleep(50_000_000)
+        before = time.perf_counter_ns()
+        first = device.submit(0, 1)
+        torch.cuda._sleep(50_000_000)
+        second = device.submit(1, 1)
+        stamps = [*device.wait(first), *device.wait(second)]
+    assert before <= stamps[0] and np.diff(stamps)[1] >= 49e6
