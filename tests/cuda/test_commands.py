@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.launching import QUICK, ROOT
+from tests.launching import QUICK, ROOT, errors_in
 
 CODE = ROOT / "tests/cuda/users_code.py"
 CHECKED = ("--model", f"{CODE}:doubling", "--worker", f"{CODE}:checking")
@@ -39,3 +39,10 @@ def test_a_worker_runs_the_model_itself_from_any_thread(graphs, measure):
     own = ("--model", f"{CODE}:doubling", "--worker", f"{CODE}:checking_in_its_own_way")
     flags = ("--transport", "local", "--device", "cuda:1", "--overlap", "False,True")
     assert len(measure(*own, *flags, "--cuda_graphs", graphs, *SHORT).results()) == 2
+
+
+@pytest.mark.parametrize("command", ["run", "forward"])
+def test_a_failed_capture_ends_its_process_with_the_cause(command, measuring_command):
+    words = (command, "--model", f"{CODE}:waiting", "--cuda_graphs", True)
+    (error,) = errors_in(measuring_command(*words, code=2).err)
+    assert "cannot be captured" in error and "when stream is capturing" in error

@@ -8,6 +8,7 @@ import torch
 
 from bench.serving.devices.protocol import run_batch
 from tests.cuda.users_code import STATE, Doubling
+from tests.sb3_models import Trained
 from tests.serving_in_process import Served
 
 
@@ -37,3 +38,25 @@ def test_batches_overlap_after_memory_has_run_out(failures):
         second = device.submit(1, 1)
         stamps = [*device.wait(first), *device.wait(second)]
     assert before <= stamps[0] and np.diff(stamps)[1] >= 49e6
+
+
+@pytest.mark.parametrize("name", ["PPO", "A2C", "SAC", "TD3", "DQN"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_deterministic_stable_baselines3_policy_is_captured(name):
+    trained = Trained(name, "dict", is_normalised=True, device="cpu")
+    served = Served("policy.zip", trained.model_args, cuda_graphs=True)
+    for seed in range(5):
+        observation, _ = trained.make_env().reset(seed=seed)
+        assert served.infer(observation) == pytest.approx(trained.predict(observation)[0], abs=1e-4)
+
+
+class Choosing(Doubling):
+    def forward(self, state):
+        return torch.distributions.Categorical(logits=super().forward(state)).sample()
+
+
+def test_a_categorical_is_captured_and_samples_afresh():
+    served = Served.of(Choosing(), STATE, cuda_graphs=True)
+    assert {int(served.infer(STATE)) for _ in range(100)} == {0, 1, 2, 3}
+    with pytest.raises(ValueError):  # other code is still validated
+        torch.distributions.Categorical(probs=torch.tensor([-1.0, 2.0]))

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -163,11 +164,14 @@ class CudaDevice(Device):
                 graph.replay()
         self._compute.synchronize()
 
+    # Validating a distribution's arguments waits for the GPU, and a replay could not raise anyway.
+    @mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
     def capture(self, sizes: list[int], on_each: Callable[[], None] = lambda: None) -> None:
         """Make a graph for each size. Padding rows keep earlier states, which are valid ones.
 
         No stream waits for another here: a plain `copy_` blocks, and `torch.cuda.graph` begins by
-        synchronising the whole device.
+        synchronising the whole device. If this raises, the process must end: torch may still be on
+        the capture's stream, with a generator that can draw no more.
         """
         side = torch.cuda.Stream()
         # Graphs run one at a time and copy their results out, so they can share their memory.
@@ -217,6 +221,6 @@ def _cannot_capture(cause: BaseException) -> BadInput:
     first_line = str(cause).strip().partition("\n")[0]
     return BadInput(
         f"the model cannot be captured in a CUDA graph: {first_line}. A captured model may not "
-        "wait for the GPU, as .item(), .cpu(), `if tensor:` and Categorical's validation do; "
-        "remove those, or use --cuda_graphs False"
+        "wait for the GPU, as .item(), .cpu(), `if tensor:` and Normal's sample() do, "
+        "nor make a tensor from Python's numbers; remove those, or use --cuda_graphs False"
     )
