@@ -3,6 +3,7 @@
 import hashlib
 import os
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,9 +14,10 @@ from bench.plan import limits, rules
 from bench.plan.settings import Point
 from bench.roles.activity import SetUp
 from bench.roles.job import Job
-from bench.serving.devices.checking import TOLERANCES, check_answers
+from bench.serving.devices.checking import TOLERANCES, check_answers, eager_answer
 from bench.serving.devices.cpu import CpuDevice, ThreadedCpuDevice
 from bench.serving.devices.cuda import CudaDevice, padded_sizes
+from bench.serving.devices.freezing import refuse_draws_on_the_host
 from bench.serving.devices.protocol import Device, Model
 from bench.serving.devices.simulated import SimulatedDevice
 from bench.serving.devices.warming import warm
@@ -103,7 +105,16 @@ def uses_of_tf32() -> tuple[str, ...]:
 def compiled(
     eager: LoadedModel, job: Job, where: torch.device, capacity: int, set_up: SetUp
 ) -> Model:
+    """Also refuses a model whose random numbers graphs or compiling would freeze."""
     point = job.point
+    states = eager.signature.draw(3, np.random.default_rng(0))
+    with torch.inference_mode():
+        refuse_draws_on_the_host(
+            partial(eager_answer, eager, states, where),
+            eager.generators,
+            has_graphs=point.cuda_graphs and where.type == "cuda",
+            is_exported=point.compile == "aot",
+        )
     if point.compile == "none":
         return eager
     set_up.begin("compiling the model", limits.COMPILING_S)

@@ -46,3 +46,15 @@ def test_a_failed_capture_ends_its_process_with_the_cause(command, measuring_com
     words = (command, "--model", f"{CODE}:waiting", "--cuda_graphs", True)
     (error,) = errors_in(measuring_command(*words, code=2).err)
     assert "cannot be captured" in error and "when stream is capturing" in error
+
+
+@pytest.mark.parametrize("command", ["advise", "tune"])
+@pytest.mark.parametrize("model", ["epsilon_greedy", "waiting"])
+def test_graphs_are_never_recommended_for_a_model_that_they_break(
+    command, model, measuring_command
+):
+    trials = ("--trials", 4) if command == "tune" else ()
+    printed = measuring_command(command, "--model", f"{CODE}:{model}", *SHORT, *trials, "--json")
+    report = json.loads(printed.out)
+    assert "leaving out" in printed.err and "CUDA graph" in printed.err
+    assert not any((report | each)["cuda_graphs"] for each in report["benchmark_results"])

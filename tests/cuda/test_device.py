@@ -1,13 +1,15 @@
 """A device and its set-up, in the test's own process."""
 
+import random
 import time
 
 import numpy as np
 import pytest
 import torch
 
+from bench.errors import FAILURES_OF_A_SETTING
 from bench.serving.devices.protocol import run_batch
-from tests.cuda.users_code import STATE, Doubling
+from tests.cuda.users_code import STATE, Doubling, EpsilonGreedy
 from tests.sb3_models import Trained
 from tests.serving_in_process import Served
 
@@ -60,3 +62,20 @@ def test_a_categorical_is_captured_and_samples_afresh():
     assert {int(served.infer(STATE)) for _ in range(100)} == {0, 1, 2, 3}
     with pytest.raises(ValueError):  # other code is still validated
         torch.distributions.Categorical(probs=torch.tensor([-1.0, 2.0]))
+
+
+DRAWS = {
+    "Python": lambda: random.random,
+    "NumPy": lambda: np.random.random,
+    "its own generator": lambda: np.random.default_rng(0).random,
+    "torch on the CPU": lambda: lambda: torch.rand(()),
+    "the system": lambda: random.SystemRandom().random,
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_draw_on_the_host_is_never_frozen_in_a_graph(name):
+    with pytest.raises(FAILURES_OF_A_SETTING, match="--cuda_graphs True"):
+        Served.of(EpsilonGreedy(DRAWS[name]()), STATE, cuda_graphs=True, check=False)
+    served = Served.of(EpsilonGreedy(DRAWS[name]()), STATE, device="cuda", check=False)
+    assert {int(served.infer(STATE)) for _ in range(100)} == {-1, 0}

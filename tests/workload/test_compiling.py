@@ -1,12 +1,17 @@
 """`--compile`, with the real compilers. Each compiled group checks its own answers at start-up."""
 
+import random
 import shutil
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
+from bench.errors import BadInput
 from tests.launching import QUICK, USERS, errors_in, need, written
+from tests.serving_in_process import Served
 
 SMALL = ("--observers", 2, *QUICK, "--run_dir", "run")
 
@@ -36,3 +41,12 @@ def test_a_model_that_cannot_be_compiled_is_told_why(measuring_command):
     (error,) = errors_in(done.err)
     assert "data-dependent" in error and "if states.sum() > 0" in error
     assert "Try --compile inductor" in error and len(done.err.splitlines()) == 3
+
+
+def test_a_draw_that_exporting_would_freeze_is_refused_before_compiling():
+    class Exploring(torch.nn.Module):
+        def forward(self, state):
+            return state * random.random()
+
+    with pytest.raises(BadInput, match="--compile aot would repeat one draw"):
+        Served.of(Exploring(), np.zeros(2, np.float32), compile="aot")

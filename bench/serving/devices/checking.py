@@ -3,7 +3,9 @@
 Graphs, overlap and compiling can each give wrong answers without an error.
 """
 
+import itertools
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,6 +21,8 @@ from bench.serving.nesting import named
 TOLERANCES = {"fp32": 1e-2, "tf32": 2e-2, "fp16": 3e-2, "bf16": 1e-1}
 _LARGEST_BATCH = 33  # of a size that graphs pad
 _FEWEST_ROWS = 32
+# If an eighth of the plain calls vary, then a device that never does is no matter of chance.
+_PLAIN_CALLS, _VARYING_SHARE, _SERVED_CALLS = 64, 1 / 8, 400
 _SMALLEST_SCALE = 0.1  # an output near zero is a difference of larger numbers, and has their errors
 
 
@@ -31,20 +35,26 @@ def check_answers(
     what: str,
     on_each: Callable[[], None],
 ) -> None:
-    """Raises `WrongAnswers` for a wrong answer. A model that is not deterministic is not checked.
+    """Raises `WrongAnswers` for a wrong answer. A model that samples is not checked.
 
     `tolerance` is the relative error that the precision allows, and `what` names what is checked.
     """
-    rng, signature = np.random.default_rng(0), eager.signature
+    rng, signature, generators = np.random.default_rng(0), eager.signature, Generators(eager.call)
     found: list[np.ndarray] = []
     expected: list[np.ndarray] = []
     while sum(map(len, found)) < _FEWEST_ROWS:
         for size in dict.fromkeys(min(size, capacity) for size in (_LARGEST_BATCH, 3, 1)):
             batches = [signature.draw(size, rng) for _ in device.buffers]
-            answers = [_repeatable_answer(eager, states, where) for states in batches]
-            if None in answers:
-                return
-            expected += [np.frombuffer(each or b"", signature.reply.dtype) for each in answers]
+            for states in batches:
+                plain = partial(_plain_replies, eager, states, where, on_each)
+                before = generators.positions()
+                expected.append(plain())
+                if generators.positions() != before:
+                    return
+                if plain().tobytes() != expected[-1].tobytes():
+                    served = partial(_served_replies, device, states, on_each)
+                    _check_it_still_varies(plain, served, signature.reply, tolerance, what)
+                    return
             found += _answers(device, batches, size)
             on_each()
     if problem := disagreement(
@@ -98,9 +108,33 @@ def eager_answer(eager: Model, states: bytes, where: torch.device) -> bytes:
     return replies.raw.cpu().numpy().tobytes()
 
 
-def _repeatable_answer(eager: Model, states: bytes, where: torch.device) -> bytes | None:
-    """None if the model draws random numbers, or answers differently the second time."""
-    generators = Generators()
-    before = generators.positions()
-    first, second = (eager_answer(eager, states, where) for _ in range(2))
-    return first if first == second and generators.positions() == before else None
+def _plain_replies(
+    eager: Model, states: bytes, where: torch.device, on_each: Callable[[], None]
+) -> np.ndarray:
+    on_each()
+    return np.frombuffer(eager_answer(eager, states, where), eager.signature.reply.dtype)
+
+
+def _served_replies(device: Device, states: bytes, on_each: Callable[[], None]) -> np.ndarray:
+    on_each()
+    return _answers(device, [states], len(states) // device.signature.state.nbytes)[0]
+
+
+def _check_it_still_varies(
+    plain: Callable[[], np.ndarray],
+    served: Callable[[], np.ndarray],
+    layout: Layout,
+    tolerance: float,
+    what: str,
+) -> None:
+    """For a model that varies by something other than a known generator, such as the clock."""
+    first = served().tobytes()
+    if any(served().tobytes() != first for _ in range(_PLAIN_CALLS)):
+        return
+    pairs = itertools.pairwise(plain() for _ in range(_PLAIN_CALLS))
+    share = np.mean([bool(disagreement(one, other, layout, tolerance)) for one, other in pairs])
+    if share >= _VARYING_SHARE and all(served().tobytes() == first for _ in range(_SERVED_CALLS)):
+        raise WrongAnswers(
+            f"with {what}, the model always gives one state the same answer, though plain calls "
+            "vary; what it draws on the CPU, or keeps in Python, has been frozen"
+        )

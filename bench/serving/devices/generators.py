@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,11 @@ class Generators:
                 generator.bit_generator.state = type(generator.bit_generator)(number).state
             else:
                 generator.seed(number)
+
+    def drawn_by(self, call: Callable[[], object]) -> list[Any]:
+        before = self.positions()
+        call()
+        return [each for each, old, new in zip(self._all, before, self.positions()) if old != new]
 
     def positions(self) -> list[bytes]:
         """They change whenever a number is drawn."""
