@@ -62,10 +62,13 @@ class AgentProcess:
         set_up.begin("importing torch", _IMPORTING_S)
         watchdog = Watchdog(AGENT, launch.plan.options.timeout_s, inherited.supervisor)
         watchdog.activity = lambda: set_up.activity
-        with blaming_memory_on("loading the model", "use a smaller model, or free some memory"):
-            given = objects.unpack(inherited.owner.recv())
+        packed = inherited.owner.recv()
+        from bench.roles.device_setup import select
         from bench.service.agent import ServingAgent
 
+        with blaming_memory_on("loading the model", "use a smaller model, or free some memory"):
+            given = objects.unpack(packed, select(launch.plan.point, 0))
+        del packed  # a second copy of the weights
         set_up.begin("setting up")
         agent = ServingAgent(launch.plan, given, inherited.entrance, inherited.weights_fd, set_up)
         self._agent, watchdog.activity = agent, agent.activity

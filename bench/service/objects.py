@@ -7,9 +7,10 @@ import os
 import pickle
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
@@ -20,7 +21,15 @@ from bench.service.sb3_models import factory_of, is_sb3_model
 from bench.serving.layout import STATE, Layout
 from bench.workload.models.source import Given
 
-Packed = tuple[bool, bytes]  # whether torch wrote it, and the pickle
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Packed:
+    data: bytes  # a pickle of `Given`
+    is_by_torch: bool
+    picks_its_device: bool = False
 
 
 def is_named(model: object) -> bool:
@@ -49,19 +58,23 @@ def pack(model: Any, example: Any, reference: str) -> Packed:
     if torch and isinstance(model, torch.jit.ScriptModule):  # it refuses to be pickled
         saved = io.BytesIO()
         torch.jit.save(model, saved)
-        return _dump(Given(partial(_load_script, saved.getvalue()), example))
-    return _dump(Given(partial(_same, model), example))
+        return _dump(Given(_Script(saved.getvalue()), example))
+    is_module = torch and isinstance(model, torch.nn.Module)
+    return replace(_dump(Given(partial(_same, model), example)), picks_its_device=not is_module)
 
 
-def unpack(packed: Packed) -> Given:
-    by_torch, data = packed
-    if by_torch:
-        import torch
+def unpack(packed: Packed, device: "torch.device") -> Given:
+    """What a module had on its owner's GPU comes to `device`. Any other callable picks its own."""
+    import torch
 
-        # The owner's tensors may be on a GPU that the server is not meant to use.
-        given: Given = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
-    else:
-        given = pickle.loads(data)
+    from bench.workload.models.placement import from_gpus_to
+
+    if not packed.is_by_torch:
+        return pickle.loads(packed.data)
+    where = None if packed.picks_its_device else from_gpus_to(device)
+    given: Given = torch.load(io.BytesIO(packed.data), map_location=where, weights_only=False)
+    if isinstance(given.factory, _Script):
+        return replace(given, factory=partial(given.factory, device))
     return given
 
 
@@ -94,10 +107,10 @@ def _dump(given: Given) -> Packed:
     try:
         with _carrying_unimportable_code():
             if not (torch := sys.modules.get("torch")):
-                return False, cloudpickle.dumps(given)
+                return Packed(cloudpickle.dumps(given), is_by_torch=False)
             saved = io.BytesIO()
             torch.save(given, saved, pickle_module=cloudpickle)
-            return True, saved.getvalue()
+            return Packed(saved.getvalue(), is_by_torch=True)
     except Exception as error:
         raise BadInput(
             f"the model cannot be copied to the server's process: {in_one_line(error)}; put a "
@@ -130,7 +143,11 @@ def _same(model: Any) -> Any:
     return model
 
 
-def _load_script(saved: bytes) -> Any:
-    import torch
+@dataclass(frozen=True)
+class _Script:
+    saved: bytes
 
-    return torch.jit.load(io.BytesIO(saved), map_location="cpu")
+    def __call__(self, device: "torch.device") -> Any:
+        import torch
+
+        return torch.jit.load(io.BytesIO(self.saved), map_location=device)

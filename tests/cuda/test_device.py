@@ -3,6 +3,7 @@
 import random
 import time
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -79,3 +80,16 @@ def test_a_draw_on_the_host_is_never_frozen_in_a_graph(name):
         Served.of(EpsilonGreedy(DRAWS[name]()), STATE, cuda_graphs=True, check=False)
     served = Served.of(EpsilonGreedy(DRAWS[name]()), STATE, device="cuda", check=False)
     assert {int(served.infer(STATE)) for _ in range(100)} == {-1, 0}
+
+
+class Scaled(Doubling):
+    def forward(self, state):
+        return super().forward(state) * self.scale * self.lengths.numpy().sum()
+
+
+@pytest.mark.parametrize("device", ["cuda:0", "cuda:1", "cpu"])
+def test_a_pickled_model_has_on_the_cpu_only_what_it_had_there(device):
+    net = Scaled().cuda()
+    net.scale, net.lengths = torch.arange(4.0).cuda(), torch.ones(3)
+    torch.save(net, "net.pt", pickle_module=cloudpickle)
+    assert Served("net.pt", state_size=4, device=device).infer(STATE + 1).tolist() == [0, 6, 12, 18]

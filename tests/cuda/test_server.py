@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import bench
-from tests.cuda.users_code import STATE, Doubling
+from tests.cuda.users_code import STATE, Distributional, Doubling
 
 ONES = STATE + 1
 
@@ -20,3 +20,30 @@ def test_updates_from_one_gpu_reach_graphs_on_the_other(precision):
             assert server.update(net) == factor
             assert infer(ONES).tolist() == [factor] * 4
     assert bench.load("tl")["benchmark_results"][0]["requests"] == 5
+
+
+@pytest.mark.parametrize(
+    ("owner", "served"),
+    [("cuda:0", "cuda:0"), ("cuda:1", "cuda:0"), ("cuda:0", "cpu"), ("cpu", "cuda:1")],
+)
+def test_all_of_a_model_comes_along_to_the_server_s_device(owner, served):
+    with bench.Server(Distributional(owner), example=STATE, device=served) as server:
+        assert server.client()(ONES).tolist() == [1, 3, 5, 7]
+
+
+def test_a_function_keeps_the_gpu_that_it_has_chosen():
+    net = Doubling().to("cuda:1")
+
+    def act(states):
+        return net(torch.as_tensor(states, device="cuda:1")).detach().cpu().numpy()
+
+    with bench.Server(act, example=STATE) as server:
+        assert server.client()(ONES).tolist() == [2] * 4
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_model_s_constants_come_along():
+    net = Distributional("cuda:0")
+    traced = torch.jit.trace(net, torch.ones(2, 4, device="cuda:0"), check_trace=False)
+    with bench.Server(traced, example=STATE, device="cuda:0") as server:
+        assert server.client()(ONES).tolist() == [1, 3, 5, 7]

@@ -18,7 +18,7 @@ from bench.serving.nesting import KeyPath
 from bench.workload import user_code
 from bench.workload.environments import wiring
 from bench.workload.environments.adapter import EnvAdapter
-from bench.workload.models import building, calling, dry_run, modes
+from bench.workload.models import building, calling, dry_run, modes, placement
 from bench.workload.models.source import Given, Remark, Source
 
 REDUCED = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -100,6 +100,10 @@ def _called(
     for example in examples:
         with blaming_memory_on(f"running a batch of {max(dry_run.SIZES)} states", _SMALLER):
             found = _first_that_works(point, source, example, device)
+            is_module = isinstance(source.model, torch.nn.Module)
+            if is_module and isinstance(found, Exception) and placement.is_device_mismatch(found):
+                placement.move_the_rest(source.model, device)
+                found = _first_that_works(point, source, example, device)
         if isinstance(found, LoadedModel):
             return found, example
         error = found

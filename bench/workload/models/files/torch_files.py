@@ -13,6 +13,7 @@ import torch
 from bench.errors import BadInput
 from bench.serving.nesting import flatten_output
 from bench.workload.models.calling import axis_of_one
+from bench.workload.models.placement import from_gpus_to
 from bench.workload.models.source import Source
 
 _EXPORT_AGAIN = (
@@ -90,7 +91,7 @@ def read_saved(path: Path, device: torch.device) -> Source:
         module = torch.jit.load(path, map_location=device)
         return Source(module, _traced_example(path))
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=False)
+        saved = torch.load(path, map_location=from_gpus_to(device), weights_only=False)
     except (AttributeError, ImportError) as error:
         raise BadInput(
             f"{path.name} is pickled, and needs the code of its classes: {error}; load it in a "
