@@ -1,6 +1,5 @@
 """Under torchrun, rank 0 supervises and the other ranks are fork servers. This is how they meet."""
 
-import itertools
 import json
 import os
 import signal
@@ -11,7 +10,7 @@ from typing import Any
 from bench.host import process
 from bench.processes.fork_server import inspection
 
-_meetings = itertools.count()
+_ASKED = "actorbench/asked"  # the key of a counter in torchrun's store
 
 
 @dataclass(frozen=True)
@@ -38,25 +37,34 @@ def end_with_torchrun() -> None:
     process.end_with_parent(signal.SIGTERM)
 
 
-def _meeting_place(limit_s: float) -> tuple[Any, str]:
+def _store(limit_s: float) -> Any:
     inspection.prepare_environment()
     from torch import distributed
 
     store, _, _ = next(distributed.rendezvous("env://", timeout=timedelta(seconds=limit_s)))
     store.set_timeout(timedelta(seconds=limit_s))
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return store, f"actorbench/{attempt}/{next(_meetings)}"
-
-
-def publish(port: int, token: str, limit_s: float) -> object:
-    """Returns the store, which rank 0 may be hosting: keep it until every rank has come."""
-    store, key = _meeting_place(limit_s)
-    store.set(key, json.dumps([port, token]))
     return store
 
 
+class Directory:
+    """Rank 0's side of the meeting. It may be hosting the store, so keep it until all have come.
+
+    The store outlives a restart, and nodes do not agree on how many there have been. So each rank
+    draws a new number, under which only a rank 0 that is listening now will answer it.
+    """
+
+    def __init__(self, port: int, token: str, limit_s: float) -> None:
+        self._store, self._answer, self._answered = _store(limit_s), json.dumps([port, token]), 0
+
+    def answer_ranks(self) -> None:
+        asked = self._store.add(_ASKED, 0)
+        for number in range(self._answered + 1, asked + 1):
+            self._store.set(f"{_ASKED}/{number}", self._answer)
+        self._answered = asked
+
+
 def look_up(limit_s: float) -> tuple[int, str]:
-    """The port and token that rank 0 publishes."""
-    store, key = _meeting_place(limit_s)
-    port, token = json.loads(store.get(key))
+    """Rank 0's port and token."""
+    store = _store(limit_s)
+    port, token = json.loads(store.get(f"{_ASKED}/{store.add(_ASKED, 1)}"))
     return port, token

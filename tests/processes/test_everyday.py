@@ -165,3 +165,13 @@ def test_only_the_two_seams_import_torch_distributed():
     assert {name for name in users if not name.startswith("processes/")} == {
         "serving/transports/rpc.py"
     }
+
+
+def test_ranks_meet_though_their_nodes_have_counted_different_restarts():
+    Path("script.py").write_text(
+        "import os, bench\n"
+        "os.environ['TORCHELASTIC_RESTART_COUNT'] = os.environ['RANK']\n"
+        "for name in ('first', 'run'):  # the second finds the first's keys in the store\n"
+        "    bench.run(transport='tcp', duration_s=0.05, warmup_s=0, timeout_s=20, run_dir=name)\n"
+    )
+    assert Launch("script.py", launcher=torchrun(3)[:-1]).finish().report()["complete"]

@@ -50,11 +50,12 @@ class RankListener:
         host = network.LOOPBACK if world.on_one_node else ""
         self._listener = socket.create_server((host, 0), backlog=1024)
         self._token = secrets.token_hex(16)
-        self._store = torchrun.publish(self._listener.getsockname()[1], self._token, limit_s)
+        self._directory = torchrun.Directory(self._listener.getsockname()[1], self._token, limit_s)
         self._strangers: list[Channel] = []
         self._size = world.size
 
     def admit(self) -> list[Connection]:
+        self._directory.answer_ranks()
         watched: list[socket.socket | Channel] = [self._listener, *self._strangers]
         ready = readable(watched, 0)
         if self._listener in ready:
