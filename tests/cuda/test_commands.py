@@ -1,10 +1,11 @@
 """The real commands, with real processes."""
 
 import json
+from pathlib import Path
 
 import pytest
 
-from tests.launching import QUICK, ROOT, errors_in
+from tests.launching import QUICK, ROOT, Launch, errors_in, torchrun
 
 CODE = ROOT / "tests/cuda/users_code.py"
 CHECKED = ("--model", f"{CODE}:doubling", "--worker", f"{CODE}:checking")
@@ -58,3 +59,14 @@ def test_graphs_are_never_recommended_for_a_model_that_they_break(
     report = json.loads(printed.out)
     assert "leaving out" in printed.err and "CUDA graph" in printed.err
     assert not any((report | each)["cuda_graphs"] for each in report["benchmark_results"])
+
+
+def test_a_script_under_torchrun_may_have_used_cuda():
+    Path("script.py").write_text(
+        "import torch, bench\n"
+        "assert torch.cuda.is_available()\n"
+        "bench.run(device='cuda', transport='shm', duration_s=0.1, warmup_s=0, run_dir='run')\n"
+    )
+    launcher = torchrun(3)[:-1]
+    (result,) = Launch("script.py", launcher=launcher).finish(seconds=400).results()
+    assert result["resolved"]["device"] == "cuda:0"

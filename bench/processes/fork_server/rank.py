@@ -4,6 +4,8 @@ import contextlib
 import os
 import signal
 import socket
+import subprocess
+import sys
 
 from bench.host import process
 from bench.host.streams import say_on_stderr
@@ -11,6 +13,16 @@ from bench.processes import network, torchrun
 from bench.processes.channel import SILENCE_S, Channel
 from bench.processes.fork_server.server import ForkServer
 from bench.processes.messages import Exit
+
+
+def serve_from_new_interpreter(timeout_s: float) -> int:
+    """For a user's script: if it has so much as asked for CUDA, no fork of it can use a GPU."""
+    script = (
+        f"import os, sys; sys.path[:] = {sys.path!a}; "
+        "from bench.processes.fork_server.rank import serve_as_rank, torchrun; "
+        f"torchrun.end_with_torchrun(); os._exit(serve_as_rank(torchrun.world(), {timeout_s}))"
+    )
+    return subprocess.run([sys.executable, "-c", script], stdin=subprocess.DEVNULL).returncode
 
 
 def serve_as_rank(here: torchrun.World, timeout_s: float) -> int:
