@@ -42,20 +42,18 @@ def test_a_worker_runs_the_model_itself_from_any_thread(graphs, measure):
     assert len(measure(*own, *flags, "--cuda_graphs", graphs, *SHORT).results()) == 2
 
 
-@pytest.mark.parametrize("command", ["run", "forward"])
-def test_a_failed_capture_ends_its_process_with_the_cause(command, measuring_command):
-    words = (command, "--model", f"{CODE}:waiting", "--cuda_graphs", True)
+@pytest.mark.parametrize("name", ["run", "forward"])
+def test_a_failed_capture_ends_its_process_with_the_cause(name, measuring_command):
+    words = (name, "--model", f"{CODE}:waiting", "--cuda_graphs", True)
     (error,) = errors_in(measuring_command(*words, code=2).err)
     assert "cannot be captured" in error and "when stream is capturing" in error
 
 
-@pytest.mark.parametrize("command", ["advise", "tune"])
+@pytest.mark.parametrize("name", ["advise", "tune"])
 @pytest.mark.parametrize("model", ["epsilon_greedy", "waiting"])
-def test_graphs_are_never_recommended_for_a_model_that_they_break(
-    command, model, measuring_command
-):
-    trials = ("--trials", 4) if command == "tune" else ()
-    printed = measuring_command(command, "--model", f"{CODE}:{model}", *SHORT, *trials, "--json")
+def test_graphs_are_never_recommended_for_a_model_that_they_break(name, model, measuring_command):
+    trials = ("--trials", 4) if name == "tune" else ()
+    printed = measuring_command(name, "--model", f"{CODE}:{model}", *SHORT, *trials, "--json")
     report = json.loads(printed.out)
     assert "leaving out" in printed.err and "CUDA graph" in printed.err
     assert not any((report | each)["cuda_graphs"] for each in report["benchmark_results"])

@@ -37,11 +37,12 @@ def test_a_function_keeps_the_gpu_that_it_has_chosen():
     def act(states):
         return net(torch.as_tensor(states, device="cuda:1")).detach().cpu().numpy()
 
-    with bench.Server(act, example=STATE) as server:
+    with pytest.warns(match="picks its own device"), bench.Server(act, example=STATE) as server:
         assert server.client()(ONES).tolist() == [2] * 4
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_traced_model_s_constants_come_along():
     net = Distributional("cuda:0")
     traced = torch.jit.trace(net, torch.ones(2, 4, device="cuda:0"), check_trace=False)

@@ -21,6 +21,7 @@ struct Memory {
 };
 
 int nvmlInit() { return 0; }
+int nvmlInit_v2() { return 0; }
 int nvmlInitWithFlags(unsigned) { return 0; }
 
 int nvmlDeviceGetCount_v2(int* count) {
@@ -45,6 +46,18 @@ int nvmlDeviceGetMemoryInfo_v2(void*, Memory* memory) {
 
 int nvmlDeviceGetPowerUsage(void*, unsigned* milliwatts) {
   *milliwatts = 100000;
+  return 0;
+}
+
+// Torch looks these up for its message about running out of memory.
+int nvmlDeviceGetHandleByPciBusId_v2() { return 0; }
+int nvmlDeviceGetNvLinkRemoteDeviceType() { return 0; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return 0; }
+int nvmlDeviceGetGpuFabricInfoV() { return 0; }
+int nvmlSystemGetCudaDriverVersion_v2() { return 0; }
+
+int nvmlDeviceGetComputeRunningProcesses(void*, unsigned* count) {
+  *count = 0;
   return 0;
 }
 
