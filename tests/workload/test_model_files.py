@@ -161,6 +161,13 @@ def test_a_damaged_file_is_one_line(suffix, capfd):
     assert "\n" not in str(caught.value) and not capfd.readouterr().err
 
 
+def test_a_torch_without_torchscript_says_so(monkeypatch):
+    name = save("traced.pt")
+    monkeypatch.delattr(torch.jit, "load")
+    with pytest.raises(BadInput, match=r"no longer reads; save the model with torch\.export"):
+        Served(name)
+
+
 def test_a_missing_library_is_named(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(BadInput, match="pip install stable-baselines3"):

@@ -88,6 +88,11 @@ def _as_state(args: Any, kwargs: Any, names: list[str]) -> Any:
 
 def read_saved(path: Path, device: torch.device) -> Source:
     if _is_torchscript(path):
+        if not hasattr(torch.jit, "load"):
+            raise BadInput(
+                f"{path.name} is TorchScript, which torch {torch.__version__} no longer reads; "
+                "save the model with torch.export, or use an older torch"
+            )
         module = torch.jit.load(path, map_location=device)
         return Source(module, _traced_example(path))
     try:
