@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+WORST_DRIFT = 200e-6  # of two clocks, each off by 100 ppm
 Clock = Callable[[], int]
 
 

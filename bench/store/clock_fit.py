@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-WORST_DRIFT = 200e-6  # two clocks, each off by 100 ppm
+from bench.host.clock import WORST_DRIFT
 
 
 @dataclass(frozen=True)

@@ -3,18 +3,20 @@
 import contextlib
 import ctypes
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from bench.host.device_clock import DeviceClock, between_ns
 from bench.store import tables
 from bench.store.chunks import BufferedEvent
 
 _MOST_PENDING = 100_000
-_ANCHOR_TRIES = 3
-_LONGEST_FIRING_NS = 20_000  # the rest of a slow anchor is the wait for Python's lock
+_WATCHED_EVENTS = 3  # one may be seen late, while another thread has Python's lock
+_SPIN_NS, _LONGEST_WATCH_NS = 100_000, 100_000_000
+_NON_BLOCKING = 1  # a stream that does not wait for the default one
 _RELAXED_CAPTURE = 2
 
 
@@ -39,7 +41,7 @@ class CudaSpans:
         self.finished = 0  # resolved or dropped
         self._pending: deque[tuple[Any, Any, Any, tuple[Any, ...]]] = deque()
         self._streams: dict[Any, Any] = {}
-        self._anchors: dict[Any, tuple[Any, int]] = {}
+        self._clocks: defaultdict[Any, DeviceClock] = defaultdict(DeviceClock)
 
     def begin(self, device: str) -> tuple[Any, Any] | None:
         stream = torch.cuda.current_stream(device)
@@ -66,41 +68,52 @@ class CudaSpans:
                 passed.append(entry)
             else:
                 self._pending.append(entry)
-        anchors = {device: self._anchor(device) for device in {entry[0] for entry in passed}}
+        seen_ns = time.perf_counter_ns()
+        for device, start, _, (_, _, host_start_ns, _, _) in passed:
+            self._clocks[device].observe(start, host_start_ns, seen_ns)
+        for device in {entry[0] for entry in passed}:
+            self._watch_an_event_fire(device)
         events: list[BufferedEvent] = []
         for device, start, end, (kind, name, host_start_ns, thread, args) in passed:
-            anchor, anchor_ns, ns_per_ms = anchors[device]
-            start_ns = anchor_ns - round(start.elapsed_time(anchor) * ns_per_ms)
-            end_ns = start_ns + round(start.elapsed_time(end) * 1e6)
+            start_ns = self._clocks[device].time_of(start, not_before_ns=host_start_ns)
+            end_ns = start_ns + between_ns(start, end)
             kind = tables.DEVICE_BATCH if kind == tables.BATCH else tables.DEVICE_SPAN
             events.append((kind, name, start_ns, end_ns, thread, args | {"host": host_start_ns}))
         self.finished += len(events)
         return events
 
-    def _anchor(self, device: Any) -> tuple[Any, int, float]:
-        """An event on an idle stream of our own fires at once, which ties the two clocks together.
-
-        The anchor before gives the rate at which they drift.
-        """
+    def _watch_an_event_fire(self, device: Any) -> None:
+        """The spans' own events bound the clock only loosely, if the GPU runs behind the host."""
         if device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device)
-        tries = []
-        for _ in range(_ANCHOR_TRIES):
-            event = _recorded(self._streams[device])  # the first record also creates it
-            before_ns = time.perf_counter_ns()
-            event.record(self._streams[device])
-            event.synchronize()
-            tries.append((time.perf_counter_ns() - before_ns, before_ns, event))
-        took_ns, before_ns, event = min(tries, key=lambda each: each[0])
-        at_ns, ns_per_ms = before_ns + min(took_ns // 2, _LONGEST_FIRING_NS), 1e6
-        if device in self._anchors:
-            last, last_ns = self._anchors[device]
-            apart_ms = last.elapsed_time(event)
-            # A delayed anchor would show a drift that no clock has.
-            if apart_ms and abs((at_ns - last_ns) / apart_ms / 1e6 - 1) < 2e-4:
-                ns_per_ms = (at_ns - last_ns) / apart_ms
-        self._anchors[device] = event, at_ns
-        return event, at_ns, ns_per_ms
+            self._streams[device] = _private_stream(device)
+        if (stream := self._streams[device]) is None:
+            return
+        began_ns = time.perf_counter_ns()
+        for _ in range(_WATCHED_EVENTS):
+            event = _recorded(stream)  # the first record also creates it, which is slow
+            recorded_ns = unfired_ns = time.perf_counter_ns()
+            event.record(stream)
+            while True:
+                now_ns = time.perf_counter_ns()
+                if event.query():
+                    break
+                unfired_ns = now_ns
+                if now_ns - began_ns > _LONGEST_WATCH_NS:
+                    return
+                if now_ns - recorded_ns > _SPIN_NS:  # spinning holds Python's lock
+                    time.sleep(_SPIN_NS / 1e9)
+            self._clocks[device].observe(event, unfired_ns, time.perf_counter_ns())
+
+
+def _private_stream(device: Any) -> Any:
+    """None if there is no way to make one. Torch's are from a pool, and may be the user's too."""
+    runtime = "hip" if torch.version.hip else "cuda"
+    create = getattr(ctypes.CDLL(None), f"{runtime}StreamCreateWithFlags", None)
+    handle = ctypes.c_void_p()
+    with torch.cuda.device(device):
+        if create is None or create(ctypes.byref(handle), _NON_BLOCKING):
+            return None
+    return torch.cuda.ExternalStream(handle.value, device)
 
 
 def _recorded(stream: Any) -> Any:

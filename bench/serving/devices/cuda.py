@@ -12,7 +12,7 @@ import torch
 
 from bench.errors import BadInput, is_out_of_memory
 from bench.host.clock import Clock
-from bench.serving.devices.device_clock import DeviceClock
+from bench.host.device_clock import DeviceClock, between_ns
 from bench.serving.devices.protocol import BufferPair, Device, Model
 from bench.serving.devices.rows import Rows, bytes_of
 
@@ -89,7 +89,6 @@ class CudaDevice(Device):
         # One more than can be under way, since each batch is timed from the one before it.
         self._tickets = deque(_Ticket() for _ in range(pairs + 1))
         self._device_clock = DeviceClock()
-        self._last: _Ticket | None = None
         self._last_end_ns = 0
         self._sizes: list[int] = []
         self._compute.synchronize()  # the lanes' memory is zeroed before another stream writes it
@@ -133,19 +132,14 @@ class CudaDevice(Device):
         if must_wait:
             ticket.done.synchronize()
         seen_ns, done = self._clock(), ticket.done
-        done_ns = self._device_clock.place(
-            since_last_ns=_between_ns(self._last.done, done) if self._last else 0,
-            earliest_ns=max(
-                ticket.submitted_ns + _between_ns(ticket.first, done), ticket.unfinished_ns
-            ),
-            latest_ns=seen_ns,
-            was_awaited=must_wait,
+        earliest_ns = max(
+            ticket.submitted_ns + between_ns(ticket.first, done), ticket.unfinished_ns
         )
-        # The estimate may be off by microseconds, which must not put a batch before its causes.
-        start_ns = done_ns - _between_ns(ticket.start, done)
-        start_ns = max(start_ns, ticket.submitted_ns, self._last_end_ns)
-        end_ns = min(start_ns + _between_ns(ticket.start, ticket.end), seen_ns)
-        self._last, self._last_end_ns = ticket, end_ns
+        self._device_clock.observe(done, earliest_ns, seen_ns, was_awaited=must_wait)
+        start_ns = self._device_clock.time_of(
+            ticket.start, max(ticket.submitted_ns, self._last_end_ns)
+        )
+        end_ns = self._last_end_ns = min(start_ns + between_ns(ticket.start, ticket.end), seen_ns)
         return start_ns, end_ns
 
     def padded(self, count: int) -> int:
@@ -211,10 +205,6 @@ class CudaDevice(Device):
 
     def _forward(self, lane: _Lane, count: int) -> None:
         lane.replies.write(count, self._call(lane.states.read(count)))
-
-
-def _between_ns(earlier: Any, later: Any) -> int:
-    return round(earlier.elapsed_time(later) * 1e6)
 
 
 def _cannot_capture(cause: BaseException) -> BadInput:

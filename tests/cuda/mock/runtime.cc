@@ -31,6 +31,7 @@ struct Stream {
   Time busy_until;
   Graph* capture = nullptr;  // while it is being captured
   unsigned long long capture_id = 0;
+  int capture_mode = 0;
   bool is_spoiled = false;  // by a call that a capture forbids
 };
 
@@ -42,6 +43,7 @@ struct Event {
 thread_local int current_device = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local Stream* replaying_on = nullptr;
+thread_local int thread_capture_mode = cudaStreamCaptureModeGlobal;
 std::recursive_mutex streams_mutex;
 Stream default_streams[kDevices];
 std::vector<Stream*> created_streams;
@@ -78,6 +80,17 @@ cudaError_t wait_for(Stream* stream) {
   }
   std::this_thread::sleep_until(stream->busy_until);
   return cudaSuccess;
+}
+
+// By default, a thread that reads an event spoils the captures of all other threads.
+void disturb_captures() {
+  if (thread_capture_mode == cudaStreamCaptureModeRelaxed) return;
+  std::lock_guard lock(streams_mutex);
+  for (Stream* stream : created_streams) {
+    if (stream->capture && stream->capture_mode == cudaStreamCaptureModeGlobal) {
+      stream->is_spoiled = true;
+    }
+  }
 }
 
 }  // namespace
@@ -248,6 +261,7 @@ cudaError_t cudaEventRecordWithFlags(Event* event, Stream* stream, unsigned) {
 }
 
 cudaError_t cudaEventQuery(Event* event) {
+  disturb_captures();
   return event->fires_at > Clock::now() ? cudaErrorNotReady : cudaSuccess;
 }
 
@@ -317,8 +331,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void*) {
 
 // ---- Graphs
 
-cudaError_t cudaStreamBeginCapture(Stream* stream, int) {
+cudaError_t cudaStreamBeginCapture(Stream* stream, int mode) {
   if (!stream) return fail(cudaErrorStreamCaptureUnsupported);
+  stream->capture_mode = mode;
   stream->capture = new Graph;
   stream->capture_id = ++captures;
   stream->is_spoiled = false;
@@ -383,6 +398,11 @@ int cuDevicePrimaryCtxGetState(int, unsigned* flags, int* is_active) {
 
 int cuCtxGetCurrent(void** context) {
   *context = &default_streams[current_device];
+  return 0;
+}
+
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+  std::swap(*mode, thread_capture_mode);
   return 0;
 }
 

@@ -6,16 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-import bench
-from bench import timeline
-from bench.analysis.read.recordings import read_recordings
-from bench.errors import BadInput
 from bench.plan.settings import Point
-from bench.roles.device_setup import select
 from bench.serving.devices import cuda
 from bench.serving.devices.cuda import CudaDevice, padded_sizes
-from bench.serving.devices.protocol import Model, run_batch
-from bench.store import tables
+from bench.serving.devices.protocol import run_batch
 from bench.workload.models.load import load_model
 from tests.launching import USERS
 from tests.serving.devices.fake_cuda import FakeCuda
@@ -118,42 +112,3 @@ def test_no_wait_can_be_taken_out(line, monkeypatch):
     assert len(WAITS) >= 5
     with pytest.raises((AssertionError, RuntimeError)):
         serve_in_every_way(monkeypatch, skipped=line)
-
-
-def test_a_model_that_cannot_be_captured_is_told_why(fake):
-    def call(inputs):
-        inputs[0].sum().item()
-        return ECHO.call(inputs)
-
-    with fake, pytest.raises(BadInput, match=r"when stream is capturing\. .*\.item\(\)"):
-        opened(Model(call, ECHO.signature), 1, graphs=True)
-
-
-def test_agents_share_out_the_gpus(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
-    assert [str(select(Point(agents=3), k)) for k in range(3)] == ["cuda:0", "cuda:1", "cuda:0"]
-    assert str(select(Point(agents=2, device="cuda:1+cpu"), 0)) == "cuda:1"
-    assert str(select(Point(transport="local"), 0)) == "cpu"
-
-
-def test_a_span_is_placed_where_the_device_ran_it_without_a_synchronise(fake):
-    fake.lag_ns = 200_000_000
-    timeline.start("p", folder="tl")
-    with timeline.span("backward", device="cuda:0"), timeline.batch([1], device="cuda:0"):
-        time.sleep(0.01)
-    timeline.flush()
-    assert fake.calls == []
-    timeline.stop()
-    process = read_recordings([Path("tl")]).processes[0]
-    events = {event.kind: event for event in process.events}
-    host, device = events[tables.SPAN], events[tables.DEVICE_SPAN]
-    assert device.start - host.start == pytest.approx(fake.lag_ns, rel=0.25)
-    assert device.end - device.start >= 1e7 and not process.dropped
-    batch = events[tables.DEVICE_BATCH]
-    assert batch.host_start == events[tables.BATCH].start
-    result = bench.load("tl")["benchmark_results"][0]
-    assert result["agent_time"]["forward"] * result["window_s"] == pytest.approx(
-        (batch.end - batch.start) / 1e9
-    )

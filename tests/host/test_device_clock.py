@@ -2,9 +2,16 @@ import random
 
 import pytest
 
-from bench.serving.devices.device_clock import DeviceClock
+from bench.host.device_clock import DeviceClock
 
 US = 1000
+
+
+class Event(int):
+    """Its time on the GPU's clock, in nanoseconds."""
+
+    def elapsed_time(self, later):
+        return (later - self) / 1e6
 
 
 @pytest.mark.parametrize("drift", [-100e-6, 100e-6])
@@ -19,13 +26,14 @@ def test_events_are_placed_well_though_most_single_bounds_are_loose(is_shared, d
             early, late = rng.randint(500, 2000), 5 if is_prompt else rng.randint(5, 900)
         else:
             early, late = 5 if is_prompt else rng.randint(5, 900), rng.randint(300, 900)
-        since = round(1000 * US * (1 + drift))
-        placed = clock.place(since, fired - early * US, fired + late * US, was_awaited=is_shared)
-        errors.append(abs(placed - fired))
+        event = Event(fired * (1 + drift))
+        clock.observe(event, fired - early * US, fired + late * US, was_awaited=is_shared)
+        errors.append(abs(clock.time_of(event, -US * US) - fired))
     assert max(errors) < 10 * US
 
 
 def test_bounds_that_contradict_the_past_replace_it():
     clock = DeviceClock()
-    clock.place(0, 0, 10, was_awaited=True)
-    assert clock.place(100, 5000, 5010, was_awaited=True) == 5010
+    clock.observe(Event(0), 0, 10, was_awaited=True)
+    clock.observe(Event(100), 5000, 5010, was_awaited=True)
+    assert clock.time_of(Event(100), 0) == 5010
