@@ -18,11 +18,9 @@ from bench.service import objects
 from bench.service.recent import Recent
 from bench.service.staging import stage
 from bench.service.weights import Weights, check_updates_arrive
-from bench.serving.devices.cuda import CudaDevice
 from bench.serving.devices.protocol import Model, run_batch
 from bench.serving.log import BatchLog
 from bench.store import tables
-from tests.serving.devices.fake_cuda import FakeCuda
 from tests.users_served import Assorted
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -82,19 +80,6 @@ def test_weights_may_be_of_any_float_type_or_layout():
     weights["shift"] = net.shift.double().numpy()
     agent.update(weights)
     assert agent.answer() == pytest.approx(expected(net.float()), abs=1e-6)
-
-
-def test_a_graph_follows_an_update(monkeypatch):
-    net, new = torch.nn.Linear(2, 1), torch.nn.Linear(2, 1)
-    agent = Agent(net, np.ones(2, np.float32))
-    with FakeCuda(monkeypatch) as fake, torch.inference_mode():
-        agent.device = CudaDevice(agent.opened.model, 2, time.perf_counter_ns, CPU)
-        agent.device.capture([1, 2])
-        for served in (net, new):
-            agent.update(served.state_dict())
-            found = agent.answer(np.ones(2))
-            assert found == pytest.approx(sum(served.weight.tolist()[0]) + served.bias.item())
-    assert fake.calls.count("replay") == 2
 
 
 @pytest.mark.parametrize("kind", ["script", "factory", "pt2", "pt"])

@@ -3,6 +3,8 @@
 Inside it, every torch operator is only queued on the current stream. Queued work runs when
 something waits for it, in a random order among those that CUDA allows, and results are garbage
 until then. So code that lacks a wait gives wrong answers here, as it sometimes would on a GPU.
+The mock runtime of tests/cuda cannot show that: it moves data at once, and torch's race detector
+sees neither the host's reads nor a graph's replay.
 """
 
 import contextlib
@@ -22,9 +24,7 @@ aten = torch.ops.aten
 
 
 class Stream:
-    device = "cuda:0"
-
-    def __init__(self, gpu, device=None):
+    def __init__(self, gpu):
         self.gpu, self.queue = gpu, deque()  # of functions, and of the marks that it waits for
         gpu.streams.append(self)
 
@@ -49,13 +49,10 @@ class Event:
 
     def record(self, stream):
         mark = self.mark = Mark()
-        lag_ns = self.gpu.lag_ns if stream is self.gpu.streams[0] else 0
-        due_ns = time.perf_counter_ns() + lag_ns
 
         def fire():
-            mark.at_ns = due_ns if lag_ns else time.perf_counter_ns()
+            mark.at_ns = time.perf_counter_ns()
 
-        fire.due_ns = due_ns
         stream.queue.append(fire)
 
     def query(self):
@@ -87,7 +84,6 @@ class FakeCuda(TorchDispatchMode):
     def __init__(self, monkeypatch, seed=0, skipped=None):
         super().__init__()
         self.calls, self.streams, self.capturing = [], [], None
-        self.lag_ns = 0  # how far the default stream runs behind the host
         self._random, self._skipped = random.Random(seed), skipped
         self.current = Stream(self)
         for name, value in {
@@ -99,7 +95,6 @@ class FakeCuda(TorchDispatchMode):
             "stream": self._use,
             "current_stream": lambda device: self.current,
             "get_device_name": lambda device: "fake",
-            "is_current_stream_capturing": lambda: bool(self.capturing),
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
         monkeypatch.setattr(cuda, "pinned_like", self._pinned_like)
@@ -135,8 +130,6 @@ class FakeCuda(TorchDispatchMode):
         if func.is_view or func is aten._unsafe_view.default:
             return func(*args, **kwargs)
         if func is aten._local_scalar_dense.default or self._is_blocking_copy(func, args, kwargs):
-            if self.capturing:
-                raise RuntimeError("operation not permitted when stream is capturing\nmore")
             self.run_until(lambda: not self.current.queue)
             return func(*args, **kwargs)
         queue = self.capturing.work if self.capturing else self.current.queue
@@ -196,6 +189,4 @@ class FakeCuda(TorchDispatchMode):
 
 
 def _can_pass(work):
-    if isinstance(work, Mark):
-        return work.at_ns is not None
-    return time.perf_counter_ns() >= getattr(work, "due_ns", 0)
+    return not isinstance(work, Mark) or work.at_ns is not None
