@@ -1,4 +1,4 @@
-"""Read the Chrome trace that torch.profiler writes, on NVIDIA and AMD GPUs alike."""
+"""Read the Chrome trace that torch.profiler writes, on any kind of GPU."""
 
 import gzip
 import json
@@ -23,8 +23,6 @@ _KINDS = {
     "kernel": tables.KERNEL,
     "gpu_memcpy": tables.COPY,
     "gpu_memset": tables.COPY,
-    "cuda_runtime": tables.API,
-    "cuda_driver": tables.API,
     "cpu_op": tables.OPERATOR,
     "user_annotation": tables.ANNOTATION,
     "memcpy": tables.COPY,
@@ -32,6 +30,7 @@ _KINDS = {
     "runtime": tables.API,
     "operator": tables.OPERATOR,
 }
+_API_ENDINGS = ("_runtime", "_driver")  # after cuda, xpu, mtia, privateuse1 and so on
 _Microseconds = Annotated[float, Meta(ge=-4e15, le=4e15)]
 
 
@@ -117,7 +116,8 @@ def _gather(
         if not number % _REPORT_EVERY:
             progress(number / len(events))
         event = decode(raw)
-        kind = _KINDS.get((event.cat or "").lower())
+        category = (event.cat or "").lower()
+        kind = tables.API if category.endswith(_API_ENDINGS) else _KINDS.get(category)
         if event.ph != "X" or (kind is None and event.cat != "Trace"):
             continue
         if event.ts is None or event.dur is None:

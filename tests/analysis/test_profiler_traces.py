@@ -188,3 +188,22 @@ def test_a_real_profile_lies_inside_the_spans_of_its_recording(command):
         assert span["ts"] < product["ts"] < span["ts"] + span["dur"] - product["dur"]
     query = "select count(*) as n from slice where name = 'aten::mm'"
     assert perfetto("tl/trace.json", query) == [[{"n": 5}]]
+
+
+@pytest.mark.parametrize("backend", ["xpu", "privateuse1", "mtia"])
+def test_another_back_end_s_calls_count_as_cuda_s_do(backend):
+    names = {"cudaLaunchKernel": "urEnqueueKernelLaunch", "cudaStreamSynchronize": "urQueueFinish"}
+    events, theirs = forwards(5, kernel_us=2), []
+    for each in events:
+        if each["cat"] == "cuda_runtime":
+            each = each | {"cat": f"{backend}_runtime", "name": names[each["name"]]}
+        theirs.append(each)
+        if "Launch" in each["name"]:
+            inner = {"name": "zeCommandListAppendLaunchKernel", "ts": each["ts"] + 1, "dur": 1}
+            theirs.append(each | inner | {"cat": f"{backend}_driver"})
+    due, found = (
+        bench.load(write_trace(each))["benchmark_results"][0]["profile"]
+        for each in (events, theirs)
+    )
+    assert found["launch_calls"] == 50
+    assert all(found[key] == due[key] for key in ("launch_s", "idle_while", "launching"))

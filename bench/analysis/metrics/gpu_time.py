@@ -10,12 +10,14 @@ from bench.analysis.profile_result import HostActivity, ProfiledPart
 from bench.analysis.read.events import Profiled, rows_by
 from bench.store import tables
 
-# The runtimes and drivers of NVIDIA and AMD name their calls alike, after `cuda`, `cu` or `hip`.
+# Runtimes and drivers name their calls alike, after `cuda`, `cu`, `hip`, or Intel's `ur` and `ze`.
 _CALLS = {
     "launching": re.compile(r"^(?!.*HostFunc).*Launch"),
     "allocating": re.compile("Malloc|Alloc|Free|Host(Unr|R)egister|Mem(Create|Map|Unmap|Release)"),
-    "synchronising": re.compile("Synchronize"),
-    "copying": re.compile("Memcpy|Memset"),
+    "synchronising": re.compile("Synchronize|QueueFinish|(ur|pi)Events?Wait"),
+    "copying": re.compile(
+        "Memcpy|Memset|Memory(Copy|Fill)|USMFill|MemBuffer(Read|Write|Copy|Fill)"
+    ),
 }
 # If threads do different things at once, the first of these counts.
 ACTIVITIES = HostActivity.__struct_fields__
@@ -37,7 +39,14 @@ def activities(profiled: Profiled) -> np.ndarray:
 
 
 def is_launch(profiled: Profiled) -> np.ndarray:
-    return activities(profiled) == ACTIVITIES.index("launching")
+    """A driver's launch inside its runtime's is the same launch."""
+    found = activities(profiled) == ACTIVITIES.index("launching")
+    launches = np.flatnonzero(found)
+    for _, of_thread in rows_by(profiled.thread[launches]):
+        rows = launches[of_thread]
+        rows = rows[np.lexsort((-profiled.end[rows], profiled.start[rows]))]
+        found[rows[1:]] = profiled.end[rows[1:]] > np.maximum.accumulate(profiled.end[rows])[:-1]
+    return found
 
 
 def unexplained_waits(profiled: Profiled) -> Intervals:
