@@ -25,6 +25,13 @@ def check(point: Point, options: Options) -> None:
         )
 
 
+def lacks_toolkit(host: str) -> BadInput:
+    return BadInput(
+        f"--compile aot on a GPU needs the CUDA toolkit, which torch cannot find on {host}; "
+        "install it and set CUDA_HOME, or use --compile inductor"
+    )
+
+
 def check_example(size: int) -> None:
     """Hold an example state's bytes against the limit, before anything copies it."""
     if size > limits.REQUEST_BYTES:

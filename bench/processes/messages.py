@@ -20,6 +20,7 @@ class Host(Struct, frozen=True, kw_only=True):
     torch: str
     cuda: str | None
     gpus: int
+    has_cuda_toolkit: bool
     file_limit: int
     missing_files: list[str]
 

@@ -21,7 +21,7 @@ from bench.serving.devices.freezing import refuse_draws_on_the_host
 from bench.serving.devices.protocol import Device, Model
 from bench.serving.devices.simulated import SimulatedDevice
 from bench.serving.devices.warming import warm
-from bench.workload.models.compiling import compile_model
+from bench.workload.models.compiling import compile_model, has_cuda_toolkit
 from bench.workload.models.load import LoadedModel, load_model
 from bench.workload.models.source import Given
 from bench.workload.models.vetting import one_state_flags, vetted
@@ -49,6 +49,8 @@ def open_device(
     """
     point = job.point
     where = select(point, index)
+    if point.compile == "aot" and where.type == "cuda" and not has_cuda_toolkit():
+        raise rules.lacks_toolkit("this host")  # for a server; a benchmark's launcher has asked
     eager = load_model(point, job.model_args, where, given)
     rules.check_bytes(point, eager.signature.state.nbytes)
     rules.check_bytes(point, eager.signature.reply.nbytes, "answer")

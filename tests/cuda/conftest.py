@@ -5,6 +5,7 @@ import os
 import pytest
 
 del os.environ["CUDA_VISIBLE_DEVICES"]  # all other tests hide the GPUs
+os.environ["CUDA_HOME"] = "/no/toolkit"
 
 
 @pytest.fixture(autouse=True)

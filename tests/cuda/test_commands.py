@@ -68,3 +68,13 @@ def test_a_script_under_torchrun_may_have_used_cuda():
     launcher = torchrun(3)[:-1]
     (result,) = Launch("script.py", launcher=launcher).finish(seconds=400).results()
     assert result["resolved"]["device"] == "cuda:0"
+
+
+def test_aot_without_the_toolkit_is_refused_at_once_and_left_out_of_a_search(measuring_command):
+    model = ("--model", f"{CODE}:doubling")
+    for name in ("run", "forward", "advise", "tune"):
+        (line,) = measuring_command(name, *model, "--compile", "aot", code=2).err.splitlines()
+        assert "needs the CUDA toolkit" in line
+    words = (*model, "--compile", "aot,none", *SHORT, "--trials", 2, "--json")
+    printed = measuring_command("tune", *words)
+    assert "needs the CUDA toolkit" in printed.err and json.loads(printed.out)["compile"] == "none"

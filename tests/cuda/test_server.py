@@ -48,3 +48,8 @@ def test_a_traced_model_s_constants_come_along():
     traced = torch.jit.trace(net, torch.ones(2, 4, device="cuda:0"), check_trace=False)
     with bench.Server(traced, example=STATE, device="cuda:0") as server:
         assert server.client()(ONES).tolist() == [1, 3, 5, 7]
+
+
+def test_aot_without_the_toolkit_is_refused():
+    with pytest.raises(bench.BadInput, match=r'needs the CUDA toolkit.*compile="inductor"'):
+        bench.Server(Doubling(), example=STATE, compile="aot")

@@ -13,12 +13,14 @@ from bench.analysis.verdicts.tuned import Search
 from bench.errors import FAILURES_OF_A_SETTING, BadInput, OutOfMemory
 from bench.experiment import launch
 from bench.experiment.launch import Flags
+from bench.experiment.progress import Progress
 from bench.experiment.session import Session, check_plan
 from bench.experiment.tune.chooser import Chooser
 from bench.experiment.tune.predictor import Trial, cost_settings
-from bench.plan import search_space
+from bench.plan import rules, search_space
 from bench.plan.curve import read_curves
 from bench.plan.settings import Point
+from bench.plan.sweep import Plan
 from bench.processes.supervisor import preflight
 from bench.processes.supervisor.supervisor import Supervisor
 from bench.store.folder import PROFILE_PASS, GroupId
@@ -40,6 +42,8 @@ def begin(supervisor: Supervisor, flags: Flags, wanted: Tuning) -> Session:
         )
     launch.warn_if_crowded(plan, supervisor.world)
     curves, hosts = read_curves(plan.points), launch.inspect_hosts(supervisor, plan)
+    if not all(preflight.can_compile(point, hosts) for point in plan.points):
+        plan = _without_aot(plan)
     start, listed = plan.points[0], plan.swept
     direct = preflight.direct_transport(max(plan.points, key=lambda p: p.world_size), hosts)
     if "transport" not in plan.named and direct != start.transport:
@@ -58,6 +62,14 @@ def begin(supervisor: Supervisor, flags: Flags, wanted: Tuning) -> Session:
     first, copy = replace(plan, points=(start,), swept=()), launch.named_copy(plan.options, flags)
     details = SweepDetails(wire, tuning=tuning)
     return Session.begin(supervisor, "tune", first, curves, hosts, copy, details)
+
+
+def _without_aot(plan: Plan) -> Plan:
+    """If nothing else is listed, the plan stays, and is refused."""
+    others = tuple(point for point in plan.points if point.compile != "aot")
+    if others:
+        Progress().warn(f"leaving out a setting: {rules.lacks_toolkit('the GPU host')}")
+    return replace(plan, points=others or plan.points)
 
 
 def script(session: Session) -> None:

@@ -66,6 +66,7 @@ def inspect_host(
         torch=version,
         cuda=cuda,
         gpus=gpus,
+        has_cuda_toolkit=bool(gpus) and _finds_toolkit(beat),
         file_limit=process.raise_file_limit(),
         missing_files=[file for file in request.files if not os.path.isfile(file)],
     )
@@ -75,6 +76,13 @@ def inspect_host(
 def _count_gpus(beat: Callable[[], None]) -> int:
     """Once, since a search asks again for each of its trials."""
     return _in_child(_usable_gpus, beat)
+
+
+@functools.cache
+def _finds_toolkit(beat: Callable[[], None]) -> bool:
+    from bench.workload.models.compiling import has_cuda_toolkit
+
+    return bool(_in_child(has_cuda_toolkit, beat))
 
 
 def _usable_gpus() -> int:

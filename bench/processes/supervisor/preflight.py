@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from bench.errors import BadInput
-from bench.plan import limits
+from bench.plan import limits, rules
 from bench.plan.settings import Point
 from bench.plan.sweep import Plan
 from bench.plan.values import file_of
@@ -93,6 +93,18 @@ def check_model_host(point: Point, index: int, host: Host) -> None:
         raise BadInput(f"--device {device}: host {host.name} has {found}{build}")
     if device == "auto" and point.cuda_graphs and not host.gpus:
         raise BadInput(f"--cuda_graphs True needs CUDA, but host {host.name} has no GPU")
+    if _needs_toolkit(point, index, host):
+        raise rules.lacks_toolkit(f"host {host.name}")
+
+
+def can_compile(point: Point, hosts: list[Host]) -> bool:
+    where = (hosts[point.ranks[name] % len(hosts)] for name in point.model_runners)
+    return not any(_needs_toolkit(point, index, host) for index, host in enumerate(where))
+
+
+def _needs_toolkit(point: Point, index: int, host: Host) -> bool:
+    is_on_cuda = bool(host.gpus) and point.device_of(index).startswith(("cuda", "auto"))
+    return point.compile == "aot" and is_on_cuda and not host.has_cuda_toolkit
 
 
 def _check_file(reference: str | None, host: Host) -> None:

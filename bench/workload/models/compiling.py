@@ -34,6 +34,14 @@ class _Flat(torch.nn.Module):
         return tuple(self._call(list(inputs)))
 
 
+def has_cuda_toolkit() -> bool:
+    """As AOTInductor looks for it. Asking may start CUDA, and so spoil later forks."""
+    from torch.utils import cpp_extension
+
+    home = cpp_extension.ROCM_HOME if torch.version.hip else cpp_extension.CUDA_HOME
+    return home is not None and os.path.isdir(home)
+
+
 def compile_model(
     model: LoadedModel,
     how: str,
