@@ -4,7 +4,7 @@ import argparse
 import difflib
 from typing import NoReturn
 
-from bench.cli import advise, compare, forward, report, run, tune
+from bench.cli import advise, check, compare, forward, report, run, tune
 from bench.cli.command import AddFlag, Command
 from bench.errors import BadInput
 from bench.plan import values
@@ -12,7 +12,7 @@ from bench.plan.settings import SETTINGS
 from bench.version import VERSION
 
 COMMANDS = {
-    each.COMMAND.name: each.COMMAND for each in (run, report, forward, advise, tune, compare)
+    each.COMMAND.name: each.COMMAND for each in (run, report, forward, advise, tune, compare, check)
 }
 DEFAULT = run.COMMAND
 

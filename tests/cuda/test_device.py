@@ -93,3 +93,11 @@ def test_a_pickled_model_has_on_the_cpu_only_what_it_had_there(device):
     net.scale, net.lengths = torch.arange(4.0).cuda(), torch.ones(3)
     torch.save(net, "net.pt", pickle_module=cloudpickle)
     assert Served("net.pt", state_size=4, device=device).infer(STATE + 1).tolist() == [0, 6, 12, 18]
+
+
+@pytest.mark.parametrize("name", ["MaskablePPO", "RecurrentPPO"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_policy_whose_library_waits_for_the_gpu_is_refused(name, measuring_command):
+    Trained(name, "box", device="cpu")
+    printed = measuring_command("forward", "--model", "policy.zip", "--cuda_graphs", True, code=2)
+    assert "cannot be captured" in printed.err

@@ -20,6 +20,7 @@ _kept_alive, _thread = [], threading.local()
 
 def install():
     torch.backends.cudnn.enabled = False
+    _profile_the_cpu_alone()
     _kept_alive.append(library := torch.library.Library("aten", "IMPL"))
     on_both = set.intersection(
         *(set(torch._C._dispatch_get_registrations_for_dispatch_key(k)) for k in ("CPU", "CUDA"))
@@ -33,6 +34,12 @@ def install():
         if not operator.is_view:
             with warnings.catch_warnings(action="ignore"):  # about overriding a kernel
                 library.impl(name, _computing(operator), "CUDA", with_keyset=True)
+
+
+def _profile_the_cpu_alone():
+    """CUPTI, through which the profiler sees a GPU, crashes without NVIDIA's driver."""
+    profile, cpu = torch.profiler.profile, torch.profiler.ProfilerActivity.CPU
+    torch.profiler.profile = lambda **arguments: profile(**arguments | {"activities": [cpu]})
 
 
 def _computing(operator):

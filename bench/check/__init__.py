@@ -1,0 +1,1 @@
+"""`actorbench check`: test actorbench itself on this device, against plain torch."""

@@ -1,0 +1,55 @@
+"""Run each check in a process of its own, since a CUDA error spoils all later work in a process."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import msgspec
+
+from bench.check.outcome import Outcome
+
+LIMIT_S = 600
+_SCRIPT = "import sys; sys.path[:] = {path!a}; from bench.check.child import main; main()"
+
+
+def run_in_own_process(name: str, device: str) -> Outcome:
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="actorbench-", ignore_cleanup_errors=True) as folder:
+        result, output = Path(folder, "outcome.json"), Path(folder, "output.txt")
+        script = _SCRIPT.format(path=[os.path.abspath(each) for each in sys.path])
+        with output.open("w") as sink:
+            child = subprocess.Popen(
+                [sys.executable, "-c", script, name, device, result],
+                stdin=subprocess.DEVNULL,
+                stdout=sink,
+                stderr=sink,
+                cwd=folder,
+                # Under torchrun, a check's own runs would wait for the other ranks.
+                env={k: v for k, v in os.environ.items() if k != "TORCHELASTIC_RUN_ID"},
+                start_new_session=True,
+            )
+        ending = _wait(child)
+        if result.exists():
+            outcome = msgspec.json.decode(result.read_bytes(), type=Outcome)
+        else:
+            last_line = output.read_text(errors="replace").strip().rpartition("\n")[2]
+            outcome = Outcome(name=name, status="failed", text=f"{ending}. {last_line}".strip())
+    return msgspec.structs.replace(outcome, seconds=time.monotonic() - began)
+
+
+def _wait(child: subprocess.Popen[bytes]) -> str:
+    """Returns how it ended. Whatever it has started, such as a compiler, ends with it."""
+    try:
+        code = child.wait(LIMIT_S)
+    except subprocess.TimeoutExpired:
+        return f"its process hung for {LIMIT_S} s"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
+    return f"its process ended: {signal.strsignal(-code) if code < 0 else f'exit code {code}'}"

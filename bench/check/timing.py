@@ -1,0 +1,133 @@
+"""Checks that actorbench's times and counters are those that plain torch and the host see."""
+
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+
+from bench import timeline
+from bench.analysis.read.recordings import read_recordings
+from bench.check.models import is_gpu, measured, opened
+from bench.check.outcome import Skipped, require
+from bench.serving.devices.nvml import UNKNOWN, open_meter
+from bench.store import tables
+
+_CYCLES, _CPU_PAUSE_S = 20_000_000, 0.01  # either takes about 10 ms
+_ALLOWED = 0.2  # of a pause's length
+_ROUNDS = 9  # medians of these count, so that a stall of the machine fails nothing
+_IF_BUSY = "; is another program using this device?"
+
+
+def stamps(device: str) -> str:
+    """Two pauses in a row must show their length and their places, however late we look."""
+    pause_ns, worst = _timed_pause_ns(device), 0.0
+    for graphs in (False, True) if is_gpu(device) else (False,):
+        model = _Pausing(), np.zeros(1, np.float32)
+        served = opened(model, device, 1, overlap=True, cuda_graphs=graphs, check=False)
+        for late_s in (0, 5 * pause_ns / 1e9):
+            found = []
+            for _ in range(_ROUNDS):
+                with torch.inference_mode():
+                    began, tickets = time.perf_counter_ns(), [served.submit(n, 1) for n in (0, 1)]
+                    time.sleep(late_s)
+                    found.append(np.ravel([served.wait(ticket) for ticket in tickets]) - began)
+            worst = max(worst, _error(found, [0, 1, 1, 2], pause_ns))
+        served.close()
+    return _verdict("batches' stamps", worst, pause_ns)
+
+
+def recorder(device: str) -> str:
+    """On a GPU, the span's pause is queued behind another, so the host sees none of its length."""
+    pause_ns = _timed_pause_ns(device)
+    timeline.start("check", folder="recording")
+    for _ in range(_ROUNDS):
+        timeline.mark("began")
+        _pause(device)
+        with timeline.span("pause", device=device):
+            _pause(device)
+        _synchronise(device)
+    timeline.stop()
+    events = read_recordings([Path("recording")]).processes[0].events
+    kind = tables.DEVICE_SPAN if is_gpu(device) else tables.SPAN
+    begins = [event.start for event in events if event.name == "began"]
+    spans = [(e.start, e.end) for e in events if e.name == "pause" and e.kind == kind]
+    require(len(spans) == _ROUNDS, f"{len(spans)} of {_ROUNDS} spans were recorded on the device")
+    found = [np.subtract(span, began) for span, began in zip(sorted(spans), sorted(begins))]
+    return _verdict("spans", _error(found, [1, 2], pause_ns), pause_ns)
+
+
+def nvml(device: str) -> str:
+    if not is_gpu(device):
+        raise Skipped("only a GPU has these counters")
+    try:
+        read = open_meter(str(torch.cuda.get_device_properties(device).uuid))
+    except LookupError as error:
+        raise Skipped(str(error)) from None
+    pauses = round(1.5e9 / _timed_pause_ns(device))  # NVML's window may be a second long
+    _, before, _ = read()
+    block = torch.ones(256 << 20, dtype=torch.uint8, device=device)
+    for _ in range(pauses):
+        _pause(device)
+    time.sleep(1.2)
+    percent, after, milliwatts = read()
+    _synchronise(device)
+    seen = []
+    if after != UNKNOWN:
+        seen.append(f"{block.nbytes >> 20} MiB of torch's show as {after - before >> 20}")
+        require(after - before >= 0.9 * block.nbytes, seen[-1] + _IF_BUSY)
+    if percent != UNKNOWN:
+        seen.append(f"a busy GPU shows {percent}%")
+        require(percent >= 80, seen[-1])
+    if not seen:
+        raise Skipped("NVML gives neither memory nor utilisation for this GPU")
+    return ", ".join([*seen, *[f"at {milliwatts / 1e3:.0f} W"] * (milliwatts != UNKNOWN)])
+
+
+def profiler(device: str) -> str:
+    """A whole run, whose stamps torch.profiler must bear out."""
+    result = measured(device, observers=2, warmup_s=0.3, duration_s=0.5, profile=True)
+    require(not result["clock"]["out_of_order_beyond_bound"], "stamps are out of order")
+    what = "kernels" if is_gpu(device) else "cpu_operators"
+    require(result["profile"][what], f"torch.profiler saw no {what.replace('_', ' ')} in a run")
+    return f"a run of {result['requests']:,} requests has its stamps in order, and a profile"
+
+
+class _Pausing(torch.nn.Module):
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        _pause(states.device.type)
+        return states
+
+
+def _pause(device: str) -> None:
+    torch.cuda._sleep(_CYCLES) if is_gpu(device) else time.sleep(_CPU_PAUSE_S)
+
+
+def _synchronise(device: str) -> None:
+    if is_gpu(device):
+        torch.cuda.synchronize()
+
+
+def _timed_pause_ns(device: str) -> float:
+    """By the host's clock alone. The first rounds bring a GPU's clock up to speed."""
+    lengths = []
+    for _ in range(3 * _ROUNDS):
+        began = time.perf_counter_ns()
+        _pause(device)
+        _synchronise(device)
+        lengths.append(time.perf_counter_ns() - began)
+    return median(lengths[-_ROUNDS:])
+
+
+def _error(rounds: list[np.ndarray], due: list[int], pause_ns: float) -> float:
+    """`due` counts pauses, and so does the result."""
+    return float(np.abs(np.median(rounds, 0) / pause_ns - due).max())
+
+
+def _verdict(what: str, error: float, pause_ns: float) -> str:
+    text = (
+        f"around work of {pause_ns / 1e6:.1f} ms, {what} are off by {error * pause_ns / 1e6:.2f} ms"
+    )
+    require(error < _ALLOWED, text + _IF_BUSY)
+    return text

@@ -1,0 +1,46 @@
+"""`actorbench check`, in all that needs neither a compiler for a GPU nor its profiler."""
+
+import json
+
+import pytest
+
+from bench.check import figures
+from bench.check.child import outcome_of
+from bench.host.device_clock import DeviceClock
+from bench.serving.devices import nvml
+
+NAMES = ("answers", "sampling", "updates", "stamps", "recorder", "nvml")
+
+
+@pytest.mark.timeout(900)
+def test_it_passes_on_the_second_gpu(command):
+    content = json.loads(command("check", "--device", "cuda:1", *NAMES, "aot", "--json").out)
+    assert content["device"].startswith("cuda:1 (mock GPU)")
+    statuses = {each["name"]: each["status"] for each in content["checks"]}
+    assert statuses == dict.fromkeys(NAMES, "ok") | {"aot": "skipped"}
+
+
+@pytest.mark.parametrize("name", ["stamps", "recorder"])
+def test_gpu_time_that_is_misplaced_is_noticed(name, monkeypatch):
+    monkeypatch.setattr(
+        DeviceClock, "time_of", lambda self, event, not_before_ns: not_before_ns - 10**7
+    )
+    assert (
+        "are off by" in (outcome := outcome_of(name, "cuda:0")).text and outcome.status == "failed"
+    )
+
+
+def test_the_counters_of_another_gpu_are_noticed(monkeypatch):
+    monkeypatch.setattr("bench.check.timing.open_meter", lambda uuid: lambda: (0, 5, nvml.UNKNOWN))
+    assert outcome_of("nvml", "cuda:0").status == "failed"
+
+
+@pytest.mark.timeout(900)
+def test_every_figure_is_measured(monkeypatch):
+    monkeypatch.setattr(figures, "SECONDS", 0.6)
+    monkeypatch.setattr(
+        figures, "TOWER", {"state_size": "2-3-3", "nlayers": 1, "width": 4, "observers": 2}
+    )
+    outcome = outcome_of("figures", "cuda:0")
+    assert outcome.status == "ok" and len(outcome.text.splitlines()) == 4, outcome.text
+    assert "with graphs" in outcome.text and "the profiler saw no kernel" in outcome.text
