@@ -7,7 +7,7 @@ from bench.errors import BadInput, BenchError, RunFailed, Stop
 from bench.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from bench.service.server import Server
+    from bench.server.server import Server
 
 __all__ = ["BadInput", "BenchError", "RunFailed", "Server", "Stop", "__version__", "load", "run"]
 
@@ -17,5 +17,5 @@ def __getattr__(name: str) -> Any:
     if name in ("run", "load"):
         return getattr(import_module("bench.experiment.api"), name)
     if name == "Server":
-        return import_module("bench.service.server").Server
+        return import_module("bench.server.server").Server
     raise AttributeError(f"module 'bench' has no attribute {name!r}")

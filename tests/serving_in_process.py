@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from bench.client.infer import Infer
+from bench.devices.protocol import run_batch
+from bench.environments.stepping import Environments
+from bench.models.source import Given
 from bench.plan.sweep import make_plan
 from bench.roles.activity import SetUp
 from bench.roles.device_setup import open_device
 from bench.roles.job import Job
-from bench.serving.devices.protocol import run_batch
-from bench.workload.environments.stepping import Environments
-from bench.workload.models.source import Given
-from bench.workload.worker import Infer
 from tests.launching import ROOT
 
 MODELS, ENVS, WORKERS = (ROOT / f"tests/users_{name}.py" for name in ("models", "envs", "workers"))

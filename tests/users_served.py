@@ -5,7 +5,7 @@ import time
 import numpy as np
 import torch
 
-RAISE, SLOW, HANG = 1, 2, 3  # as in tests/service/clients.py
+RAISE, SLOW, HANG = 1, 2, 3  # as in tests/server/clients.py
 
 
 class Stamped(torch.nn.Module):

@@ -9,9 +9,9 @@ import time
 
 import torch
 
+from bench.models.load import load_model
+from bench.models.vetting import vetted
 from bench.plan.sweep import make_plan
-from bench.workload.models.load import load_model
-from bench.workload.models.vetting import vetted
 
 
 def main() -> None:

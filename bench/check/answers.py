@@ -14,8 +14,8 @@ import torch
 import bench
 from bench.check.models import WithExample, convolutions, is_gpu, mlp, opened
 from bench.check.outcome import Skipped, require
-from bench.serving.devices.protocol import Device
-from bench.workload.models.compiling import has_cuda_toolkit
+from bench.devices.protocol import Device
+from bench.models.compiling import has_cuda_toolkit
 
 _SIZES = (1, 3, 8, 40, 33, 5)
 # The error that a precision may have, as a share of how far apart two states' answers are. tf32 is

@@ -8,7 +8,7 @@ import torch
 
 from bench.analysis.units import duration, number, percent
 from bench.check.models import is_gpu, measured, mlp, opened
-from bench.serving.devices.protocol import run_batch
+from bench.devices.protocol import run_batch
 
 SECONDS, BATCH = 3.0, 256
 STEADY_LOAD = {"observers": 8, "states_per_request": 128, "in_flight": 2, "max_batch": 1024}

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 
 import bench
+from bench.devices.protocol import Device
+from bench.models.source import Given
+from bench.plan import user_code
 from bench.plan.settings import Point
 from bench.plan.sweep import make_plan
 from bench.roles.activity import SetUp
 from bench.roles.device_setup import open_device
 from bench.roles.job import Job
-from bench.serving.devices.protocol import Device
 from bench.store.codec import JsonObject
-from bench.workload import user_code
-from bench.workload.models.source import Given
 
 WithExample = tuple[torch.nn.Module, np.ndarray]
 MLP = make_plan({"config": "deep_cfr"}).points[0].model  # 365-512-512-512-22

@@ -11,7 +11,7 @@ from bench import timeline
 from bench.analysis.read.recordings import read_recordings
 from bench.check.models import is_gpu, measured, opened
 from bench.check.outcome import Skipped, require
-from bench.serving.devices.nvml import UNKNOWN, open_meter
+from bench.devices.nvml import UNKNOWN, open_meter
 from bench.store import tables
 
 _CYCLES, _CPU_PAUSE_S = 20_000_000, 0.01  # either takes about 10 ms

@@ -14,7 +14,7 @@ from bench.analysis.report import (
 )
 from bench.analysis.result import emulation_of
 from bench.analysis.verdicts.best import best_of
-from bench.plan.settings import DEFAULT_PORT
+from bench.host.network import DEFAULT_PORT
 from bench.store import codec
 from bench.store.codec import JsonObject
 from bench.store.headers import MeasuringHeader

@@ -282,7 +282,6 @@ SETTINGS = {
     for table in (Point, Options)
     for row in fields(table)
 }
-DEFAULT_PORT = 29501
 
 
 def lookup(key: str, where: str = "") -> Setting:

@@ -4,16 +4,16 @@ from typing import ClassVar
 
 import torch
 
+from bench.engine.batcher import Batcher
+from bench.engine.loop import LoopControl, serve
 from bench.host.clock import Clock
 from bench.plan.settings import Point
 from bench.roles.activity import RUNNING_THE_MODEL, Activity, SetUp
 from bench.roles.job import Endpoint, Job
 from bench.roles.member import Member
 from bench.roles.model_runner import ModelRunner
-from bench.serving.batcher import Batcher
-from bench.serving.loop import LoopControl, serve
-from bench.serving.slots import SlotTable
-from bench.serving.transports.choose import open_server
+from bench.wire.choose import open_server
+from bench.wire.slots import SlotTable
 
 
 def batcher_of(point: Point, index: int, table: SlotTable, joined: int | None = None) -> Batcher:

@@ -8,23 +8,23 @@ from functools import partial
 import numpy as np
 import torch
 
+from bench.devices.checking import TOLERANCES, check_answers, eager_answer
+from bench.devices.cpu import CpuDevice, ThreadedCpuDevice
+from bench.devices.cuda import CudaDevice, padded_sizes
+from bench.devices.freezing import refuse_draws_on_the_host
+from bench.devices.protocol import Device, Model
+from bench.devices.simulated import SimulatedDevice
+from bench.devices.warming import warm
 from bench.errors import BadInput
 from bench.host.clock import Clock
+from bench.models.compiling import compile_model, has_cuda_toolkit
+from bench.models.load import LoadedModel, load_model
+from bench.models.source import Given
+from bench.models.vetting import one_state_flags, vetted
 from bench.plan import limits, rules
 from bench.plan.settings import Point
 from bench.roles.activity import SetUp
 from bench.roles.job import Job
-from bench.serving.devices.checking import TOLERANCES, check_answers, eager_answer
-from bench.serving.devices.cpu import CpuDevice, ThreadedCpuDevice
-from bench.serving.devices.cuda import CudaDevice, padded_sizes
-from bench.serving.devices.freezing import refuse_draws_on_the_host
-from bench.serving.devices.protocol import Device, Model
-from bench.serving.devices.simulated import SimulatedDevice
-from bench.serving.devices.warming import warm
-from bench.workload.models.compiling import compile_model, has_cuda_toolkit
-from bench.workload.models.load import LoadedModel, load_model
-from bench.workload.models.source import Given
-from bench.workload.models.vetting import one_state_flags, vetted
 
 
 @dataclass(frozen=True)

@@ -7,20 +7,20 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from bench.devices.cpu import CpuDevice
+from bench.devices.cuda import CudaDevice
+from bench.devices.protocol import Device
 from bench.errors import BadInput, is_out_of_memory
+from bench.models.load import load_model
+from bench.models.vetting import vetted
 from bench.plan import limits
 from bench.roles.activity import Activity, SetUp
 from bench.roles.device_setup import compiled, place, select
 from bench.roles.job import Job
 from bench.roles.steps import find_step
-from bench.serving.devices.cpu import CpuDevice
-from bench.serving.devices.cuda import CudaDevice
-from bench.serving.devices.protocol import Device
 from bench.store import tables
 from bench.store.archive import Archive
 from bench.store.headers import TimingsHeader
-from bench.workload.models.load import load_model
-from bench.workload.models.vetting import vetted
 
 WARM_UP_CALLS, MOST_CALLS, FEWEST_CALLS = 10, 1000, 3
 _BUDGET_NS = 1_000_000_000  # for the warm-up, and for each way of timing, at each size

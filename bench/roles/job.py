@@ -6,12 +6,12 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from bench.plan.settings import ModelArgs, Point
-from bench.serving.layout import Signature
-from bench.serving.slots import Slots
 from bench.store.curve import Curve
 from bench.store.headers import ProcessHeader
 from bench.store.tables import Tables
 from bench.store.think_times import ThinkTimes
+from bench.wire.layout import Signature
+from bench.wire.slots import Slots
 
 
 class Control(Protocol):

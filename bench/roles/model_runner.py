@@ -6,18 +6,18 @@ import numpy as np
 import torch
 from msgspec import structs
 
+from bench.devices.costs import time_sizes
+from bench.devices.profiler import Profiler
+from bench.devices.protocol import run_batch
+from bench.engine.log import BatchLog
 from bench.host.clock import Clock
 from bench.roles.activity import SetUp
 from bench.roles.device_setup import open_device
 from bench.roles.job import Job
 from bench.roles.steps import with_steps
-from bench.serving.devices.costs import time_sizes
-from bench.serving.devices.profiler import Profiler
-from bench.serving.devices.protocol import run_batch
-from bench.serving.log import BatchLog
-from bench.serving.slots import Slots
 from bench.store.headers import ProcessHeader
 from bench.store.tables import COSTS, Tables, dtype_of
+from bench.wire.slots import Slots
 
 
 class ModelRunner:

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from msgspec import structs
 
+from bench.devices import nvml
 from bench.host import machine
 from bench.host.clock import Clock, clock_host
 from bench.host.cpu_time import ChildrenTime, idle_ns
-from bench.serving.devices import nvml
 from bench.store import tables
 from bench.store.headers import ProcessHeader
 

@@ -11,27 +11,27 @@ from typing import ClassVar
 import numpy as np
 import torch
 
+from bench.client.infer import Infer
 from bench.errors import BadInput, Stop
 from bench.host.clock import Clock
+from bench.plan import user_code
 from bench.plan.settings import Point
 from bench.roles.activity import RUNNING_THE_MODEL, Activity, SetUp
-from bench.roles.fleet import Fleet
 from bench.roles.job import Endpoint, Job
-from bench.roles.local_client import LocalClient
 from bench.roles.member import Member
 from bench.roles.model_runner import ModelRunner
-from bench.roles.request_log import RequestLog
-from bench.roles.worker_threads import until_stopped
-from bench.serving.layout import Buffer
-from bench.serving.transports.choose import open_client
-from bench.serving.transports.protocol import Client
 from bench.store.tables import Tables
 from bench.store.think_times import ThinkTimes
-from bench.workload import user_code
+from bench.wire.choose import open_client
+from bench.wire.layout import Buffer
+from bench.wire.protocol import Client
 from bench.workload.arrivals import Schedule
+from bench.workload.fleet import Fleet
 from bench.workload.games import after_thinking, open_games
+from bench.workload.local_client import LocalClient
+from bench.workload.request_log import RequestLog
 from bench.workload.thinking import Thinking, think
-from bench.workload.worker import Infer
+from bench.workload.worker_threads import until_stopped
 
 _LONGEST_POLL_NS = 20_000_000
 

@@ -1,1 +1,1 @@
-"""Models, workers, environments and arrival schedules."""
+"""What asks: arrival schedules, thinking, games and workers, and the log of their requests."""

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from bench.environments.stepping import Environments
 from bench.plan.settings import Point
-from bench.serving.layout import Buffer, Signature
-from bench.workload.environments.stepping import Environments
+from bench.wire.layout import Buffer, Signature
 from bench.workload.thinking import Thinking, think
 
 # From a game and its last reply, or None at the start of an episode, to its next request.

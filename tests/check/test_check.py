@@ -10,9 +10,9 @@ from bench import timeline
 from bench.check import runner
 from bench.check.child import outcome_of
 from bench.check.outcome import CHECKS
-from bench.service.server import Server
-from bench.serving.devices.cpu import ThreadedCpuDevice
-from bench.serving.devices.rows import Rows
+from bench.devices.cpu import ThreadedCpuDevice
+from bench.devices.rows import Rows
+from bench.server.server import Server
 from tests.launching import errors_in, site
 
 

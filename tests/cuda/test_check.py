@@ -6,8 +6,8 @@ import pytest
 
 from bench.check import figures
 from bench.check.child import outcome_of
+from bench.devices import nvml
 from bench.host.device_clock import DeviceClock
-from bench.serving.devices import nvml
 
 NAMES = ("answers", "sampling", "updates", "stamps", "recorder", "nvml")
 

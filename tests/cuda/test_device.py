@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from bench.devices.protocol import run_batch
 from bench.errors import FAILURES_OF_A_SETTING
-from bench.serving.devices.protocol import run_batch
 from tests.cuda.users_code import STATE, Doubling, EpsilonGreedy
 from tests.sb3_models import Trained
 from tests.serving_in_process import Served

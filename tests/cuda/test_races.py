@@ -10,11 +10,11 @@ PROGRAM = """
 import sys
 import numpy as np, torch
 import torch.cuda._sanitizer as sanitizer
-from bench.serving.devices import cuda
+from bench.devices import cuda
 from tests.cuda.users_code import STATE, Doubling
 from tests.serving_in_process import Served
-from bench.service.staging import stage
-from bench.service.weights import Weights
+from bench.server.staging import stage
+from bench.server.weights import Weights
 
 # The detector does not count a successful query as a wait, so always synchronise.
 cuda.CudaDevice.ready = lambda *_: False

@@ -162,9 +162,7 @@ def test_only_the_two_seams_import_torch_distributed():
         for path in (ROOT / "bench").rglob("*.py")
         if any(words in path.read_text() for words in ("torch.distributed", "import distributed"))
     }
-    assert {name for name in users if not name.startswith("processes/")} == {
-        "serving/transports/rpc.py"
-    }
+    assert {name for name in users if not name.startswith("processes/")} == {"wire/rpc.py"}
 
 
 def test_ranks_meet_though_their_nodes_have_counted_different_restarts():

@@ -7,14 +7,13 @@ import pytest
 
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.read.group import read_group
-from bench.plan import limits
+from bench.plan import limits, user_code
 from bench.plan.sweep import make_plan
 from bench.roles.activity import SetUp
 from bench.roles.agent import Agent
 from bench.roles.coordinator import Coordinator
 from bench.roles.job import Job
 from bench.roles.observer import Observer
-from bench.workload import user_code
 
 
 class Threads:

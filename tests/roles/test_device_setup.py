@@ -10,15 +10,14 @@ import torch
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.read.events import DeviceInfo
 from bench.analysis.result import FirstCalls
+from bench.devices.cpu import CpuDevice
+from bench.devices.protocol import Model, run_batch
 from bench.errors import BadInput, RunFailed, is_out_of_memory
-from bench.plan import limits
+from bench.plan import limits, user_code
 from bench.plan.sweep import make_plan
 from bench.roles import device_setup
 from bench.roles.activity import SetUp
 from bench.roles.job import Job
-from bench.serving.devices.cpu import CpuDevice
-from bench.serving.devices.protocol import Model, run_batch
-from bench.workload import user_code
 from tests.analysis.synthetic import lockstep
 from tests.launching import USERS
 

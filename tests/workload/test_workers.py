@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import bench
-from bench.serving.layout import Layout, Signature
-from bench.workload.worker import Infer
+from bench.client.infer import Infer
+from bench.wire.layout import Layout, Signature
 from tests.launching import QUICK, USERS, errors_in, until
 from tests.serving_in_process import WORKERS
 

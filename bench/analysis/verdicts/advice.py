@@ -12,7 +12,7 @@ from bench.analysis.units import duration, number
 from bench.analysis.verdicts import advice_reasons as reasons
 from bench.analysis.verdicts.advice_rows import Row, Rows
 from bench.plan.as_command import flags_of, forward_command
-from bench.plan.serving import server_lines
+from bench.plan.server import server_lines
 from bench.plan.sweep import Plan
 
 Verdict = Literal["server", "local", "tie", "unknown"]

@@ -11,7 +11,7 @@ from bench.analysis.verdicts import tuned_reasons as reasons
 from bench.analysis.verdicts.budget import Budget
 from bench.plan.as_command import flags_of
 from bench.plan.search_space import Space
-from bench.plan.serving import server_lines
+from bench.plan.server import server_lines
 from bench.store.codec import JsonObject
 from bench.store.curve import Curve
 

@@ -8,8 +8,8 @@ import socket
 import sys
 from collections.abc import Callable
 
-from bench.host import process
-from bench.processes import deprecation, network
+from bench.host import network, process
+from bench.processes import deprecation
 from bench.processes.messages import Host, Inspect
 
 
@@ -38,7 +38,7 @@ def import_rpc() -> str | None:
         if not (rpc.is_available() and hasattr(rpc, "TensorPipeAgent")):
             return "its torch was built without RPC; install a Linux build from pytorch.org"
         importlib.import_module("bench.processes.member.rpc_group")
-        importlib.import_module("bench.serving.transports.rpc")
+        importlib.import_module("bench.wire.rpc")
     except Exception as error:
         return f"torch's RPC cannot be imported: {error}"
     return None
@@ -80,7 +80,7 @@ def _count_gpus(beat: Callable[[], None]) -> int:
 
 @functools.cache
 def _finds_toolkit(beat: Callable[[], None]) -> bool:
-    from bench.workload.models.compiling import has_cuda_toolkit
+    from bench.models.compiling import has_cuda_toolkit
 
     return bool(_in_child(has_cuda_toolkit, beat))
 

@@ -7,9 +7,9 @@ import socket
 import subprocess
 import sys
 
-from bench.host import process
+from bench.host import network, process
 from bench.host.streams import say_on_stderr
-from bench.processes import network, torchrun
+from bench.processes import torchrun
 from bench.processes.channel import SILENCE_S, Channel
 from bench.processes.fork_server.server import ForkServer
 from bench.processes.messages import Exit

@@ -7,11 +7,11 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from bench.host import process
+from bench.host import network, process
 from bench.host.clock import SkewedClock
 from bench.host.streams import DiscardOnErrorStream
 from bench.host.waiting import readable
-from bench.processes import deprecation, failure, network
+from bench.processes import deprecation, failure
 from bench.processes.channel import Channel
 from bench.processes.member import tidying
 from bench.processes.member.user_files import reporting_reads
@@ -34,8 +34,8 @@ from bench.roles.agent import Agent
 from bench.roles.coordinator import Coordinator
 from bench.roles.forward_timer import ForwardTimer
 from bench.roles.observer import Observer
-from bench.roles.worker_threads import watch_threads
 from bench.store.folder import RunFolder
+from bench.workload.worker_threads import watch_threads
 
 
 def run_member(spec: AnySpec, fork_server: Channel, scratch: Path) -> NoReturn:

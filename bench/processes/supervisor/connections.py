@@ -8,8 +8,9 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 
+from bench.host import network
 from bench.host.waiting import readable
-from bench.processes import network, torchrun
+from bench.processes import torchrun
 from bench.processes.channel import Channel
 from bench.processes.messages import Hello
 

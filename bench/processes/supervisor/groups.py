@@ -1,7 +1,7 @@
 """Run one measurement in fresh processes, which save it."""
 
+from bench.host import network
 from bench.plan.settings import Options, Point
-from bench.processes import network
 from bench.processes.messages import (
     AgentSpec,
     CoordinatorSpec,

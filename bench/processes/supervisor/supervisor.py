@@ -9,12 +9,12 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from bench.errors import BadInput, BenchError, Interrupted
-from bench.host import process
+from bench.host import network, process
 from bench.host.machine import usable_cores
 from bench.host.streams import say_on_stderr
 from bench.host.waiting import readable
 from bench.plan.settings import Options
-from bench.processes import network, torchrun
+from bench.processes import torchrun
 from bench.processes.channel import SILENCE_S
 from bench.processes.failure import to_error
 from bench.processes.messages import (

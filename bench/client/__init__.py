@@ -1,0 +1,1 @@
+"""`infer`, and its connection to a server. Nothing here imports torch."""

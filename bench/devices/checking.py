@@ -1,0 +1,140 @@
+"""Check a device's answers against plain calls of the model, before anything relies on them.
+
+Graphs, overlap and compiling can each give wrong answers without an error.
+"""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from bench.devices.generators import Generators
+from bench.devices.protocol import Device, Model
+from bench.devices.rows import Rows
+from bench.errors import WrongAnswers
+from bench.wire.layout import Layout
+from bench.wire.nesting import named
+
+# How far two right answers may differ. On a GPU, even fp32 runs convolutions as tf32.
+TOLERANCES = {"fp32": 1e-2, "tf32": 2e-2, "fp16": 3e-2, "bf16": 1e-1}
+_LARGEST_BATCH = 33  # of a size that graphs pad
+_FEWEST_ROWS = 32
+# If an eighth of the plain calls vary, then a device that never does is no matter of chance.
+_PLAIN_CALLS, _VARYING_SHARE, _SERVED_CALLS = 64, 1 / 8, 400
+_SMALLEST_SCALE = 0.1  # an output near zero is a difference of larger numbers, and has their errors
+
+
+def check_answers(
+    device: Device,
+    eager: Model,
+    where: torch.device,
+    capacity: int,
+    tolerance: float,
+    what: str,
+    on_each: Callable[[], None],
+) -> None:
+    """Raises `WrongAnswers` for a wrong answer. A model that samples is not checked.
+
+    `tolerance` is the relative error that the precision allows, and `what` names what is checked.
+    """
+    rng, signature, generators = np.random.default_rng(0), eager.signature, Generators(eager.call)
+    found: list[np.ndarray] = []
+    expected: list[np.ndarray] = []
+    while sum(map(len, found)) < _FEWEST_ROWS:
+        for size in dict.fromkeys(min(size, capacity) for size in (_LARGEST_BATCH, 3, 1)):
+            batches = [signature.draw(size, rng) for _ in device.buffers]
+            for states in batches:
+                plain = partial(_plain_replies, eager, states, where, on_each)
+                before = generators.positions()
+                expected.append(plain())
+                if generators.positions() != before:
+                    return
+                if plain().tobytes() != expected[-1].tobytes():
+                    served = partial(_served_replies, device, states, on_each)
+                    _check_it_still_varies(plain, served, signature.reply, tolerance, what)
+                    return
+            found += _answers(device, batches, size)
+            on_each()
+    if problem := disagreement(
+        np.concatenate(found), np.concatenate(expected), signature.reply, tolerance
+    ):
+        raise WrongAnswers(
+            f"with {what}, the model's answers differ from those of plain calls: {problem}"
+        )
+
+
+def disagreement(
+    found: np.ndarray, expected: np.ndarray, layout: Layout, tolerance: float
+) -> str | None:
+    """Compares two arrays of replies, and says where they differ by more than rounding explains."""
+    for field, ours, theirs in zip(layout.fields, layout.columns(found), layout.columns(expected)):
+        name = named("the output", field.path)
+        if theirs.dtype.kind == "f":
+            finite = np.abs(theirs[np.isfinite(theirs)])
+            scale = max(float(np.median(finite)) if finite.size else 0, _SMALLEST_SCALE)
+            is_wrong = ~np.isclose(ours, theirs, tolerance, tolerance * scale, equal_nan=True)
+            allowed = 0.0
+        else:  # rounding may tip a close choice, such as an argmax
+            is_wrong, allowed = ours != theirs, max(0.1, tolerance * 4)
+        if is_wrong.mean() > allowed:
+            return (
+                f"{is_wrong.mean():.0%} of {name} is off, as in {ours[is_wrong][0]:.6g} "
+                f"where {theirs[is_wrong][0]:.6g} was due"
+            )
+    return None
+
+
+def _answers(device: Device, batches: list[bytes], size: int) -> list[np.ndarray]:
+    """All the device's buffers are under way at once, as they will be."""
+    tickets = []
+    for buffer, states in enumerate(batches):
+        device.buffers[buffer].states[: len(states)] = states
+        tickets.append(device.submit(buffer, size))
+    answers = []
+    for pair, ticket in zip(device.buffers, tickets):
+        device.wait(ticket)
+        answers.append(np.frombuffer(pair.replies, device.signature.reply.dtype)[:size].copy())
+    return answers
+
+
+def eager_answer(eager: Model, states: bytes, where: torch.device) -> bytes:
+    """The replies of one plain call."""
+    signature, raw = eager.signature, torch.frombuffer(bytearray(states), dtype=torch.uint8)
+    size = len(raw) // signature.state.nbytes
+    replies = Rows.allocate(signature.reply, size, where)
+    replies.write(size, eager.call(Rows(signature.state, raw.to(where)).read(size)))
+    return replies.raw.cpu().numpy().tobytes()
+
+
+def _plain_replies(
+    eager: Model, states: bytes, where: torch.device, on_each: Callable[[], None]
+) -> np.ndarray:
+    on_each()
+    return np.frombuffer(eager_answer(eager, states, where), eager.signature.reply.dtype)
+
+
+def _served_replies(device: Device, states: bytes, on_each: Callable[[], None]) -> np.ndarray:
+    on_each()
+    return _answers(device, [states], len(states) // device.signature.state.nbytes)[0]
+
+
+def _check_it_still_varies(
+    plain: Callable[[], np.ndarray],
+    served: Callable[[], np.ndarray],
+    layout: Layout,
+    tolerance: float,
+    what: str,
+) -> None:
+    """For a model that varies by something other than a known generator, such as the clock."""
+    first = served().tobytes()
+    if any(served().tobytes() != first for _ in range(_PLAIN_CALLS)):
+        return
+    pairs = itertools.pairwise(plain() for _ in range(_PLAIN_CALLS))
+    share = np.mean([bool(disagreement(one, other, layout, tolerance)) for one, other in pairs])
+    if share >= _VARYING_SHARE and all(served().tobytes() == first for _ in range(_SERVED_CALLS)):
+        raise WrongAnswers(
+            f"with {what}, the model always gives one state the same answer, though plain calls "
+            "vary; what it draws on the CPU, or keeps in Python, has been frozen"
+        )

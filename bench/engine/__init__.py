@@ -1,0 +1,1 @@
+"""What answers requests: the serving loop and its batcher."""

@@ -1,0 +1,174 @@
+"""The forms in which an environment's observation can reach a model, and which one fits it."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bench.environments import readers
+from bench.environments.readers import Read
+from bench.errors import BadInput
+from bench.wire.layout import Field, Layout
+from bench.wire.nesting import KeyPath, pick
+
+_MOST_COLOURS = 4
+
+
+@dataclass(frozen=True)
+class Sources:
+    """How an observation fills a model's state."""
+
+    readers: dict[int, Read]  # for each field that it fills
+    prefix: KeyPath  # where in the state it goes
+    left_out: list[KeyPath]  # its parts that the model does not get
+
+
+class Observations:
+    """Made from an environment and its first observation, which gives the examples their values."""
+
+    def __init__(self, env: Any, first: Any, env_name: str) -> None:
+        space = env.observation_space
+        self._space, self._first, self._env_name = space, first, env_name
+        self.has_masks = env.has_wrapper_attr("action_masks")
+        self._parts = dict(_parts(space, ()))
+        numeric = {path: part for path, part in self._parts.items() if _is_numeric(part, path)}
+        if not numeric:
+            raise BadInput(f"--env {env_name} has no numbers in its observations, {space}")
+        try:
+            self._readers = {path: _reader(path, part, first) for path, part in numeric.items()}
+            self._as_declared = self._example(space, first, (), is_whole=False)
+            self.example = self._example(space, first, (), is_whole=True)
+        except (BadInput, LookupError, TypeError, ValueError) as error:
+            cause = f": {error}" if isinstance(error, BadInput) else ""
+            raise BadInput(
+                f"--env {env_name}: its first observation does not fit its space, {space}{cause}"
+            ) from None
+        # As gymnasium's FlattenObservation has it, with each choice one-hot.
+        flat = (_flat(self._readers[path], part) for path, part in numeric.items())
+        self._flattened = readers.Joined(tuple(flat))
+
+    def for_own_model(self) -> list[Any]:
+        """The example states to try on a model that brings none, in order."""
+        from gymnasium import spaces
+
+        if isinstance(self._space, spaces.Box | spaces.Dict | spaces.Discrete):
+            return [self._as_declared]
+        flat = self._flattened(self._first)
+        return [flat, flat.astype(np.float32), self._as_declared]
+
+    def for_built_in_model(self, wants_frames: bool) -> np.ndarray:
+        from gymnasium import spaces
+
+        if isinstance(self._space, spaces.Box):
+            return self._readers[()](self._first)
+        frames = [self._readers[path] for path in self._frames() if wants_frames]
+        return frames[0](self._first) if frames else self._flattened(self._first)
+
+    def sources(self, state: Layout) -> Sources:
+        """The observation is the whole state, the inputs of the same names, or the first input."""
+        first_input = state.fields[0].path[:1]
+        due = {i for i, field in enumerate(state.fields) if field.path[:1] == first_input}
+        # Each form has its readers, and the parts that it uses if those are not the matched ones.
+        forms: list[tuple[dict[KeyPath, Read], list[KeyPath]]] = [(self._readers, [])]
+        forms += [({(): self._flattened}, list(self._readers))]
+        forms += [({(): self._readers[path]}, [path]) for path in self._frames()]
+        for by_path, used in forms:
+            for prefix in ((), first_input):
+                found = self._match(state, {prefix + path: read for path, read in by_path.items()})
+                if found.keys() >= due:
+                    used = used or [state.fields[index].path[len(prefix) :] for index in found]
+                    return Sources(found, prefix, [p for p in self._parts if p not in used])
+        raise BadInput(
+            f"--env {self._env_name} observes {Layout.of(self._as_declared).describe()}, but the "
+            f"model takes {state.describe()}; give --env FILE.py:NAME, a function that wraps the "
+            "environment as it was in training, or leave --env out"
+        )
+
+    def _match(self, state: Layout, by_path: dict[KeyPath, Read]) -> dict[int, Read]:
+        """Empty if a field of the same name has another shape."""
+        found = {}
+        for index, field in enumerate(state.fields):
+            if read := by_path.get(field.path):
+                if not (fitted := _fitted(read, read(self._first).shape, field)):
+                    return {}
+                found[index] = fitted
+        return found
+
+    def _frames(self) -> list[KeyPath]:
+        return [path for path, read in self._readers.items() if read(self._first).ndim == 3]
+
+    def _example(self, space: Any, value: Any, path: KeyPath, is_whole: bool) -> Any:
+        """With `is_whole`, what is no array has some text in its place; else it is left out."""
+        from gymnasium import spaces
+
+        if isinstance(space, spaces.Dict):
+            items = {
+                key: self._example(space.spaces.get(key), value[key], (*path, key), is_whole)
+                for key in dict.fromkeys([*value, *space.spaces])
+            }
+            return {key: item for key, item in items.items() if item is not None}
+        if isinstance(space, spaces.Tuple):
+            return tuple(
+                self._example(part, value[i], (*path, i), is_whole) for i, part in enumerate(space)
+            )
+        if is_whole and not isinstance(self._readers.get(path), readers.Part):
+            return value if isinstance(value, str) else ""
+        return self._readers[path](self._first) if path in self._readers else None
+
+
+def has_channels_last(shape: tuple[int, ...]) -> bool:
+    height, width, channels = shape
+    return channels < min(height, width) and (channels <= _MOST_COLOURS or height == width)
+
+
+def _parts(space: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.Dict):
+        for key, part in space.spaces.items():
+            yield from _parts(part, (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, part in enumerate(space.spaces):
+            yield from _parts(part, (*path, index))
+    else:
+        yield path, space
+
+
+def _is_numeric(space: Any, path: KeyPath) -> bool:
+    """Text counts only if it is the whole observation, whose characters are then numbered."""
+    from gymnasium import spaces
+
+    with contextlib.suppress(NotImplementedError):  # a space of the environment's own kind
+        return bool(space.is_np_flattenable) and not (path and isinstance(space, spaces.Text))
+    return False
+
+
+def _reader(path: KeyPath, space: Any, first: Any) -> Read:
+    if space.shape is None:
+        return readers.FlattenedBySpace(path, space)
+    return readers.Part(path, np.dtype(space.dtype), np.shape(pick(first, path)))
+
+
+def _flat(read: Read, space: Any) -> Read:
+    from gymnasium import spaces
+
+    if not isinstance(read, readers.Part) or isinstance(space, spaces.Box | spaces.MultiBinary):
+        return read
+    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return readers.FlattenedBySpace(read.path, space)
+    counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    starts, counts = (np.ravel(each).astype(np.int64) for each in (space.start, counts))
+    return readers.OneHot(read, starts, counts)
+
+
+def _fitted(read: Read, shape: tuple[int, ...], field: Field) -> Read | None:
+    """Frames may have their channels moved first, and dimensions of size 1 may come and go."""
+    if shape == field.shape:
+        return read
+    if [size for size in shape if size != 1] == [size for size in field.shape if size != 1]:
+        return readers.Reshaped(read, field.shape)
+    if len(shape) == 3 and (shape[2], shape[0], shape[1]) == field.shape:
+        return readers.ChannelsFirst(read)
+    return None

@@ -1,0 +1,153 @@
+"""A model and an example that the owner has as objects, on their way to the agent."""
+
+import contextlib
+import inspect
+import io
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+
+from bench.errors import BadInput, in_one_line
+from bench.models.source import Given
+from bench.plan import rules
+from bench.plan.server import Objects
+from bench.server.sb3_models import factory_of, is_sb3_model
+from bench.wire.layout import STATE, Layout
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Packed:
+    data: bytes  # a pickle of `Given`
+    is_by_torch: bool
+    picks_its_device: bool = False
+
+
+def is_named(model: object) -> bool:
+    return model is None or isinstance(model, str | os.PathLike)
+
+
+def describe(model: Any, example: Any) -> Objects:
+    if is_named(model):
+        return Objects(has_example=example is not None)
+    name = getattr(model, "__name__", type(model).__name__)
+    return Objects(name, _is_factory(model, example) or is_sb3_model(model), example is not None)
+
+
+def pack(model: Any, example: Any, reference: str) -> Packed:
+    """`reference` is the plan's model, which counts if `model` is no object."""
+    example = None if example is None else _as_arrays(example)
+    if is_sb3_model(model):
+        return _dump(Given(factory_of(model), example))
+    if is_named(model):
+        with contextlib.suppress(BadInput):  # the agent may still be able to import it
+            return _dump(Given(_of_main_script(reference), example))
+        return _dump(Given(None, example))
+    if _is_factory(model, example):
+        return _dump(Given(model, example))
+    torch = sys.modules.get("torch")
+    if torch and isinstance(model, torch.jit.ScriptModule):  # it refuses to be pickled
+        saved = io.BytesIO()
+        torch.jit.save(model, saved)
+        return _dump(Given(_Script(saved.getvalue()), example))
+    is_module = torch and isinstance(model, torch.nn.Module)
+    return replace(_dump(Given(partial(_same, model), example)), picks_its_device=not is_module)
+
+
+def unpack(packed: Packed, device: "torch.device") -> Given:
+    """What a module had on its owner's GPU comes to `device`. Any other callable picks its own."""
+    import torch
+
+    from bench.models.placement import from_gpus_to
+
+    if not packed.is_by_torch:
+        return pickle.loads(packed.data)
+    where = None if packed.picks_its_device else from_gpus_to(device)
+    given: Given = torch.load(io.BytesIO(packed.data), map_location=where, weights_only=False)
+    if isinstance(given.factory, _Script):
+        return replace(given, factory=partial(given.factory, device))
+    return given
+
+
+def _as_arrays(example: Any) -> Any:
+    """A tensor may be on a GPU, or be a view that would take all of a large buffer along."""
+    layout = Layout.of(example)
+    rules.check_example(layout.data_bytes)
+    values = layout.tree.flatten(example, STATE)
+    return layout.build([field.fit(value) for field, value in zip(layout.fields, values)])
+
+
+def _is_factory(model: Any, example: Any) -> bool:
+    """A plain function that comes with an example is the model itself."""
+    is_function = inspect.isroutine(model) or isinstance(model, partial)
+    return inspect.isclass(model) or (is_function and example is None)
+
+
+def _of_main_script(reference: str) -> Any:
+    """Importing the running script in the agent would run all of it again."""
+    source, _, name = reference.rpartition(":")
+    main = sys.modules["__main__"]
+    file = getattr(main, "__file__", None)
+    if source == "__main__" or (file and os.path.realpath(source) == os.path.realpath(file)):
+        return getattr(main, name, None)
+    return None
+
+
+def _dump(given: Given) -> Packed:
+    """cloudpickle also carries the code of a class that a script or a notebook defines."""
+    try:
+        with _carrying_unimportable_code():
+            if not (torch := sys.modules.get("torch")):
+                return Packed(cloudpickle.dumps(given), is_by_torch=False)
+            saved = io.BytesIO()
+            torch.save(given, saved, pickle_module=cloudpickle)
+            return Packed(saved.getvalue(), is_by_torch=True)
+    except Exception as error:
+        raise BadInput(
+            f"the model cannot be copied to the server's process: {in_one_line(error)}; put a "
+            'function that makes it in a file, and pass model="FILE.py:NAME"'
+        ) from None
+
+
+@contextlib.contextmanager
+def _carrying_unimportable_code() -> Iterator[None]:
+    """Such as a file that was loaded by its path, or the script in a process that `spawn` made."""
+    carried = cloudpickle.list_registry_pickle_by_value() | {"__main__"}
+    with contextlib.ExitStack() as undo:
+        for name, module in sys.modules.copy().items():
+            if type(module) is not ModuleType or module.__name__ != name or name in carried:
+                continue
+            is_source = str(vars(module).get("__file__")).endswith(".py")
+            if is_source and not _is_importable(name.partition(".")[0], tuple(sys.path)):
+                cloudpickle.register_pickle_by_value(module)
+                undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+@cache
+def _is_importable(package: str, path: tuple[str, ...]) -> bool:
+    """`path` only keys the cache."""
+    return any(finder.find_spec(package, None) for finder in sys.meta_path)
+
+
+def _same(model: Any) -> Any:
+    return model
+
+
+@dataclass(frozen=True)
+class _Script:
+    saved: bytes
+
+    def __call__(self, device: "torch.device") -> Any:
+        import torch
+
+        return torch.jit.load(io.BytesIO(self.saved), map_location=device)

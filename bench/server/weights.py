@@ -1,0 +1,99 @@
+"""The agent's half of an update: load what the owner has staged into the served model."""
+
+import copy
+import mmap
+import os
+
+import numpy as np
+import torch
+
+from bench.devices.checking import TOLERANCES, check_answers
+from bench.errors import BadInput, RunFailed
+from bench.models.files.sb3_policy import Predictor, layers_of
+from bench.models.load import LoadedModel
+from bench.plan.settings import Point
+from bench.roles.activity import SetUp
+from bench.roles.device_setup import OpenDevice
+from bench.server.staging import Entry
+
+_ALIGNMENT = 64
+_CHANGE = 0.25  # the most by which the check changes a weight, as a share of it
+
+
+class Weights:
+    """They are written where they lie, which is where CUDA graphs and compiled code read them."""
+
+    def __init__(self, model: LoadedModel, fd: int) -> None:
+        self._module = module = model.weighted
+        self._extras = model.module.extras() if isinstance(model.module, Predictor) else {}
+        self.extras = {k: Entry(tuple(x.shape), "float64", 0) for k, x in self._extras.items()}
+        self.layers = layers_of(model.module.policy) if isinstance(model.module, Predictor) else {}
+        self.entries: dict[str, Entry] = {}
+        self.fixed_because: str | None = None
+        if module is None:
+            self.fixed_because = "it is no torch module"
+            return
+        self._staged, size = module.state_dict(), 0
+        by_memory: dict[object, Entry] = {}
+        for name, tensor in self._staged.items():
+            if not _is_plain(tensor):
+                self.fixed_because = f"its state_dict's {name!r} is no plain tensor"
+                return
+            is_reduced = tensor.is_floating_point() and tensor.itemsize < 4
+            dtype = np.dtype("float32" if is_reduced else str(tensor.dtype).removeprefix("torch."))
+            memory = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+            if memory not in by_memory:
+                is_half = tensor.dtype == torch.float16
+                by_memory[memory] = Entry(tuple(tensor.shape), dtype.name, size, is_half)
+                size += (tensor.numel() * dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT
+            self.entries[name] = by_memory[memory]
+        os.ftruncate(fd, size + 1)  # it takes no memory before the first update
+        shared = mmap.mmap(fd, size + 1)
+        for name, entry in self.entries.items():
+            array = np.ndarray(entry.shape, entry.dtype, shared, entry.offset)
+            self._staged[name] = torch.from_numpy(array)
+
+    def load(self, extras: dict[str, np.ndarray]) -> None:
+        """Call it while no batch is on the device."""
+        assert self._module is not None
+        self._module.load_state_dict(self._staged)
+        for name, values in extras.items():
+            self._extras[name].copy_(torch.tensor(values))
+
+
+def _is_plain(value: object) -> bool:
+    is_tensor = type(value) is torch.Tensor
+    return is_tensor and value.layout == torch.strided and not value.is_quantized  # type: ignore[attr-defined]
+
+
+def check_updates_arrive(opened: OpenDevice, point: Point, set_up: SetUp) -> None:
+    """Graphs and compiled code might hold a copy of the weights, and go on serving that.
+
+    So change the weights for a moment, and see that the device's answers follow.
+    """
+    flags = ["--cuda_graphs True"] if point.cuda_graphs else []
+    if point.compile != "none":
+        flags.append(f"--compile {point.compile}")
+    module, what = opened.model.weighted, " and ".join(flags)
+    if not flags or module is None:
+        return
+    refusal = f"with {what}, updates of the weights would not reach the served model"
+    if point.compile != "none" and torch._inductor.config.freezing:
+        raise BadInput(f"{refusal}, since inductor is set to freeze them; turn its `freezing` off")
+    set_up.begin("checking that updates arrive")
+    saved = module.state_dict()
+    for name, tensor in saved.items():
+        saved[name] = tensor.to("cpu", copy=True)
+    changed, generator = copy.copy(saved), torch.Generator().manual_seed(0)
+    for name, _ in module.named_parameters(remove_duplicate=False):
+        if name in saved and saved[name].is_floating_point():
+            noise = torch.rand(saved[name].shape, generator=generator)
+            changed[name] = saved[name] * (1 + _CHANGE * (2 * noise - 1))
+    module.load_state_dict(changed)
+    device, tolerance = opened.device, TOLERANCES[point.precision]
+    try:
+        where, capacity = torch.device(device.name), point.batch_limit()
+        check_answers(device, opened.model, where, capacity, tolerance, what, set_up.advance)
+    except RunFailed as error:
+        raise BadInput(f"{refusal}; serve it without that. After one, {error}") from None
+    module.load_state_dict(saved)

@@ -1,1 +1,0 @@
-"""`bench.Server`: the serving core, for a user's own program."""

@@ -1,0 +1,1 @@
+"""How states and replies travel: their layout in bytes, and the transports."""

@@ -1,0 +1,90 @@
+"""`--think parallel`: one observer plays many workers, each of which thinks on its own timer."""
+
+from array import array
+from collections.abc import Callable
+from heapq import heapify, heappop, heappush
+
+import numpy as np
+
+from bench.host.clock import Clock
+from bench.plan import limits
+from bench.store import tables
+from bench.wire.protocol import Client
+from bench.workload.games import NextStates
+from bench.workload.request_log import RequestLog
+from bench.workload.thinking import Thinking
+
+# A timer is one integer, with its due time in the high bits and its game in the low ones. Tuples
+# would start collections of garbage.
+_GAME_BITS = limits.SLOTS.bit_length()
+_GAME_MASK = (1 << _GAME_BITS) - 1
+_LONGEST_POLL_NS = 20_000_000
+_LONGEST_BURST_NS = 100_000  # of sending, before the agent is told and its replies are taken up
+
+
+class Fleet:
+    def __init__(
+        self,
+        client: Client,
+        log: RequestLog,
+        clock: Clock,
+        next_states: NextStates,
+        thinking: Thinking,
+        state_bytes: int,
+    ) -> None:
+        self._client, self._log, self._clock = client, log, clock
+        self._next_states, self._thinking, self._state_bytes = next_states, thinking, state_bytes
+        self._timer_log = array("q")  # for each request, when it was due and when it was sent
+        self.idle_turns = 0  # in which every game was thinking, which is no hang
+        self.is_polling = False
+
+    def play(self, games: int, needs_replies: bool, should_stop: Callable[[], bool]) -> None:
+        """Returns once it should stop and every request has its reply."""
+        client, log, clock, turns = self._client, self._log, self._clock, self._thinking.turns
+        next_states, state_bytes = self._next_states, self._state_bytes
+        send, log_sent, log_received = client.send, log.sent, log.received
+        log_timer = self._timer_log.append
+
+        first_turns = self._thinking.first_turns(games)
+        sizes, has_reply = [states for _, states in first_turns], [False] * games
+        think_starts = [clock()] * games
+        timers = [
+            (think_starts[game] + think_ns) << _GAME_BITS | game
+            for game, (think_ns, _) in enumerate(first_turns)
+        ]
+        heapify(timers)
+        while not (is_stopping := should_stop()) or len(timers) < games:
+            now = clock()
+            burst_ends, waiting = now + _LONGEST_BURST_NS, len(timers)
+            while timers and timers[0] >> _GAME_BITS <= now < burst_ends and not is_stopping:
+                timer = heappop(timers)
+                game = timer & _GAME_MASK
+                reply = client.reply(game) if has_reply[game] and not log.starts_episode else None
+                states = next_states(game, reply)[: sizes[game] * state_bytes]
+                now = clock()
+                send(game, states)
+                log_sent(game, think_starts[game], now, now)
+                log_timer(timer >> _GAME_BITS)
+                log_timer(now)
+            if len(timers) < waiting:
+                client.flush()
+            else:
+                log.passed(now)
+                self.idle_turns += len(timers) == games
+
+            timeout_ns = _LONGEST_POLL_NS
+            if timers and not is_stopping:
+                timeout_ns = min(max((timers[0] >> _GAME_BITS) - clock(), 0), timeout_ns)
+            self.is_polling = True
+            answered = client.poll(timeout_ns)
+            self.is_polling = False
+            # Workers with a core each would all take their replies up at once.
+            received = clock()
+            for game in answered:
+                log_received(game, received)
+                think_ns, sizes[game] = next(turns)
+                think_starts[game], has_reply[game] = received, needs_replies
+                heappush(timers, (received + think_ns) << _GAME_BITS | game)
+
+    def tables(self) -> tables.Tables:
+        return {"timers": np.frombuffer(self._timer_log, tables.dtype_of(tables.TIMERS))}

@@ -1,0 +1,108 @@
+"""From a server's arguments to its point, and from a point to the code that starts its server."""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import bench
+from bench.errors import BadInput
+from bench.plan.server import USED, Objects, plan_server, server_lines
+from bench.plan.settings import SETTINGS
+from bench.plan.sweep import make_plan
+
+NAMED, MODULE = Objects(), Objects("Net", has_example=True)
+
+
+def planned(objects=NAMED, has_address=False, **settings):
+    return plan_server(settings, objects, has_address)
+
+
+@pytest.fixture
+def config():
+    Path("a, b").mkdir()
+    Path("a, b/net.py").touch()
+    Path("a, b/best.yaml").write_text(
+        "model: net.py:make\nmodel_args: {size: 3}\nworld_size: 6\nin_flight: 4\nmax_wait_ms: 0.5\n"
+        "transport: [local, rpc]\ndevice: sim:rtx3090\nenv: CartPole-v1\n"
+        "worker: absent.py:play\nthink_ms: [1, 80000]\nrate: 5\nrepeats: 3\n"
+    )
+    return Path("a, b/best.yaml")
+
+
+def test_a_config_gives_the_server_s_settings_and_its_load_is_ignored(config):
+    plan = planned(config=config, episodes=[1, 2])
+    point = plan.point
+    assert (plan.clients, point.max_wait_ms, plan.options.model_args) == (16, 0.5, {"size": 3})
+    assert (point.transport, point.device, point.model) == ("shm", "auto", "a, b/net.py:make")
+    assert [text.split()[3] for text in plan.warnings] == ["transport", "device"]
+    assert point.think_ms == 0 and point.fewest_states == 1 and set(USED) <= set(SETTINGS)
+
+
+def test_arguments_beat_the_config(config):
+    plan = planned(MODULE, True, config=config, observers=2, device="cpu")
+    assert (plan.clients, plan.point.transport, plan.warnings) == (8, "tcp", ())
+    assert (plan.point.model, plan.point.env, plan.options.model_args) == ("<Net>", None, None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"transport": "rpc"}, "shm or tcp"),
+        ({"transport": "shm", "has_address": True}, "cannot leave its host"),
+        ({"device": "sim:rtx3090"}, "only zeros"),
+        ({"agents": 2}, "one for each device"),
+        ({"observers": [2, 4]}, "whole number"),
+        ({"obsrevers": 2}, "did you mean observers"),
+        ({"config": "pytorch_rpc"}, "sweeps world_size over 4,10,18"),
+        ({"model": "absent.py:make"}, "no file absent.py"),
+        ({"objects": Objects(has_example=True)}, "example= is for your own model"),
+        ({"objects": Objects("Net")}, "pass example= with the Net"),
+        ({"objects": MODULE, "model_args": {"size": 3}}, "function that makes a model"),
+        ({"states_per_request": 4, "max_batch": 2}, "never split"),
+    ],
+)
+def test_what_a_server_cannot_do_is_refused(settings, cause):
+    with pytest.raises(BadInput, match=cause):
+        planned(**settings)
+
+
+def started_by(lines, monkeypatch):
+    plans = []
+
+    def server(**settings):
+        plans.append(planned(**settings))
+        return contextlib.nullcontext(SimpleNamespace(client=object))
+
+    monkeypatch.setattr(bench, "Server", server)
+    exec(lines)
+    return plans[0]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"transport": "tcp", "max_wait_ms": "0", "in_flight": "16", "out_features": "7"},
+        {"transport": "shm", "overlap": "True", "width": "3", "timeout_s": "5", "think_ms": "2"},
+        {"transport": "shm", "model": 'it\'s "é".py:make', "model_args": '{"a": [true, null]}'},
+    ],
+)
+def test_the_lines_start_that_point_s_server(flags, monkeypatch):
+    Path('it\'s "é".py').touch()
+    measured = make_plan(flags)
+    served = started_by(server_lines(measured.points[0], measured.options), monkeypatch)
+    settings = vars(measured.points[0]) | vars(measured.options)
+    found = vars(served.point) | vars(served.options)
+    assert [found[name] for name in USED] == [settings[name] for name in USED]
+
+
+def test_the_lines_leave_out_what_only_the_benchmark_has(config, monkeypatch):
+    plan = make_plan({"agents": "2", "observers": "5", "device": "sim:rtx3090", "rate": "9"})
+    lines = server_lines(plan.points[0], plan.options)
+    assert "Start 2 of these" in lines and "Server(observers=3, in_flight=64)" in lines
+    lines = server_lines(replace(plan.points[0], agents=1), plan.options, str(config))
+    assert 'Server(config="a, b/best.yaml")' in lines and started_by(lines, monkeypatch).clients
+    lines = server_lines(plan.points[0], plan.options, str(config))
+    assert started_by(lines, monkeypatch).point.observers == 3

@@ -1,0 +1,181 @@
+"""A real `bench.Server` gives the model's own answers, or does not start."""
+
+import multiprocessing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import bench
+from tests.server import clients
+from tests.serving_in_process import ENVS
+
+pytestmark = pytest.mark.timeout(180)
+EXAMPLE = np.zeros(4, np.float32)
+
+
+def sampler():
+    own = np.random.default_rng(0)
+
+    def sample(states):
+        size = len(states)
+        return torch.rand(size), np.random.random(size), own.random(size)
+
+    return sample
+
+
+def draws(**settings):
+    with bench.Server(sampler(), example=EXAMPLE, **settings) as server:
+        return np.array(server.client()(EXAMPLE))
+
+
+def test_servers_sample_alike_only_if_they_are_given_a_seed():
+    Path("best.yaml").write_text("seed: 3\n")
+    assert (draws(config="best.yaml") != draws(config="best.yaml")).all()
+    assert (draws(seed=3) == draws(seed=3)).all()
+
+
+def test_a_model_that_mixes_its_batch_is_served_only_as_the_refusal_says():
+    def centred(states):
+        return states - states.mean(0)
+
+    with pytest.raises(bench.BadInput, match=r"other states.*max_batch=1.*check=False") as caught:
+        bench.Server(centred, example=EXAMPLE)
+    assert "--" not in str(caught.value)
+    for remedy in ({"max_batch": 1}, {"check": False}):
+        with bench.Server(centred, example=EXAMPLE, **remedy) as server:
+            assert not server.client()(EXAMPLE + 1).any()
+
+
+def test_an_example_that_is_too_large_is_refused_before_it_is_copied():
+    example = np.broadcast_to(np.float32(0), (1 << 20, 1 << 20))
+    with pytest.raises(bench.BadInput, match=r"4,398,046,511,104 bytes.*one state"):
+        bench.Server(torch.nn.Identity(), example=example)
+
+
+def test_a_server_with_an_environment_takes_its_observations_and_gives_its_actions():
+    pytest.importorskip("gymnasium")
+    from gymnasium.spaces import flatten
+
+    from tests.users_envs import pair
+
+    torch.manual_seed(0)
+    env, net = pair(), torch.nn.LazyLinear(3)
+    observations = [env.reset(seed=seed)[0] for seed in range(20)]
+    flat = np.array([flatten(env.observation_space, each) for each in observations], np.float32)
+    expected = net(torch.from_numpy(flat)).argmax(1).tolist()
+    assert len(set(expected)) > 1
+    with bench.Server(net, env=f"{ENVS}:pair", states_per_request=20) as server:
+        infer = server.client()
+        assert infer.many(observations) == [infer(each) for each in observations] == expected
+        assert env.observation_space.contains(infer.example)
+        assert env.action_space.contains(infer(infer.example))
+        assert server.update(net) == 1
+        with pytest.raises(bench.BadInput):
+            infer((*observations[0], 1))
+        arguments = (server.client(), observations[0], expected[0])
+        worker = multiprocessing.get_context("spawn").Process(target=clients.act, args=arguments)
+        worker.start()
+        worker.join(60)
+        assert worker.exitcode == 0
+
+
+def assert_predicts(infer, trained):
+    env = trained.make_env()
+    for seed in range(20):
+        observation, _ = env.reset(seed=seed)
+        np.testing.assert_allclose(infer(observation), trained.predict(observation)[0], atol=1e-4)
+
+
+def test_a_live_stable_baselines3_model_is_served_and_updated_with_its_statistics():
+    pytest.importorskip("sb3_contrib")
+    from tests.sb3_models import Trained
+
+    first, second = (Trained("PPO", "box", is_normalised=True, seed=seed) for seed in (0, 1))
+    second.wrapper.obs_rms.mean += 30
+    with bench.Server(first.model) as server:
+        infer = server.client()
+        assert_predicts(infer, first)
+        with pytest.raises(bench.BadInput, match=r"VecNormalize's mean.*model itself"):
+            server.update(second.model.policy.state_dict())
+        second.model.policy.mlp_extractor.policy_net[1] = torch.nn.ReLU()
+        with pytest.raises(bench.BadInput, match="is a ReLU, but the served one's is a ELU"):
+            server.update(second.model)
+        second.model.policy.mlp_extractor.policy_net[1] = torch.nn.ELU()
+        assert_predicts(infer, first)
+        assert server.update(second.model) == 1
+        assert_predicts(infer, second)
+
+
+def test_a_config_s_statistics_never_stand_in_for_a_live_model_s_own():
+    pytest.importorskip("sb3_contrib")
+    from tests.sb3_models import Trained
+
+    trained = Trained("PPO", "box", is_normalised=True)
+    trained.wrapper.obs_rms.mean += 30  # training has gone on since they were saved
+    Path("best.yaml").write_text("model: policy.zip\nmodel_args: {vecnormalize: vecnormalize.pkl}")
+    with pytest.raises(bench.BadInput, match=r"other statistics.*\{'vecnormalize': True\}"):
+        bench.Server(trained.model, config="best.yaml")
+    remedy = {"model_args": {"vecnormalize": True}}
+    with bench.Server(trained.model, config="best.yaml", **remedy) as server:
+        assert_predicts(server.client(), trained)
+
+
+def test_an_image_policy_takes_frames_as_its_environment_gives_them():
+    pytest.importorskip("sb3_contrib")
+    from tests.sb3_models import Trained
+
+    trained = Trained("PPO", "image")
+    with bench.Server("policy.zip") as server:
+        assert_predicts(server.client(), trained)
+
+
+def test_an_update_brings_the_exploration_rate_along():
+    pytest.importorskip("sb3_contrib")
+    from tests.sb3_models import Trained
+
+    trained = Trained("DQN", "box")
+    trained.model.exploration_rate = 1.0
+    with bench.Server(trained.model, model_args={"deterministic": False}, seed=0) as server:
+        infer = server.client()
+        assert len({int(infer(infer.example)) for _ in range(200)}) == 5
+        trained.model.exploration_rate = 0.0
+        server.update(trained.model)
+        assert_predicts(infer, trained)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(600)
+def test_a_policy_that_has_learned_earns_its_own_return_on_the_readme_s_path(measuring_command):
+    library = pytest.importorskip("stable_baselines3")
+    import gymnasium
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    torch.set_num_threads(1)
+    wrapper = VecNormalize(make_vec_env("CartPole-v1", 8, seed=0))
+    model = library.PPO("MlpPolicy", wrapper, n_steps=128, batch_size=256, seed=0).learn(40_000)
+    model.save("policy.zip")
+    wrapper.save("vecnormalize.pkl")
+
+    def returns(act):
+        env, found = gymnasium.make("CartPole-v1"), []
+        for seed in range(10):
+            (observation, _), total, ends = env.reset(seed=seed), 0, []
+            while not any(ends):
+                observation, reward, *ends, _ = env.step(act(observation))
+                total += reward
+            found.append(total)
+        return found
+
+    own = returns(lambda seen: model.predict(wrapper.normalize_obs(seen), deterministic=True)[0])
+    raw = returns(lambda seen: model.predict(seen, deterministic=True)[0])
+    assert np.mean(own) > 450 and raw != own
+    measuring_command(
+        *("tune", "--model", "policy.zip", "--env", "CartPole-v1", "--run_dir", "reports/tuned"),
+        *("--model_args", '{"vecnormalize": "vecnormalize.pkl"}', "--trials", 2),
+        *("--duration_s", 0.2, "--repeats", 1),
+    )
+    with bench.Server(config="reports/tuned/best.yaml") as server:
+        assert returns(server.client()) == own

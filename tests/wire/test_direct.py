@@ -1,0 +1,151 @@
+"""The two ends of `tcp` and `shm`, in one process."""
+
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from bench.errors import PeerLost
+from bench.wire.choose import open_client, open_server
+from bench.wire.frames import HEADER
+from bench.wire.handshake import HELLO
+from bench.wire.slots import Slots
+from tests.launching import ROOT
+
+SLOTS = Slots(observers=2, games=2, state_bytes=4, reply_bytes=4 << 20, most_states=1)
+MS = 1_000_000
+
+
+def while_serving(server, job, *args):
+    with ThreadPoolExecutor() as pool:
+        future = pool.submit(job, *args)
+        while not future.done():
+            assert not server.poll(MS)
+        return future.result()
+
+
+def connect(kind, server, observer, address=None):
+    args = (kind, address or server.address, observer, SLOTS)
+    return while_serving(server, open_client, *args)
+
+
+def ask(client, game, states):
+    client.send(game, states)
+    client.flush()
+
+
+def receive(server):
+    while not (slots := server.poll(MS)):
+        pass
+    return [(slot, server.table.states[slot].tobytes()) for slot in slots]
+
+
+@pytest.fixture(params=["tcp", "shm"])
+def pair(request):
+    return request.param, open_server(request.param, "127.0.0.1", SLOTS, time.perf_counter_ns)
+
+
+def test_strangers_neither_get_in_nor_stall_the_loop(pair):
+    kind, server = pair
+    where, _ = server.address
+    strangers = [socket.socket(socket.AF_INET if kind == "tcp" else socket.AF_UNIX) for _ in "abc"]
+    for stranger, words in zip(strangers, (b"", b"half", b"GET / HTTP/1.1\r\n" * 9)):
+        stranger.connect(where)
+        stranger.send(words)
+    with pytest.raises(PeerLost):
+        connect(kind, server, 0, (where, bytes(32)))
+    client = connect(kind, server, 1)
+    ask(client, 1, b"real")
+    assert receive(server) == [(3, b"real")]
+
+
+def test_half_a_frame_holds_up_nobody():
+    server = open_server("tcp", "127.0.0.1", SLOTS, time.perf_counter_ns)
+    with socket.create_connection(server.address[0]) as slow:
+        slow.send(HELLO.pack(server.address[1], 0) + HEADER.pack(1, 4) + b"ha")
+        quick = connect("tcp", server, 1)
+        ask(quick, 0, b"done")
+        assert receive(server) == [(2, b"done")]
+        slow.send(b"lf")
+        assert receive(server) == [(1, b"half")]
+
+
+def test_a_slow_reader_holds_up_nobody_and_loses_nothing(pair):
+    kind, server = pair
+    slow, quick = connect(kind, server, 0), connect(kind, server, 1)
+    rows = [bytes([n]) * SLOTS.reply_bytes for n in (1, 2)]
+    server.reply([0, 1], memoryview(b"".join(rows)))
+    ask(quick, 0, b"next")
+    assert receive(server) == [(2, b"next")]
+
+    def read_both():
+        replies = []
+        while len(replies) < 2:
+            replies += slow.poll(None)
+        return [(game, bytes(slow.reply(game))) for game in replies]
+
+    assert while_serving(server, read_both) == [(0, rows[0]), (1, rows[1])]
+
+
+def test_descriptors_from_1024_up(many_files, pair):
+    kind, server = pair
+    client = connect(kind, server, 0)
+    assert not server.poll(MS // 5) and not client.poll(MS // 5)
+    ask(client, 1, b"high")
+    assert receive(server) == [(1, b"high")]
+
+
+def test_a_client_imports_no_torch():
+    code = "import sys, bench.wire.choose; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+def test_requests_keep_their_own_stamps_and_their_order_over_shm():
+    server = open_server("shm", "", SLOTS, lambda: time.perf_counter_ns() + 10**12)
+    first, second = connect("shm", server, 0), connect("shm", server, 1)
+    sent = []
+    for client, game in ((second, 1), (first, 0), (second, 0)):
+        sent.append(time.perf_counter_ns() + 10**12)
+        ask(client, game, b"data")
+        time.sleep(0.05)
+    slots = server.poll(0)
+    assert slots == [3, 0, 2]
+    assert all(0 <= server.table.read_ns[slot] - at < 40 * MS for slot, at in zip(slots, sent))
+
+
+def test_an_observer_gets_all_its_replies_at_once(pair):
+    kind, _ = pair
+    slots = Slots(observers=2, games=3, state_bytes=1, reply_bytes=2, most_states=2)
+    server = open_server(kind, "127.0.0.1", slots, time.perf_counter_ns)
+    clients = [while_serving(server, open_client, kind, server.address, n, slots) for n in (0, 1)]
+    for client, game, states in ((0, 0, b"a"), (0, 2, b"bb"), (1, 1, b"c")):
+        ask(clients[client], game, states)
+    arrived = []
+    while len(arrived) < 3:
+        arrived += server.poll(MS)
+    stamps = server.reply(sorted(arrived), memoryview(b"AABBBBCC"))
+    assert stamps[0] == stamps[1] < stamps[2]
+    answers = [{g: bytes(client.reply(g)) for g in client.poll(10**9)} for client in clients]
+    assert answers == [{0: b"AA", 2: b"BBBB"}, {1: b"CC"}]
+
+
+def test_each_end_notices_that_the_other_is_gone(pair):
+    kind, server = pair
+    leaving, staying = connect(kind, server, 0), connect(kind, server, 1)
+    leaving.close()
+    with pytest.raises(PeerLost):
+        receive(server)
+    server.close()
+    with pytest.raises(PeerLost):
+        while not staying.poll(None):
+            pass
+
+
+def test_another_thread_can_end_the_server_s_sleep(pair):
+    _, server = pair
+    threading.Timer(0.05, server.wake).start()
+    assert server.poll(1000 * 10**9, enough=4) == []  # or the test's own time limit ends it
