@@ -42,7 +42,7 @@ class Connection:
         else:
             if recorder:
                 recorder.add(
-                    self._key, sent_ns, perf_counter_ns(), len(states) // self._state_bytes
+                    *self._key, sent_ns, perf_counter_ns(), len(states) // self._state_bytes
                 )
             return reply
         return self.exchange(states, True)  # joining again mends the connection or learns the cause
@@ -75,7 +75,7 @@ class Connection:
                 if self._failure or _is_unanswered(error) or not pauses_s:
                     raise self._explained(error) from None
                 time.sleep(pauses_s.pop(0))
-        self._start_recording(self._end.place)
+        self._start_recording(self._end.place, self._end.connection)
         return self._end
 
     def _connect(self) -> ShmClient | TcpClient:
@@ -118,12 +118,12 @@ class Connection:
         where = "" if is_local else " at " + " or ".join(f"{h}:{p}" for h, p in self._addresses)
         return RunFailed(f"lost the server{where}: {error}")
 
-    def _start_recording(self, place: int) -> None:
+    def _start_recording(self, place: int, connection: int) -> None:
         own = self._info
         if own.record:
             remote_host = self._addresses[0][0] if own.home != network.place() else None
             self._recorder = shared_recorder(own.record, remote_host, os.getpid())
-            self._key = f"{own.record.prefix}{place}"
+            self._key = place, connection
 
 
 def _is_unanswered(error: PeerLost) -> bool:

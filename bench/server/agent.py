@@ -69,6 +69,7 @@ class ServingAgent:
         self._batcher = batcher_of(point, 0, self._server.table, joined=0)
         self._control, self._log, self._clients = LoopControl(), BatchLog(), 0
         self._updates: deque[tuple[int, int, int]] = deque()
+        self._joins: deque[tuple[int, int, int]] = deque()
         self._recent = Recent()
 
     @torch.inference_mode()
@@ -98,7 +99,8 @@ class ServingAgent:
         log = self._log.take()
         self._recent.add(log["batches"], perf_counter_ns())
         updates = [self._updates.popleft() for _ in range(len(self._updates))]
-        return Stamps(self.opened.device.name, log, updates)
+        joins = [self._joins.popleft() for _ in range(len(self._joins))]
+        return Stamps(self.opened.device.name, log, updates, joins)
 
     def stats(self) -> dict[str, float]:
         """As of the last `take_stamps`."""
@@ -113,6 +115,7 @@ class ServingAgent:
 
     def _on_join(self, place: int) -> None:
         self._batcher.join()
+        self._joins.append((place, self._server.admission.connections, perf_counter_ns()))
         self._clients += 1
 
     def _on_leave(self, place: int) -> None:

@@ -21,6 +21,7 @@ from bench.processes.member.watchdog import Watchdog
 from bench.roles.activity import SetUp
 from bench.server import objects
 from bench.server.messages import AGENT, INSIDE_AGENT, ConnectionInfo, Launch, Ready
+from bench.store.server_recording import AgentRecorder
 from bench.wire.handshake import Listener
 
 if TYPE_CHECKING:
@@ -38,7 +39,6 @@ class Inherited:
     owner: Connection
     weights_fd: int
     supervisor: Channel  # for heartbeats and a failure; its end tells the agent to end
-    stamps: Connection
 
 
 class AgentProcess:
@@ -46,6 +46,7 @@ class AgentProcess:
         self._launch, self._inherited = launch, inherited
         self._agent: ServingAgent | None = None
         self._stamps_lock = threading.RLock()
+        self._recorder = AgentRecorder(launch.record) if launch.record else None
 
     def run(self) -> NoReturn:
         os.setpgid(0, 0)  # so that the supervisor can end whatever the user's code starts
@@ -124,15 +125,16 @@ class AgentProcess:
         while not readable([self._inherited.supervisor], _STAMPS_S):
             self._send_stamps()
         self._send_stamps()
+        if self._recorder:
+            self._recorder.close()
         os._exit(0)
 
     def _send_stamps(self) -> None:
-        """The supervisor writes the recording. Here, that would hold up the loop."""
         if self._agent:
             with self._stamps_lock:
                 stamps = self._agent.take_stamps()
-                if self._launch.record and (len(stamps.log["batches"]) or stamps.updates):
-                    self._inherited.stamps.send(stamps)
+                if self._recorder:
+                    self._recorder.add(stamps)
 
     def _start(self, work: Callable[[], None]) -> None:
         threading.Thread(target=self._guarded, args=(work,), daemon=True).start()

@@ -1,5 +1,6 @@
 """`bench.Server`: the handle that the user's own process holds."""
 
+import json
 import os
 import secrets
 import warnings
@@ -10,7 +11,7 @@ from bench.errors import BadInput
 from bench.host.network import LOOPBACK
 from bench.host.streams import printable
 from bench.plan.as_arguments import speaking_of_arguments, with_arguments
-from bench.plan.server import plan_server
+from bench.plan.server import ServerPlan, plan_server
 from bench.server import objects, sb3_models
 from bench.server.messages import INSIDE_AGENT, RecordingSettings
 from bench.server.processes import Processes
@@ -51,9 +52,7 @@ class Server:
             host, port = _parse_address(address)
             packed = objects.pack(model, example, plan.point.model)
         self._workers_normalise = (plan.options.model_args or {}).get("vecnormalize") is False
-        self._processes = Processes(
-            plan, host, port, _record_in(record, plan.point.states_per_request)
-        )
+        self._processes = Processes(plan, host, port, _record_in(record, plan))
         self._ready = self._processes.start(packed)
         try:
             for text in (*plan.warnings, *self._ready.warnings):
@@ -116,11 +115,17 @@ def _parse_address(address: str | None) -> tuple[str, int]:
     return host, int(port or 0)
 
 
-def _record_in(record: str | os.PathLike[str] | None, most_states: int) -> RecordingSettings | None:
+def _record_in(record: str | os.PathLike[str] | None, plan: ServerPlan) -> RecordingSettings | None:
     if record is None:
         return None
     try:
         os.makedirs(record, exist_ok=True)
     except (OSError, TypeError) as error:
         raise BadInput(f"record={record!r} must name a folder: {error}") from None
-    return RecordingSettings(os.path.abspath(record), f"{secrets.token_hex(2)}/", most_states)
+    point = plan.point
+    names = ("transport", "batch", "max_wait_ms", "overlap", "states_per_request")
+    settings = {name: getattr(point, name) for name in names} | {"max_batch": point.batch_limit()}
+    prefix = f"{secrets.token_hex(2)}/"
+    return RecordingSettings(
+        os.path.abspath(record), prefix, point.states_per_request, json.dumps(settings)
+    )

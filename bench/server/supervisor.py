@@ -12,7 +12,6 @@ import socket
 import threading
 import time
 from dataclasses import replace
-from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
 from bench.errors import BadInput
@@ -25,14 +24,12 @@ from bench.processes.channel import SILENCE_S, Channel
 from bench.processes.messages import Blame, Failure
 from bench.server.agent_process import AgentProcess, Inherited
 from bench.server.messages import AGENT, Launch
-from bench.store.server_recording import record_agent
 from bench.wire.handshake import Admission, Listener
 
 _TURN_S = 0.1
-_GRACE_S = 0.5  # for the agent to hand over its last stamps
+_GRACE_S = 4  # for the agent to hand over its last stamps
 # For waiting clients to notice a failure and ask, even if the owner closes at once.
 _TELLING_S = 0.6
-_WRITING_S = 10
 
 
 def main(owner_pid: int, lifeline_fd: int, owner_fd: int, weights_fd: int) -> None:
@@ -71,7 +68,7 @@ class _Supervisor:
         self._owner_pid, self._lifeline = owner_pid, lifeline
 
     def run(self, owner: Connection, weights_fd: int) -> None:
-        writer = self._start_agent(owner, weights_fd)
+        self._start_agent(owner, weights_fd)
         with process.noting_signals() as self._signals:
             try:
                 if found := self._watch_agent():
@@ -80,36 +77,30 @@ class _Supervisor:
             finally:
                 self._end_agent()
                 shutil.rmtree(self._launch.scratch, ignore_errors=True)
-                writer.join(_WRITING_S)
             if found:
                 time.sleep(_TELLING_S)
             while not self._is_dismissed(_TURN_S):
                 pass
 
-    def _start_agent(self, owner: Connection, weights_fd: int) -> threading.Thread:
-        """Returns the thread that writes the agent's recording."""
+    def _start_agent(self, owner: Connection, weights_fd: int) -> None:
         launch, clock = self._launch, None
         if launch.record and not network.is_loopback(launch.host):
             clock = ClockServer(launch.host)
             launch = replace(launch, record=replace(launch.record, clock_port=clock.address[1]))
         ours, theirs = socket.socketpair()
-        stamps_in, stamps_out = Pipe()
         self._pid = os.fork()
         if not self._pid:
-            for unused in (ours, stamps_in, self._lifeline):
+            for unused in (ours, self._lifeline):
                 unused.close()
             if clock:
                 clock.close_sockets()
-            own = Inherited(self._listener, owner, weights_fd, Channel(theirs), stamps_out)
+            own = Inherited(self._listener, owner, weights_fd, Channel(theirs))
             AgentProcess(launch, own).run()
         os.setpgid(self._pid, self._pid)
-        for unused in (theirs, stamps_out, owner):
+        for unused in (theirs, owner):
             unused.close()
         os.close(weights_fd)
         self._agent = Channel(ours)
-        writer = threading.Thread(target=record_agent, args=(stamps_in, launch.record), daemon=True)
-        writer.start()
-        return writer
 
     def _watch_agent(self) -> Failure | None:
         """None if the owner is done with it."""

@@ -14,7 +14,6 @@ import threading
 import time
 from collections import deque
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 from bench.host.probes import probe, tightest
@@ -24,6 +23,7 @@ from bench.store.chunks import BufferedEvent
 from bench.store.recorded_process import describe_this_process
 
 _FLUSH_NS, _PROBE_NS, _PROBE_TIMEOUT_S = 500_000_000, 5_000_000_000, 1.0
+_CLOSING_S = 3
 _MOST_WAITING = 1000  # messages of stamps, which come four times a second and with each `stats`
 
 
@@ -34,6 +34,7 @@ class RecordingSettings:
     folder: str
     prefix: str  # of its requests' keys, so that several servers can share the folder
     most_states: int  # in a request
+    settings: str  # the server's, as a JSON object
     clock_port: int | None = None  # where a client on another host can probe the agent's clock
 
 
@@ -44,6 +45,7 @@ class Stamps:
     device: str
     log: tables.Tables
     updates: list[tuple[int, int, int]]  # each one's version, start and end
+    joins: list[tuple[int, int, int]]  # each new connection's slot, number and time
 
 
 class RecordingFile:
@@ -71,25 +73,31 @@ class RecordingFile:
                 )
 
 
-def record_agent(source: Connection, record: RecordingSettings | None) -> None:
-    """Write the stamps that the agent sends, until it ends."""
-    if not record:
-        return
-    # Read apart from the writing, so that a stuck disk loses events and does not hold up the agent.
-    backlog: queue.Queue[Stamps | None] = queue.Queue(_MOST_WAITING)
+class AgentRecorder:
+    """Writes in a thread of its own, so that a stuck disk loses stamps and holds up nobody."""
 
-    def read() -> None:
-        with contextlib.suppress(EOFError, OSError):
-            while True:
-                with contextlib.suppress(queue.Full):
-                    backlog.put_nowait(source.recv())
-        backlog.put(None)
+    def __init__(self, record: RecordingSettings) -> None:
+        self._record = record
+        self._backlog: queue.Queue[Stamps | None] = queue.Queue(_MOST_WAITING)
+        self._writer = threading.Thread(target=self._write, daemon=True)
+        self._writer.start()
 
-    threading.Thread(target=read, daemon=True).start()
-    file = RecordingFile("agent", record.folder, listens=record.clock_port is not None)
-    while stamps := backlog.get():
-        file.write(_events_of(stamps, record.prefix), [])
-    file.write([], [])  # marks how long it ran
+    def add(self, stamps: Stamps) -> None:
+        with contextlib.suppress(queue.Full):
+            self._backlog.put_nowait(stamps)
+
+    def close(self) -> None:
+        with contextlib.suppress(queue.Full):
+            self._backlog.put_nowait(None)
+            self._writer.join(_CLOSING_S)
+
+    def _write(self) -> None:
+        record = self._record
+        file = RecordingFile("agent", record.folder, listens=record.clock_port is not None)
+        while stamps := self._backlog.get():
+            if len(stamps.log["batches"]) or stamps.updates:
+                file.write(_events_of(stamps, record.prefix), [])
+        file.write([], [])  # marks how long it ran
 
 
 def _events_of(stamps: Stamps, prefix: str) -> list[BufferedEvent]:
@@ -115,9 +123,9 @@ def _events_of(stamps: Stamps, prefix: str) -> list[BufferedEvent]:
 class RequestRecorder:
     """For all of one process's clients. They write it themselves, so that it needs no thread."""
 
-    def __init__(self, folder: str, clock_address: tuple[str, int] | None, has_sizes: bool) -> None:
-        self._has_sizes = has_sizes  # False if every request is one state
-        self._file, self._clock_address = RecordingFile("client", folder), clock_address
+    def __init__(self, record: RecordingSettings, clock_address: tuple[str, int] | None) -> None:
+        self._has_sizes, self._prefix = record.most_states > 1, record.prefix
+        self._file, self._clock_address = RecordingFile("client", record.folder), clock_address
         self._events: deque[BufferedEvent] = deque()
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._began_ns = time.perf_counter_ns()
@@ -126,7 +134,8 @@ class RequestRecorder:
         # Unlike atexit, this also runs in multiprocessing's children.
         multiprocessing.util.Finalize(None, self.flush, exitpriority=-100)
 
-    def add(self, key: str, sent_ns: int, received_ns: int, states: int) -> None:
+    def add(self, slot: int, connection: int, sent_ns: int, received_ns: int, states: int) -> None:
+        key = f"{self._prefix}{slot}"
         args = {"states": states} if self._has_sizes else None
         event = (tables.REQUEST, key, sent_ns, received_ns, threading.get_ident(), args)
         self._events.append(event)
@@ -166,4 +175,4 @@ def shared_recorder(
 ) -> RequestRecorder:
     """One for each server and process. `remote_host` is the server's, if that is not ours."""
     clock_address = (remote_host, record.clock_port) if remote_host and record.clock_port else None
-    return RequestRecorder(record.folder, clock_address, record.most_states > 1)
+    return RequestRecorder(record, clock_address)

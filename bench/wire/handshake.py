@@ -15,7 +15,7 @@ HELLO = struct.Struct("<32sI")  # the token, and the number of the place that th
 ANY_PLACE = 2**32 - 1
 # The place that it gets, and the agent's monotonic clock. Or a refusal, and the length of the
 # reason that follows.
-_ANSWER = struct.Struct("<iq")
+_ANSWER = struct.Struct("<iqq")
 _FULL, _REFUSED = -1, -2
 _LONGEST_REASON = 8000  # a new socket takes this much without blocking
 _MOST_STRANGERS = 64
@@ -64,6 +64,7 @@ class Admission:
         self._listener, self._token = listener.sock, listener.token
         self._places, self._welcome, self._fds = places, welcome, fds
         self.address = (self._listener.getsockname(), self._token)
+        self.connections = 0
         self.refusal: str | None = None  # if set, all who have the token are told this instead
         self.on_join: Callable[[int], None] = lambda place: None
         # Without this, an observer that leaves is an error.
@@ -135,20 +136,21 @@ class Admission:
         return next((place for place in places if place not in self._admitted), None)
 
     def _admit(self, sock: socket.socket, place: int) -> None:
-        answer = _ANSWER.pack(place, monotonic_ns())
+        answer = _ANSWER.pack(place, monotonic_ns(), self.connections + 1)
         if self._fds:
             socket.send_fds(sock, [answer], self._fds)
         else:
             sock.send(answer)
         self._welcome(sock, place)
         self._admitted[place] = self._strangers.pop(sock.fileno())[0]
+        self.connections += 1
         self.on_join(place)
 
     def _refuse(self, sock: socket.socket, code: int, reason: str) -> None:
         text = reason.encode(errors="replace")
         if len(text) > _LONGEST_REASON:  # a traceback says the most at its two ends
             text = text[: _LONGEST_REASON // 2 - 3] + b"..." + text[-_LONGEST_REASON // 2 :]
-        sock.send(_ANSWER.pack(code, len(text)) + text)
+        sock.send(_ANSWER.pack(code, len(text), 0) + text)
         self._dismiss(sock.fileno())
 
     def _dismiss(self, fd: int) -> None:
@@ -157,17 +159,19 @@ class Admission:
             self._strangers.pop(fd)[0].close()
 
 
-def ask_for_place(sock: socket.socket, token: bytes, wanted: int) -> tuple[int, int, list[int]]:
+def ask_for_place(
+    sock: socket.socket, token: bytes, wanted: int
+) -> tuple[int, int, int, list[int]]:
     """The observer's side. Returns its place, the agent's monotonic clock, and any descriptor."""
     sock.sendall(HELLO.pack(token, wanted))
     answer, fds, _, _ = socket.recv_fds(sock, _ANSWER.size, 1)
     if len(answer) < _ANSWER.size:
         raise PeerLost("the agent closed its connection")
-    place, number = _ANSWER.unpack(answer)
+    place, number, connection = _ANSWER.unpack(answer)
     if place < 0:
         reason = sock.recv(min(max(number, 0), _LONGEST_REASON), socket.MSG_WAITALL)
         raise (Full if place == _FULL else Refused)(reason.decode(errors="replace"))
-    return place, number, fds
+    return place, number, connection, fds
 
 
 def lost_agent(error: OSError) -> PeerLost:

@@ -105,7 +105,7 @@ class ShmClient:
             self._sock.settimeout(None)
             self._sock.connect(where)
             before_ns = monotonic_ns()
-            place, agent_ns, fds = ask_for_place(self._sock, token, observer)
+            place, agent_ns, self.connection, fds = ask_for_place(self._sock, token, observer)
         except OSError as error:
             raise lost_agent(error) from error
         after_ns = monotonic_ns()

@@ -21,7 +21,7 @@ _CONNECT_S = 5
 _pack, _HEADER_BYTES = HEADER.pack, HEADER.size
 
 
-def _connect(address: Any, observer: int, timeout_s: float) -> tuple[socket.socket, int]:
+def _connect(address: Any, observer: int, timeout_s: float) -> tuple[socket.socket, int, int]:
     """Returns the socket, and the observer's place."""
     where, token = address
     try:
@@ -30,16 +30,16 @@ def _connect(address: Any, observer: int, timeout_s: float) -> tuple[socket.sock
             on_failure.enter_context(sock)
             sock.settimeout(None)
             set_options(sock, timeout_s)
-            place, _, _ = ask_for_place(sock, token, observer)
+            place, _, connection, _ = ask_for_place(sock, token, observer)
             on_failure.pop_all()
     except OSError as error:
         raise lost_agent(error) from error
-    return sock, place
+    return sock, place, connection
 
 
 class TcpClient:
     def __init__(self, address: Any, observer: int, slots: Slots, timeout_s: float = 0) -> None:
-        sock, self.place = _connect(address, observer, timeout_s)
+        sock, self.place, self.connection = _connect(address, observer, timeout_s)
         self._sock, self._wait_precisely = sock, precise_waiter(sock.fileno())
         self._replies = np.zeros((slots.games, slots.answer_bytes), np.uint8)
         self._sizes, self._reply_bytes = [0] * slots.games, slots.reply_bytes
