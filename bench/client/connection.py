@@ -1,20 +1,38 @@
-"""A client's connection: it takes a place at its first request, and says why a request failed."""
+"""A client's connection: it takes a slot at its first request, and says why a request failed."""
 
 import os
 import time
+from dataclasses import dataclass
 from time import perf_counter_ns
 
-from bench.client.info import ConnectionInfo
+from bench.environments.adapter import EnvAdapter
 from bench.errors import BadInput, BenchError, PeerLost, RunFailed, ServerClosed
 from bench.host import network
-from bench.store.server_recording import RequestRecorder, shared_recorder
-from bench.wire.handshake import ANY_PLACE, Full, Refused
-from bench.wire.layout import Buffer
+from bench.store.server_recording import RecordingSettings, RequestRecorder, shared_recorder
+from bench.wire.handshake import ANY_INDEX, Address, Full, Refused, join
+from bench.wire.layout import Buffer, Signature
 from bench.wire.shm_client import ShmClient
+from bench.wire.slots import Slots
 from bench.wire.tcp_client import TcpClient
 
 # Between tries to join. The agent may not yet have seen that another client has left.
 _PAUSES_S = (0.002, 0.01, 0.05, 0.1, 0.3)
+# Clients join between batches, which may take `timeout_s`. Past that, the server's supervisor needs
+# this long to notice, and to tell them what went wrong.
+_JOIN_MARGIN_S = 8
+
+
+@dataclass(frozen=True, repr=False)
+class ConnectionInfo:
+    """All that a client needs. Whoever has the token in an address may use the model."""
+
+    addresses: tuple[Address, ...]  # to try in order
+    host_id: str  # the server's `network.host_id()`
+    slots: Slots
+    signature: Signature
+    adapter: EnvAdapter | None
+    timeout_s: float
+    record: RecordingSettings | None
 
 
 class Connection:
@@ -28,41 +46,41 @@ class Connection:
         self._recorder: RequestRecorder | None = None
         self._failure: str | None = None  # the server's, which is final
 
-    def exchange(self, states: bytes, is_retry: bool = False) -> Buffer:
+    def exchange(self, states: bytes) -> Buffer:
+        """A request is never sent twice."""
         end, recorder = self._end or self._join(), self._recorder
         sent_ns = perf_counter_ns() if recorder else 0
         try:
             reply, self._version = end.exchange(states)
         except BaseException as error:
-            self.leave()  # or after a Ctrl-C, the next request would get this one's reply
+            self.close()  # or after a Ctrl-C, the next request would find its slot busy
             if not isinstance(error, PeerLost):
                 raise
-            if is_retry:
-                raise RunFailed(f"lost the server: {error}") from None
+            loss = str(error)
         else:
             if recorder:
-                recorder.add(
-                    *self._key, sent_ns, perf_counter_ns(), len(states) // self._state_bytes
-                )
+                count = len(states) // self._state_bytes
+                recorder.add(end.index, end.connection, sent_ns, perf_counter_ns(), count)
             return reply
-        return self.exchange(states, True)  # joining again mends the connection or learns the cause
+        self._join()  # if the server has failed or is closed, this raises the cause
+        raise RunFailed(f"this request was lost, but the server still answers: {loss}")
 
     def version(self) -> int:
         """Of the weights behind the last reply."""
         return self._version
 
-    def leave(self) -> None:
+    def close(self) -> None:
         end, self._end = self._end, None
         if end:
             end.close()
         if self._recorder:
             self._recorder.flush()
 
-    __del__ = leave
+    __del__ = close
 
     def _join(self) -> ShmClient | TcpClient:
         # No variable here keeps an error. With its traceback that would be a cycle, and hold the
-        # caller's other clients in their places until the next collection of garbage.
+        # caller's other clients in their slots until the next garbage collection.
         if self._failure:
             raise RunFailed(self._failure)
         pauses_s = list(_PAUSES_S)
@@ -75,38 +93,41 @@ class Connection:
                 if self._failure or _is_unanswered(error) or not pauses_s:
                     raise self._explained(error) from None
                 time.sleep(pauses_s.pop(0))
-        self._start_recording(self._end.place, self._end.connection)
+        if record := self._info.record:
+            is_remote = self._info.host_id != network.host_id()
+            remote_host = self._addresses[0].where[0] if is_remote else None
+            self._recorder = shared_recorder(record, remote_host, os.getpid())
         return self._end
 
     def _connect(self) -> ShmClient | TcpClient:
         """The address that answers becomes the only one."""
-        own = self._info
-        if own.transport == "shm":
-            return ShmClient((self._addresses[0], own.token), ANY_PLACE, own.slots)
-        untried = list(self._addresses)
+        info, untried = self._info, list(self._addresses)
         while True:
             address = untried.pop(0)
             try:
-                end = TcpClient((address, own.token), ANY_PLACE, own.slots, own.timeout_s)
+                joined = join(address, ANY_INDEX, info.timeout_s + _JOIN_MARGIN_S)
             except PeerLost as error:
                 if not (untried and _is_unanswered(error)):
                     raise
             else:
                 self._addresses = [address]
-                return end
+                if isinstance(address.where, str):
+                    return ShmClient(joined, info.slots)
+                return TcpClient(joined, info.slots, info.timeout_s)
 
     def _explained(self, error: PeerLost) -> BenchError:
-        own = self._info
+        info = self._info
         if isinstance(error, Full):
             return BadInput(
-                f"the server's {own.slots.count:,} place(s) for clients are all taken; there are "
+                f"the server's {info.slots.count:,} slot(s) for clients are all taken; there are "
                 "observers x in_flight of them, so raise either, or close() or drop a client that "
                 "you no longer need"
             )
         if isinstance(error, Refused):
             return RunFailed(str(error))
-        is_local = own.transport == "shm" or network.is_loopback(self._addresses[0][0])
-        if is_local and own.home != network.place():
+        ports = [where for where, _ in self._addresses if not isinstance(where, str)]
+        is_local = not ports or network.is_loopback(ports[0][0])
+        if is_local and info.host_id != network.host_id():
             return BadInput(
                 "the server is on another host or in another container, and listens only there; "
                 "start it with address= set to an address that this host can reach"
@@ -115,15 +136,8 @@ class Connection:
             return ServerClosed(
                 "the server is gone: it was closed or killed, or its program has ended"
             )
-        where = "" if is_local else " at " + " or ".join(f"{h}:{p}" for h, p in self._addresses)
+        where = "" if is_local else " at " + " or ".join(f"{host}:{port}" for host, port in ports)
         return RunFailed(f"lost the server{where}: {error}")
-
-    def _start_recording(self, place: int, connection: int) -> None:
-        own = self._info
-        if own.record:
-            remote_host = self._addresses[0][0] if own.home != network.place() else None
-            self._recorder = shared_recorder(own.record, remote_host, os.getpid())
-            self._key = place, connection
 
 
 def _is_unanswered(error: PeerLost) -> bool:

@@ -15,7 +15,7 @@ def is_loopback(address: str) -> bool:
     return address.startswith("127.")
 
 
-def place() -> str:
+def host_id() -> str:
     """Equal for processes that can share memory and abstract sockets."""
     with contextlib.suppress(OSError):
         return f"{clock_host()}/{os.readlink('/proc/self/ns/net')}"

@@ -12,10 +12,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-SEMAPHORE_BYTES = 64  # more than one needs, so that each has a cache line of its own
+CACHE_LINE_BYTES = 64  # a semaphore fits into one
 # Whether another core may see our writes in another order than we made them.
 REORDERS_WRITES = platform.machine() != "x86_64"
 _S_NS = 1_000_000_000
+_MOST_POSTS = range(1 << 16)
 
 
 class Semaphore:
@@ -40,6 +41,12 @@ class Semaphore:
         else:  # before glibc 2.30, only by the time of day
             self._now_ns = time.time_ns
             self.wait = functools.partial(blocking.sem_timedwait, address, self._deadline)
+
+    def drain(self) -> None:
+        """Take the posts that have been made. A peer that never stops posting cannot hold us."""
+        for _ in _MOST_POSTS:
+            if self.take():
+                return
 
     def set_deadline(self, timeout_ns: int) -> None:
         self._deadline[0], self._deadline[1] = divmod(self._now_ns() + timeout_ns, _S_NS)

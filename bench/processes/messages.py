@@ -13,7 +13,7 @@ class Host(Struct, frozen=True, kw_only=True):
     """What a fork server finds on its host."""
 
     name: str
-    place: str  # equal for hosts that can share memory
+    host_id: str  # equal for hosts that can share memory
     platform: str
     torch_problem: str | None  # why no member can run there
     rpc_problem: str | None  # why no group can form there

@@ -64,8 +64,8 @@ class ServingAgent:
             threading.Thread(target=self._server.watch_sockets, daemon=True).start()
         else:
             self._server = TcpServer(listener, self.slots, perf_counter_ns, plan.options.timeout_s)
-        self._server.admission.on_join = self._on_join
-        self._server.admission.on_leave = self._on_leave
+        self._server.on_join = self._on_join
+        self._server.on_leave = self._on_leave
         self._batcher = batcher_of(point, 0, self._server.table, joined=0)
         self._control, self._log, self._clients = LoopControl(), BatchLog(), 0
         self._updates: deque[tuple[int, int, int]] = deque()
@@ -81,7 +81,7 @@ class ServingAgent:
 
     def hang_up(self) -> None:
         """A process that uses a GPU may take seconds to end, and clients should not wait for it."""
-        self._server.admission.close()
+        self._server.acceptor.close()
 
     def activity(self) -> Activity:
         return Activity(RUNNING_THE_MODEL, self._control.progress)
@@ -115,10 +115,10 @@ class ServingAgent:
 
     def _on_join(self, place: int) -> None:
         self._batcher.join()
-        self._joins.append((place, self._server.admission.connections, perf_counter_ns()))
+        self._joins.append((place, self._server.acceptor.connections, perf_counter_ns()))
         self._clients += 1
 
-    def _on_leave(self, place: int) -> None:
+    def _on_leave(self, place: int, error: Exception) -> None:
         def free() -> None:
             self._batcher.leave(place)
             self._server.vacate(place)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from bench.errors import blaming_memory_on
 from bench.host import network, process
@@ -22,7 +22,7 @@ from bench.roles.activity import SetUp
 from bench.server import objects
 from bench.server.messages import AGENT, INSIDE_AGENT, ConnectionInfo, Launch, Ready
 from bench.store.server_recording import AgentRecorder
-from bench.wire.handshake import Listener
+from bench.wire.handshake import Address, Listener
 
 if TYPE_CHECKING:
     from bench.server.agent import ServingAgent
@@ -92,15 +92,13 @@ class AgentProcess:
 
     def _info(self, agent: "ServingAgent") -> ConnectionInfo:
         launch, listener = self._launch, self._inherited.listener
-        addresses = [listener.sock.getsockname()]
+        addresses: list[Any] = [listener.address.where]
         if addresses[0][0] == "0.0.0.0":
             outward = [own for _, own in network.interfaces() if not network.is_loopback(own)]
             addresses = [(host, addresses[0][1]) for host in outward or [network.LOOPBACK]]
         return ConnectionInfo(
-            transport=launch.plan.point.transport,
-            addresses=tuple(addresses),
-            token=listener.token,
-            home=network.place(),
+            addresses=tuple(Address(where, listener.token) for where in addresses),
+            host_id=network.host_id(),
             slots=agent.slots,
             signature=agent.opened.device.signature,
             adapter=agent.opened.model.adapter,

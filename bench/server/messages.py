@@ -7,7 +7,7 @@ client.
 from dataclasses import dataclass
 from typing import Literal
 
-from bench.client.info import ConnectionInfo
+from bench.client.connection import ConnectionInfo
 from bench.plan.server import ServerPlan
 from bench.server.staging import Entry
 from bench.store.server_recording import RecordingSettings

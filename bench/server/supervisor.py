@@ -24,7 +24,7 @@ from bench.processes.channel import SILENCE_S, Channel
 from bench.processes.messages import Blame, Failure
 from bench.server.agent_process import AgentProcess, Inherited
 from bench.server.messages import AGENT, Launch
-from bench.wire.handshake import Admission, Listener
+from bench.wire.handshake import Acceptor, Listener
 
 _TURN_S = 0.1
 _GRACE_S = 4  # for the agent to hand over its last stamps
@@ -147,8 +147,7 @@ class _Supervisor:
         process.wait_for(self._pid, lambda: None)
 
     def _refuse(self, found: Failure) -> None:
-        admission = Admission(self._listener, self._launch.plan.clients, lambda sock, place: None)
+        admission = Acceptor(self._listener, self._launch.plan.clients, lambda sock, place: None)
         admission.refusal = str(reworded(failure.to_error(found, "")))
         while True:
-            for fd, _ in admission.epoll.poll():
-                admission.meet(fd)
+            admission.poll(-1)

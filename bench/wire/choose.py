@@ -3,7 +3,7 @@
 from typing import Any
 
 from bench.host.clock import Clock
-from bench.wire.handshake import Listener
+from bench.wire.handshake import Listener, join
 from bench.wire.protocol import Client, Server
 from bench.wire.shm_client import ShmClient
 from bench.wire.shm_server import ShmServer
@@ -24,9 +24,9 @@ def open_server(transport: str, host: str, slots: Slots, clock: Clock) -> Server
 
 def open_client(transport: str, address: Any, observer: int, slots: Slots) -> Client:
     if transport == "tcp":
-        return TcpClient(address, observer, slots)
+        return TcpClient(join(address, observer, None), slots)
     if transport == "shm":
-        return ShmClient(address, observer, slots)
+        return ShmClient(join(address, observer, None), slots)
     from bench.wire.rpc import RpcClient
 
     return RpcClient(address, observer, slots)

@@ -1,75 +1,105 @@
-"""Binary frames: a game's number and a length, then that many bytes. No I/O."""
+"""The header of every request and reply, and the frames that carry them over TCP. No I/O.
+
+docs/wire.md has the rules.
+"""
 
 import struct
-from collections.abc import MutableSequence
 
 import numpy as np
 
 from bench.wire.slots import row_views
 
-HEADER = struct.Struct("<II")
-_HEADER_BYTES = HEADER.size
-_unpack = HEADER.unpack_from
-_FEWEST_FOR_NUMPY = 8  # below this many frames, a loop is faster
+HEADER = struct.Struct("<IIQII")
+HEADER_DTYPE = np.dtype(
+    [("game", "<u4"), ("count", "<u4"), ("number", "<u8"), ("version", "<u4"), ("status", "<u4")]
+)
+OK, FAILED = 0, 1  # a frame that says FAILED holds `count` bytes of text
+LONGEST_READ = 1 << 20
+FEWEST_FOR_NUMPY = 8  # below this many frames, a loop is faster
+_LONGEST_TEXT = 8000
+_HEADER_BYTES, _unpack = HEADER.size, HEADER.unpack_from
 
 
 class BadFrame(ValueError):
-    """The stream cannot be read any further."""
+    """The peer broke the rules, so its stream cannot be read any further."""
+
+
+class PeerGaveUp(BadFrame):
+    """The peer sent a frame that says FAILED, with this text."""
+
+
+def failure_frame(text: str) -> bytes:
+    data = text.encode()[:_LONGEST_TEXT]
+    return HEADER.pack(0, len(data), 0, 0, FAILED) + data
+
+
+def broken_rule(number: int, count: int, due: int, most: int) -> str | None:
+    """What is wrong with a header, for a slot that awaits the number `due` if that is positive."""
+    if due <= 0:
+        return f"number {number} came out of turn, since a slot has one request at a time"
+    if number != due:
+        return f"number {number} came where {due} was due"
+    return None if 0 < count <= most else f"it has {count} states, where 1 to {most} fit"
 
 
 class FrameReader:
     """Copies each frame of a stream into its game's row of `payloads`, however it was split.
 
-    A payload is a whole number of items of `item_bytes`, and `sizes` gets that number.
-
-    Replies to an observer with one game need not name it. They are `versioned`: they hold the
-    version of the weights in its place.
+    `counts` gets the number of items in each. A frame must carry the number in its game's `due`,
+    which is then negated, so that no other can follow until the reader's owner sets the next.
     """
 
     def __init__(
-        self,
-        payloads: np.ndarray,
-        sizes: "MutableSequence[int] | memoryview",
-        item_bytes: int,
-        versioned: bool = False,
+        self, payloads: np.ndarray, counts: np.ndarray, due: np.ndarray, item_bytes: int
     ) -> None:
-        self._is_versioned, self.version = versioned, 0
-        self._payloads, self._views, self._sizes = payloads, row_views(payloads), sizes
-        self._games, self._most_bytes = payloads.shape
-        self._item_bytes, self._most_items = item_bytes, self._most_bytes // item_bytes
-        self._full_frame = _HEADER_BYTES + self._most_bytes
+        self.version = 0  # of the last frame that was read singly
+        self._payloads, self._views = payloads, row_views(payloads)
+        self._count_array, self._counts = counts, counts.data
+        self._due_array, self._due = due, due.data
+        self._games, most_bytes = payloads.shape
+        self._item_bytes, self._most_items = item_bytes, most_bytes // item_bytes
+        self._full_frame = _HEADER_BYTES + most_bytes
         self.most_in_flight = self._games * self._full_frame
         self._header = b""  # the start of one that a read cut short
         # Of a payload that a read cut short: its game, and the part of its row still to be filled.
         self._game, self._unfilled = 0, self._views[0][:0]
+        self._failure: bytearray | None = None
         self._is_between_frames = True
 
     def feed(self, data: bytes) -> list[int]:
         """Returns the games whose frames this completes."""
         if self._is_between_frames and len(data) == self._full_frame:  # by far the commonest read
-            game, length = _unpack(data)
-            if length == self._most_bytes and game < self._games:
+            game, count, number, self.version, status = _unpack(data)
+            is_full = count == self._most_items and game < self._games and not status
+            if is_full and number == self._due[game]:
                 self._views[game][:] = memoryview(data)[_HEADER_BYTES:]
-                self._sizes[game] = self._most_items
+                self._counts[game], self._due[game] = count, -number
                 return [game]
-        count, rest = divmod(len(data), self._full_frame)
-        if self._is_between_frames and not rest and count >= _FEWEST_FOR_NUMPY:
-            games = self._read_full_frames(data, count)
+        frames, rest = divmod(len(data), self._full_frame)
+        if self._is_between_frames and not rest and frames >= FEWEST_FOR_NUMPY:
+            games = self._read_full_frames(data, frames)
             if games:
                 return games
         return self._read_any(memoryview(data))
 
-    def _read_full_frames(self, data: bytes, count: int) -> list[int]:
-        """Returns none unless every frame has the greatest length."""
-        headers = np.ndarray((count, 2), "<u4", data, strides=(self._full_frame, 4))
-        games, lengths = headers.T.tolist()
-        if lengths.count(self._most_bytes) < count or max(games) >= self._games:
+    def _read_full_frames(self, data: bytes, frames: int) -> list[int]:
+        """Returns none unless every frame is valid and has the greatest length."""
+        headers = np.ndarray(frames, HEADER_DTYPE, data, strides=self._full_frame)
+        indexes = headers["game"].astype(np.intp)
+        games: list[int] = indexes.tolist()
+        if max(games) >= self._games or len(set(games)) < frames:
             return []
-        frames = np.ndarray((count, self._full_frame), np.uint8, data)
-        self._payloads[headers[:, 0]] = frames[:, _HEADER_BYTES:]
-        for game in games:
-            self._sizes[game] = self._most_items
-        return list(games)
+        due = self._due_array[indexes]
+        if (
+            headers["count"].tolist().count(self._most_items) < frames
+            or headers["number"].tolist() != due.tolist()
+            or any(headers["status"].tolist())
+        ):
+            return []
+        rows = np.ndarray((frames, self._full_frame), np.uint8, data)
+        self._payloads[indexes] = rows[:, _HEADER_BYTES:]
+        self._count_array[indexes], self._due_array[indexes] = self._most_items, -due
+        return games
 
     def _read_any(self, data: memoryview) -> list[int]:
         games = []
@@ -84,17 +114,21 @@ class FrameReader:
             self._unfilled[:size] = data[:size]
             self._unfilled, data = self._unfilled[size:], data[size:]
             if not self._unfilled:
+                if self._failure is not None:
+                    raise PeerGaveUp(self._failure.decode(errors="replace"))
                 games.append(self._game)
         self._is_between_frames = not (self._header or self._unfilled)
         return games
 
     def _begin_payload(self) -> None:
-        (game, length), self._header = _unpack(self._header), b""
-        if self._is_versioned:
-            self.version, game = game, 0
-        if game >= self._games or length % self._item_bytes or not length:
-            raise BadFrame(f"a frame of {length} bytes for game {game} fits no slot")
-        if length > self._most_bytes:
-            raise BadFrame(f"a frame of {length} bytes is longer than its slot")
-        self._sizes[game] = length // self._item_bytes
-        self._game, self._unfilled = game, self._views[game][:length]
+        (game, count, number, self.version, status), self._header = _unpack(self._header), b""
+        if status:
+            self._failure = bytearray(min(count, _LONGEST_TEXT))
+            self._unfilled = memoryview(self._failure)
+            return
+        if game >= self._games:
+            raise BadFrame(f"there is no game {game}")
+        if rule := broken_rule(number, count, self._due[game], self._most_items):
+            raise BadFrame(rule)
+        self._counts[game], self._due[game] = count, -number
+        self._game, self._unfilled = game, self._views[game][: count * self._item_bytes]

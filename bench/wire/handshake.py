@@ -1,5 +1,6 @@
-"""How `tcp` and `shm` admit an observer: it connects to a socket, and shows the server's token."""
+"""How every connection begins: the client shows the token, and gets an index or a refusal."""
 
+import contextlib
 import hmac
 import secrets
 import select
@@ -8,17 +9,20 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import monotonic_ns
+from typing import NamedTuple
 
-from bench.errors import BenchError, PeerLost
+from bench.errors import PeerLost
 
-HELLO = struct.Struct("<32sI")  # the token, and the number of the place that the observer wants
-ANY_PLACE = 2**32 - 1
-# The place that it gets, and the agent's monotonic clock. Or a refusal, and the length of the
-# reason that follows.
-_ANSWER = struct.Struct("<iqq")
+HELLO = struct.Struct("<32sI")  # the token, and the index that the client wants
+ANY_INDEX = 2**32 - 1
+# The client's index, the listener's monotonic clock, and the connection's number. A refusal has a
+# negative index, and its reason follows as text.
+ANSWER = struct.Struct("<iqq")
 _FULL, _REFUSED = -1, -2
-_LONGEST_REASON = 8000  # a new socket takes this much without blocking
-_MOST_STRANGERS = 64
+_LONGEST_REASON = 8000  # a new socket takes this many bytes without blocking
+_MOST_UNAUTHENTICATED = 64
+_CONNECT_S = 5
+_LONGEST_QUIET_S = 10  # before the kernel asks whether a silent peer's host is still there
 
 
 class Refused(PeerLost):
@@ -26,7 +30,12 @@ class Refused(PeerLost):
 
 
 class Full(Refused):
-    """Every place is taken."""
+    """Every index is taken."""
+
+
+class Address(NamedTuple):
+    where: tuple[str, int] | str  # a TCP port, or the name of a Unix socket
+    token: bytes
 
 
 @dataclass(frozen=True)
@@ -41,79 +50,82 @@ class Listener:
     @staticmethod
     def on_this_host() -> "Listener":
         """The socket is abstract, so it vanishes with the last process."""
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(f"\0actorbench-{secrets.token_hex(8)}")
-        listener.listen(1024)
-        return Listener(listener)
+        name = f"\0actorbench-{secrets.token_hex(8)}"
+        return Listener(socket.create_server(name, family=socket.AF_UNIX, backlog=1024))
+
+    @property
+    def address(self) -> Address:
+        where = self.sock.getsockname()
+        return Address(where.decode() if isinstance(where, bytes) else where, self.token)
 
 
-class Admission:
-    """Never blocks on a peer.
+class Acceptor:
+    """The listening side of the handshake. It never blocks on a peer.
 
-    Its owner polls `epoll`, and calls `meet` for each descriptor that it does not know. `welcome`
-    gets each admitted socket, which stays in `epoll`, and its place. Each also gets the `fds`.
+    Its owner polls `epoll`, and calls `attend` for each descriptor that it does not know.
+    `on_accept` gets each authenticated socket, which stays in `epoll`, and its index below
+    `capacity`. Each client also gets the descriptors `fds`.
     """
 
     def __init__(
         self,
         listener: Listener,
-        places: int,
-        welcome: Callable[[socket.socket, int], None],
+        capacity: int,
+        on_accept: Callable[[socket.socket, int], None],
         fds: Sequence[int] = (),
     ) -> None:
         self._listener, self._token = listener.sock, listener.token
-        self._places, self._welcome, self._fds = places, welcome, fds
-        self.address = (self._listener.getsockname(), self._token)
-        self.connections = 0
+        self._capacity, self._on_accept, self._fds = capacity, on_accept, fds
         self.refusal: str | None = None  # if set, all who have the token are told this instead
-        self.on_join: Callable[[int], None] = lambda place: None
-        # Without this, an observer that leaves is an error.
-        self.on_leave: Callable[[int], None] | None = None
-        self._admitted: dict[int, socket.socket] = {}  # by place
-        self._strangers: dict[int, tuple[socket.socket, bytearray]] = {}  # by descriptor
+        self.connections = 0  # accepted so far
+        self.accepted: dict[int, socket.socket] = {}  # by index; removing one frees that index
+        self._unauthenticated: dict[int, tuple[socket.socket, bytearray]] = {}  # by descriptor
         self.epoll = select.epoll()
         self._listener.setblocking(False)
         self.epoll.register(self._listener, select.EPOLLIN)
 
-    def meet(self, fd: int) -> None:
+    def attend(self, fd: int) -> None:
         """Accept a connection, or read more of its hello."""
         try:
             if fd == self._listener.fileno():
                 sock, _ = self._listener.accept()
                 sock.setblocking(False)
-                if len(self._strangers) >= _MOST_STRANGERS + self._places:
-                    self._dismiss(next(iter(self._strangers)))
-                self._strangers[sock.fileno()] = (sock, bytearray())
+                if len(self._unauthenticated) >= _MOST_UNAUTHENTICATED + self._capacity:
+                    self._hang_up(next(iter(self._unauthenticated)))
+                self._unauthenticated[sock.fileno()] = (sock, bytearray())
                 self.epoll.register(sock, select.EPOLLIN)
-            elif fd in self._strangers:
+            elif fd in self._unauthenticated:
                 self._read_hello(fd)
         except BlockingIOError:
             pass
         except OSError:
-            self._dismiss(fd)
+            self._hang_up(fd)
 
-    def lose(self, place: int, error: BenchError) -> None:
-        """That observer is gone. Its place stays taken until `vacate`."""
-        if not self.on_leave:
-            raise error from None
-        self.epoll.unregister(self._admitted[place])
-        self._admitted[place].close()
-        self.on_leave(place)
+    def poll(self, timeout_s: float) -> None:
+        """For an owner that has nothing else in `epoll`, and takes the accepted sockets away."""
+        for fd, _ in self.epoll.poll(timeout_s):
+            self.attend(fd)
 
-    def vacate(self, place: int) -> None:
-        del self._admitted[place]
+    def disconnect(self, index: int) -> None:
+        """The index stays taken."""
+        self.epoll.unregister(self.accepted[index])
+        self.accepted[index].close()
 
-    def close(self) -> None:
-        strangers = [sock for sock, _ in self._strangers.values()]
-        for sock in [self._listener, *strangers, *self._admitted.values()]:
+    def stop_listening(self) -> None:
+        for sock in [self._listener, *(sock for sock, _ in self._unauthenticated.values())]:
             sock.close()
         self.epoll.close()
 
+    def close(self) -> None:
+        self.stop_listening()
+        for sock in self.accepted.values():
+            sock.close()
+
     def _read_hello(self, fd: int) -> None:
-        sock, hello = self._strangers[fd]
+        sock, hello = self._unauthenticated[fd]
         data = sock.recv(HELLO.size - len(hello))
         if not data:
-            self._dismiss(fd)
+            self._hang_up(fd)
             return
         hello += data
         if len(hello) < HELLO.size:
@@ -123,55 +135,96 @@ class Admission:
             self._refuse(sock, _REFUSED, "the token is wrong; it may be that of an earlier server")
         elif self.refusal:
             self._refuse(sock, _REFUSED, self.refusal)
-        elif (place := self._free_place(wanted)) is None:
-            self._refuse(sock, _FULL, "no place is free")
+        elif (index := self._free_index(wanted)) is None:
+            self._refuse(sock, _FULL, "no slot is free")
         else:
-            self._admit(sock, place)
+            self._accept(sock, index)
 
-    def _free_place(self, wanted: int) -> int | None:
-        """The lowest, since a batch of neighbours needs no gathering."""
-        places = range(self._places)
-        if wanted != ANY_PLACE:
-            places = places[wanted : wanted + 1]
-        return next((place for place in places if place not in self._admitted), None)
+    def _free_index(self, wanted: int) -> int | None:
+        """The lowest, since a batch of neighbouring slots needs no gathering."""
+        indexes = range(self._capacity)
+        if wanted != ANY_INDEX:
+            indexes = indexes[wanted : wanted + 1]
+        return next((index for index in indexes if index not in self.accepted), None)
 
-    def _admit(self, sock: socket.socket, place: int) -> None:
-        answer = _ANSWER.pack(place, monotonic_ns(), self.connections + 1)
+    def _accept(self, sock: socket.socket, index: int) -> None:
+        answer = ANSWER.pack(index, monotonic_ns(), self.connections + 1)
         if self._fds:
             socket.send_fds(sock, [answer], self._fds)
         else:
             sock.send(answer)
-        self._welcome(sock, place)
-        self._admitted[place] = self._strangers.pop(sock.fileno())[0]
         self.connections += 1
-        self.on_join(place)
+        self.accepted[index] = self._unauthenticated.pop(sock.fileno())[0]
+        self._on_accept(sock, index)
 
     def _refuse(self, sock: socket.socket, code: int, reason: str) -> None:
         text = reason.encode(errors="replace")
         if len(text) > _LONGEST_REASON:  # a traceback says the most at its two ends
             text = text[: _LONGEST_REASON // 2 - 3] + b"..." + text[-_LONGEST_REASON // 2 :]
-        sock.send(_ANSWER.pack(code, len(text), 0) + text)
-        self._dismiss(sock.fileno())
+        sock.send(ANSWER.pack(code, 0, 0) + text)
+        self._hang_up(sock.fileno())
 
-    def _dismiss(self, fd: int) -> None:
-        if fd in self._strangers:
+    def _hang_up(self, fd: int) -> None:
+        if fd in self._unauthenticated:
             self.epoll.unregister(fd)
-            self._strangers.pop(fd)[0].close()
+            self._unauthenticated.pop(fd)[0].close()
 
 
-def ask_for_place(
-    sock: socket.socket, token: bytes, wanted: int
-) -> tuple[int, int, int, list[int]]:
-    """The observer's side. Returns its place, the agent's monotonic clock, and any descriptor."""
-    sock.sendall(HELLO.pack(token, wanted))
-    answer, fds, _, _ = socket.recv_fds(sock, _ANSWER.size, 1)
-    if len(answer) < _ANSWER.size:
-        raise PeerLost("the agent closed its connection")
-    place, number, connection = _ANSWER.unpack(answer)
-    if place < 0:
-        reason = sock.recv(min(max(number, 0), _LONGEST_REASON), socket.MSG_WAITALL)
-        raise (Full if place == _FULL else Refused)(reason.decode(errors="replace"))
-    return place, number, connection, fds
+class Joined(NamedTuple):
+    sock: socket.socket  # it blocks, with no timeout
+    client_index: int
+    connection: int  # unlike an index, this number is never used again
+    fds: list[int]
+    # How far our monotonic clock is behind the listener's. On one host that is 0, unless the two
+    # processes are in different time namespaces.
+    behind_ns: int
+
+
+def join(address: Address, wanted: int, timeout_s: float | None) -> Joined:
+    """The connecting side. Without a timeout, the process's watchdog is the deadline."""
+    is_local = isinstance(address.where, str)
+    with contextlib.ExitStack() as on_failure:
+        try:
+            sock = socket.socket(socket.AF_UNIX if is_local else socket.AF_INET)
+            on_failure.enter_context(sock)
+            sock.settimeout(timeout_s and _CONNECT_S)
+            sock.connect(address.where)
+            sock.settimeout(timeout_s)
+            before_ns = monotonic_ns()
+            sock.sendall(HELLO.pack(address.token, wanted))
+            answer, fds, _, _ = socket.recv_fds(sock, ANSWER.size, 1)
+            after_ns = monotonic_ns()
+            if len(answer) < ANSWER.size:
+                raise PeerLost("the agent closed its connection")
+            index, their_ns, connection = ANSWER.unpack(answer)
+            if index < 0:
+                raise (Full if index == _FULL else Refused)(read_reason(sock))
+        except OSError as error:
+            raise lost_agent(error) from error
+        sock.settimeout(None)
+        on_failure.pop_all()
+    behind_ns = 0 if before_ns <= their_ns <= after_ns else their_ns - after_ns
+    return Joined(sock, index, connection, fds, behind_ns)
+
+
+def read_reason(sock: socket.socket) -> str:
+    """The text that a peer sends before it hangs up."""
+    text = b""
+    with contextlib.suppress(ConnectionResetError):
+        while part := sock.recv(_LONGEST_REASON - len(text)):
+            text += part
+    return text.decode(errors="replace")
+
+
+def set_tcp_options(sock: socket.socket, timeout_s: float | None) -> None:
+    """A peer whose host has not answered for `timeout_s` is lost."""
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if timeout_s:
+        quiet_s = max(min(int(timeout_s) // 2, _LONGEST_QUIET_S), 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, quiet_s)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(timeout_s * 1000))
 
 
 def lost_agent(error: OSError) -> PeerLost:

@@ -33,7 +33,7 @@ class RpcServer:
         self._futures: list[Any] = [None] * slots.count
         self._arrived: deque[int] = deque()
         self._wake_at = 0  # the number of requests that the sleeping loop asked for
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
         _server = self
 
     def enqueue(self, slot: int, states: bytes) -> torch.futures.Future[bytes]:
@@ -45,18 +45,18 @@ class RpcServer:
         self._arrived.append(slot)
         if 0 < self._wake_at <= len(self._arrived):
             self._wake_at = 0
-            self._bell.put(None)
+            self._wake_ups.put(None)
         return future
 
     def poll(self, timeout_ns: int, enough: int = 1) -> list[int]:
         arrived = self._arrived
         if timeout_ns:
-            # Set before looking, so that no request slips between. A stale ring only wakes early.
+            # Set before looking, so that no request slips between. A stale wake-up does no harm.
             self._wake_at = enough
             if len(arrived) < enough:
                 before = self._clock()
                 try:  # noqa: SIM105
-                    self._bell.get(timeout=timeout_ns / 1e9)
+                    self._wake_ups.get(timeout=timeout_ns / 1e9)
                 except queue.Empty:
                     pass
                 self.waited_ns += self._clock() - before
@@ -64,7 +64,7 @@ class RpcServer:
         return [arrived.popleft() for _ in range(len(arrived))]
 
     def wake(self) -> None:
-        self._bell.put(None)
+        self._wake_ups.put(None)
 
     def reply(self, slots: list[int], replies: memoryview) -> list[int]:
         stamps, start = [], 0

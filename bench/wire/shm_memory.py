@@ -1,8 +1,9 @@
 """`--transport shm`: states and replies in shared memory.
 
-A sender writes a slot, raises that slot's flag, and posts the receiver's semaphore, which makes a
-system call only if the receiver is asleep. A Unix socket hands over the memory, and afterwards only
-shows that the peer is alive. The memory is anonymous, so it vanishes with the last process.
+A sender writes a slot and its header, raises the slot's flag, and posts the receiver's semaphore,
+which makes a system call only if the receiver is asleep. A Unix socket hands over the memory, and
+afterwards shows that the peer is alive. The memory is anonymous, so it vanishes with the last
+process.
 """
 
 import math
@@ -11,37 +12,43 @@ import os
 
 import numpy as np
 
-from bench.host.semaphore import SEMAPHORE_BYTES
+from bench.host.semaphore import CACHE_LINE_BYTES
 from bench.wire.slots import Slots
+
+# The client writes the first three fields, and the agent the others.
+SLOT_HEADER = np.dtype(
+    {
+        "names": ["number", "count", "sent_ns", "answered_number", "version", "status"],
+        "formats": [np.uint64, np.int64, np.int64, np.int64, np.int64, np.int64],
+        "itemsize": CACHE_LINE_BYTES,
+    },
+    align=True,
+)
 
 
 class Memory:
-    """One agent's shared memory. All observers' slots adjoin, so that a batch can run in place."""
+    """One agent's shared memory. All clients' slots adjoin, so that a batch can run in place."""
 
     def __init__(self, fd: int, slots: Slots) -> None:
-        parts: list[tuple[tuple[int, ...], type]] = [
-            ((1 + slots.observers, SEMAPHORE_BYTES), np.uint8),
-            ((slots.count,), np.bool_),
-            ((slots.count,), np.bool_),
-            ((slots.count,), np.int64),
-            ((slots.count,), np.int64),
-            ((slots.count,), np.int64),
-            ((slots.count, slots.request_bytes), np.uint8),
-            ((slots.count, slots.answer_bytes), np.uint8),
+        parts: list[tuple[tuple[int, ...], np.dtype]] = [
+            ((1 + slots.observers, CACHE_LINE_BYTES), np.dtype(np.uint8)),
+            ((slots.count,), np.dtype(np.uint8)),
+            ((slots.count,), np.dtype(np.uint8)),
+            ((slots.count,), SLOT_HEADER),
+            ((slots.count, slots.request_bytes), np.dtype(np.uint8)),
+            ((slots.count, slots.answer_bytes), np.dtype(np.uint8)),
         ]
         starts = [0]
         for shape, dtype in parts:
-            pages = -(-math.prod(shape) * np.dtype(dtype).itemsize // mmap.PAGESIZE)
+            pages = -(-math.prod(shape) * dtype.itemsize // mmap.PAGESIZE)
             starts.append(starts[-1] + pages * mmap.PAGESIZE)
         os.ftruncate(fd, starts[-1])
         memory = mmap.mmap(fd, starts[-1])
         (
-            self.semaphores,  # the agent's, then each observer's
+            self.semaphores,  # the agent's, then each client's
             self.asked,  # a flag for each slot
             self.answered,
-            self.arrived_ns,  # on the agent's monotonic clock
-            self.sizes,
-            self.versions,  # of the weights behind each reply
+            self.headers,
             self.states,
             self.replies,
         ) = (np.ndarray(shape, dtype, memory, at) for (shape, dtype), at in zip(parts, starts))
@@ -49,9 +56,12 @@ class Memory:
 
 def lower_flags(flags: memoryview, seen: bytes) -> list[int]:
     """Lower the flags that are raised in `seen`, a copy of them, and return their indexes."""
+    if 0 not in seen:
+        flags[:] = bytes(len(seen))
+        return list(range(len(seen)))
     found, index = [], seen.find(1)
     while index >= 0:
-        flags[index] = False
+        flags[index] = 0
         found.append(index)
         index = seen.find(1, index + 1)
     return found

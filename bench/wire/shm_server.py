@@ -1,83 +1,69 @@
 """The agent's end of `shm`."""
 
 import bisect
+import contextlib
 import os
 import select
 import socket
 from time import monotonic_ns
-from typing import Any
 
 import numpy as np
 
-from bench.errors import PeerLost
 from bench.host.clock import Clock
 from bench.host.semaphore import REORDERS_WRITES, Semaphore, memory_barrier
-from bench.wire.handshake import (
-    Admission,
-    Listener,
-)
-from bench.wire.shm_memory import Memory, lower_flags
+from bench.wire.frames import FAILED, broken_rule
+from bench.wire.handshake import Listener
+from bench.wire.shm_memory import SLOT_HEADER, Memory, lower_flags
 from bench.wire.slots import FEWEST_FOR_NUMPY, Slots, SlotTable
+from bench.wire.socket_server import SocketServer, closed_by_client, invalid_request
 
-_SOCKET_CHECK_NS = 50_000_000  # how often a busy agent looks for observers that came or died
+_SOCKET_CHECK_NS = 50_000_000  # how often a busy agent looks for clients that came or died
 _BRIEF_NS = 200_000
 
 
-class ShmServer:
+class ShmServer(SocketServer):
+    """A client can change its header at any time, so each field is read once and then checked."""
+
     def __init__(self, listener: Listener, slots: Slots, clock: Clock) -> None:
-        self._slots, self._clock, self.waited_ns, self.version = slots, clock, 0, 0
         self._fd = os.memfd_create("actorbench")
         self._memory = memory = Memory(self._fd, slots)
-        self._bell, *others = (Semaphore(row, is_new=True) for row in memory.semaphores)
+        super().__init__(listener, SlotTable(slots, memory.states), [self._fd])
+        self._slots, self._clock, self._has_one_size = slots, clock, slots.has_one_size
+        self._semaphore, *others = (Semaphore(row, is_new=True) for row in memory.semaphores)
         self._post_to = [semaphore.post for semaphore in others]
         self._replies = memory.replies.reshape(-1).data
-        self.table = SlotTable(slots, memory.states)
         self._asked, self._answered = memory.asked.data, memory.answered.data
-        self._arrived_ns, self._sizes = memory.arrived_ns.data, memory.sizes.data
-        self._versions, self._has_one_size = memory.versions.data, slots.has_one_size
-        self.admission = Admission(listener, slots.observers, self._welcome, [self._fd])
-        self.address: Any = self.admission.address
-        self._observers: dict[int, int] = {}  # by their sockets' descriptors
+        self._columns = {name: memory.headers[name] for name in SLOT_HEADER.names or ()}
+        self._numbers, self._counts, self._sent_ns, self._answered_numbers, self._versions, _ = (
+            column.data for column in self._columns.values()
+        )
+        self._indexes: dict[int, int] = {}  # of the clients, by their sockets' descriptors
         self._check_at_ns, self._is_woken, self._last_wait_ns = 0, False, _BRIEF_NS
         self.may_yield = True
 
     def poll(self, timeout_ns: int, enough: int = 1) -> list[int]:
-        bell, clock = self._bell, self._clock
         if timeout_ns:
             self._await_posts(-(-enough // self._slots.games), timeout_ns)
-        # Whoever raises a flag that is not seen below will post after this.
-        while not bell.take():
-            pass
+        self._semaphore.drain()  # whoever raises a flag that is not seen below posts after this
         flags, now_ns = self._asked.tobytes(), monotonic_ns()
-        ahead_ns = clock() - now_ns
-        if now_ns >= self._check_at_ns or (timeout_ns and 1 not in flags):
-            self._check_sockets(now_ns)
+        ahead_ns = self._clock() - now_ns
         if REORDERS_WRITES:
             memory_barrier()
+        slots = None
         if len(flags) >= FEWEST_FOR_NUMPY and flags.count(1) >= FEWEST_FOR_NUMPY:
-            return self._take_many(flags, ahead_ns)
-        slots, read_ns, arrived_ns = (
-            lower_flags(self._asked, flags),
-            self.table.read_ns,
-            self._arrived_ns,
-        )
-        for slot in slots:
-            read_ns[slot] = arrived_ns[slot] + ahead_ns
-        if not self._has_one_size:
-            for slot in slots:
-                self.table.sizes[slot] = self._sizes[slot]
-        slots.sort(key=read_ns.__getitem__)
+            slots = self._take_many(flags, now_ns, ahead_ns)
+        slots = slots or self._take(flags, now_ns, ahead_ns)
+        if now_ns >= self._check_at_ns or (timeout_ns and not slots):
+            self._check_sockets(now_ns)
         return slots
 
     def wake(self) -> None:
         self._is_woken = True
-        self._bell.post()
+        self._semaphore.post()
 
     def reply(self, slots: list[int], replies: memoryview) -> list[int]:
         self._copy_replies(slots, replies)
-        if version := self.version:
-            for slot in slots:
-                self._versions[slot] = version
+        self._write_headers(slots)
         clock, games, post_to = self._clock, self._slots.games, self._post_to
         stamps: list[int] = []
         if games == 1:  # the post alone says which slot is meant
@@ -89,32 +75,34 @@ class ShmServer:
             memory_barrier()
         answered = self._answered
         while (start := len(stamps)) < len(slots):
-            observer = slots[start] // games
-            end = bisect.bisect_left(slots, (observer + 1) * games, start)
+            first = slots[start]
+            end = bisect.bisect_left(slots, (first // games + 1) * games, start)
             stamps += [clock()] * (end - start)
-            for slot in slots[start:end]:
-                answered[slot] = True
-            post_to[observer]()
+            if slots[end - 1] - first == end - 1 - start:  # they lie side by side
+                answered[first : first + end - start] = b"\1" * (end - start)
+            else:
+                for slot in slots[start:end]:
+                    answered[slot] = 1
+            post_to[first // games]()
         return stamps
 
-    def vacate(self, observer: int) -> None:
-        """Clear whatever an observer that has left was in the middle of, and free its place."""
-        memory, games = self._memory, self._slots.games
-        own = slice(observer * games, (observer + 1) * games)
-        memory.asked[own] = memory.answered[own] = False
-        Semaphore(memory.semaphores[1 + observer], is_new=True)
-        self.admission.vacate(observer)
+    def vacate(self, index: int) -> None:
+        """Also clears whatever the client was in the middle of."""
+        memory, own = self._memory, self._slots.of(index)
+        memory.asked[own] = memory.answered[own] = memory.headers[own] = 0
+        Semaphore(memory.semaphores[1 + index], is_new=True)
+        super().vacate(index)
 
     def watch_sockets(self) -> None:
         """For a thread of its own, so that `poll` notices at once who comes and who goes."""
         with select.epoll() as changes:
-            changes.register(self.admission.epoll, select.EPOLLIN | select.EPOLLET)
+            changes.register(self.acceptor.epoll, select.EPOLLIN | select.EPOLLET)
             while changes.poll():
                 self._check_at_ns = 0
                 self.wake()
 
     def close(self) -> None:
-        self.admission.close()
+        super().close()
         os.close(self._fd)
 
     def _await_posts(self, posts: int, timeout_ns: int) -> None:
@@ -123,32 +111,77 @@ class ShmServer:
         Sleeping and waking for each of several posts is slow. So if the last wait was brief, this
         one begins by yielding the core instead, for as long as a brief wait takes.
         """
-        bell, clock = self._bell, self._clock
+        semaphore, clock = self._semaphore, self._clock
         before_ns = yield_until_ns = clock()
         if posts > 1 and self._last_wait_ns < _BRIEF_NS and self.may_yield:
             yield_until_ns += min(timeout_ns, _BRIEF_NS)
         while posts and clock() < yield_until_ns:
-            if bell.take():
+            if semaphore.take():
                 os.sched_yield()
             else:
                 posts -= 1
         if posts:
-            bell.set_deadline(max(before_ns + timeout_ns - clock(), 0))
-            while posts and not (self._is_woken or bell.wait()):
+            semaphore.set_deadline(max(before_ns + timeout_ns - clock(), 0))
+            while posts and not (self._is_woken or semaphore.wait()):
                 posts -= 1
         self._is_woken, self._last_wait_ns = False, clock() - before_ns
         self.waited_ns += self._last_wait_ns
 
-    def _take_many(self, flags: bytes, ahead_ns: int) -> list[int]:
-        memory, rows = self._memory, self.table.rows
-        found = np.frombuffer(flags, bool).nonzero()[0]
-        memory.asked[found] = False
-        arrived_ns = memory.arrived_ns[found]
-        rows[found, 1] = arrived_ns + ahead_ns
-        if not self._has_one_size:
-            rows[found, 2] = memory.sizes[found]
-        slots: list[int] = found[arrived_ns.argsort()].tolist()
+    def _take(self, flags: bytes, now_ns: int, ahead_ns: int) -> list[int]:
+        """The flagged slots whose headers are valid, oldest first."""
+        numbers, due, sent_ns, table = self._numbers, self._due, self._sent_ns, self.table
+        count = most = self._slots.most_states
+        slots, read_ns, has_one_size = [], table.read_ns, self._has_one_size
+        for slot in lower_flags(self._asked, flags):
+            number, at_ns = numbers[slot], sent_ns[slot]
+            if not has_one_size:
+                count = self._counts[slot]
+            if number != due[slot] or not 0 < count <= most:
+                self._drop(slot // self._slots.games, broken_rule(number, count, due[slot], most))
+                continue
+            due[slot], read_ns[slot] = -number, (at_ns if 0 < at_ns < now_ns else now_ns) + ahead_ns
+            if not has_one_size:
+                table.sizes[slot] = count
+            slots.append(slot)
+        slots.sort(key=read_ns.__getitem__)
         return slots
+
+    def _take_many(self, flags: bytes, now_ns: int, ahead_ns: int) -> list[int] | None:
+        """Like `_take`, but takes nothing unless all are valid."""
+        found, rows, columns = (
+            np.frombuffer(flags, bool).nonzero()[0],
+            self.table.rows,
+            self._columns,
+        )
+        due, sent_ns = self._due_array[found], columns["sent_ns"][found]
+        order = sent_ns.argsort()
+        is_valid = due.min() > 0 and columns["number"][found].tobytes() == due.tobytes()
+        if not (is_valid and sent_ns[order[0]] > 0 and sent_ns[order[-1]] <= now_ns):
+            return None
+        if not self._has_one_size:
+            counts = columns["count"][found]
+            if counts.min() < 1 or counts.max() > self._slots.most_states:
+                return None
+            rows[found, 2] = counts
+        self._memory.asked[found], self._due_array[found] = 0, -due
+        rows[found, 1] = sent_ns + ahead_ns
+        slots: list[int] = found[order].tolist()
+        return slots
+
+    def _write_headers(self, slots: list[int]) -> None:
+        due, answered_numbers, version = self._due, self._answered_numbers, self.version
+        if version:
+            for slot in slots:
+                self._versions[slot] = version
+        if len(slots) < FEWEST_FOR_NUMPY:
+            for slot in slots:
+                answered_numbers[slot] = number = -due[slot]
+                due[slot] = number + 1
+            return
+        is_range = slots[-1] + 1 - slots[0] == len(slots)
+        which = slice(slots[0], slots[-1] + 1) if is_range else np.array(slots)
+        self._columns["answered_number"][which] = numbers = -self._due_array[which]
+        self._due_array[which] = numbers + 1
 
     def _copy_replies(self, slots: list[int], replies: memoryview) -> None:
         stride, first = self._slots.answer_bytes, slots[0]
@@ -165,18 +198,28 @@ class ShmServer:
                 ]
                 start += length
 
+    def _drop(self, index: int, rule: str | None) -> None:
+        """Tell the client why. It can still write to its slots, so it has them until it closes."""
+        error = invalid_request(rule)
+        if sock := self.acceptor.accepted.get(index):
+            with contextlib.suppress(OSError):
+                sock.send(str(error).encode())
+                sock.shutdown(socket.SHUT_WR)
+            self._columns["status"][self._slots.of(index)] = FAILED
+            self._post_to[index]()
+
     def _check_sockets(self, now_ns: int) -> None:
         self._check_at_ns = now_ns + _SOCKET_CHECK_NS
-        events = self.admission.epoll.poll(0)
+        events = self.acceptor.epoll.poll(0)
         for fd, _ in events:
-            if fd in self._observers:  # it sends nothing, so this is its end
-                error = PeerLost("an observer closed its connection")
-                self.admission.lose(self._observers.pop(fd), error)
+            if fd in self._indexes:  # a client sends nothing, so this is its end
+                self._lose(self._indexes.pop(fd), closed_by_client())
             else:
-                self.admission.meet(fd)
+                self.acceptor.attend(fd)
         if events:
             self._check_at_ns = now_ns
-            self.wake()  # the newcomer's next step will follow at once
+            self.wake()  # a new client's next step will follow at once
 
-    def _welcome(self, sock: socket.socket, observer: int) -> None:
-        self._observers[sock.fileno()] = observer
+    def _on_accept(self, sock: socket.socket, index: int) -> None:
+        self._indexes[sock.fileno()] = index
+        super()._on_accept(sock, index)

@@ -24,6 +24,9 @@ class Slots:
     def count(self) -> int:
         return self.observers * self.games
 
+    def of(self, client: int) -> slice:
+        return slice(client * self.games, (client + 1) * self.games)
+
     @property
     def has_one_size(self) -> bool:
         return self.fewest_states == self.most_states

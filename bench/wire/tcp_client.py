@@ -1,60 +1,42 @@
-"""An observer's end of `tcp`."""
+"""A client's end of `tcp`."""
 
-import contextlib
 import os
-import socket
-from typing import Any
 
 import numpy as np
 
 from bench.errors import PeerLost
 from bench.host.waiting import precise_waiter
-from bench.wire.frames import HEADER, FrameReader
-from bench.wire.handshake import ask_for_place, lost_agent
+from bench.wire.frames import HEADER, LONGEST_READ, OK, BadFrame, FrameReader, PeerGaveUp
+from bench.wire.handshake import Joined, lost_agent, set_tcp_options
 from bench.wire.layout import Buffer
 from bench.wire.slots import Slots
-from bench.wire.tcp_socket import LONGEST_READ, set_options
 
 # Requests wait for `flush` up to this many bytes. More would cost more to copy than a send does.
 _LONGEST_HOLD = 1 << 16
-_CONNECT_S = 5
 _pack, _HEADER_BYTES = HEADER.pack, HEADER.size
 
 
-def _connect(address: Any, observer: int, timeout_s: float) -> tuple[socket.socket, int, int]:
-    """Returns the socket, and the observer's place."""
-    where, token = address
-    try:
-        with contextlib.ExitStack() as on_failure:
-            sock = socket.create_connection(where, _CONNECT_S if timeout_s else None)
-            on_failure.enter_context(sock)
-            sock.settimeout(None)
-            set_options(sock, timeout_s)
-            place, _, connection, _ = ask_for_place(sock, token, observer)
-            on_failure.pop_all()
-    except OSError as error:
-        raise lost_agent(error) from error
-    return sock, place, connection
-
-
 class TcpClient:
-    def __init__(self, address: Any, observer: int, slots: Slots, timeout_s: float = 0) -> None:
-        sock, self.place, self.connection = _connect(address, observer, timeout_s)
-        self._sock, self._wait_precisely = sock, precise_waiter(sock.fileno())
-        self._replies = np.zeros((slots.games, slots.answer_bytes), np.uint8)
-        self._sizes, self._reply_bytes = [0] * slots.games, slots.reply_bytes
-        reader = FrameReader(self._replies, self._sizes, slots.reply_bytes, slots.games == 1)
-        self._reader = reader
-        self._feed, self._read_bytes = reader.feed, min(reader.most_in_flight, LONGEST_READ)
-        self._held, self._fd = bytearray(), sock.fileno()
-        # With one game there is nothing to hold a request for, and a read of this length can only
-        # be its whole reply.
+    def __init__(self, joined: Joined, slots: Slots, timeout_s: float | None = None) -> None:
+        self._sock, self.index, self.connection, _, _ = joined
+        set_tcp_options(self._sock, timeout_s)
+        self._fd, self._wait_precisely = self._sock.fileno(), precise_waiter(self._sock.fileno())
+        self._state_bytes, self._reply_bytes = slots.state_bytes, slots.reply_bytes
+        replies = np.zeros((slots.games, slots.answer_bytes), np.uint8)
+        counts, due = np.zeros((2, slots.games), np.int64)
+        self._reader = FrameReader(replies, counts, due, slots.reply_bytes)
+        self._replies, self._counts, self._due = (
+            [row.data for row in replies],
+            counts.data,
+            due.data,
+        )
+        self._read_bytes = min(self._reader.most_in_flight, LONGEST_READ)
+        self._held = bytearray()
         self._longest_hold = _LONGEST_HOLD if slots.games > 1 else 0
-        self._lone_frame = reader.most_in_flight if slots.games == 1 else -1
-        self._lone_reply: bytes | None = None
 
     def send(self, game: int, states: bytes) -> None:
-        header = _pack(game, len(states))
+        self._due[game] = number = 1 - self._due[game]
+        header = _pack(game, len(states) // self._state_bytes, number, 0, OK)
         if len(self._held) + len(states) < self._longest_hold:
             self._held += header
             self._held += states
@@ -80,29 +62,24 @@ class TcpClient:
         if timeout_ns is not None and not self._wait_precisely(timeout_ns):
             return []
         try:
-            data = self._sock.recv(self._read_bytes)
+            if data := self._sock.recv(self._read_bytes):
+                return self._reader.feed(data)
         except OSError as error:
             raise lost_agent(error) from None
-        if len(data) == self._lone_frame:
-            self._lone_reply = data
-            return [0]
-        if not data:
-            raise PeerLost("the agent closed its connection")
-        self._lone_reply = None
-        return self._feed(data)
+        except PeerGaveUp as reason:
+            raise PeerLost(str(reason)) from None
+        except BadFrame as error:
+            raise PeerLost(f"the agent sent an invalid reply: {error}") from None
+        raise PeerLost("the agent closed its connection")
 
     def reply(self, game: int) -> Buffer:
-        if self._lone_reply:
-            return self._lone_reply[_HEADER_BYTES:]
-        return self._replies[game].data[: self._sizes[game] * self._reply_bytes]
+        return self._replies[game][: self._counts[game] * self._reply_bytes]
 
     def exchange(self, states: bytes) -> tuple[Buffer, int]:
         """With one game: send, and wait. Returns the reply, and the version of its weights."""
         self.send(0, states)
         while not self.poll(None):
             pass
-        if frame := self._lone_reply:
-            return frame[_HEADER_BYTES:], HEADER.unpack_from(frame)[0]
         return self.reply(0), self._reader.version
 
     def close(self) -> None:

@@ -5,17 +5,19 @@ import contextlib
 import os
 import select
 import socket
-from collections import defaultdict
 from typing import Any
 
-from bench.errors import BenchError, PeerLost, RunFailed
+import numpy as np
+
+from bench.errors import BenchError, PeerLost
 from bench.host.clock import Clock
 from bench.host.waiting import precise_waiter
-from bench.wire.frames import HEADER, BadFrame, FrameReader
-from bench.wire.handshake import Admission, Listener
+from bench.wire import frames
+from bench.wire.frames import HEADER, HEADER_DTYPE, LONGEST_READ, OK, BadFrame, FrameReader
+from bench.wire.handshake import Listener, set_tcp_options
 from bench.wire.layout import Buffer
 from bench.wire.slots import Slots, SlotTable
-from bench.wire.tcp_socket import LONGEST_READ, set_options
+from bench.wire.socket_server import SocketServer, closed_by_client, invalid_request
 
 _MS_NS = 1_000_000
 _pack = HEADER.pack
@@ -31,22 +33,20 @@ class _Connection:
         self.unsent, self.is_lost = bytearray(), False
 
 
-class TcpServer:
-    """Never blocks on a peer: not on a stranger, half a frame, or one that reads slowly."""
+class TcpServer(SocketServer):
+    """Never blocks on a peer, even one that sends half a frame or reads slowly."""
 
     def __init__(
-        self, listener: Listener, slots: Slots, clock: Clock, timeout_s: float = 0
+        self, listener: Listener, slots: Slots, clock: Clock, timeout_s: float | None = None
     ) -> None:
-        self.table, self.waited_ns, self.may_yield = SlotTable(slots), 0, False
-        self._slots, self._clock, self._timeout_s, self.version = slots, clock, timeout_s, 0
-        self.admission = Admission(listener, slots.observers, self._welcome)
-        self.address: Any = self.admission.address
+        super().__init__(listener, SlotTable(slots))
+        self._slots, self._clock, self._timeout_s = slots, clock, timeout_s
         self._connections: dict[int, _Connection] = {}  # by descriptor
-        self._by_observer: list[Any] = [None] * slots.observers
-        self._epoll, self._most_events = self.admission.epoll, slots.observers + 8
+        self._by_index: list[Any] = [None] * slots.observers
+        self._epoll, self._most_events = self.acceptor.epoll, slots.observers + 8
         self._wait_precisely = precise_waiter(self._epoll.fileno())
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._epoll.register(self._bell, select.EPOLLIN)
+        self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._epoll.register(self._wake_fd, select.EPOLLIN)
 
     def poll(self, timeout_ns: int, enough: int = 1) -> list[int]:
         """Reading cannot be put off, but returning to the loop for each request can."""
@@ -81,13 +81,13 @@ class TcpServer:
                             read_ns[first + game] = at_ns
                             arrived.append(first + game)
                     if not size:
-                        self._lose(connection, PeerLost("an observer closed its connection"))
+                        self._disconnect(connection, closed_by_client())
                 except BlockingIOError:
                     pass
                 except OSError as error:
-                    self._lose(connection, _lost_observer(error))
-                except BadFrame as bad:
-                    self._lose(connection, RunFailed(f"an observer sent a damaged request: {bad}"))
+                    self._disconnect(connection, _lost_observer(error))
+                except BadFrame as rule:
+                    self._drop(connection, rule)
             if len(arrived) >= enough:
                 return arrived
             now_ns = clock()
@@ -96,73 +96,100 @@ class TcpServer:
                 return arrived
 
     def wake(self) -> None:
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wake_fd, 1)
 
     def reply(self, slots: list[int], replies: memoryview) -> list[int]:
-        """All of an observer's replies go in one send."""
-        clock, sizes, by_observer = self._clock, self.table.sizes, self._by_observer
-        games, reply_bytes = self._slots.games, self._slots.reply_bytes
+        """All of a client's replies go in one send."""
+        clock, by_index, games = self._clock, self._by_index, self._slots.games
         stamps: list[int] = []
-        start = 0
         if games == 1:
-            version = self.version
-            for slot in slots:
-                end = start + sizes[slot] * reply_bytes
-                frame, start = _pack(version, end - start) + replies[start:end], end
+            for slot, frame in zip(slots, self._frames(slots, replies)):
                 stamps.append(clock())
-                self._send(by_observer[slot], frame)
+                self._send(by_index[slot], frame)
             return stamps
-        messages: dict[int, bytearray] = defaultdict(bytearray)
-        for slot in slots:
-            end = start + sizes[slot] * reply_bytes
-            messages[slot // games] += _pack(slot % games, end - start) + replies[start:end]
-            start = end
-        for observer, frames in messages.items():
-            stamps += [clock()] * (bisect.bisect_left(slots, (observer + 1) * games) - len(stamps))
-            self._send(by_observer[observer], frames)
+        are_full = len(replies) == len(slots) * self._slots.answer_bytes
+        is_table = are_full and len(slots) >= frames.FEWEST_FOR_NUMPY
+        built: Any = self._full_frames(slots, replies) if is_table else self._frames(slots, replies)
+        while (start := len(stamps)) < len(slots):
+            index = slots[start] // games
+            end = bisect.bisect_left(slots, (index + 1) * games, start)
+            message = built[start:end].tobytes() if is_table else b"".join(built[start:end])
+            stamps += [clock()] * (end - start)
+            self._send(by_index[index], message)
         return stamps
 
-    def vacate(self, observer: int) -> None:
-        self._by_observer[observer] = None
-        self.admission.vacate(observer)
-
     def close(self) -> None:
-        self.admission.close()
-        os.close(self._bell)
+        super().close()
+        os.close(self._wake_fd)
+
+    def _frames(self, slots: list[int], replies: memoryview) -> list[bytes]:
+        sizes, due, version = self.table.sizes, self._due, self.version
+        games, reply_bytes = self._slots.games, self._slots.reply_bytes
+        built, start = [], 0
+        for slot in slots:
+            count, number = sizes[slot], -due[slot]
+            end, due[slot] = start + count * reply_bytes, number + 1
+            built.append(_pack(slot % games, count, number, version, OK) + replies[start:end])
+            start = end
+        return built
+
+    def _full_frames(self, slots: list[int], replies: memoryview) -> np.ndarray:
+        """Like `_frames`, for many replies of the greatest length. Each row is a frame."""
+        indexes, count, length = np.array(slots), len(slots), self._slots.answer_bytes
+        rows = np.zeros((count, HEADER.size + length), np.uint8)
+        rows[:, HEADER.size :] = np.ndarray((count, length), np.uint8, replies)
+        headers = np.ndarray(count, HEADER_DTYPE, rows, strides=rows.strides[0])
+        headers["number"] = numbers = -self._due_array[indexes]
+        headers["game"], headers["count"] = indexes % self._slots.games, self._slots.most_states
+        headers["version"], self._due_array[indexes] = self.version, numbers + 1
+        return rows
 
     def _attend(self, fd: int) -> None:
-        if fd == self._bell:
+        if fd == self._wake_fd:
             with contextlib.suppress(BlockingIOError):
                 os.eventfd_read(fd)
         else:
-            self.admission.meet(fd)
+            self.acceptor.attend(fd)
 
-    def _lose(self, connection: _Connection, error: BenchError) -> None:
-        if not connection.is_lost:
-            connection.is_lost = True
-            del self._connections[connection.sock.fileno()]
-            self.admission.lose(connection.first_slot // self._slots.games, error)
-
-    def _welcome(self, sock: socket.socket, observer: int) -> None:
-        set_options(sock, self._timeout_s)
-        own = slice(observer * self._slots.games, (observer + 1) * self._slots.games)
-        reader = FrameReader(self.table.states[own], self.table.sizes[own], self._slots.state_bytes)
+    def _on_accept(self, sock: socket.socket, index: int) -> None:
+        set_tcp_options(sock, self._timeout_s)
+        table, own = self.table, self._slots.of(index)
+        counts, due = table.rows[own, 2], self._due_array[own]
+        reader = FrameReader(table.states[own], counts, due, self._slots.state_bytes)
         connection = _Connection(sock, reader, own.start)
-        self._connections[sock.fileno()] = self._by_observer[observer] = connection
+        self._connections[sock.fileno()] = self._by_index[index] = connection
+        super()._on_accept(sock, index)
 
-    def _send(self, connection: _Connection, frames: Buffer) -> None:
+    def _drop(self, connection: _Connection, rule: object) -> None:
+        error = invalid_request(rule)
+        if not connection.unsent:
+            with contextlib.suppress(OSError):
+                connection.sock.send(frames.failure_frame(str(error)))
+        self._disconnect(connection, error)
+
+    def _disconnect(self, connection: _Connection, error: BenchError) -> None:
+        if not connection.is_lost:
+            connection.is_lost, connection.unsent = True, bytearray()
+            del self._connections[connection.sock.fileno()]
+            self._lose(connection.first_slot // self._slots.games, error)
+
+    def _send(self, connection: _Connection, message: Buffer) -> None:
         """What the socket cannot take now is sent when it can."""
         try:
-            sent = 0 if connection.unsent else connection.sock.send(frames)
+            sent = 0 if connection.unsent else connection.sock.send(message)
         except BlockingIOError:
             sent = 0
         except OSError as error:
-            self._lose(connection, _lost_observer(error))
+            self._disconnect(connection, _lost_observer(error))
             return
-        if sent < len(frames):
+        if sent < len(message):
             if not connection.unsent:
                 self._epoll.modify(connection.sock, select.EPOLLIN | select.EPOLLOUT)
-            connection.unsent += frames[sent:]
+            connection.unsent += message[sent:]
+            if len(connection.unsent) > self._slots.games * (
+                HEADER.size + self._slots.answer_bytes
+            ):
+                self._drop(connection, "it was sent before the last reply was read")
 
     def _send_unsent(self, connection: _Connection) -> None:
         del connection.unsent[: connection.sock.send(connection.unsent)]

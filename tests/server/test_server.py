@@ -1,11 +1,9 @@
 """`bench.Server` with real processes: its clients and its updates."""
 
-import contextlib
 import dataclasses
 import multiprocessing
 import pickle
 import signal
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +13,8 @@ import pytest
 
 import bench
 from bench.client.client import Client
-from bench.wire.handshake import ANY_PLACE, ask_for_place
+from bench.wire.frames import HEADER, OK
+from bench.wire.handshake import ANY_INDEX, join, read_reason
 from tests.launching import until
 from tests.server import clients
 from tests.server.clients import SLOW, STAMPED, ask, state, weights
@@ -49,7 +48,7 @@ def start(target, *args, context=FORK):
 def test_clients_work_under_every_start_method_without_torch(server):
     joined = server.client()
     ask(joined)
-    processes = [start(ask, joined, 1000)]  # the child must not share its parent's place
+    processes = [start(ask, joined, 1000)]  # the child must not share its parent's slot
     for first, method in ((2000, "spawn"), (3000, "forkserver")):
         context = multiprocessing.get_context(method)
         processes.append(start(clients.ask_without_torch, joined, first, context=context))
@@ -101,18 +100,18 @@ def test_wrong_weights_and_bad_states_harm_nobody_else(server):
     assert [reply[0] for reply in replies] == list(range(infer.max_states))
 
 
-def test_one_too_many_is_refused_until_a_place_is_free(server):
+def test_one_too_many_is_refused_until_a_slot_is_free(server):
     *seated, extra = (server.client() for _ in range(PLACES + 1))
     for infer in seated:
         ask(infer, count=1)  # the others are idle, and hold each batch up for max_wait_ms
-    with pytest.raises(bench.BadInput, match=r"4 place\(s\) for clients are all taken"):
+    with pytest.raises(bench.BadInput, match=r"4 slot\(s\) for clients are all taken"):
         extra(state(0))
     seated[0].close()
     ask(extra, count=1)
 
 
 @pytest.mark.parametrize("how", [clients.idle, clients.be_slow])
-def test_a_killed_client_leaves_its_place_clean(how, server):
+def test_a_killed_client_leaves_its_slot_clean(how, server):
     has_joined = FORK.Event()
     victim = start(how, server.client(), has_joined)
     assert has_joined.wait(30)
@@ -137,15 +136,14 @@ def test_after_ctrl_c_a_call_gets_its_own_reply(server):
 
 def test_only_the_token_gets_in_and_only_states_are_read(server):
     info = server.client()._info
+    (address,) = info.addresses
     with pytest.raises(bench.RunFailed, match="token is wrong"):
-        Client(dataclasses.replace(info, token=bytes(32)))(state(0))
-    if info.transport == "tcp":
-        assert info.addresses[0][0] == "127.0.0.1"
-        with socket.create_connection(info.addresses[0], 10) as sock:
-            ask_for_place(sock, info.token, ANY_PLACE)
-            sock.sendall(pickle.dumps(state(0)))
-            with contextlib.suppress(ConnectionResetError):
-                assert sock.recv(1) == b""
+        Client(dataclasses.replace(info, addresses=(address._replace(token=bytes(32)),)))(state(0))
+    if not isinstance(address.where, str):
+        assert address.where[0] == "127.0.0.1"
+        with join(address, ANY_INDEX, 10).sock as sock:
+            sock.sendall(HEADER.pack(7, 1, 1, 0, OK) + pickle.dumps(state(0)))
+            assert "invalid request: there is no game 7" in read_reason(sock)
     ask(server.client(), count=1)
 
 

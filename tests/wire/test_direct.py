@@ -12,7 +12,7 @@ import pytest
 from bench.errors import PeerLost
 from bench.wire.choose import open_client, open_server
 from bench.wire.frames import HEADER
-from bench.wire.handshake import HELLO
+from bench.wire.handshake import HELLO, Address, join
 from bench.wire.slots import Slots
 from tests.launching import ROOT
 
@@ -49,7 +49,7 @@ def pair(request):
     return request.param, open_server(request.param, "127.0.0.1", SLOTS, time.perf_counter_ns)
 
 
-def test_strangers_neither_get_in_nor_stall_the_loop(pair):
+def test_unauthenticated_connections_neither_get_in_nor_stall_the_loop(pair):
     kind, server = pair
     where, _ = server.address
     strangers = [socket.socket(socket.AF_INET if kind == "tcp" else socket.AF_UNIX) for _ in "abc"]
@@ -57,7 +57,7 @@ def test_strangers_neither_get_in_nor_stall_the_loop(pair):
         stranger.connect(where)
         stranger.send(words)
     with pytest.raises(PeerLost):
-        connect(kind, server, 0, (where, bytes(32)))
+        connect(kind, server, 0, Address(where, bytes(32)))
     client = connect(kind, server, 1)
     ask(client, 1, b"real")
     assert receive(server) == [(3, b"real")]
@@ -66,7 +66,7 @@ def test_strangers_neither_get_in_nor_stall_the_loop(pair):
 def test_half_a_frame_holds_up_nobody():
     server = open_server("tcp", "127.0.0.1", SLOTS, time.perf_counter_ns)
     with socket.create_connection(server.address[0]) as slow:
-        slow.send(HELLO.pack(server.address[1], 0) + HEADER.pack(1, 4) + b"ha")
+        slow.send(HELLO.pack(server.address[1], 0) + HEADER.pack(1, 1, 1, 0, 0) + b"ha")
         quick = connect("tcp", server, 1)
         ask(quick, 0, b"done")
         assert receive(server) == [(2, b"done")]
@@ -77,6 +77,9 @@ def test_half_a_frame_holds_up_nobody():
 def test_a_slow_reader_holds_up_nobody_and_loses_nothing(pair):
     kind, server = pair
     slow, quick = connect(kind, server, 0), connect(kind, server, 1)
+    for game in (0, 1):
+        ask(slow, game, b"slow")
+        receive(server)
     rows = [bytes([n]) * SLOTS.reply_bytes for n in (1, 2)]
     server.reply([0, 1], memoryview(b"".join(rows)))
     ask(quick, 0, b"next")
@@ -149,3 +152,9 @@ def test_another_thread_can_end_the_server_s_sleep(pair):
     _, server = pair
     threading.Timer(0.05, server.wake).start()
     assert server.poll(1000 * 10**9, enough=4) == []  # or the test's own time limit ends it
+
+
+def test_joining_a_server_that_never_answers_has_a_deadline(pair):
+    _, server = pair
+    with pytest.raises(PeerLost, match="timed out"):
+        join(server.address, 0, timeout_s=0.05)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.wire.frames import HEADER, BadFrame, FrameReader
+from bench.wire.frames import HEADER, OK, BadFrame, FrameReader, PeerGaveUp, failure_frame
 
 GAMES = 20
 
@@ -19,15 +19,17 @@ def frames_of(sizes):
     )
 
 
+def stream(frames):
+    return b"".join(HEADER.pack(game, len(data) // 4, 1, 0, OK) + data for game, data in frames)
+
+
 def read(data, cuts, games=3):
-    rows, sizes = np.zeros((games, 12), np.uint8), [0] * games
-    reader, edges = (
-        FrameReader(rows, sizes, 4),
-        [0, *sorted(cut % (len(data) + 1) for cut in cuts), None],
-    )
+    rows, counts = np.zeros((games, 12), np.uint8), np.zeros(games, np.int64)
+    reader = FrameReader(rows, counts, np.ones(games, np.int64), 4)
+    edges = [0, *sorted(cut % (len(data) + 1) for cut in cuts), None]
     parts = [data[start:end] for start, end in itertools.pairwise(edges)]
     return [
-        (game, rows[game, : sizes[game] * 4].tobytes())
+        (game, rows[game, : counts[game] * 4].tobytes())
         for part in parts
         for game in reader.feed(part)
     ]
@@ -35,27 +37,42 @@ def read(data, cuts, games=3):
 
 @given(frames_of(st.integers(1, 3)) | frames_of(st.just(3)), st.lists(st.integers(0)))
 def test_frames_survive_any_split(frames, cuts):
-    data = b"".join(HEADER.pack(game, len(payload)) + payload for game, payload in frames)
-    assert read(data, cuts, GAMES) == frames
+    assert read(stream(frames), cuts, GAMES) == frames
 
 
 def test_a_long_run_of_frames_is_read_like_single_ones():
     full = [(game, bytes([game]) * 12) for game in reversed(range(10))]
-    as_long = [*full[:7], *((game, bytes(4)) for game in range(10, 15))]
+    as_long = [*full[:3], *((game, bytes(4)) for game in (*range(6), 10, 11, 12))]
     for frames in (full, as_long):
-        data = b"".join(HEADER.pack(game, len(payload)) + payload for game, payload in frames)
-        assert len(data) == 200 and read(data, [], GAMES) == frames
-    with pytest.raises(BadFrame):
-        read(b"".join(HEADER.pack(game, 12) + payload for game, payload in full), [], games=9)
+        assert len(stream(frames)) == 360 and read(stream(frames), [], GAMES) == frames
+    with pytest.raises(BadFrame, match="no game 9"):
+        read(stream(full), [], games=9)
+    with pytest.raises(BadFrame, match="out of turn"):
+        read(stream([*full, full[0]]), [], GAMES)
 
 
-@given(st.lists(st.sampled_from([0, 0, 0, 0, 1, 4, 12, 255])).map(bytes), st.lists(st.integers(0)))
+@given(st.lists(st.sampled_from([0] * 12 + [1, 1, 3, 255])).map(bytes), st.lists(st.integers(0)))
 def test_damage_never_yields_a_frame_that_fits_no_slot(data, cuts):
     with contextlib.suppress(BadFrame):
         assert all(game < 3 and len(payload) in (4, 8, 12) for game, payload in read(data, cuts))
 
 
-@pytest.mark.parametrize("header", [(3, 12), (0, 0), (0, 5), (0, 1 << 30)])
-def test_a_bad_header_is_refused(header):
-    with pytest.raises(BadFrame):
-        read(HEADER.pack(*header) + bytes(12), [])
+@pytest.mark.parametrize(
+    ("game", "count", "number", "rule"),
+    [
+        (3, 3, 1, "no game 3"),
+        (0, 0, 1, "0 states, where 1 to 3 fit"),
+        (0, 4, 1, "4 states"),
+        (0, 3, 2, "number 2 came where 1 was due"),
+    ],
+)
+def test_a_bad_header_is_refused(game, count, number, rule):
+    with pytest.raises(BadFrame, match=rule):
+        read(HEADER.pack(game, count, number, 0, OK) + bytes(12), [])
+
+
+@given(st.text(min_size=1, max_size=30), st.lists(st.integers(0)))
+def test_a_failure_brings_its_text(text, cuts):
+    with pytest.raises(PeerGaveUp) as raised:
+        read(failure_frame(text), cuts)
+    assert str(raised.value) == text

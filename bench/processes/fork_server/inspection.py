@@ -59,7 +59,7 @@ def inspect_host(
             gpus = _count_gpus(beat)
     return Host(
         name=socket.gethostname(),
-        place=network.place(),
+        host_id=network.host_id(),
         platform=sys.platform,
         torch_problem=torch_problem,
         rpc_problem=rpc_problem,

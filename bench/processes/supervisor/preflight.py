@@ -27,7 +27,7 @@ def choose_wire(plan: Plan, hosts: list[Host]) -> Wire:
     largest = max(point.world_size for point in plan.points)
     used = hosts[:largest]
     fits = all(_files(largest, "rpc_shm") <= host.file_limit for host in used)
-    together = len({host.place for host in used}) == 1 and used[0].platform == "linux"
+    together = len({host.host_id for host in used}) == 1 and used[0].platform == "linux"
     return "rpc_shm" if together and fits and largest <= limits.RPC_SHM_PROCESSES else "rpc_tcp"
 
 
@@ -36,7 +36,7 @@ def direct_transport(point: Point, hosts: list[Host]) -> str:
     used = hosts[: point.world_size]
     if any(host.platform != "linux" for host in used):
         return "rpc"
-    return "shm" if len({host.place for host in used}) == 1 else "tcp"
+    return "shm" if len({host.host_id for host in used}) == 1 else "tcp"
 
 
 def on_cuda(point: Point, hosts: list[Host]) -> bool:
@@ -71,7 +71,7 @@ def check_point(point: Point, wire: Wire, hosts: list[Host], world: World | None
             )
         if point.transport in ("tcp", "shm", "rpc_shm") and host.platform != "linux":
             raise BadInput(f"--transport {point.transport} needs Linux; use rpc_tcp")
-        if point.transport in ("shm", "rpc_shm") and host.place != hosts[0].place:
+        if point.transport in ("shm", "rpc_shm") and host.host_id != hosts[0].host_id:
             raise BadInput(
                 f"--transport {point.transport} needs one host, but {name} is on another "
                 f"({host.name}); use {point.transport.replace('shm', 'tcp')}"
