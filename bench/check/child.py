@@ -1,8 +1,7 @@
-"""The process of one check. Its arguments are the check, the device and a file for the outcome."""
+"""The process of one check, which writes its outcome to a file."""
 
 import importlib
 import signal
-import sys
 from pathlib import Path
 
 import msgspec
@@ -13,8 +12,7 @@ from bench.errors import BenchError, in_one_line
 from bench.host import process
 
 
-def main() -> None:
-    name, device, result = sys.argv[1:]
+def main(name: str, device: str, result: str) -> None:
     process.end_with_parent(signal.SIGKILL)
     Path(result).write_bytes(msgspec.json.encode(outcome_of(name, device)))
 

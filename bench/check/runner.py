@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -12,19 +11,18 @@ from pathlib import Path
 import msgspec
 
 from bench.check.outcome import Outcome
+from bench.host.process import interpreter_command
 
 LIMIT_S = 600
-_SCRIPT = "import sys; sys.path[:] = {path!a}; from bench.check.child import main; main()"
 
 
 def run_in_own_process(name: str, device: str) -> Outcome:
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="actorbench-", ignore_cleanup_errors=True) as folder:
         result, output = Path(folder, "outcome.json"), Path(folder, "output.txt")
-        script = _SCRIPT.format(path=[os.path.abspath(each) for each in sys.path])
         with output.open("w") as sink:
             child = subprocess.Popen(
-                [sys.executable, "-c", script, name, device, result],
+                interpreter_command("bench.check.child:main", name, device, str(result)),
                 stdin=subprocess.DEVNULL,
                 stdout=sink,
                 stderr=sink,

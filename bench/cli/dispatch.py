@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import sys
 import traceback
 
@@ -52,4 +53,5 @@ def _follow(world: torchrun.World, argv: list[str]) -> int:
         return error.exit_code
     if not command.measures:
         return 0
-    return other_ranks.follow(world, args.settings, getattr(args, "resume", None))
+    words = other_ranks.command_of_rank(args.settings, getattr(args, "resume", None))
+    os.execv(words[0], words)

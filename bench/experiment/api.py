@@ -1,6 +1,7 @@
 """`bench.run` and `bench.load`."""
 
 import os
+import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from bench.plan.as_arguments import speaking_of_arguments
 from bench.plan.settings import lookup
 from bench.plan.values import to_text
 from bench.processes import torchrun
-from bench.processes.fork_server.rank import serve_from_new_interpreter
 
 
 @speaking_of_arguments()
@@ -30,7 +30,7 @@ def run(**settings: Any) -> dict[str, Any]:
     flags = {lookup(k).name: to_text(value) for k, value in settings.items() if value is not None}
     world = torchrun.world()
     if world and world.rank:
-        if serve_from_new_interpreter(other_ranks.timeout_of(flags, None)):
+        if subprocess.call(other_ranks.command_of_rank(flags), stdin=subprocess.DEVNULL):
             raise RunFailed("the run failed")
         return {}
     outcome = conduct(lambda supervisor: sweep.begin(supervisor, flags), sweep.script)

@@ -6,21 +6,21 @@ from pathlib import Path
 from bench.errors import BadInput
 from bench.experiment.launch import Flags
 from bench.experiment.resume import open_to_resume
+from bench.host import process
 from bench.plan.config import read_config
 from bench.plan.settings import SETTINGS, Options
-from bench.processes.fork_server.rank import serve_as_rank
-from bench.processes.torchrun import World
 
 # For a rank whose host lacks the file that may name --timeout_s. torchrun waits as long for a node.
 _UNKNOWN_TIMEOUT_S = 600.0
 
 
-def follow(world: World, flags: Flags, resumed: str | None = None) -> int:
-    """Returns the rank's exit code."""
-    return serve_as_rank(world, timeout_of(flags, resumed))
+def command_of_rank(flags: Flags, resumed: str | None = None) -> list[str]:
+    """If a user's script has so much as asked for CUDA, no fork of it could use a GPU."""
+    main = "bench.processes.fork_server.rank:main"
+    return process.interpreter_command(main, _timeout_of(flags, resumed))
 
 
-def timeout_of(flags: Flags, resumed: str | None) -> float:
+def _timeout_of(flags: Flags, resumed: str | None) -> float:
     """How long to wait for rank 0, which cannot tell us before it is there.
 
     Bad input is for rank 0 to report.

@@ -4,11 +4,14 @@ import contextlib
 import ctypes
 import os
 import resource
+import secrets
 import signal
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 _SET_PDEATHSIG, _SET_NAME, _SET_TIMERSLACK = 1, 15, 29
 _LONGEST_EXIT_S = 60
@@ -31,6 +34,26 @@ def set_name(name: str) -> None:
 def sharpen_timers() -> None:
     """Linux lets a timed wait run 50 microseconds over, a quarter of `--max_wait_ms 0.2`."""
     _prctl(_SET_TIMERSLACK, ctypes.c_ulong(1000))
+
+
+def interpreter_command(function: str, *args: int | float | str | None) -> list[str]:
+    """For a new Python with our import path, which exits with what "MODULE:NAME" returns.
+
+    Unlike a fork, it inherits none of our threads, exit handlers or CUDA state. Its own forks end
+    just after their exit handlers, since unloading torch would take each of them half a second.
+    """
+    module, _, name = function.partition(":")
+    path = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
+    script = (
+        f"import atexit, os, sys; atexit.register(os._exit, 1); sys.path[:] = {path!a}; "
+        f"from {module} import {name}; os._exit({name}(*{args!a}) or 0)"
+    )
+    return [sys.executable, "-u", "-c", script]
+
+
+def scratch_path() -> str:
+    """For temporary files. The first process that needs this folder makes it."""
+    return os.path.join(tempfile.gettempdir(), f"actorbench-{secrets.token_hex(8)}")
 
 
 def raise_file_limit() -> int:

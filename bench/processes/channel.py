@@ -1,24 +1,33 @@
-"""JSON messages, one a line, between the supervisor, its fork servers and their members."""
+"""Typed messages on a socket, between any two of our processes. Nothing is unpickled.
+
+A message is the lengths of two parts, then JSON, and then the bytes to which the JSON refers. The
+text is left to the standard library, which keeps file names that are not valid UTF-8.
+"""
 
 import contextlib
 import json
 import socket
+import struct
 import threading
 import time
+from typing import Any
 
 import msgspec
 
 from bench.processes.messages import AnyMessage, Beat, Message
-from bench.store import codec
 
 BEAT_S = 0.5
 SILENCE_S = 6  # without a message for this long, a peer is stopped or cut off
-_LONGEST_LINE = 16 << 20
+_LENGTHS = struct.Struct("<QQ")
+_BYTES_AT = "\0bytes"  # the key of a JSON object that stands for bytes, and says where they are
+_LONGEST_READ = 1 << 18
 
 
 class Channel:
-    def __init__(self, sock: socket.socket) -> None:
-        sock.settimeout(SILENCE_S)
+    """A send that takes longer than `timeout_s` fails. With None, a watchdog is the deadline."""
+
+    def __init__(self, sock: socket.socket, timeout_s: float | None = SILENCE_S) -> None:
+        sock.settimeout(timeout_s)
         if sock.family == socket.AF_INET:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.sock, self.is_open = sock, True
@@ -31,8 +40,10 @@ class Channel:
 
     def send(self, message: Message) -> bool:
         """False if the peer is gone. Reading finds that out too."""
+        parts = _encode(message)
         with self._lock, contextlib.suppress(OSError):
-            self.sock.sendall(codec.encode(message).encode() + b"\n")
+            for part in parts:
+                self.sock.sendall(part)
             return True
         return False
 
@@ -46,14 +57,48 @@ class Channel:
 
     def read(self) -> list[Message]:
         """Call when the socket is readable. Its end, or anything but messages, clears `is_open`."""
+        messages = []
         try:
-            data = self.sock.recv(1 << 16)
+            data = self.sock.recv(_LONGEST_READ)
             self._unread += data
-            *lines, self._unread = self._unread.split(b"\n")
-            messages = [msgspec.convert(json.loads(line), AnyMessage) for line in lines]
-            self.is_open = bool(data) and len(self._unread) < _LONGEST_LINE
-            self.heard_s = time.monotonic()
-            return [message for message in messages if not isinstance(message, Beat)]
+            while message := self._take_message():
+                messages.append(message)
+            self.is_open, self.heard_s = bool(data), time.monotonic()
         except (OSError, ValueError, msgspec.ValidationError, RecursionError):
             self.is_open = False
-            return []
+        return [message for message in messages if not isinstance(message, Beat)]
+
+    def _take_message(self) -> Message | None:
+        if len(self._unread) < _LENGTHS.size:
+            return None
+        text_bytes, binary_bytes = _LENGTHS.unpack_from(self._unread)
+        text_end = _LENGTHS.size + text_bytes
+        if len(self._unread) < text_end + binary_bytes:
+            return None
+        whole, self._unread = memoryview(self._unread), self._unread[text_end + binary_bytes :]
+
+        def with_bytes(content: dict[str, Any]) -> Any:
+            where = content.get(_BYTES_AT)
+            return bytes(whole[text_end:][slice(*where)]) if where else content
+
+        text = bytes(whole[_LENGTHS.size : text_end])
+        message: Message = convert(json.loads(text, object_hook=with_bytes), AnyMessage)
+        return message
+
+
+def convert(content: Any, kind: Any) -> Any:
+    """Check a part of a message against a type, and build that type."""
+    return msgspec.convert(content, kind, builtin_types=[bytes])
+
+
+def _encode(message: Message) -> list[bytes]:
+    binary: list[bytes] = []
+
+    def refer_to(data: bytes) -> dict[str, list[int]]:
+        start = sum(map(len, binary))
+        binary.append(data)
+        return {_BYTES_AT: [start, start + len(data)]}
+
+    content = msgspec.to_builtins(message, builtin_types=[bytes], enc_hook=lambda n: n.item())
+    text = json.dumps(content, default=refer_to).encode()
+    return [_LENGTHS.pack(len(text), sum(map(len, binary))) + text, *binary]

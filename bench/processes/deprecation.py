@@ -4,10 +4,7 @@ import re
 import warnings
 from typing import Any
 
-from bench.processes.channel import Channel
-from bench.processes.messages import RpcDeprecated
-
-_held: list[str] = []
+held: list[str] = []
 _show = warnings.showwarning
 
 
@@ -18,17 +15,12 @@ def hold_back() -> None:
         _show, warnings.showwarning = warnings.showwarning, _hold_or_show
 
 
-def pass_on(towards_supervisor: Channel) -> None:
-    if _held:
-        towards_supervisor.send(RpcDeprecated(_held[0]))
-
-
 def _hold_or_show(
     message: Warning | str, category: type[Warning], *place: Any, **more: Any
 ) -> None:
     text = " ".join(str(message).split())
     is_deprecation = issubclass(category, DeprecationWarning | FutureWarning) or "deprecat" in text
     if is_deprecation and re.search(r"(?<![a-z])(rpc|rref|tensorpipe)", text, re.IGNORECASE):
-        _held[:] = _held or [text]
+        held[:] = held or [text]
     else:
         _show(message, category, *place, **more)

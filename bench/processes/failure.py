@@ -1,8 +1,9 @@
-"""Describe what went wrong in one process."""
+"""Describe what went wrong in one process, and choose among the failures of many."""
 
 import os
 import signal
 import sysconfig
+import time
 import traceback
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from bench.processes.messages import Blame, Failure
 
 _PACKAGE = str(Path(__file__).resolve().parents[1]) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
+_GRACE_S = 1.5  # for a cause to surface after its consequence
 _KINDS = {"out of memory": OutOfMemory, "wrong answers": WrongAnswers}
 
 
@@ -80,8 +82,37 @@ def users_frames(stack: traceback.StackSummary) -> traceback.StackSummary:
             or (path.startswith(_STDLIB) and "site-packages" not in path)
             or any(f"site-packages{os.sep}{name}{os.sep}" in path for name in ("torch", "numpy"))
         )
-        if is_ours and frame.name == "run_member":
+        if is_ours and frame.name == "_run_child":
             kept.clear()  # what lies above the fork is the launcher's script
         elif not is_ours and (kept or not is_plumbing):
             kept.append(frame)
     return traceback.StackSummary.from_list(kept)
+
+
+class Failures:
+    """One fault makes many processes fail. This picks the failure to report, and says when."""
+
+    def __init__(self, under_torchrun: bool) -> None:
+        # Under torchrun a signal may be a consequence: it signals all ranks when one fails.
+        self._surely_a_cause = Blame.HANG if under_torchrun else Blame.INTERRUPT
+        self._heard: list[Failure] = []
+        self._first_s = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self._heard)
+
+    def add(self, failure: Failure) -> None:
+        if not self._heard:
+            self._first_s = time.monotonic()
+        self._heard.append(failure)
+
+    def clear(self) -> None:
+        self._heard.clear()
+
+    def to_report(self) -> Failure | None:
+        """The one that is most to blame, unless its cause may still be on its way."""
+        if not self._heard:
+            return None
+        worst = min(self._heard, key=lambda failure: failure.blame)
+        has_waited = time.monotonic() - self._first_s > _GRACE_S
+        return worst if worst.blame <= self._surely_a_cause or has_waited else None

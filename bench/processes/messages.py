@@ -1,12 +1,14 @@
-"""Every message between the supervisor, its fork servers and their members."""
+"""Every message between two of our processes."""
 
 import enum
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from bench.errors import RunFailed
+from bench.plan.settings import Role
 from bench.roles.job import Job
+from bench.wire.handshake import Address
 
 
 class Host(Struct, frozen=True, kw_only=True):
@@ -16,7 +18,7 @@ class Host(Struct, frozen=True, kw_only=True):
     host_id: str  # equal for hosts that can share memory
     platform: str
     torch_problem: str | None  # why no member can run there
-    rpc_problem: str | None  # why no group can form there
+    rpc_problem: str | None  # why torch RPC cannot be used there
     torch: str
     cuda: str | None
     gpus: int
@@ -35,9 +37,9 @@ class MemberSpec(Struct, frozen=True, kw_only=True, tag=True):
 
 
 class GroupMemberSpec(MemberSpec, frozen=True, kw_only=True):
-    members: list[str]  # in the order of their RPC ranks, which skip the empty ranks of `local`
+    members: list[str]  # the coordinator first, and without the empty ranks of `local`
     address: str  # where it listens
-    shm_wire: bool
+    transport: str  # of the requests; control calls go over torch RPC only if those do
 
 
 class CoordinatorSpec(GroupMemberSpec, frozen=True, kw_only=True):
@@ -45,22 +47,15 @@ class CoordinatorSpec(GroupMemberSpec, frozen=True, kw_only=True):
     folder: str
     point: int  # the index under which the measurement is saved
     repeat: int
-    port: int | None  # for the group's store; None takes the default, or a free one
+    port: int | None  # where the group meets; None takes the default, or a free one
     spare_ranks: int
 
 
 class FollowerSpec(GroupMemberSpec, frozen=True, kw_only=True):
-    store: tuple[str, int]
+    role: Role
+    coordinator: Address
     clock_skew_s: float
     runs_users_code: bool
-
-
-class AgentSpec(FollowerSpec, frozen=True):
-    pass
-
-
-class ObserverSpec(FollowerSpec, frozen=True):
-    pass
 
 
 class TimerSpec(MemberSpec, frozen=True, kw_only=True):
@@ -71,7 +66,7 @@ class TimerSpec(MemberSpec, frozen=True, kw_only=True):
     folder: str
 
 
-AnySpec = CoordinatorSpec | AgentSpec | ObserverSpec | TimerSpec
+AnySpec = CoordinatorSpec | FollowerSpec | TimerSpec
 
 
 class Message(Struct, frozen=True, tag=True):
@@ -105,7 +100,7 @@ class Start(Message, frozen=True):
 class EndGroup(Message, frozen=True):
     """End every member, and answer with `GroupEnded`.
 
-    If the group went well, each member gets this too, tidies up, and answers with `Tidied`.
+    If the group went well, each member gets this too, and exits by itself.
     """
 
     went_well: bool
@@ -121,8 +116,6 @@ class Exit(Message, frozen=True):
 
 class Hello(Message, frozen=True):
     host: str
-    rank: int
-    token: str  # shows that one of torchrun's other ranks belongs to this run
 
 
 class Inspected(Message, frozen=True):
@@ -131,12 +124,6 @@ class Inspected(Message, frozen=True):
 
 class Digested(Message, frozen=True):
     digests: dict[str, str]  # by path
-
-
-class RpcDeprecated(Message, frozen=True):
-    """Torch warned that its RPC is deprecated. A coordinator may send this too."""
-
-    text: str
 
 
 class GroupEnded(Message, frozen=True):
@@ -150,16 +137,17 @@ class Signalled(Message, frozen=True):
 # From a member to the supervisor, through the member's fork server.
 
 
-class StoreOpen(Message, frozen=True):
+class Listening(Message, frozen=True):
     """The coordinator is ready for the others to join."""
 
-    address: tuple[str, int]
+    address: Address
 
 
 class Notice(Message, frozen=True):
     """A line for the user."""
 
     text: str
+    topic: str | None = None  # makes it a warning that is shown once in a run
 
 
 class Joining(Message, frozen=True):
@@ -181,10 +169,6 @@ class Done(Message, frozen=True):
     """The measurement is saved."""
 
 
-class Tidied(Message, frozen=True):
-    """The exit handlers of users' code have run. This goes no further than the fork server."""
-
-
 class Blame(enum.IntEnum):
     """One fault makes many processes fail. The lowest is the one to report."""
 
@@ -204,6 +188,20 @@ class Failure(Message, frozen=True):
     is_lasting: bool = False  # the same settings and files would fail again
 
 
+# From a coordinator or a server's owner to a member, and back.
+
+
+class Call(Message, frozen=True):
+    number: int
+    method: str
+    args: tuple[Any, ...]
+
+
+class Answer(Message, frozen=True):
+    number: int
+    value: Any
+
+
 AnyMessage = (
     Beat
     | Inspect
@@ -214,15 +212,15 @@ AnyMessage = (
     | Hello
     | Inspected
     | Digested
-    | RpcDeprecated
     | GroupEnded
     | Signalled
-    | StoreOpen
+    | Listening
     | Notice
     | Joining
     | Joined
     | FilesRead
     | Done
-    | Tidied
+    | Call
+    | Answer
     | Failure
 )

@@ -53,8 +53,9 @@ class Directory:
     draws a new number, under which only a rank 0 that is listening now will answer it.
     """
 
-    def __init__(self, port: int, token: str, limit_s: float) -> None:
-        self._store, self._answer, self._answered = _store(limit_s), json.dumps([port, token]), 0
+    def __init__(self, port: int, token: bytes, limit_s: float) -> None:
+        self._store, self._answered = _store(limit_s), 0
+        self._answer = json.dumps([port, token.hex()])
 
     def answer_ranks(self) -> None:
         asked = self._store.add(_ASKED, 0)
@@ -63,8 +64,8 @@ class Directory:
         self._answered = asked
 
 
-def look_up(limit_s: float) -> tuple[int, str]:
+def look_up(limit_s: float) -> tuple[int, bytes]:
     """Rank 0's port and token."""
     store = _store(limit_s)
     port, token = json.loads(store.get(f"{_ASKED}/{store.add(_ASKED, 1)}"))
-    return port, token
+    return port, bytes.fromhex(token)

@@ -2,22 +2,31 @@
 
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from bench.errors import BadInput
 from bench.host.probes import ClockServer
 from bench.roles.activity import Activity
-from bench.roles.job import Collected, Control, Job
+from bench.roles.agent import Agent
+from bench.roles.job import Collected, Job
+from bench.roles.member import ROWS_AT_ONCE, Member
 from bench.roles.monitor import Monitor, describe_process
+from bench.roles.observer import Observer
 from bench.store.archive import Archive
 from bench.store.headers import CutShort, GroupHeader, ProcessHeader
+from bench.store.tables import COLUMNS, dtype_of
 
 _START_DELAY_NS = 2_000_000  # for each observer, so that all know the start before it comes
 _STEPS_TO_COLLECT = 10  # a member first times its model at a few batch sizes
+
+
+class Control(Protocol):
+    def call(self, name: str, method: Callable[..., Any], *args: Any) -> Future[Any]:
+        """Call that method of the named member."""
 
 
 class Coordinator:
@@ -41,19 +50,22 @@ class Coordinator:
 
         self._enter("configure")
         endpoints = self._await_long(
-            [call(name, "configure", job, k) for k, name in enumerate(agents)]
+            [call(name, Agent.configure, job, k) for k, name in enumerate(agents)]
         )
-        serving = [(name, call(name, "serve")) for name in agents]
+        serving = [(name, call(name, Agent.serve)) for name in agents]
         own_agents = itertools.cycle(endpoints or [None])
         self._await_long(
-            [call(name, "configure", job, i, next(own_agents)) for i, name in enumerate(observers)]
+            [
+                call(name, Observer.configure, job, i, next(own_agents))
+                for i, name in enumerate(observers)
+            ]
         )
         clock_server = ClockServer(self._address)
         self._probe([*agents, *observers], clock_server)
 
         monitor.start()
         cut_short = self._load(job)
-        self._ask(agents, "stop")
+        self._ask(agents, Agent.stop)
         self._await(serving)
         monitor.stop()
         self._probe([*agents, *observers], clock_server)
@@ -61,7 +73,7 @@ class Coordinator:
 
         self._enter("collect")
         members = [*agents, *observers]
-        collecting = [(name, call(name, "collect")) for name in members]
+        collecting = [(name, call(name, Member.collect)) for name in members]
         collected = self._await(collecting, _STEPS_TO_COLLECT)
         archives: dict[str, Archive[ProcessHeader]] = {
             "coordinator": Archive(describe_process(), monitor.tables()),
@@ -94,37 +106,37 @@ class Coordinator:
     def _fetch(self, name: str, collected: Collected) -> Archive[ProcessHeader]:
         """The member's whole tables."""
         tables = {}
-        for kind, rows in collected.first_rows.items():
-            table = tables[kind] = np.empty(collected.lengths[kind], rows.dtype)
-            table[: len(rows)], done = rows, len(rows)
-            while done < len(table):
-                (rows,) = self._ask([name], "rows_from", kind, done)
-                table[done : done + len(rows)], done = rows, done + len(rows)
+        for kind, part in collected.first_rows.items():
+            table = tables[kind] = np.empty(collected.lengths[kind], dtype_of(COLUMNS[kind]))
+            table[: len(part) // table.itemsize] = np.frombuffer(part, table.dtype)
+            for first in range(ROWS_AT_ONCE, len(table), ROWS_AT_ONCE):
+                (part,) = self._ask([name], Member.rows_from, kind, first)
+                table[first : first + ROWS_AT_ONCE] = np.frombuffer(part, table.dtype)
         return Archive(collected.header, tables)
 
     def _load(self, job: Job) -> CutShort:
         """The first observer that runs out of room ends the warm-up, or the window, for all."""
         observers, call = job.point.observer_names, self._control.call
-        warm_up_cuts = [call(name, "warm_up_cut") for name in observers]
-        window_cuts = [call(name, "window_cut") for name in observers]
+        warm_up_cuts = [call(name, Observer.warm_up_cut) for name in observers]
+        window_cuts = [call(name, Observer.window_cut) for name in observers]
         start_ns = self._enter("load") + _START_DELAY_NS * len(observers)
-        finished = [call(name, "finished") for name in observers]
+        finished = [call(name, Observer.finished) for name in observers]
         if not job.point.worker:
-            self._ask(observers, "warm_up_from", start_ns)
-        running = [call(name, "run", start_ns) for name in observers]
+            self._ask(observers, Observer.warm_up_from, start_ns)
+        running = [call(name, Observer.run, start_ns) for name in observers]
         if job.point.worker:  # a worker may take any time to set itself up, so wait until all send
-            self._await_long([call(name, "started") for name in observers])
-            self._ask(observers, "warm_up_from", time.perf_counter_ns())
+            self._await_long([call(name, Observer.started) for name in observers])
+            self._ask(observers, Observer.warm_up_from, time.perf_counter_ns())
         cut_short: CutShort = ()
         self._await_all_or_any(finished, warm_up_cuts + window_cuts)
         if any(cut.done() for cut in warm_up_cuts):
-            self._ask(observers, "measure_from", time.perf_counter_ns())
+            self._ask(observers, Observer.measure_from, time.perf_counter_ns())
             cut_short += ("warm_up",)
         if not self._await_all_or_any(finished, window_cuts):
             cut_short += ("window",)
         self._enter("stop")
-        self._ask(job.point.agent_names, "drain")
-        self._ask(observers, "stop")
+        self._ask(job.point.agent_names, Agent.drain)
+        self._ask(observers, Observer.stop)
         self._await_long(running)
         return cut_short
 
@@ -149,9 +161,9 @@ class Coordinator:
     def _probe(self, names: list[str], server: ClockServer) -> None:
         self._enter("probe clocks")
         for name in names:  # one at a time: probes that compete are loose
-            self._ask([name], "probe", server.address)
+            self._ask([name], Member.probe, server.address)
 
-    def _ask(self, names: list[str], method: str, *args: Any) -> list[Any]:
+    def _ask(self, names: list[str], method: Callable[..., Any], *args: Any) -> list[Any]:
         return self._await((name, self._control.call(name, method, *args)) for name in names)
 
     def _await(self, calls: Iterable[tuple[str, Future[Any]]], steps: int = 1) -> list[Any]:

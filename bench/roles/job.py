@@ -1,22 +1,14 @@
 """What the coordinator hands to the members of a group, and what it gets back."""
 
-from concurrent.futures import Future
-from typing import Any, Protocol
-
 from msgspec import Struct
 
 from bench.plan.settings import ModelArgs, Point
 from bench.store.curve import Curve
 from bench.store.headers import ProcessHeader
-from bench.store.tables import Tables
 from bench.store.think_times import ThinkTimes
+from bench.wire.handshake import Address
 from bench.wire.layout import Signature
 from bench.wire.slots import Slots
-
-
-class Control(Protocol):
-    def call(self, name: str, method: str, *args: Any) -> Future[Any]:
-        """Call a method of the named member."""
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -33,16 +25,16 @@ class Job(Struct, frozen=True, kw_only=True):
 
 
 class Collected(Struct, frozen=True):
-    """What a member recorded. RPC copies a message several times, so long tables come in parts."""
+    """What a member recorded. A message is copied several times, so long tables come in parts."""
 
     header: ProcessHeader
-    first_rows: Tables
+    first_rows: dict[str, bytes]
     lengths: dict[str, int]
 
 
 class Endpoint(Struct, frozen=True):
     """All that an observer needs in order to send requests to its agent."""
 
-    address: Any
+    address: Address
     slots: Slots
     signature: Signature

@@ -17,7 +17,7 @@ from bench.host.waiting import readable
 from bench.plan.as_arguments import with_arguments
 from bench.processes import failure
 from bench.processes.channel import Channel
-from bench.processes.member.watchdog import Watchdog
+from bench.processes.watchdog import Watchdog
 from bench.roles.activity import SetUp
 from bench.server import objects
 from bench.server.messages import AGENT, INSIDE_AGENT, ConnectionInfo, Launch, Ready

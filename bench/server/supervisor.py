@@ -147,7 +147,7 @@ class _Supervisor:
         process.wait_for(self._pid, lambda: None)
 
     def _refuse(self, found: Failure) -> None:
-        admission = Acceptor(self._listener, self._launch.plan.clients, lambda sock, place: None)
+        admission = Acceptor(self._listener, self._launch.plan.clients)
         admission.refusal = str(reworded(failure.to_error(found, "")))
         while True:
-            admission.poll(-1)
+            admission.accept_next(None)

@@ -34,7 +34,7 @@ class Full(Refused):
 
 
 class Address(NamedTuple):
-    where: tuple[str, int] | str  # a TCP port, or the name of a Unix socket
+    where: tuple[str, int] | str  # a TCP port, or the name of a Unix socket or of an RPC worker
     token: bytes
 
 
@@ -62,27 +62,28 @@ class Listener:
 class Acceptor:
     """The listening side of the handshake. It never blocks on a peer.
 
-    Its owner polls `epoll`, and calls `attend` for each descriptor that it does not know.
-    `on_accept` gets each authenticated socket, which stays in `epoll`, and its index below
-    `capacity`. Each client also gets the descriptors `fds`.
+    Its owner calls `accept_next`. Or it passes an `epoll` of its own, and calls `attend` for each
+    descriptor there that it does not know. Then `on_accept` gets each authenticated socket, which
+    stays in `epoll`, and its index below `capacity`. Each client also gets the descriptors `fds`.
     """
 
     def __init__(
         self,
         listener: Listener,
         capacity: int,
-        on_accept: Callable[[socket.socket, int], None],
+        epoll: "select.epoll | None" = None,
+        on_accept: Callable[[socket.socket, int], None] | None = None,
         fds: Sequence[int] = (),
     ) -> None:
         self._listener, self._token = listener.sock, listener.token
-        self._capacity, self._on_accept, self._fds = capacity, on_accept, fds
+        self._capacity, self._fds, self._poller = capacity, fds, epoll or select.poll()
+        self._on_accept = on_accept or (lambda sock, index: self._poller.unregister(sock))
         self.refusal: str | None = None  # if set, all who have the token are told this instead
         self.connections = 0  # accepted so far
         self.accepted: dict[int, socket.socket] = {}  # by index; removing one frees that index
         self._unauthenticated: dict[int, tuple[socket.socket, bytearray]] = {}  # by descriptor
-        self.epoll = select.epoll()
         self._listener.setblocking(False)
-        self.epoll.register(self._listener, select.EPOLLIN)
+        self._poller.register(self._listener, select.POLLIN)
 
     def attend(self, fd: int) -> None:
         """Accept a connection, or read more of its hello."""
@@ -93,7 +94,7 @@ class Acceptor:
                 if len(self._unauthenticated) >= _MOST_UNAUTHENTICATED + self._capacity:
                     self._hang_up(next(iter(self._unauthenticated)))
                 self._unauthenticated[sock.fileno()] = (sock, bytearray())
-                self.epoll.register(sock, select.EPOLLIN)
+                self._poller.register(sock, select.POLLIN)
             elif fd in self._unauthenticated:
                 self._read_hello(fd)
         except BlockingIOError:
@@ -101,20 +102,21 @@ class Acceptor:
         except OSError:
             self._hang_up(fd)
 
-    def poll(self, timeout_s: float) -> None:
-        """For an owner that has nothing else in `epoll`, and takes the accepted sockets away."""
-        for fd, _ in self.epoll.poll(timeout_s):
+    def accept_next(self, timeout_ms: float | None) -> dict[int, socket.socket]:
+        """Take each waiting connection one step further. Returns those that this has accepted."""
+        known = set(self.accepted)
+        for fd, _ in self._poller.poll(timeout_ms):
             self.attend(fd)
+        return {index: sock for index, sock in self.accepted.items() if index not in known}
 
     def disconnect(self, index: int) -> None:
         """The index stays taken."""
-        self.epoll.unregister(self.accepted[index])
+        self._poller.unregister(self.accepted[index])
         self.accepted[index].close()
 
     def stop_listening(self) -> None:
         for sock in [self._listener, *(sock for sock, _ in self._unauthenticated.values())]:
             sock.close()
-        self.epoll.close()
 
     def close(self) -> None:
         self.stop_listening()
@@ -166,7 +168,7 @@ class Acceptor:
 
     def _hang_up(self, fd: int) -> None:
         if fd in self._unauthenticated:
-            self.epoll.unregister(fd)
+            self._poller.unregister(fd)
             self._unauthenticated.pop(fd)[0].close()
 
 

@@ -14,13 +14,16 @@ from bench.errors import BadInput
 KeyPath = tuple[Any, ...]  # the keys and indexes that lead to an array; empty for a lone one
 
 
+@dataclass(unsafe_hash=True, repr=False)
 class TupleClass:
     """A named tuple's class, also for a process that has not imported it and should not have to."""
 
-    def __init__(
-        self, module: str, name: str, fields: tuple[str, ...], known: type | None = None
-    ) -> None:
-        self.module, self.name, self.fields, self._known = module, name, fields, known
+    module: str
+    name: str
+    fields: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        self.known: type | None = None  # the class in this process, once it is found
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TupleClass, (self.module, self.name, self.fields)
@@ -30,13 +33,13 @@ class TupleClass:
 
     def make(self, items: Iterable[Any]) -> Any:
         """Of the class itself if this process has it, and else of one with the same fields."""
-        if self._known is None:
+        if self.known is None:
             found: Any = sys.modules.get(self.module)
             for part in self.name.split("."):
                 found = getattr(found, part, None)
             is_same = getattr(found, "_fields", None) == self.fields
-            self._known = found if is_same else _stand_in(self.name.split(".")[-1], self.fields)
-        return self._known._make(items)  # type: ignore[union-attr]
+            self.known = found if is_same else _stand_in(self.name.split(".")[-1], self.fields)
+        return self.known._make(items)  # type: ignore[union-attr]
 
 
 @dataclass(frozen=True)
@@ -164,8 +167,11 @@ def _class_of(items: Any) -> TupleClass | None:
     """Torch's own results, such as that of `max`, name their fields too, but are no namedtuple."""
     kind = type(items)
     fields = getattr(kind, "__match_args__", None)
-    known = kind if hasattr(kind, "_make") else None
-    return TupleClass(kind.__module__, kind.__qualname__, fields, known) if fields else None
+    if not fields:
+        return None
+    described = TupleClass(kind.__module__, kind.__qualname__, fields)
+    described.known = kind if hasattr(kind, "_make") else None
+    return described
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from torch.distributed import rpc
 
 from bench.errors import PeerLost
 from bench.host.clock import Clock
+from bench.wire.handshake import Address
 from bench.wire.layout import Buffer
 from bench.wire.slots import Slots, SlotTable
 
@@ -26,7 +27,7 @@ class RpcServer:
 
     def __init__(self, slots: Slots, clock: Clock) -> None:
         global _server
-        self.address: Any = rpc.get_worker_info().name
+        self.address = Address(rpc.get_worker_info().name, token=b"")
         self.waited_ns, self.may_yield = 0, False
         self._clock, self._slots = clock, slots
         self.table = SlotTable(slots)
@@ -81,8 +82,8 @@ class RpcServer:
 
 
 class RpcClient:
-    def __init__(self, address: Any, observer: int, slots: Slots) -> None:
-        self._agent = rpc.get_worker_info(address)
+    def __init__(self, address: Address, observer: int, slots: Slots) -> None:
+        self._agent = rpc.get_worker_info(address.where)
         self._first_slot, self._one_game = observer * slots.games, slots.games == 1
         self._only: Any = None
         self._replies = [b""] * slots.games

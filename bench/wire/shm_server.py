@@ -96,7 +96,7 @@ class ShmServer(SocketServer):
     def watch_sockets(self) -> None:
         """For a thread of its own, so that `poll` notices at once who comes and who goes."""
         with select.epoll() as changes:
-            changes.register(self.acceptor.epoll, select.EPOLLIN | select.EPOLLET)
+            changes.register(self._epoll, select.EPOLLIN | select.EPOLLET)
             while changes.poll():
                 self._check_at_ns = 0
                 self.wake()
@@ -210,7 +210,7 @@ class ShmServer(SocketServer):
 
     def _check_sockets(self, now_ns: int) -> None:
         self._check_at_ns = now_ns + _SOCKET_CHECK_NS
-        events = self.acceptor.epoll.poll(0)
+        events = self._epoll.poll(0)
         for fd, _ in events:
             if fd in self._indexes:  # a client sends nothing, so this is its end
                 self._lose(self._indexes.pop(fd), closed_by_client())

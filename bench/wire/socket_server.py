@@ -1,5 +1,6 @@
 """What the agent's ends of `tcp` and `shm` share: clients that join, are numbered, and leave."""
 
+import select
 import socket
 from collections.abc import Callable, Sequence
 
@@ -22,7 +23,8 @@ class SocketServer:
         self.on_join: Callable[[int], None] = lambda index: None
         # By default a client that leaves is an error. Its index stays taken until `vacate`.
         self.on_leave: Callable[[int, BenchError], None] = _raise
-        self.acceptor = Acceptor(listener, table.slots.observers, self._on_accept, fds)
+        self._epoll = select.epoll()
+        self.acceptor = Acceptor(listener, table.slots.observers, self._epoll, self._on_accept, fds)
         # The number that each slot's next request must carry. While the slot is busy, this is the
         # negated number of its request; without a client it is negative too.
         self._due_array = np.full(table.slots.count, -1, np.int64)
@@ -35,6 +37,7 @@ class SocketServer:
 
     def close(self) -> None:
         self.acceptor.close()
+        self._epoll.close()
 
     def _on_accept(self, sock: socket.socket, index: int) -> None:
         self._due_array[self.table.slots.of(index)] = 1

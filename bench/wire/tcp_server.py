@@ -43,7 +43,7 @@ class TcpServer(SocketServer):
         self._slots, self._clock, self._timeout_s = slots, clock, timeout_s
         self._connections: dict[int, _Connection] = {}  # by descriptor
         self._by_index: list[Any] = [None] * slots.observers
-        self._epoll, self._most_events = self.acceptor.epoll, slots.observers + 8
+        self._most_events = slots.observers + 8
         self._wait_precisely = precise_waiter(self._epoll.fileno())
         self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._epoll.register(self._wake_fd, select.EPOLLIN)

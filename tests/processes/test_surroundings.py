@@ -100,7 +100,7 @@ class Finder(importlib.abc.MetaPathFinder):
     def find_spec(self, name, path, target=None):
         if name == "torch.distributed.rpc":
             warnings.warn("torch.distributed.rpc is deprecated", FutureWarning)
-        if name == "bench.processes.member.rpc_group":
+        if name == "bench.processes.member.rpc_control":
             rpc = sys.modules["torch.distributed.rpc"]
             init = rpc.init_rpc
             def warning_init(*args, **options):

@@ -9,35 +9,44 @@ from bench.analysis.metrics.summary import summarise
 from bench.analysis.read.group import read_group
 from bench.plan import limits, user_code
 from bench.plan.sweep import make_plan
+from bench.processes.control import SocketControl, answer_calls, join_coordinator
 from bench.roles.activity import SetUp
 from bench.roles.agent import Agent
 from bench.roles.coordinator import Coordinator
 from bench.roles.job import Job
 from bench.roles.observer import Observer
+from bench.wire.handshake import Listener
 
 
-class Threads:
-    """Control without torch RPC, which the roles must not depend on."""
+def in_threads(point):
+    """The members, behind the control that a run without torch RPC has."""
+    members = {name: Observer(time.perf_counter_ns, SetUp(Path())) for name in point.observer_names}
+    members["agent"] = Agent(time.perf_counter_ns, SetUp(Path()), "127.0.0.1")
+    listener = Listener.on_port("127.0.0.1")
+    address = listener.address
 
-    def __init__(self, point):
-        self.members = {
-            name: Observer(time.perf_counter_ns, SetUp(Path())) for name in point.observer_names
-        }
-        self.members["agent"] = Agent(time.perf_counter_ns, SetUp(Path()), "127.0.0.1")
-        for member in self.members.values():
-            threading.Thread(target=member.work, daemon=True).start()
+    def start(work, *args):
+        threading.Thread(target=work, args=args, daemon=True).start()
 
-    def call(self, name, method, *args):
-        return self.members[name].submit(method, args)
+    def follow(index, member):
+        start(member.work)
+        answer_calls(join_coordinator(address, index), member)
+
+    for index, member in enumerate(members.values()):
+        start(follow, index, member)
+    control = SocketControl(listener, list(members))
+    start(control.receive_answers)
+    return control
 
 
 @pytest.mark.parametrize("rows_at_once", [1, 5, 10**6])
 def test_a_whole_point_in_one_process(rows_at_once, monkeypatch):
-    monkeypatch.setattr("bench.roles.member.ROWS_AT_ONCE", rows_at_once)
+    for module in ("member", "coordinator"):
+        monkeypatch.setattr(f"bench.roles.{module}.ROWS_AT_ONCE", rows_at_once)
     flags = {"observers": "2", "episodes": "3", "steps": "4", "warmup_s": "0", "device": "cpu"}
     point = make_plan(flags).points[0]
     job = Job(point=point, transport="tcp")
-    group = Coordinator(Threads(point), "127.0.0.1").measure(job, 0, ("127.0.0.1", 0))
+    group = Coordinator(in_threads(point), "127.0.0.1").measure(job, 0, ("127.0.0.1", 0))
     assert summarise(read_group(group, point, Path())).requests == 24
 
 
@@ -70,7 +79,7 @@ def test_a_load_that_reaches_the_limit_of_requests_stops_there(load, warmup_s, m
     flags |= {"observers": "2", "duration_s": "1000", "warmup_s": str(warmup_s), **LOADS[load]}
     point = make_plan(flags).points[0]
     job = Job(point=point, transport="tcp")
-    group = Coordinator(Threads(point), "127.0.0.1").measure(job, 0, ("127.0.0.1", 0))
+    group = Coordinator(in_threads(point), "127.0.0.1").measure(job, 0, ("127.0.0.1", 0))
     fullest = max((group.tables[f"{name}/sends"] for name in point.observer_names), key=len)
     assert len(fullest) >= 400 and (fullest["episode"] >= 0).argmax() <= 201
     events = read_group(group, point, Path())

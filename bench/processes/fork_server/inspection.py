@@ -31,13 +31,13 @@ def import_torch() -> str | None:
 
 
 def import_rpc() -> str | None:
-    """Returns why members cannot form a group."""
+    """Returns why members cannot use torch RPC."""
     try:
         from torch.distributed import rpc
 
         if not (rpc.is_available() and hasattr(rpc, "TensorPipeAgent")):
-            return "its torch was built without RPC; install a Linux build from pytorch.org"
-        importlib.import_module("bench.processes.member.rpc_group")
+            return "its torch has no RPC"
+        importlib.import_module("bench.processes.member.rpc_control")
         importlib.import_module("bench.wire.rpc")
     except Exception as error:
         return f"torch's RPC cannot be imported: {error}"

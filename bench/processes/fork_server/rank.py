@@ -4,33 +4,26 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
-import sys
 
+from bench.errors import PeerLost
 from bench.host import network, process
 from bench.host.streams import say_on_stderr
 from bench.processes import torchrun
 from bench.processes.channel import SILENCE_S, Channel
 from bench.processes.fork_server.server import ForkServer
 from bench.processes.messages import Exit
+from bench.wire.handshake import Address, join
 
 
-def serve_from_new_interpreter(timeout_s: float) -> int:
-    """For a user's script: if it has so much as asked for CUDA, no fork of it can use a GPU."""
-    script = (
-        f"import os, sys; sys.path[:] = {sys.path!a}; "
-        "from bench.processes.fork_server.rank import serve_as_rank, torchrun; "
-        f"torchrun.end_with_torchrun(); os._exit(serve_as_rank(torchrun.world(), {timeout_s}))"
-    )
-    return subprocess.run([sys.executable, "-c", script], stdin=subprocess.DEVNULL).returncode
-
-
-def serve_as_rank(here: torchrun.World, timeout_s: float) -> int:
+def main(timeout_s: float) -> int:
     """Returns this rank's exit code.
 
     Only one rank of each node prints a failure and exits with its code. If the others did too,
     torchrun would end that rank before it has printed.
     """
+    here = torchrun.world()
+    assert here
+    torchrun.end_with_torchrun()
     for signum in process.ending_signals():
         signal.signal(signum, signal.SIG_DFL)
     process.set_name(f"fork_server{here.rank}")
@@ -51,8 +44,8 @@ def serve_as_rank(here: torchrun.World, timeout_s: float) -> int:
 def _serve(rank: int, master: str, timeout_s: float) -> Exit | None:
     try:
         port, token = torchrun.look_up(timeout_s + SILENCE_S)
-        sock = socket.create_connection((socket.gethostbyname(master), port), SILENCE_S)
-    except (OSError, RuntimeError):
+        sock = join(Address((socket.gethostbyname(master), port), token), rank, SILENCE_S).sock
+    except (OSError, RuntimeError, PeerLost):
         return None
     with contextlib.closing(sock):
-        return ForkServer(Channel(sock), needs_beats=True).serve(rank, token)
+        return ForkServer(Channel(sock), needs_beats=True).serve()

@@ -1,116 +1,96 @@
-"""The life of one member, from the fork to its report."""
+"""What a member does after the fork: join its group, and play its role."""
 
 import os
-import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
-from bench.host import network, process
+from bench.host import network
 from bench.host.clock import SkewedClock
 from bench.host.streams import DiscardOnErrorStream
-from bench.host.waiting import readable
-from bench.processes import deprecation, failure
-from bench.processes.channel import Channel
-from bench.processes.member import tidying
+from bench.processes import control, deprecation
 from bench.processes.member.user_files import reporting_reads
-from bench.processes.member.watchdog import Watchdog
 from bench.processes.messages import (
-    AgentSpec,
     AnySpec,
     CoordinatorSpec,
     Done,
-    EndGroup,
     FollowerSpec,
     Joined,
+    Listening,
     Notice,
-    StoreOpen,
-    Tidied,
     TimerSpec,
 )
+from bench.processes.watchdog import Watchdog
 from bench.roles.activity import SetUp
 from bench.roles.agent import Agent
-from bench.roles.coordinator import Coordinator
+from bench.roles.coordinator import Control, Coordinator
 from bench.roles.forward_timer import ForwardTimer
 from bench.roles.observer import Observer
 from bench.store.folder import RunFolder
+from bench.wire.handshake import Listener
 from bench.workload.worker_threads import watch_threads
 
 
-def run_member(spec: AnySpec, fork_server: Channel, scratch: Path) -> NoReturn:
-    _detach(spec)
-    tidying.forget_inherited_handlers()
-    watchdog = Watchdog(spec.name, spec.timeout_s, fork_server)
-    set_up = SetUp(scratch, lambda text: fork_server.send(Notice(text)))
-    try:
-        process.set_name(spec.name)  # from here on, whatever fails is reported with its cause
-        if isinstance(spec, TimerSpec):
-            _time_forward(spec, watchdog, set_up)
-            fork_server.send(Done())
-        elif isinstance(spec, CoordinatorSpec):
-            _coordinate(spec, watchdog, fork_server)
-        else:
-            _follow(spec, watchdog, set_up, fork_server)
-    except BaseException as error:
-        watchdog.fail(failure.from_exception(spec.name, error))
-    watchdog.activity = lambda: None
-    while fork_server.is_open:  # until it ends the group; peers may still be reading from us
-        for message in fork_server.read() if readable([fork_server], 60) else []:
-            if isinstance(message, EndGroup):
-                tidying.run_exit_handlers()
-                fork_server.send(Tidied())
-    os._exit(1)
-
-
-def _detach(spec: AnySpec) -> None:
-    # With a process group of its own, the fork server can end whatever the user's code starts.
-    # A session of its own would be slower: Linux shares the cores between sessions, and RPC's
-    # spinning threads cannot yield to a process in another one.
-    os.setpgid(0, 0)
-    process.end_with_parent(signal.SIGKILL)
-    process.sharpen_timers()
-    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(signum, signal.SIG_DFL)
-    # What users' code prints must not mix with the results, nor wait in a buffer.
+def run_member(spec: AnySpec, watchdog: Watchdog, scratch: Path) -> None:
+    # What users' code prints must not mix with the results.
     os.dup2(2, 1)
     sys.stdout = sys.stderr = DiscardOnErrorStream(sys.stderr)
     if not spec.uses_gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    set_up = SetUp(scratch, lambda text: watchdog.parent.send(Notice(text)))
+    if isinstance(spec, TimerSpec):
+        _time_forward(spec, watchdog, set_up)
+    elif isinstance(spec, CoordinatorSpec):
+        _coordinate(spec, watchdog)
+    else:
+        _follow(spec, watchdog, set_up)
 
 
-def _follow(spec: FollowerSpec, watchdog: Watchdog, set_up: SetUp, fork_server: Channel) -> None:
-    from bench.processes.member import rpc_group  # `forward` must work without RPC
-
+def _follow(spec: FollowerSpec, watchdog: Watchdog, set_up: SetUp) -> None:
     address = network.use_interface(spec.address)
     clock = SkewedClock(spec.rank, spec.clock_skew_s) if spec.clock_skew_s else time.perf_counter_ns
-    member = (
-        Agent(clock, set_up, address) if isinstance(spec, AgentSpec) else Observer(clock, set_up)
-    )
-    if isinstance(member, Observer):
-        watch_threads(lambda error: watchdog.fail(failure.from_exception(spec.name, error)))
-    rpc_group.join(spec, member)
+    member = Agent(clock, set_up, address) if spec.role == "agent" else Observer(clock, set_up)
+    if spec.role == "observer":
+        watch_threads(watchdog.fail_with)
+    if spec.transport.startswith("rpc"):
+        from bench.processes.member import rpc_control
+
+        rpc_control.join(spec, member)
+    else:
+        channel = control.join_coordinator(spec.coordinator, spec.members[1:].index(spec.name))
+        watchdog.start_thread(partial(control.answer_calls, channel, member))
     watchdog.activity = member.activity
     if spec.runs_users_code:
-        member.work(reporting_reads(fork_server, set_up.scratch))
+        member.work(reporting_reads(watchdog.parent, set_up.scratch))
     else:
         member.work()
 
 
-def _coordinate(spec: CoordinatorSpec, watchdog: Watchdog, fork_server: Channel) -> None:
-    from bench.processes.member import rpc_group
-
+def _coordinate(spec: CoordinatorSpec, watchdog: Watchdog) -> None:
     address = network.use_interface(spec.address)
-    listener = network.listen_for_group(address, spec.port)
-    store = listener.getsockname()
-    fork_server.send(StoreOpen(store))
-    coordinator = Coordinator(rpc_group.lead(spec, listener), address)
-    fork_server.send(Joined())
+    listener = Listener(network.listen_for_group(address, spec.port))
+    met_at = listener.sock.getsockname()
+    watchdog.parent.send(Listening(listener.address))
+    coordinator = Coordinator(_await_members(spec, listener, watchdog), address)
+    watchdog.parent.send(Joined())
     watchdog.activity = coordinator.activity
-    group = coordinator.measure(spec.job, spec.spare_ranks, store)
+    group = coordinator.measure(spec.job, spec.spare_ranks, met_at)
     RunFolder(Path(spec.folder)).save(spec.point, spec.repeat, group)
-    deprecation.pass_on(fork_server)
-    fork_server.send(Done())
+    watchdog.parent.send(Done())
+
+
+def _await_members(spec: CoordinatorSpec, listener: Listener, watchdog: Watchdog) -> Control:
+    if not spec.transport.startswith("rpc"):
+        plain = control.SocketControl(listener, spec.members[1:])
+        watchdog.start_thread(plain.receive_answers)
+        return plain
+    from bench.processes.member import rpc_control
+
+    over_rpc = rpc_control.lead(spec, listener.sock)
+    for text in deprecation.held:
+        watchdog.parent.send(Notice(f"torch says: {text}", topic="deprecation"))
+    return over_rpc
 
 
 def _time_forward(spec: TimerSpec, watchdog: Watchdog, set_up: SetUp) -> None:
@@ -118,3 +98,4 @@ def _time_forward(spec: TimerSpec, watchdog: Watchdog, set_up: SetUp) -> None:
     watchdog.activity = timer.activity
     for timings in timer.measure(spec.job, spec.sizes):
         RunFolder(Path(spec.folder)).save_timings(timings)
+    watchdog.parent.send(Done())

@@ -3,11 +3,10 @@
 from bench.host import network
 from bench.plan.settings import Options, Point
 from bench.processes.messages import (
-    AgentSpec,
     CoordinatorSpec,
     Done,
-    ObserverSpec,
-    StoreOpen,
+    FollowerSpec,
+    Listening,
     TimerSpec,
 )
 from bench.processes.supervisor.supervisor import Supervisor
@@ -26,7 +25,7 @@ def measure_group(
         uses_gpu=False,
         members=list(ranks),
         address=supervisor.address_of(0),
-        shm_wire=False,  # that wire spins a thread, which control calls are not worth
+        transport=job.transport,
         job=job,
         folder=str(folder.path.resolve()),
         point=group.point,
@@ -39,22 +38,22 @@ def measure_group(
         supervisor.warn_once("interface", text)
     supervisor.files_read.clear()
     supervisor.start(coordinator)
-    store = supervisor.expect(StoreOpen).address
+    meeting_address = supervisor.expect(Listening).address
     # A worker or an environment may want the GPU for itself.
     observers_use_gpu = not point.served or bool(point.worker or point.env)
     for name, role in point.roles.items():
         if role == "coordinator":
             continue
-        kind = AgentSpec if role == "agent" else ObserverSpec
-        spec = kind(
+        spec = FollowerSpec(
+            role=role,
             name=name,
             rank=ranks[name],
             timeout_s=options.timeout_s,
             uses_gpu=role == "agent" or observers_use_gpu,
             members=list(ranks),
             address=supervisor.address_of(ranks[name]),
-            shm_wire=job.transport == "rpc_shm",
-            store=store,
+            transport=job.transport,
+            coordinator=meeting_address,
             clock_skew_s=options.clock_skew_s,
             runs_users_code=bool(point.has_own_model or point.worker or point.env),
         )

@@ -16,7 +16,7 @@ from bench.host.waiting import readable
 from bench.plan.settings import Options
 from bench.processes import torchrun
 from bench.processes.channel import SILENCE_S
-from bench.processes.failure import to_error
+from bench.processes.failure import Failures, to_error
 from bench.processes.messages import (
     AnySpec,
     Blame,
@@ -27,8 +27,8 @@ from bench.processes.messages import (
     Exit,
     Failure,
     FilesRead,
+    FollowerSpec,
     GroupEnded,
-    GroupMemberSpec,
     Hello,
     Host,
     Inspect,
@@ -36,13 +36,11 @@ from bench.processes.messages import (
     Joined,
     Message,
     Notice,
-    RpcDeprecated,
     Signalled,
     Start,
 )
 from bench.processes.supervisor import connections
 from bench.processes.supervisor.connections import Connection
-from bench.processes.supervisor.failures import Failures
 
 T = TypeVar("T")
 Expected = TypeVar("Expected", bound=Message)
@@ -115,8 +113,8 @@ class Supervisor:
         # shm wire's spinning threads then cannot yield, which makes a crowded host 4 times slower.
         # So there, all members are forked from rank 0's session.
         if (
-            isinstance(spec, GroupMemberSpec)
-            and spec.shm_wire
+            isinstance(spec, FollowerSpec)
+            and spec.transport == "rpc_shm"
             and len(spec.members) > usable_cores()
         ):
             if connection is not self._connections[0]:
@@ -185,8 +183,8 @@ class Supervisor:
         ranks = connections.RankListener(self.world, limit_s) if self.world else None
         with contextlib.closing(ranks) if ranks else contextlib.nullcontext():
             deadline_s = time.monotonic() + limit_s
-            while len(self._connections) < size or own.host is None:
-                self._connections += ranks.admit() if ranks else []
+            while sum(bool(each.host) for each in self._connections) < size:
+                self._connections += ranks.accept() if ranks else []
                 self._listen(_TURN_S / 10 if ranks else _TURN_S)
                 if time.monotonic() > deadline_s:
                     present = {each.rank for each in self._connections if each.host}
@@ -222,10 +220,10 @@ class Supervisor:
             for message in channel.read() if channel in ready else []:
                 if isinstance(message, Hello):
                     connection.host = message.host
+                elif isinstance(message, Notice) and message.topic:
+                    self.warn_once(message.topic, message.text)
                 elif isinstance(message, Notice):
                     self.say(message.text)
-                elif isinstance(message, RpcDeprecated):
-                    self.warn_once("deprecation", f"torch says: {message.text}")
                 elif isinstance(message, FilesRead):
                     self.files_read.update(message.paths)
                     self.files_written.update(message.written)

@@ -1,4 +1,4 @@
-"""A member's own thread that shows it is alive, and notices when it makes no progress."""
+"""A child's own thread that shows it is alive, and notices when it makes no progress."""
 
 import os
 import sys
@@ -12,37 +12,55 @@ import psutil
 
 from bench.devices.protocol import MODEL_THREAD
 from bench.host.cpu_time import waited_for_a_core_ns
+from bench.host.waiting import readable
 from bench.processes.channel import BEAT_S, Channel
-from bench.processes.failure import users_frames
-from bench.processes.messages import Beat, Blame, Failure, Joining
+from bench.processes.failure import from_exception, users_frames
+from bench.processes.messages import Beat, Blame, EndGroup, Failure, Joining
 from bench.roles.activity import RUNNING_THE_MODEL, Activity
 
 _PATIENCE_S = 1  # lets whoever is waited for report its own hang first
 
 
 class Watchdog:
-    def __init__(self, name: str, timeout_s: float, fork_server: Channel) -> None:
+    def __init__(self, name: str, timeout_s: float, parent: Channel) -> None:
         self.activity: Callable[[], Activity | None] | None = None  # None while it joins
-        self._name, self._timeout_s, self._fork_server = name, timeout_s, fork_server
-        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        self.parent = parent
+        self.should_exit = threading.Event()  # set when the parent says that the work is over
+        self._name, self._timeout_s = name, timeout_s
+        self.start_thread(self._watch)
 
-    def fail(self, failure: Failure) -> NoReturn:
+    def start_thread(self, work: Callable[[], object]) -> None:
+        """If it raises, the whole process fails."""
+
+        def run() -> None:
+            try:
+                work()
+            except BaseException as error:
+                self.fail_with(error)
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def fail_with(self, error: BaseException) -> NoReturn:
+        self._fail(from_exception(self._name, error))
+
+    def _fail(self, failure: Failure) -> NoReturn:
         """RPC's own shutdown hangs once a peer is gone, so a failure ends the process at once."""
-        self._fork_server.send(failure)
+        self.parent.send(failure)
         os._exit(1)
 
     def _watch(self) -> None:
-        seen, since_s, most_files = None, _own_time_s(), 0
-        while self._fork_server.send(Beat()):
+        parent, seen, since_s, most_files = self.parent, None, _own_time_s(), 0
+        while parent.is_open and parent.send(Beat()):
             if self.activity is None:  # the supervisor watches the whole group's progress
                 if (files := psutil.Process().num_fds()) > most_files:
                     most_files = files
-                    self._fork_server.send(Joining())
+                    parent.send(Joining())
             elif (activity := self.activity()) is None or activity != seen:
                 seen, since_s = activity, _own_time_s()
             elif _own_time_s() - since_s >= self._limit_s(activity):
-                self.fail(self._hang(activity))
-            time.sleep(BEAT_S)
+                self._fail(self._hang(activity))
+            if readable([parent], BEAT_S) and EndGroup(went_well=True) in parent.read():
+                self.should_exit.set()
         os._exit(1)
 
     def _limit_s(self, activity: Activity) -> float:

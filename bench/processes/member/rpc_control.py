@@ -2,7 +2,7 @@
 
 import socket
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
@@ -28,7 +28,7 @@ def _dispatch(method: str, args: tuple[Any, ...]) -> torch.futures.Future[Any]:
 
 
 class RpcControl:
-    def call(self, name: str, method: str, *args: Any) -> Future[Any]:
+    def call(self, name: str, method: Callable[..., Any], *args: Any) -> Future[Any]:
         answer: Future[Any] = Future()
 
         def deliver(done: torch.futures.Future[Any]) -> None:
@@ -36,9 +36,12 @@ class RpcControl:
                 answer.set_result(done.value())
             except Exception as error:
                 cause = str(error).strip().partition("\n")[0]
-                answer.set_exception(PeerLost(f"{name} did not answer `{method}`: {cause}"))
+                answer.set_exception(
+                    PeerLost(f"{name} did not answer `{method.__name__}`: {cause}")
+                )
 
-        rpc.rpc_async(name, _dispatch, (method, args), timeout=0).add_done_callback(deliver)
+        sent = rpc.rpc_async(name, _dispatch, (method.__name__, args), timeout=0)
+        sent.add_done_callback(deliver)
         return answer
 
 
@@ -61,7 +64,8 @@ def lead(spec: CoordinatorSpec, listener: socket.socket) -> RpcControl:
 def join(spec: FollowerSpec, member: Member) -> None:
     global _member
     _member = member  # calls can arrive before `init_rpc` returns
-    host, port = spec.store
+    assert isinstance(spec.coordinator.where, tuple)
+    host, port = spec.coordinator.where
     _init(spec, distributed.TCPStore(host, port, len(spec.members), False, _LONG))
 
 
@@ -73,11 +77,13 @@ def _init(spec: GroupMemberSpec, store: distributed.Store) -> None:
 
     distributed.register_rendezvous_handler("actorbench", hand_over)
     warnings.filterwarnings("ignore", message=".*Backend.*as a ProcessGroup")
+    # That wire spins a thread, which the coordinator's calls are not worth.
+    has_shm_wire = spec.transport == "rpc_shm" and isinstance(spec, FollowerSpec)
     options = rpc.TensorPipeRpcBackendOptions(
         num_worker_threads=2,
         init_method="actorbench://",
         rpc_timeout=_LONG.total_seconds(),
-        _transports=["shm", "uv"] if spec.shm_wire else ["uv"],
+        _transports=["shm", "uv"] if has_shm_wire else ["uv"],
         _channels=["basic"],
     )
     try:

@@ -1,0 +1,44 @@
+"""How a process takes control calls, whether they come over torch RPC or a plain socket."""
+
+import queue
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar
+
+_NOTHING = nullcontext()
+
+
+class Callee:
+    """Another process calls its methods by name, through `submit`.
+
+    Most run in order, on the thread that is in `work`. Those in `INSTANT` run at once on the
+    thread that received the call, so that they can reach a process that is busy with its load.
+    """
+
+    INSTANT: ClassVar[set[str]] = set()
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[str, tuple[Any, ...], Future[Any]]]
+        self._calls = queue.SimpleQueue()
+        self._running: str | None = None
+
+    def submit(self, method: str, args: tuple[Any, ...]) -> Future[Any]:
+        future: Future[Any] = Future()
+        if method not in self.INSTANT:
+            self._calls.put((method, args, future))
+        elif isinstance(result := getattr(self, method)(*args), Future):
+            return result
+        else:
+            future.set_result(result)
+        return future
+
+    def work(self, while_configuring: AbstractContextManager[None] = _NOTHING) -> None:
+        """Returns after `collect`. An exception is the process's failure, and answers no call."""
+        method = ""
+        while method != "collect":
+            method, args, future = self._calls.get()
+            self._running = method
+            with while_configuring if method == "configure" else _NOTHING:
+                result = getattr(self, method)(*args)
+            self._running = None
+            future.set_result(result)
