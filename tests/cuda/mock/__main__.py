@@ -35,6 +35,7 @@ def build(folder):
     (package / "entry_points.txt").write_text("[torch.backends]\nmock = mock_kernels:install\n")
     return {
         "LD_PRELOAD": " ".join(str(folder / name) for name in libraries),
+        "PYTORCH_TENSOREXPR": "0",  # TorchScript would compile kernels of its own, for a real GPU
         "PYTHONPATH": os.pathsep.join([str(folder), str(HERE.parents[2])]),
     }
 
