@@ -9,11 +9,11 @@ from bench.analysis.read.recording_events import events_of
 from bench.analysis.read.recordings import read_recordings
 from bench.analysis.read.saved_run import open_run
 from bench.errors import BadInput
+from bench.plan.settings import Tag, names_of
 from bench.store.folder import RunFolder, is_run_folder
 from bench.store.headers import SweepHeader
 from bench.store.think_times import ThinkTimes
 
-_OF_THE_WORKERS = ("worker", "env", "think_ms", "think", "think_from", "states_per_request")
 _ALIKE = 1.1  # think times within this factor are one kind
 
 
@@ -43,7 +43,7 @@ def _of_a_run(path: Path) -> list[Events]:
     measured = [index for index in repeats if repeats[index]]
     if not measured:
         raise BadInput("it holds no finished point")
-    for name in _OF_THE_WORKERS:
+    for name in names_of(Tag.THINKING):
         if len({getattr(points[index], name) for index in measured}) > 1:
             raise BadInput(f"its points differ in {name}; measure the one that you mean alone")
     index = min(measured, key=lambda i: (points[i].in_flight, points[i].observers))

@@ -4,8 +4,11 @@ import argparse
 
 from bench.cli.command import AddFlag, Command, typed
 from bench.cli.console import conclude
-from bench.experiment.forward import IRRELEVANT, time_model
+from bench.experiment.forward import FORWARD_USES, time_model
 from bench.plan import values
+from bench.plan.settings import SETTINGS
+
+_SHOWN = (*FORWARD_USES, "config", "run_dir", "output_file_path")
 
 
 def _add_flags(add: AddFlag, add_form: AddFlag) -> None:
@@ -25,19 +28,5 @@ COMMAND = Command(
     act=_act,
     add_flags=_add_flags,
     common=("model", "state_size", "device", "precision", "compile", "observers", "config"),
-    unused=(
-        *IRRELEVANT,
-        "arrivals",
-        "worker",
-        "episodes",
-        "steps",
-        "duration_s",
-        "warmup_s",
-        "master_addr",
-        "master_port",
-        "repeats",
-        "trace_requests",
-        "profile",
-        "clock_skew_s",
-    ),
+    unused=tuple(name for name in SETTINGS if name not in _SHOWN),
 )

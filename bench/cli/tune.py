@@ -8,7 +8,7 @@ from bench.cli.console import conclude
 from bench.experiment.outcome import conduct
 from bench.experiment.tune import script as tune
 from bench.plan import values
-from bench.plan.search_space import DEFAULTS
+from bench.plan.search_space import DEFAULTS, SERVER_SETTINGS
 from bench.store.headers import Tuning
 
 _MOST_TRIALS = 200
@@ -54,7 +54,7 @@ COMMAND = Command(
     defaults={
         "output_file_path": "none",
         "transport": "rpc, and shm or tcp",
-        **dict.fromkeys(("max_batch", "max_wait_ms", "overlap"), "searched"),
+        **dict.fromkeys(SERVER_SETTINGS, "searched"),
         "cuda_graphs": "searched on CUDA",
         **DEFAULTS,
     },

@@ -12,7 +12,7 @@ from bench.experiment.outcome import conduct
 from bench.output.publish import write_files
 from bench.output.report_json import to_content
 from bench.plan.as_arguments import speaking_of_arguments
-from bench.plan.settings import lookup
+from bench.plan.settings import Tag, lookup, names_of
 from bench.plan.values import to_text
 from bench.processes import torchrun
 from bench.processes.fork_server.rank import serve_from_new_interpreter
@@ -25,7 +25,7 @@ def run(**settings: Any) -> dict[str, Any]:
     Raises `BadInput` or `RunFailed`. Finished points stay in the run folder, for `load`. Under
     torchrun every rank calls this, and all but rank 0 get an empty dict.
     """
-    for name in ("model", "worker", "env"):
+    for name in names_of(Tag.CODE):
         _check_is_text(name, settings.get(name))
     flags = {lookup(k).name: to_text(value) for k, value in settings.items() if value is not None}
     world = torchrun.world()

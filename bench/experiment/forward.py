@@ -9,23 +9,14 @@ from bench.errors import BadInput, BenchError
 from bench.experiment import launch
 from bench.experiment.launch import Flags
 from bench.experiment.outcome import Outcome
+from bench.plan.settings import DEVICE, ModelSettings, Tag, names_of
 from bench.plan.sweep import Plan
 from bench.processes.supervisor import groups, preflight
 from bench.processes.supervisor.supervisor import Supervisor
 from bench.store.headers import ForwardDetails, ForwardHeader
 
-# A scenario may sweep these: they change neither the model's cost nor the supply.
-IRRELEVANT = (
-    "transport",
-    "batch",
-    "max_batch",
-    "max_wait_ms",
-    "overlap",
-    "think_ms",
-    "think",
-    "think_from",
-    "rate",
-)
+# No other setting changes the model's cost or the supply of states, so a scenario may sweep it.
+FORWARD_USES = names_of(ModelSettings, DEVICE, Tag.CAPACITY, Tag.ENGINE)
 
 
 def time_model(flags: Flags, sizes: list[int]) -> Outcome:
@@ -53,7 +44,7 @@ def time_model(flags: Flags, sizes: list[int]) -> Outcome:
 
 
 def _one_point(plan: Plan) -> Plan:
-    if swept := [name for name in plan.swept if name not in IRRELEVANT]:
+    if swept := [name for name in plan.swept if name in FORWARD_USES]:
         raise BadInput(f"forward times one model, but {swept[0]} is swept; give one value")
     # Any transport but `local` would do: the model is to run where an agent would run it.
     point = replace(plan.points[0], transport="rpc")

@@ -12,7 +12,7 @@ from bench.experiment.launch import Flags
 from bench.experiment.session import Session, check_plan
 from bench.experiment.tune import script as tune
 from bench.host import machine
-from bench.plan.settings import SETTINGS, Options
+from bench.plan.settings import SETTINGS, Options, Tag, names_of
 from bench.processes.messages import Host
 from bench.processes.supervisor.supervisor import Supervisor
 from bench.store.files import check_writable
@@ -20,7 +20,6 @@ from bench.store.folder import RunFolder
 from bench.store.headers import SweepHeader
 from bench.store.outputs import Copy
 
-_MAY_CHANGE = ("timeout_s", "master_addr", "master_port", "output_file_path")
 _SCRIPTS: dict[str, Callable[[Session], None]] = {
     "run": run.script,
     "advise": advise.script,
@@ -70,7 +69,7 @@ def script(session: Session) -> None:
 
 def open_to_resume(path: Path, flags: Flags) -> Sweep:
     """The saved run, with the few settings that `flags` may change."""
-    if fixed := [name for name in flags if name not in _MAY_CHANGE]:
+    if fixed := [name for name in flags if name not in names_of(Tag.RESUME)]:
         raise BadInput(f"--resume keeps the run's settings, so it cannot take --{fixed[0]}")
     folder = RunFolder(path)
     if str(folder.read_header().get("command")) not in _SCRIPTS:

@@ -4,18 +4,18 @@ from dataclasses import replace
 
 from bench.errors import BadInput
 from bench.plan import changes
-from bench.plan.settings import SETTINGS, Options, Point
+from bench.plan.settings import SETTINGS, Options, Point, Tag, names_of
 from bench.plan.sweep import Plan, checked
 
 DEFAULTS = {"repeats": "5", "duration_s": "2"}
-# `advise` chooses these itself, so a scenario may sweep them.
-_OUR_CHOICE = ("transport", "max_wait_ms", "overlap", "cuda_graphs")
 _MANY_GAMES = 16
 
 
 def workloads_of(plan: Plan) -> list[Point]:
     """One for each number of observers, the largest first."""
-    if others := [n for n in plan.swept if n not in (*_OUR_CHOICE, "observers", "world_size")]:
+    # A scenario may sweep what `advise` chooses itself.
+    may_differ = (*names_of(Tag.ADVISED), "observers", "world_size")
+    if others := [name for name in plan.swept if name not in may_differ]:
         raise BadInput(f"advise takes one workload, but {others[0]} is swept; give one value")
     if plan.points[0].rate:
         raise BadInput("advise finds the highest rate, so it cannot take --rate")

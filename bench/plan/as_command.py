@@ -4,30 +4,24 @@ import shlex
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 
-from bench.plan.settings import MODEL, SETTINGS, Options, Point
+from bench.plan.settings import ModelSettings, Options, Point, Tag, names_of
 from bench.plan.values import to_text
-
-# The settings that a model's cost depends on, wherever it runs.
-_OF_THE_MODEL = [
-    *(name for name, setting in SETTINGS.items() if setting.group == MODEL),
-    "precision",
-    "compile",
-    "env",
-]
 
 
 def flags_of(point: Point, options: Options) -> str:
     """The flags with which `run` measures that point."""
     if not point.served:  # leave out what only an agent would use
         device = point.device if point.device_of(0) != "cpu" else Point.device
-        agent_only = {name: getattr(Point, name) for name in ("batch", "max_batch", "max_wait_ms")}
-        point = replace(point, agents=1, device=device, **agent_only)
+        defaults = {name: getattr(Point, name) for name in names_of(Tag.NEEDS_AGENT)}
+        point = replace(point, device=device, **defaults)
     names = [name for name in asdict(point) if name != "world_size"]
     return shlex.join(_differing(point, names, options))
 
 
 def forward_command(point: Point, options: Options) -> str:
-    return shlex.join(["actorbench", "forward", *_differing(point, _OF_THE_MODEL, options)])
+    """The command that times that point's model, on whatever device it is run."""
+    flags = _differing(point, names_of(ModelSettings), options)
+    return shlex.join(["actorbench", "forward", *flags])
 
 
 def _differing(point: Point, names: Iterable[str], options: Options) -> list[str]:

@@ -10,7 +10,7 @@ import yaml
 
 from bench.errors import BadInput
 from bench.plan import model_args, shipped, yaml_file
-from bench.plan.settings import Setting, lookup
+from bench.plan.settings import SETTINGS, Setting, Tag, lookup
 from bench.plan.values import file_of, split_devices
 
 
@@ -66,9 +66,8 @@ def _unless_null(text: str, node: yaml.Node) -> str | None:
 
 def with_path_in(folder: Path, name: str, value: Any) -> Any:
     """A setting's value, with any relative path in it taken from that folder."""
-    if name in ("run_dir", "output_file_path", "think_from"):
-        return _join(folder, value)
-    if name in ("model", "worker", "env") and file_of(value):
+    tags = SETTINGS[name].tags
+    if Tag.PATH in tags or (Tag.CODE in tags and file_of(value)):
         return _join(folder, value)
     if name == "device":
         return "+".join(_device_beside(folder, part) for part in split_devices(value))

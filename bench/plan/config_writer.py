@@ -10,7 +10,7 @@ import yaml
 
 from bench.plan import model_args
 from bench.plan.config import with_path_in
-from bench.plan.settings import Options, Point
+from bench.plan.settings import Options, Point, Tag, names_of
 from bench.plan.values import file_of
 
 
@@ -35,7 +35,7 @@ def point_to_yaml(point: Point, options: Options, cwd: Path) -> str:
 
 
 def _absolute(name: str, value: Any, cwd: Path) -> Any:
-    if name in ("model", "worker", "env") and ":" in value and not file_of(value):
+    if name in names_of(Tag.CODE) and ":" in value and not file_of(value):
         # A module in the working directory cannot be imported from another.
         module, _, last = value.rpartition(":")
         place = cwd.joinpath(*module.split("."))

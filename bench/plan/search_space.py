@@ -8,12 +8,12 @@ from typing import Any
 
 from bench.errors import BadInput
 from bench.plan import rules
-from bench.plan.settings import Options, Point
+from bench.plan.settings import Options, Point, Tag, names_of
 from bench.store.curve import Curve
 
 DEFAULTS = {"repeats": "5", "duration_s": "1.5", "warmup_s": "0.3"}
 # Unless a flag or the YAML file names them, these are searched over values of our own.
-SERVER_SETTINGS = ("max_batch", "max_wait_ms", "overlap", "cuda_graphs")
+SERVER_SETTINGS = names_of(Tag.TUNED)
 _WAITS_MS = (0.0, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0)
 _MOST_STEPS = 4
 
@@ -63,7 +63,7 @@ class Space:
         if not point.served:
             unused = SERVER_SETTINGS
         elif not point.batch:
-            unused = ("max_batch", "max_wait_ms")
+            unused = names_of(Tag.NEEDS_AGENT)  # without batching, no limit or wait applies
         point = replace(point, **{n: getattr(Point, n) for n in unused if n in self.free})
         if "max_batch" in self.free and point.max_batch:
             limit = point.batch_limit()

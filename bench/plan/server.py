@@ -10,40 +10,19 @@ from typing import Any
 from bench.errors import BadInput
 from bench.plan import changes, rules
 from bench.plan.config import read_config
-from bench.plan.settings import SETTINGS, Options, Point, lookup
+from bench.plan.settings import (
+    SETTINGS,
+    ModelSettings,
+    Options,
+    Point,
+    ServerSettings,
+    Tag,
+    lookup,
+    names_of,
+)
 from bench.plan.values import file_of, to_text
 
-# All other settings describe a load or a run. `env` stays, since clients send its observations.
-USED = (
-    "model",
-    "model_args",
-    "model_method",
-    "eval_mode",
-    "check",
-    "env",
-    "state_size",
-    "state_dtype",
-    "nlayers",
-    "out_features",
-    "width",
-    "seed",
-    "world_size",
-    "agents",
-    "observers",
-    "in_flight",
-    "states_per_request",
-    "transport",
-    "batch",
-    "max_batch",
-    "max_wait_ms",
-    "overlap",
-    "device",
-    "precision",
-    "compile",
-    "cuda_graphs",
-    "threads",
-    "timeout_s",
-)
+_SERVER_TAKES = names_of(ModelSettings, Tag.ENGINE, Tag.CAPACITY, ServerSettings)
 _TRANSPORTS = ("shm", "tcp")
 _LONGEST_LINE = 100
 
@@ -72,7 +51,9 @@ class ServerPlan:
 def plan_server(settings: Mapping[str, Any], objects: Objects, has_address: bool) -> ServerPlan:
     """`settings` are as `bench.run` takes them, and beat those of their `config`."""
     texts = {lookup(key).name: to_text(v) for key, v in settings.items() if v is not None}
-    given = {name: SETTINGS[name].read(text) for name, text in texts.items() if name in USED}
+    given = {
+        name: SETTINGS[name].read(text) for name, text in texts.items() if name in _SERVER_TAKES
+    }
     _check_given(given, objects, has_address)
     if has_address:
         given["transport"] = "tcp"
@@ -140,8 +121,11 @@ def _differing(point: Point, options: Options) -> dict[str, Any]:
     values = {**vars(point), **vars(options)}
     for name in ("transport", "device"):
         values[name] = _for_real(name, values[name])
-    names = [n for n in USED if n == "observers" or (values[n] != default[n] and n != "world_size")]
-    return {name: values[name] for name in names}
+    return {
+        name: values[name]
+        for name in _SERVER_TAKES
+        if name == "observers" or (values[name] != default[name] and name != "world_size")
+    }
 
 
 def _for_real(name: str, value: Any) -> Any:
@@ -164,7 +148,7 @@ def _replaced(given: Mapping[str, Any], objects: Objects) -> set[str]:
 def _from_config(config: str, replaced: set[str], warnings: list[str]) -> dict[str, Any]:
     values = {}
     for name, swept in read_config(config).values.items():
-        if name not in USED or name in replaced:
+        if name not in _SERVER_TAKES or name in replaced:
             continue
         values[name], *others = (_for_real(name, value) for value in swept)
         if any(other != values[name] for other in others):

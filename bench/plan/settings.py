@@ -1,10 +1,15 @@
-"""The one table of settings, from which flags, YAML keys, help, checks and sweeps all come."""
+"""The one table of settings, from which flags, YAML keys, help, checks and sweeps all come.
+
+A row's class is its part: model, server, load or run length. Its group is its heading in `--help`.
+Code that treats some settings differently selects them with `names_of`, and keeps no list.
+"""
 
 import difflib
+import enum
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, Literal, TypeVar
 
 from bench.errors import BadInput
 from bench.plan import limits
@@ -12,50 +17,60 @@ from bench.plan import values as v
 
 PROCESSES, BATCHING, MODEL, DEVICE = "processes", "batching", "model", "device"
 LOAD, LENGTH, RUN = "what observers do", "how long", "the run (never swept)"
+_GROUPS = (PROCESSES, BATCHING, MODEL, DEVICE, LOAD, LENGTH, RUN)
 TRANSPORTS = ("rpc", "rpc_shm", "rpc_tcp", "tcp", "shm", "local")
 DTYPES = ("float32", "float64", "float16", "uint8", "int8", "int16", "int32", "int64", "bool")
 DAY_S = 86_400
 Role = Literal["coordinator", "agent", "observer"]
 ModelArgs = dict[str, Any]  # the keyword arguments of a user's own function
+Part = TypeVar("Part", "ModelSettings", "ServerSettings")
 
 
-def _is(default: Any, parse: Callable[[str], Any], group: str, text: str, shown: str = "") -> Any:
-    """A row of the table. `shown` describes a default that depends on other settings."""
+class Tag(enum.Flag):
+    """What is true of a setting beyond its part. Most new settings need no tag."""
+
+    NONE = 0
+    CAPACITY = enum.auto()  # decides how many states can be in flight to an agent
+    THINKING = enum.auto()  # decides a worker's think times or request sizes
+    NEEDS_AGENT = enum.auto()  # has no effect with `--transport local`
+    NEEDS_TORCH = enum.auto()  # must keep its default if the model is no torch module
+    ENGINE = enum.auto()  # an option that `bench.Server` and `forward` use too
+    FORECAST = enum.auto()  # `tune` can predict its effect without measuring it
+    ADVISED = enum.auto()  # `advise` chooses its values
+    TUNED = enum.auto()  # `tune` searches it, unless the user sets it
+    RESUME = enum.auto()  # `--resume` may change it
+    PATH = enum.auto()  # names a file or folder
+    CODE = enum.auto()  # may name the user's code or model file
+
+
+def _is(
+    default: Any,
+    parse: Callable[[str], Any],
+    group: str,
+    text: str,
+    shown: str = "",
+    tags: Tag = Tag.NONE,
+    is_last: bool = False,
+) -> Any:
+    """A row of the table.
+
+    `shown` describes a default that depends on other settings. `is_last` lists the row after those
+    that other parts have in the same group.
+    """
     shown = shown or ("none" if default is None else v.to_text(default))
-    return field(
-        default=default, metadata={"parse": parse, "group": group, "help": text, "shown": shown}
-    )
+    row = {"parse": parse, "group": group, "help": text, "shown": shown, "tags": tags}
+    return field(default=default, metadata={"row": row, "order": (_GROUPS.index(group), is_last)})
 
 
 # fmt: off
-@dataclass(frozen=True)
-class Point:
-    """One combination of the settings that can be swept."""
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """What the model computes, wherever it runs."""
 
-    world_size: int = _is(
-        10, v.whole(3, limits.PROCESSES, " (a coordinator, an agent and at least one observer)"),
-        PROCESSES, "processes in all: 1 + agents + observers")
-    observers: int = _is(
-        8, v.whole(1, limits.PROCESSES - 2), PROCESSES,
-        "observer processes; an alternative to world_size")
-    agents: int = _is(
-        1, v.whole(1, 64), PROCESSES, "agent processes, each with its own device")
-    transport: str = _is(
-        "rpc", v.choice(*TRANSPORTS), PROCESSES,
-        "how requests travel: rpc, rpc_shm, rpc_tcp, tcp, shm, or local for no server")
-    batch: bool = _is(
-        True, v.boolean, BATCHING, "False runs one request a batch")
-    max_batch: int | None = _is(
-        None, v.whole(1, 1 << 24), BATCHING, "most states in a batch",
-        "all in flight, or half with overlap")
-    max_wait_ms: float = _is(
-        10.0, v.number(0, DAY_S), BATCHING,
-        "longest wait for a batch to fill; 0 takes what is there")
-    overlap: bool = _is(
-        False, v.boolean, BATCHING, "gather the next batch and answer the last while one runs")
     model: str = _is(
         "mlp", v.model, MODEL,
-        "mlp, tower, noop, FILE.py:NAME, MODULE:NAME, or a .zip, .pt2, .pt or .onnx file")
+        "mlp, tower, noop, FILE.py:NAME, MODULE:NAME, or a .zip, .pt2, .pt or .onnx file",
+        tags=Tag.CODE)
     model_method: str | None = _is(
         None, v.method, MODEL, "call this method of your model, such as get_action_and_value")
     eval_mode: bool = _is(
@@ -72,55 +87,115 @@ class Point:
         10, v.whole(1, 1 << 20), MODEL, "number of actions")
     width: int = _is(
         10, v.whole(1, 1 << 20), MODEL, "hidden units (mlp) or channels (tower)", "out_features")
-    device: str = _is(
-        "auto", v.device, DEVICE,
-        "auto, cpu, cuda, cuda:N or sim:FILE, or one for each agent joined by +")
     precision: str = _is(
-        "fp32", v.choice("fp32", "tf32", "fp16", "bf16"), DEVICE, "fp32, tf32, fp16 or bf16")
+        "fp32", v.choice("fp32", "tf32", "fp16", "bf16"), DEVICE, "fp32, tf32, fp16 or bf16",
+        tags=Tag.NEEDS_TORCH)
     compile: str = _is(
         "none", v.choice("none", "inductor", "aot"), DEVICE,
-        "none, inductor (torch.compile) or aot (torch.export with AOTInductor)")
-    cuda_graphs: bool = _is(
-        False, v.boolean, DEVICE, "replay a CUDA graph for each padded batch size")
-    threads: int = _is(
-        1, v.whole(1, 1024), DEVICE, "torch threads in each process that runs the model")
-    think_ms: float = _is(
-        0.0, v.number(0, DAY_S), LOAD, "work for each state before it is sent")
-    think: str = _is(
-        "spin", v.choice("spin", "sleep", "parallel"), LOAD,
-        "spin uses the CPU, sleep does not, and parallel makes each game an emulated worker",
-        "spin, or parallel with think_from")
-    think_from: str | None = _is(
-        None, v.plain, LOAD, "draw think times and request sizes from this run or recording")
-    in_flight: int = _is(
-        1, v.whole(1, limits.SLOTS), LOAD, "independent games an observer plays",
-        "1, or 64 with rate")
-    states_per_request: int = _is(
-        1, v.whole(1, 1 << 20), LOAD, "states in a request; with worker or think_from, the most")
-    rate: float | None = _is(
-        None, v.number(0.001, limits.RATE), LOAD, "open loop: requests a second, in total")
-    arrivals: str = _is(
-        "poisson", v.choice("poisson", "even"), LOAD, "spacing of an open loop: poisson or even")
+        "none, inductor (torch.compile) or aot (torch.export with AOTInductor)",
+        tags=Tag.NEEDS_TORCH)
     env: str | None = _is(
         None, v.plain, LOAD,
-        "a gymnasium environment to step: an ID like CartPole-v1, MODULE:ID or FILE.py:NAME")
-    worker: str | None = _is(
-        None, v.reference, LOAD, "your own loop: FILE.py:NAME or MODULE:NAME")
-    episodes: int = _is(
-        10, v.whole(1, limits.REQUESTS), LENGTH, "measured episodes for each observer")
-    steps: int = _is(
-        100, v.whole(1, limits.REQUESTS), LENGTH, "requests in an episode")
-    duration_s: float | None = _is(
-        None, v.number(0.001, DAY_S), LENGTH, "measure this long, instead of episodes x steps",
-        "none, or 3 with emulated workers")
-    warmup_s: float = _is(
-        0.5, v.number(0, DAY_S), LENGTH, "unmeasured load before the window")
+        "a gymnasium environment to step: an ID like CartPole-v1, MODULE:ID or FILE.py:NAME",
+        tags=Tag.THINKING | Tag.CODE)
     seed: int = _is(
         0, v.whole(0, 2**32 - 1), LENGTH, "seeds weights, states, sampling and arrivals")
 
     @property
+    def has_own_model(self) -> bool:
+        """Whether the model is the user's, from code or from a file."""
+        return self.model not in v.BUILT_IN_MODELS
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(int(size) for size in self.state_size.split("-"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    """Where the model runs, and how requests reach it and are batched."""
+
+    agents: int = _is(
+        1, v.whole(1, 64), PROCESSES, "agent processes, each with its own device",
+        tags=Tag.CAPACITY | Tag.NEEDS_AGENT)
+    transport: str = _is(
+        "rpc", v.choice(*TRANSPORTS), PROCESSES,
+        "how requests travel: rpc, rpc_shm, rpc_tcp, tcp, shm, or local for no server",
+        tags=Tag.ADVISED)
+    batch: bool = _is(
+        True, v.boolean, BATCHING, "False runs one request a batch",
+        tags=Tag.NEEDS_AGENT | Tag.FORECAST)
+    max_batch: int | None = _is(
+        None, v.whole(1, 1 << 24), BATCHING, "most states in a batch",
+        "all in flight, or half with overlap", tags=Tag.NEEDS_AGENT | Tag.FORECAST | Tag.TUNED)
+    max_wait_ms: float = _is(
+        10.0, v.number(0, DAY_S), BATCHING,
+        "longest wait for a batch to fill; 0 takes what is there",
+        tags=Tag.NEEDS_AGENT | Tag.FORECAST | Tag.ADVISED | Tag.TUNED)
+    overlap: bool = _is(
+        False, v.boolean, BATCHING, "gather the next batch and answer the last while one runs",
+        tags=Tag.FORECAST | Tag.ADVISED | Tag.TUNED)
+    device: str = _is(
+        "auto", v.device, DEVICE,
+        "auto, cpu, cuda, cuda:N or sim:FILE, or one for each agent joined by +")
+    cuda_graphs: bool = _is(
+        False, v.boolean, DEVICE, "replay a CUDA graph for each padded batch size",
+        tags=Tag.NEEDS_TORCH | Tag.ADVISED | Tag.TUNED, is_last=True)
+    threads: int = _is(
+        1, v.whole(1, 1024), DEVICE, "torch threads in each process that runs the model",
+        is_last=True)
+
+    @property
     def served(self) -> bool:
         return self.transport != "local"
+
+    @property
+    def agent_names(self) -> list[str]:
+        if not self.served:
+            return []
+        return ["agent"] if self.agents == 1 else [f"agent{k + 1}" for k in range(self.agents)]
+
+    def device_of(self, index: int) -> str:
+        """The device of the nth agent, or with `local` of the nth observer."""
+        devices = v.split_devices(self.device)
+        name = devices[index % len(devices)]
+        return name if self.served or name.startswith("cuda") else "cpu"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadSettings:
+    """Who sends requests, and when."""
+
+    world_size: int = _is(
+        10, v.whole(3, limits.PROCESSES, " (a coordinator, an agent and at least one observer)"),
+        PROCESSES, "processes in all: 1 + agents + observers", tags=Tag.CAPACITY | Tag.FORECAST)
+    observers: int = _is(
+        8, v.whole(1, limits.PROCESSES - 2), PROCESSES,
+        "observer processes; an alternative to world_size", tags=Tag.CAPACITY | Tag.FORECAST)
+    think_ms: float = _is(
+        0.0, v.number(0, DAY_S), LOAD, "work for each state before it is sent", tags=Tag.THINKING)
+    think: str = _is(
+        "spin", v.choice("spin", "sleep", "parallel"), LOAD,
+        "spin uses the CPU, sleep does not, and parallel makes each game an emulated worker",
+        "spin, or parallel with think_from", tags=Tag.THINKING)
+    think_from: str | None = _is(
+        None, v.plain, LOAD, "draw think times and request sizes from this run or recording",
+        tags=Tag.THINKING | Tag.PATH)
+    in_flight: int = _is(
+        1, v.whole(1, limits.SLOTS), LOAD, "independent games an observer plays",
+        "1, or 64 with rate", tags=Tag.CAPACITY | Tag.FORECAST)
+    states_per_request: int = _is(
+        1, v.whole(1, 1 << 20), LOAD, "states in a request; with worker or think_from, the most",
+        tags=Tag.CAPACITY | Tag.THINKING)
+    rate: float | None = _is(
+        None, v.number(0.001, limits.RATE), LOAD, "open loop: requests a second, in total",
+        tags=Tag.FORECAST)
+    arrivals: str = _is(
+        "poisson", v.choice("poisson", "even"), LOAD, "spacing of an open loop: poisson or even",
+        tags=Tag.FORECAST)
+    worker: str | None = _is(
+        None, v.reference, LOAD, "your own loop: FILE.py:NAME or MODULE:NAME",
+        tags=Tag.THINKING | Tag.CODE, is_last=True)
 
     @property
     def is_emulated(self) -> bool:
@@ -138,19 +213,33 @@ class Point:
         return bool(self.think_ms or self.think_from)
 
     @property
-    def has_own_model(self) -> bool:
-        """Whether the model is the user's, from code or from a file."""
-        return self.model not in v.BUILT_IN_MODELS
+    def fewest_states(self) -> int:
+        """The fewest states in one request."""
+        return 1 if self.worker or self.think_from else self.states_per_request
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(int(size) for size in self.state_size.split("-"))
 
-    @property
-    def agent_names(self) -> list[str]:
-        if not self.served:
-            return []
-        return ["agent"] if self.agents == 1 else [f"agent{k + 1}" for k in range(self.agents)]
+@dataclass(frozen=True, kw_only=True)
+class LengthSettings:
+    """How long a point is measured."""
+
+    episodes: int = _is(
+        10, v.whole(1, limits.REQUESTS), LENGTH, "measured episodes for each observer")
+    steps: int = _is(
+        100, v.whole(1, limits.REQUESTS), LENGTH, "requests in an episode")
+    duration_s: float | None = _is(
+        None, v.number(0.001, DAY_S), LENGTH, "measure this long, instead of episodes x steps",
+        "none, or 3 with emulated workers")
+    warmup_s: float = _is(
+        0.5, v.number(0, DAY_S), LENGTH, "unmeasured load before the window")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Point(ModelSettings, LengthSettings, ServerSettings, LoadSettings):
+    """One combination of the settings that can be swept."""
+
+    def part(self, kind: type[Part]) -> Part:
+        """A copy of one part, without the other settings."""
+        return kind(**{row.name: getattr(self, row.name) for row in fields(kind)})
 
     @property
     def observer_names(self) -> list[str]:
@@ -178,11 +267,6 @@ class Point:
         """The processes that run the model."""
         return self.agent_names if self.served else self.observer_names
 
-    @property
-    def fewest_states(self) -> int:
-        """In one request."""
-        return 1 if self.worker or self.think_from else self.states_per_request
-
     def observers_of(self, agent: int) -> list[str]:
         return self.observer_names[agent :: self.agents]
 
@@ -201,33 +285,30 @@ class Point:
             requests = -(-requests // 2)
         return requests * self.states_per_request
 
-    def device_of(self, index: int) -> str:
-        """The device of the nth agent, or with `local` of the nth observer."""
-        devices = v.split_devices(self.device)
-        name = devices[index % len(devices)]
-        return name if self.served or name.startswith("cuda") else "cpu"
-
 
 @dataclass(frozen=True)
 class Options:
     """The settings that hold for a whole run."""
 
     master_addr: str = _is(
-        "127.0.0.1", v.plain, RUN, "where a local launch meets; torchrun's address wins")
+        "127.0.0.1", v.plain, RUN, "where a local launch meets; torchrun's address wins",
+        tags=Tag.RESUME)
     master_port: int | None = _is(
-        None, v.whole(1, 65_535), RUN, "its port", "29501, or a free one")
+        None, v.whole(1, 65_535), RUN, "its port", "29501, or a free one", tags=Tag.RESUME)
     config: str | None = _is(
         None, v.plain, RUN, "a YAML file of settings, or a shipped scenario's name")
     model_args: ModelArgs | None = _is(  # noqa: RUF009
-        None, v.json_object, RUN, "keyword arguments for your model, as JSON")
+        None, v.json_object, RUN, "keyword arguments for your model, as JSON", tags=Tag.ENGINE)
     repeats: int = _is(
         1, v.whole(1, limits.REPEATS), RUN, "runs of each point, interleaved, in fresh processes")
     timeout_s: float = _is(
-        60.0, v.number(1, DAY_S), RUN, "how long a process may make no progress")
+        60.0, v.number(1, DAY_S), RUN, "how long a process may make no progress",
+        tags=Tag.ENGINE | Tag.RESUME)
     run_dir: str | None = _is(
-        None, v.plain, RUN, "a new folder for all outputs", "reports/TIMESTAMP")
+        None, v.plain, RUN, "a new folder for all outputs", "reports/TIMESTAMP", tags=Tag.PATH)
     output_file_path: str = _is(
-        "benchmark_report.json", v.plain, RUN, "where a copy of report.json goes")
+        "benchmark_report.json", v.plain, RUN, "where a copy of report.json goes",
+        tags=Tag.PATH | Tag.RESUME)
     trace_requests: int = _is(
         5000, v.whole(0, limits.REQUESTS), RUN, "requests of each point to show in the trace")
     profile: bool = _is(
@@ -245,7 +326,12 @@ class Setting:
     group: str
     help: str
     shown: str
-    sweeps: bool
+    tags: Tag
+    part: type  # the class that declares it
+
+    @property
+    def sweeps(self) -> bool:
+        return self.part is not Options
 
     def read(self, text: str, where: str = "") -> Any:
         """Parse one value. `where` names its origin if that is not a flag."""
@@ -277,11 +363,27 @@ class Setting:
         )
 
 
-SETTINGS = {
-    row.name: Setting(row.name, sweeps=table is Point, **row.metadata)
-    for table in (Point, Options)
-    for row in fields(table)
+def _setting(row: Field[Any]) -> Setting:
+    part = next(each for each in (*Point.__bases__, Options) if row in fields(each))
+    return Setting(row.name, part=part, **row.metadata["row"])
+
+
+# Inheritance orders a point's fields by part. Labels, sweeps and saved files follow `--help`.
+Point.__dataclass_fields__ = {  # type: ignore[misc]
+    row.name: row for row in sorted(fields(Point), key=lambda row: row.metadata["order"])
 }
+SETTINGS = {row.name: _setting(row) for row in (*fields(Point), *fields(Options))}
+
+
+def names_of(*kinds: type | str | Tag) -> tuple[str, ...]:
+    """The settings that have any of these parts, groups or tags, in the order of `kinds`."""
+    names = (
+        name
+        for kind in kinds
+        for name, setting in SETTINGS.items()
+        if kind in (setting.part, setting.group, *setting.tags)
+    )
+    return tuple(dict.fromkeys(names))
 
 
 def lookup(key: str, where: str = "") -> Setting:

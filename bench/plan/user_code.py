@@ -12,23 +12,24 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from bench.errors import BadInput
-from bench.plan.settings import Point
+from bench.plan.settings import ModelSettings, Tag, names_of
 from bench.plan.values import file_of
 
+Settings = TypeVar("Settings", bound=ModelSettings)
 
-def anchored(point: Point) -> Point:
-    """The point with absolute paths. Call it before any user's code, which may change directory."""
+
+def anchored(settings: Settings) -> Settings:
+    """The settings with absolute paths. Call it before user code, which may change directory."""
     _put_first(os.getcwd())
-    given = {"model": point.model, "worker": point.worker, "env": point.env}
     absolute: dict[str, Any] = {
         name: os.path.join(os.getcwd(), text)
-        for name, text in given.items()
-        if text and file_of(text)
+        for name, text in vars(settings).items()
+        if name in names_of(Tag.CODE) and file_of(text)
     }
-    return replace(point, **absolute)
+    return replace(settings, **absolute)
 
 
 def resolve(reference: str) -> Callable[..., Any]:

@@ -9,10 +9,17 @@ import pytest
 
 import bench
 from bench.errors import BadInput
-from bench.plan.server import USED, Objects, plan_server, server_lines
+from bench.plan.server import Objects, plan_server, server_lines
 from bench.plan.settings import SETTINGS
 from bench.plan.sweep import make_plan
 
+USED = (
+    *("model", "model_args", "model_method", "eval_mode", "check", "env", "state_size"),
+    *("state_dtype", "nlayers", "out_features", "width", "seed", "precision", "compile"),
+    *("world_size", "agents", "observers", "in_flight", "states_per_request", "timeout_s"),
+    *("transport", "batch", "max_batch", "max_wait_ms", "overlap"),
+    *("device", "cuda_graphs", "threads"),
+)
 NAMED, MODULE = Objects(), Objects("Net", has_example=True)
 
 

@@ -13,20 +13,10 @@ from bench.analysis.metrics.workload import Team
 from bench.analysis.result import PointResult
 from bench.analysis.verdicts.budget import Budget
 from bench.experiment.tune.regression import Belief, Doubt, Errors, Observed
-from bench.plan.settings import Point
+from bench.plan.settings import Point, Tag, names_of
 from bench.store.curve import Curve
 
-_FORESEEN = (
-    "world_size",
-    "observers",
-    "in_flight",
-    "rate",
-    "arrivals",
-    "batch",
-    "max_batch",
-    "max_wait_ms",
-    "overlap",
-)
+_FORESEEN = names_of(Tag.FORECAST)
 _RATE = Doubt(everywhere=0.3, nearby=0.15, noise=0.03)  # of its logarithm
 _LATENCY = Doubt(everywhere=0.5, nearby=0.3, noise=0.1)  # of its logarithm
 _STEADY = Doubt(everywhere=0.2, nearby=0.7, noise=0.2)  # of 1 for a load that is served, else -1
