@@ -9,12 +9,12 @@ import torch
 
 from bench.client.infer import Infer
 from bench.devices.protocol import run_batch
+from bench.engine.activity import SetUp
+from bench.engine.device_setup import open_device
 from bench.environments.stepping import Environments
 from bench.models.source import Given
+from bench.plan.engine import engine_spec
 from bench.plan.sweep import make_plan
-from bench.roles.activity import SetUp
-from bench.roles.device_setup import open_device
-from bench.roles.job import Job
 from tests.launching import ROOT
 
 MODELS, ENVS, WORKERS = (ROOT / f"tests/users_{name}.py" for name in ("models", "envs", "workers"))
@@ -24,9 +24,9 @@ class Served:
     def __init__(self, model="mlp", model_args=None, given=None, **flags):
         flags = {"model": model, "observers": 1, "states_per_request": 4, **flags}
         self.point = make_plan({name: str(value) for name, value in flags.items()}).points[0]
-        job = Job(point=self.point, transport="shm", model_args=model_args)
+        spec = engine_spec(self.point, model_args=model_args)
         set_up = SetUp(Path("scratch").resolve())
-        self.opened = open_device(job, 0, time.perf_counter_ns, set_up, given)
+        self.opened = open_device(spec, time.perf_counter_ns, set_up, given)
         self.signature = self.opened.device.signature
         self.state = self.signature.state.describe()
         self.infer = Infer(self.signature, self.point.states_per_request, self._exchange)
@@ -44,7 +44,10 @@ class Served:
 
     def play(self, steps):
         """Steps the environments, and returns each step's states and replies."""
-        games = Environments(self.point, self.signature, np.random.default_rng(0))
+        point, rng = self.point, np.random.default_rng(0)
+        games = Environments(
+            point.env, point.in_flight, point.states_per_request, self.signature, rng
+        )
         reply, seen = None, []
         for _ in range(steps):
             states = games.next_states(0, reply)

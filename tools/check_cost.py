@@ -11,16 +11,17 @@ import torch
 
 from bench.models.load import load_model
 from bench.models.vetting import vetted
+from bench.plan.engine import engine_spec
 from bench.plan.sweep import make_plan
 
 
 def main() -> None:
     plan, cpu = make_plan({"config": sys.argv[1]}), torch.device("cpu")
-    point = plan.points[0]
-    torch.set_num_threads(point.threads)
+    spec = engine_spec(plan.points[0], model_args=plan.options.model_args)
+    torch.set_num_threads(spec.server.threads)
     began = time.perf_counter()
-    model = load_model(point, plan.options.model_args, cpu)
-    vetted(model, point, point.batch_limit(), cpu, lambda: None)
+    model = load_model(spec, cpu)
+    vetted(model, spec, cpu, lambda: None)
     print(json.dumps({"seconds": time.perf_counter() - began}))
 
 

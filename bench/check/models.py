@@ -11,13 +11,13 @@ import torch
 
 import bench
 from bench.devices.protocol import Device
+from bench.engine.activity import SetUp
+from bench.engine.device_setup import open_device
 from bench.models.source import Given
 from bench.plan import user_code
+from bench.plan.engine import engine_spec
 from bench.plan.settings import Point
 from bench.plan.sweep import make_plan
-from bench.roles.activity import SetUp
-from bench.roles.device_setup import open_device
-from bench.roles.job import Job
 from bench.store.codec import JsonObject
 
 WithExample = tuple[torch.nn.Module, np.ndarray]
@@ -45,9 +45,7 @@ def opened(model: WithExample, device: str, largest: int, **settings: Any) -> De
     point = Point(model=MLP, device=device, in_flight=largest, max_batch=largest, **settings)
     set_up = SetUp(Path(tempfile.mkdtemp(dir=".")).resolve(), lambda text: None)
     given = Given(lambda: copy.deepcopy(module), example)
-    return open_device(
-        Job(point=point, transport="shm"), 0, time.perf_counter_ns, set_up, given
-    ).device
+    return open_device(engine_spec(point), time.perf_counter_ns, set_up, given).device
 
 
 def measured(device: str, **settings: Any) -> JsonObject:

@@ -10,15 +10,13 @@ import numpy as np
 from bench.environments import making
 from bench.environments.actions import Actions
 from bench.environments.observations import Observations
-from bench.plan.settings import Point
 from bench.wire.layout import Buffer, Signature
 
 
-def describe(point: Point) -> tuple[Observations, Actions]:
-    """What a model must take and return. It makes one environment, and closes it again."""
-    name = str(point.env)
+def describe(name: str, seed: int) -> tuple[Observations, Actions]:
+    """What a model must take and return, read from one short-lived environment."""
     with contextlib.chdir(os.getcwd()):  # the model's files are yet to be read
-        env, first = making.start(name, point.seed)
+        env, first = making.start(name, seed)
         with env:
             return Observations(env, first, name), Actions(env.action_space, name)
 
@@ -26,11 +24,18 @@ def describe(point: Point) -> tuple[Observations, Actions]:
 class Environments:
     """One environment for each state of each game."""
 
-    def __init__(self, point: Point, signature: Signature, rng: np.random.Generator) -> None:
-        name, self._state, self._reply = str(point.env), signature.state, signature.reply
-        self._games: list[list[Any]] = [[] for _ in range(point.in_flight)]
+    def __init__(
+        self,
+        name: str,
+        games: int,
+        states_per_request: int,
+        signature: Signature,
+        rng: np.random.Generator,
+    ) -> None:
+        self._state, self._reply = signature.state, signature.reply
+        self._games: list[list[Any]] = [[] for _ in range(games)]
         for envs in self._games:
-            for _ in range(point.states_per_request):
+            for _ in range(states_per_request):
                 env, first = making.start(name, int(rng.integers(2**31)))
                 atexit.register(env.close)
                 envs.append(env)

@@ -1,4 +1,4 @@
-"""Make the model that a point names, and find the states that it may take."""
+"""Make the model that the settings name, and find the states that it may take."""
 
 import contextlib
 import inspect
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec import structs
 
 from bench.environments import stepping
 from bench.environments.actions import Actions
@@ -17,7 +18,9 @@ from bench.models.files import sb3_file
 from bench.models.files.opening import open_file
 from bench.models.source import Given, SavedModel, Source
 from bench.plan import rules, user_code
-from bench.plan.settings import ModelArgs, Point
+from bench.plan.engine import EngineSpec
+from bench.plan.model_args import for_the_call
+from bench.plan.settings import ModelSettings
 from bench.plan.values import is_model_file
 from bench.wire.layout import Layout
 
@@ -29,58 +32,62 @@ class Built:
     environment: tuple[Observations, Actions] | None = None
 
 
-def build(point: Point, model_args: ModelArgs, device: torch.device, given: Given) -> Built:
-    environment = stepping.describe(point) if point.env else None
-    if point.has_own_model:
-        source = _own(point, model_args, device, given)
+def build(spec: EngineSpec, device: torch.device, given: Given) -> Built:
+    settings = user_code.anchored(spec.model)
+    environment = stepping.describe(settings.env, settings.seed) if settings.env else None
+    if settings.has_own_model:
+        source = _own(structs.replace(spec, model=settings), device, given)
         example = source.example if given.example is None else given.example
         if environment and example is None:
             return Built(source, environment[0].for_own_model(), environment)
         return Built(source, [example], environment)
     if not environment:
-        return Built(Source(_built_in(point, point.shape, None)), [None])
+        return Built(Source(_built_in(settings, settings.shape, None)), [None])
     observations, actions = environment
-    example = observations.for_built_in_model(wants_frames=point.model == "tower")
-    return Built(Source(_built_in(point, example.shape, actions)), [example], environment)
+    example = observations.for_built_in_model(wants_frames=settings.model == "tower")
+    return Built(Source(_built_in(settings, example.shape, actions)), [example], environment)
 
 
-def state_of(point: Point, source: Source, example: Any) -> tuple[Layout, bytes | None]:
+def state_of(settings: ModelSettings, source: Source, example: Any) -> tuple[Layout, bytes | None]:
     """The state's layout, and the example encoded."""
-    shown = np.zeros(point.shape, point.state_dtype) if example is None else example
+    shown = np.zeros(settings.shape, settings.state_dtype) if example is None else example
     state = source.state or Layout.of(shown)
     rules.check_example(state.data_bytes)
     encoded = None if example is None else state.encode([example])
-    if point.precision == "fp16" and not source.state:
+    if settings.precision == "fp16" and not source.state:
         halved = (replace(f, runs_as_float16="float" in f.dtype) for f in state.fields)
         state = replace(state, fields=tuple(halved))
     return state, encoded
 
 
-def _built_in(point: Point, shape: tuple[int, ...], actions: Actions | None) -> torch.nn.Module:
-    outputs = actions.outputs if actions else point.out_features
+def _built_in(
+    settings: ModelSettings, shape: tuple[int, ...], actions: Actions | None
+) -> torch.nn.Module:
+    outputs = actions.outputs if actions else settings.out_features
     scores = actions is not None and not actions.is_one_choice
-    if point.model == "noop":
+    if settings.model == "noop":
         return networks.ScoringNoop(outputs) if scores else networks.Noop()
-    if point.model == "mlp":
+    if settings.model == "mlp":
         kind = networks.ScoringMlp if scores else networks.Mlp
-        return kind(shape, point.width, point.nlayers, outputs)
+        return kind(shape, settings.width, settings.nlayers, outputs)
     if len(shape) != 3:
         raise BadInput(f"--model tower needs a state of three dimensions, not {shape}")
-    channels_last = bool(point.env) and has_channels_last(shape)
-    return networks.Tower(shape, point.width, point.nlayers, outputs, channels_last, scores)
+    channels_last = bool(settings.env) and has_channels_last(shape)
+    return networks.Tower(shape, settings.width, settings.nlayers, outputs, channels_last, scores)
 
 
-def _own(point: Point, model_args: ModelArgs, device: torch.device, given: Given) -> Source:
-    if is_model_file(point.model):
-        return open_file(point, model_args, device)
-    factory = given.factory or user_code.resolve(point.model)
+def _own(spec: EngineSpec, device: torch.device, given: Given) -> Source:
+    settings, model_args = spec.model, for_the_call(spec.model_args)
+    if is_model_file(settings.model):
+        return open_file(spec, model_args, device)
+    factory = given.factory or user_code.resolve(settings.model)
     try:
         with contextlib.suppress(ValueError):  # some callables have no signature
             inspect.signature(factory).bind(**model_args)
     except TypeError as error:
         remedy = "; if it is the model itself, pass example= with it" if given.factory else ""
-        raise BadInput(f"--model_args do not fit {point.model}: {error}{remedy}") from None
+        raise BadInput(f"--model_args do not fit {settings.model}: {error}{remedy}") from None
     built = factory(**model_args)
     if isinstance(built, SavedModel):
-        return sb3_file.read_saved(built, point.model_method)
+        return sb3_file.read_saved(built, settings.model_method)
     return Source(*built) if isinstance(built, tuple) and len(built) == 2 else Source(built)

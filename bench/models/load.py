@@ -1,4 +1,4 @@
-"""Load the model that a point names onto a device, and find the way to call it that works."""
+"""Load the model that the settings name onto a device, and find the way to call it that works."""
 
 import itertools
 from collections.abc import Callable
@@ -14,9 +14,8 @@ from bench.environments.adapter import EnvAdapter
 from bench.errors import BadInput, blaming_memory_on, in_one_line, is_out_of_memory
 from bench.models import building, calling, dry_run, modes, placement
 from bench.models.source import Given, Remark, Source
-from bench.plan import user_code
-from bench.plan.model_args import for_the_call
-from bench.plan.settings import ModelArgs, Point
+from bench.plan.engine import EngineSpec
+from bench.plan.settings import ModelSettings, Point, Tag, names_of
 from bench.plan.values import is_model_file
 from bench.wire.layout import Signature
 from bench.wire.nesting import KeyPath
@@ -51,7 +50,7 @@ class LoadedModel(Model):
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        """As a benchmark gives them."""
+        """The warnings and refusals, worded for a benchmark."""
         ends = {"warning": "", "refusal": " As it is, bench.Server would refuse it."}
         return tuple(each.text + ends[each.level] for each in self.remarks if each.level in ends)
 
@@ -59,74 +58,75 @@ class LoadedModel(Model):
         return replace(self, remarks=(*self.remarks, *remarks))
 
 
-def load_model(
-    point: Point, model_args: ModelArgs | None, device: torch.device, given: Given | None = None
-) -> LoadedModel:
+def load_model(spec: EngineSpec, device: torch.device, given: Given | None = None) -> LoadedModel:
     """The caller runs the result under `torch.inference_mode`."""
-    torch.manual_seed(point.seed)
+    settings = spec.model
+    torch.manual_seed(settings.seed)
     with blaming_memory_on("loading the model", "use a smaller model, or free some memory"):
-        built = building.build(
-            user_code.anchored(point), for_the_call(model_args), device, given or Given()
-        )
+        built = building.build(spec, device, given or Given())
     source, explorers = built.source, set[str]()
-    _function_of(source, point)  # to refuse a model that cannot be called before it is moved
+    _function_of(source, settings)  # to refuse a model that cannot be called before it is moved
     remarks = list(source.remarks)
     if isinstance(source.model, torch.nn.Module):
-        if point.eval_mode:
+        if settings.eval_mode:
             explorers = modes.parts_that_may_explore(source.model)
             modes.set_mode(source.model, False)
-        remarks += _prepare(source, point, device)
+        remarks += _prepare(source, settings, device)
     else:
-        _refuse_what_needs_torch(point)
+        _refuse_what_needs_torch(spec)
         if device.type != "cpu":
             text = "The model is no torch module and picks its own device, shown here as cpu."
             remarks.append(Remark("note", text))
         device = torch.device("cpu")
-    model, example = _called(point, source, built.examples, device)
+    model, example = _called(settings, source, built.examples, device)
 
     def call(twin: torch.nn.Module) -> None:
-        _first_that_works(point, replace(source, model=twin), example, device)
+        _first_that_works(settings, replace(source, model=twin), example, device)
 
-    if point.has_own_model and modes.explores_only_in_training(source.model, explorers, call):
+    if settings.has_own_model and modes.explores_only_in_training(source.model, explorers, call):
         remarks.append(modes.EXPLORATION_IS_OFF)
     model = model.with_remark(*remarks)
-    return _in_environment(model, built, point) if built.environment else model
+    return _in_environment(model, built, settings) if built.environment else model
 
 
 def _called(
-    point: Point, source: Source, examples: list[Any], device: torch.device
+    settings: ModelSettings, source: Source, examples: list[Any], device: torch.device
 ) -> tuple[LoadedModel, Any]:
     """The model as called with the first of the examples that it takes, and that example."""
     for example in examples:
         with blaming_memory_on(f"running a batch of {max(dry_run.SIZES)} states", _SMALLER):
-            found = _first_that_works(point, source, example, device)
+            found = _first_that_works(settings, source, example, device)
             is_module = isinstance(source.model, torch.nn.Module)
             if is_module and isinstance(found, Exception) and placement.is_device_mismatch(found):
                 placement.move_the_rest(source.model, device)
-                found = _first_that_works(point, source, example, device)
+                found = _first_that_works(settings, source, example, device)
         if isinstance(found, LoadedModel):
             return found, example
         error = found
-    raise _explained(error, point, source, example)
+    raise _explained(error, settings, source, example)
 
 
-def _in_environment(model: LoadedModel, built: building.Built, point: Point) -> LoadedModel:
+def _in_environment(
+    model: LoadedModel, built: building.Built, settings: ModelSettings
+) -> LoadedModel:
     assert built.environment
-    names = built.source.input_names or calling.parameter_names(_function_of(built.source, point))
+    names = built.source.input_names or calling.parameter_names(
+        _function_of(built.source, settings)
+    )
     signature, adapter, notes = wiring.connect(model.signature, names, *built.environment)
     model = replace(model, signature=signature, adapter=adapter)
     return model.with_remark(*(Remark("note", text) for text in notes))
 
 
-def _function_of(source: Source, point: Point) -> Callable[..., Any]:
+def _function_of(source: Source, settings: ModelSettings) -> Callable[..., Any]:
     model = source.model
-    method = point.model_method if point.has_own_model and not source.state else None
+    method = settings.model_method if settings.has_own_model and not source.state else None
     function: Any = getattr(model, method, None) if method else model
     if method and not callable(function):
         raise BadInput(f"--model_method {method}: {type(model).__name__} has no such method")
     if not callable(function):
         raise BadInput(
-            f"{point.model} must return a torch.nn.Module or another callable, alone or with an "
+            f"{settings.model} must return a torch.nn.Module or another callable, alone or with an "
             f"example, not {type(model).__name__}; to call a method of it, set --model_method"
         )
     is_module = isinstance(model, torch.nn.Module) and not isinstance(model, torch.jit.ScriptModule)
@@ -141,24 +141,24 @@ def _function_of(source: Source, point: Point) -> Callable[..., Any]:
     return function
 
 
-def _prepare(source: Source, point: Point, device: torch.device) -> list[Remark]:
+def _prepare(source: Source, settings: ModelSettings, device: torch.device) -> list[Remark]:
     """Give the module its precision, and move it to the device."""
     module, remarks = source.model, []
-    if point.compile != "none" and isinstance(module, torch.jit.ScriptModule):
+    if settings.compile != "none" and isinstance(module, torch.jit.ScriptModule):
         raise BadInput(
-            f"--compile {point.compile} cannot look into a TorchScript model; use --compile none, "
-            "or save the model with torch.export"
+            f"--compile {settings.compile} cannot look into a TorchScript model; use "
+            "--compile none, or save the model with torch.export"
         )
     weighted = source.wrapped if source.state else module
-    if point.precision == "fp16" and (name := _too_large_for_float16(weighted)):
+    if settings.precision == "fp16" and (name := _too_large_for_float16(weighted)):
         text = (
             f"The model's `{name}` has values that float16 cannot hold; use --precision bf16. If "
             "infinity does as well there, set --check False."
         )
-        remarks += [Remark("refusal", text)] if point.check else []
+        remarks += [Remark("refusal", text)] if settings.check else []
     with blaming_memory_on(f"moving the model's weights to {device}", _SMALLER):
-        if point.precision in REDUCED:  # first, so that the device needs room only for these
-            weighted.to(REDUCED[point.precision])
+        if settings.precision in REDUCED:  # first, so that the device needs room only for these
+            weighted.to(REDUCED[settings.precision])
         module.to(device)
     return remarks
 
@@ -171,41 +171,42 @@ def _too_large_for_float16(module: torch.nn.Module) -> str | None:
     return None
 
 
-def _refuse_what_needs_torch(point: Point) -> None:
-    for name in ("compile", "cuda_graphs", "precision"):
-        value, default = getattr(point, name), getattr(Point, name)
+def _refuse_what_needs_torch(spec: EngineSpec) -> None:
+    values = vars(spec.model) | vars(spec.server)
+    for name in names_of(Tag.NEEDS_TORCH):
+        value, default = values[name], getattr(Point, name)
         if value != default:
             raise BadInput(
-                f"--{name} {value} needs a torch module, which {point.model} is not; "
+                f"--{name} {value} needs a torch module, which {spec.model.model} is not; "
                 f"use --{name} {default}"
             )
 
 
 def _first_that_works(
-    point: Point, source: Source, example: Any, device: torch.device
+    settings: ModelSettings, source: Source, example: Any, device: torch.device
 ) -> LoadedModel | Exception:
-    """Or the error that says the most."""
-    state, encoded = building.state_of(point, source, example)
+    """The model with the first way of calling it that works, or the most informative error."""
+    state, encoded = building.state_of(settings, source, example)
     guesses = list(dry_run.guesses_of_batch_second(state))
     if source.batch_second is not None:
         guesses = [source.batch_second]
     # The model may make float32 tensors of its own. Autocast mends that, but is no default: it
     # costs time in every operator, and turns off torch's fused transformer.
-    autocasts = [False, True] if point.precision in REDUCED else [False]
+    autocasts = [False, True] if settings.precision in REDUCED else [False]
     unknown, errors = Signature(state, state, encoded), []
     for autocast, guess in itertools.product(autocasts, guesses):
         try:
-            return _try(point, source, unknown, guess, autocast, device)
+            return _try(settings, source, unknown, guess, autocast, device)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             errors.append(error)
-    # Our own objection shows that the call went through. Else take that of the plainest call.
+    # A BadInput shows that the call itself worked. Otherwise take the simplest call's error.
     return next((error for error in errors if isinstance(error, BadInput)), errors[-len(guesses)])
 
 
 def _try(
-    point: Point,
+    settings: ModelSettings,
     source: Source,
     unknown: Signature,
     batch_second: frozenset[KeyPath],
@@ -213,9 +214,9 @@ def _try(
     device: torch.device,
 ) -> LoadedModel:
     module = source.model if isinstance(source.model, torch.nn.Module) else None
-    state, function = unknown.state, _function_of(source, point)
-    dtype = reduced = REDUCED.get(point.precision)
-    if not (reduced or point.has_own_model) and state.fields[0].dtype != "float32":
+    state, function = unknown.state, _function_of(source, settings)
+    dtype = reduced = REDUCED.get(settings.precision)
+    if not (reduced or settings.has_own_model) and state.fields[0].dtype != "float32":
         dtype = torch.float32  # a built-in model's; a user's gets the state as it is
     if source.state:
         dtype = None
@@ -246,11 +247,13 @@ def _try(
     )
 
 
-def _explained(error: Exception, point: Point, source: Source, example: Any) -> Exception:
+def _explained(
+    error: Exception, settings: ModelSettings, source: Source, example: Any
+) -> Exception:
     """The traceback of a user's own code says enough, but a file's has no line of theirs in it."""
     if isinstance(error, BadInput):
         return error
-    if not is_model_file(point.model):
+    if not is_model_file(settings.model):
         if not isinstance(source.model, torch.nn.Module):
             error.add_note(
                 "Only a torch module gets tensors, and this model got NumPy arrays. For a "
@@ -258,13 +261,13 @@ def _explained(error: Exception, point: Point, source: Source, example: Any) -> 
             )
         return error
     remedy = "load it in a function that returns it with an example, as --model FILE.py:NAME"
-    if point.precision in REDUCED:
+    if settings.precision in REDUCED:
         remedy = f"try --precision fp32, or {remedy}"
     elif example is None:
         remedy = f"set --state_size and --state_dtype or --env, or {remedy}"
-    state = building.state_of(point, source, example)[0].describe()
+    state = building.state_of(settings, source, example)[0].describe()
     # TorchScript puts its own traceback ahead of the cause.
     cause = (
         str(error).strip().splitlines()[-1] if "TorchScript" in str(error) else in_one_line(error)
     )
-    return BadInput(f"{point.model} fails on a batch of {state}: {cause}; {remedy}")
+    return BadInput(f"{settings.model} fails on a batch of {state}: {cause}; {remedy}")

@@ -33,7 +33,7 @@ def lacks_toolkit(host: str) -> BadInput:
 
 
 def check_example(size: int) -> None:
-    """Hold an example state's bytes against the limit, before anything copies it."""
+    """Check the size of an example state, before anything copies it."""
     if size > limits.REQUEST_BYTES:
         raise BadInput(
             f"the example has {size:,} bytes, past the limit of {limits.REQUEST_BYTES >> 20} MiB "
@@ -41,16 +41,16 @@ def check_example(size: int) -> None:
         )
 
 
-def check_bytes(point: Point, size: int, what: str = "state") -> None:
-    """Hold the bytes of one state, or of one reply, against the limits."""
-    request = size * point.states_per_request
+def check_bytes(size: int, most_states: int, slots: int, what: str = "state") -> None:
+    """Check the size of one state or reply, with `slots` requests of `most_states` in flight."""
+    request = size * most_states
     if request > limits.REQUEST_BYTES:
         raise BadInput(
-            f"{point.states_per_request:,} {what}(s) of {size:,} bytes pass the limit of "
+            f"{most_states:,} {what}(s) of {size:,} bytes pass the limit of "
             f"{limits.REQUEST_BYTES >> 20} MiB a request; lower --state_size or "
             "--states_per_request"
         )
-    total = request * point.in_flight * point.observers
+    total = request * slots
     if total > limits.SLOT_BYTES:
         raise BadInput(
             f"the {what}s in flight would take {total / 2**30:,.1f} GiB, past the limit of "
@@ -132,7 +132,8 @@ def _check_sizes(point: Point) -> None:
     slots = point.observers * point.in_flight
     if slots > limits.SLOTS:
         raise BadInput(f"{slots:,} requests in flight pass the limit of {limits.SLOTS:,}")
-    check_bytes(point, math.prod(point.shape) * np.dtype(point.state_dtype).itemsize)
+    state_bytes = math.prod(point.shape) * np.dtype(point.state_dtype).itemsize
+    check_bytes(state_bytes, point.states_per_request, slots)
     requests = point.observers * point.episodes * point.steps
     if point.duration_s is None and requests > limits.REQUESTS:
         raise BadInput(

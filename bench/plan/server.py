@@ -1,4 +1,4 @@
-"""The settings of a `bench.Server`: from its arguments to a point, and from a point to its code."""
+"""The settings of a `bench.Server`: its engine from its arguments, and its code from a point."""
 
 import json
 import math
@@ -7,9 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from msgspec import structs
+
 from bench.errors import BadInput
 from bench.plan import changes, rules
 from bench.plan.config import read_config
+from bench.plan.engine import EngineSpec, engine_spec
 from bench.plan.settings import (
     SETTINGS,
     ModelSettings,
@@ -38,14 +41,9 @@ class Objects:
 
 @dataclass(frozen=True)
 class ServerPlan:
-    point: Point
-    options: Options
+    engine: EngineSpec
+    timeout_s: float
     warnings: tuple[str, ...]
-    sampling_seed: int | None  # None draws fresh numbers, also if a config file has a seed
-
-    @property
-    def clients(self) -> int:
-        return self.point.observers * self.point.in_flight
 
 
 def plan_server(settings: Mapping[str, Any], objects: Objects, has_address: bool) -> ServerPlan:
@@ -72,12 +70,18 @@ def plan_server(settings: Mapping[str, Any], objects: Objects, has_address: bool
     values.setdefault("width", values.get("out_features", Point.out_features))
     if "observers" not in values:
         values.setdefault("world_size", Point.world_size)
-    point = changes.apply(Point(duration_s=1), values)
+    point = changes.apply(Point(), values)
     _check(point, options, objects)
-    # A client sends what a worker does: requests of any size, up to the most.
-    return ServerPlan(
-        replace(point, worker="a client"), options, tuple(warnings), given.get("seed")
+    engine = structs.replace(
+        engine_spec(point, model_args=options.model_args),
+        sampling_seed=given.get("seed"),  # a config file's seed only makes the model
+        # Each client has one request in flight, of any size up to the most.
+        clients=point.observers * point.in_flight,
+        games=1,
+        fewest_states=1,
+        expects_full_batches=False,
     )
+    return ServerPlan(engine, options.timeout_s, tuple(warnings))
 
 
 def server_lines(point: Point, options: Options, config: str | None = None) -> str:

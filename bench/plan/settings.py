@@ -369,7 +369,7 @@ def _setting(row: Field[Any]) -> Setting:
 
 
 # Inheritance orders a point's fields by part. Labels, sweeps and saved files follow `--help`.
-Point.__dataclass_fields__ = {  # type: ignore[misc]
+Point.__dataclass_fields__ = {
     row.name: row for row in sorted(fields(Point), key=lambda row: row.metadata["order"])
 }
 SETTINGS = {row.name: _setting(row) for row in (*fields(Point), *fields(Options))}

@@ -4,24 +4,24 @@ from typing import ClassVar
 
 import torch
 
+from bench.engine.activity import RUNNING_THE_MODEL, Activity, SetUp
 from bench.engine.batcher import Batcher
 from bench.engine.loop import LoopControl, serve
+from bench.engine.model_runner import ModelRunner
 from bench.host.clock import Clock
-from bench.plan.settings import Point
-from bench.roles.activity import RUNNING_THE_MODEL, Activity, SetUp
+from bench.plan.engine import EngineSpec
 from bench.roles.job import Endpoint, Job
 from bench.roles.member import Member
-from bench.roles.model_runner import ModelRunner
 from bench.wire.choose import open_server
 from bench.wire.slots import SlotTable
 
 
-def batcher_of(point: Point, index: int, table: SlotTable, joined: int | None = None) -> Batcher:
+def batcher_of(spec: EngineSpec, table: SlotTable, joined: int | None = None) -> Batcher:
     return Batcher(
         table,
-        max_states=point.batch_limit(index),
-        max_wait_ns=round(point.max_wait_ms * 1e6),
-        batch=point.batch,
+        max_states=spec.batch_limit,
+        max_wait_ns=round(spec.server.max_wait_ms * 1e6),
+        batch=spec.server.batch,
         joined=joined,
     )
 
@@ -36,12 +36,12 @@ class Agent(Member):
 
     def configure(self, job: Job, index: int) -> Endpoint:
         """Load the model, and listen for this agent's observers."""
-        point = job.point
-        self._model = ModelRunner(job, index, self._clock, job.profile, self._set_up)
-        self._monitor.prepare(point.world_size, self._model.device.name)
+        spec = job.engine(index)
+        self._model = ModelRunner(spec, self._clock, self._set_up, job.profile, job.finds_steps)
+        self._monitor.prepare(job.point.world_size, self._model.device.name)
         slots = self._model.slots
         self._server = open_server(job.transport, self._address, slots, self._clock)
-        self._batcher = batcher_of(point, index, self._server.table)
+        self._batcher = batcher_of(spec, self._server.table)
         return Endpoint(self._server.address, slots, self._model.device.signature)
 
     @torch.inference_mode()

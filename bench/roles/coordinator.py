@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from bench.engine.activity import Activity
 from bench.errors import BadInput
 from bench.host.probes import ClockServer
-from bench.roles.activity import Activity
 from bench.roles.job import Collected, Control, Job
 from bench.roles.monitor import Monitor, describe_process
 from bench.store.archive import Archive

@@ -6,18 +6,19 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from msgspec import structs
 
 from bench.devices.cpu import CpuDevice
 from bench.devices.cuda import CudaDevice
 from bench.devices.protocol import Device
+from bench.engine.activity import Activity, SetUp
+from bench.engine.device_setup import compiled, place, select
+from bench.engine.timing import find_step
 from bench.errors import BadInput, is_out_of_memory
 from bench.models.load import load_model
 from bench.models.vetting import vetted
 from bench.plan import limits
-from bench.roles.activity import Activity, SetUp
-from bench.roles.device_setup import compiled, place, select
 from bench.roles.job import Job
-from bench.roles.steps import find_step
 from bench.store import tables
 from bench.store.archive import Archive
 from bench.store.headers import TimingsHeader
@@ -41,18 +42,19 @@ class ForwardTimer:
 
     def measure(self, job: Job, sizes: list[int]) -> Iterator[Archive[TimingsHeader]]:
         """Yields all the rows so far after each size, since a later one may end the process."""
-        point, log = replace(job.point, overlap=False), tables.Log(tables.TIMINGS)
-        where = select(point, 0)
-        eager = load_model(point, job.model_args, where)
-        eager = vetted(eager, point, max(sizes), where, self._set_up.advance)
-        model = compiled(eager, job, where, min(max(sizes), _LARGEST_COMPILED), self._set_up)
+        spec, log = job.engine(0), tables.Log(tables.TIMINGS)
+        server = replace(spec.server, overlap=False)
+        spec = structs.replace(spec, server=server, batch_limit=max(sizes))
+        where = select(spec)
+        eager = vetted(load_model(spec, where), spec, where, self._set_up.advance)
+        model = compiled(eager, spec, where, min(max(sizes), _LARGEST_COMPILED), self._set_up)
         name = description = ""
 
         def placed_at(size: int) -> CpuDevice | CudaDevice:
             nonlocal name, description
             if size * model.signature.state.nbytes > limits.SLOT_BYTES:
                 raise MemoryError
-            placed = place(model, eager, point, where, [size], time.perf_counter_ns, self._set_up)
+            placed = place(model, eager, spec, where, [size], time.perf_counter_ns, self._set_up)
             name, description = placed.name, placed.description
             self._set_up.begin(f"running the model at batch size {size}")
             return placed

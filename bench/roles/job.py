@@ -1,10 +1,12 @@
 """What the coordinator hands to the members of a group, and what it gets back."""
 
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, Protocol
 
 from msgspec import Struct
 
+from bench.plan.engine import EngineSpec, engine_spec
 from bench.plan.settings import ModelArgs, Point
 from bench.store.curve import Curve
 from bench.store.headers import ProcessHeader
@@ -30,6 +32,12 @@ class Job(Struct, frozen=True, kw_only=True):
     profile: bool = False
     finds_steps: bool = False  # after the load, look for sizes at which the model's cost jumps
     run_id: str = ""  # equal for jobs that may share a compiled model
+
+    def engine(self, index: int) -> EngineSpec:
+        """The engine of the nth agent, or with `local` of the nth observer."""
+        point = replace(self.point, transport=self.transport)
+        curve = self.curves.get(point.device_of(index))
+        return engine_spec(point, index, self.model_args, curve, self.run_id)
 
 
 class Collected(Struct, frozen=True):

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from bench.engine.activity import Activity, SetUp
+from bench.engine.model_runner import ModelRunner
 from bench.host.clock import Clock, SkewedClock
 from bench.host.probes import probe, tightest
-from bench.roles.activity import Activity, SetUp
 from bench.roles.job import Collected
-from bench.roles.model_runner import ModelRunner
 from bench.roles.monitor import Monitor, describe_process
 from bench.store import tables
 

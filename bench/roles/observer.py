@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from bench.client.infer import Infer
+from bench.engine.activity import RUNNING_THE_MODEL, Activity, SetUp
+from bench.engine.model_runner import ModelRunner
 from bench.errors import BadInput, Stop
 from bench.host.clock import Clock
 from bench.plan import user_code
 from bench.plan.settings import Point
-from bench.roles.activity import RUNNING_THE_MODEL, Activity, SetUp
 from bench.roles.job import Endpoint, Job
 from bench.roles.member import Member
-from bench.roles.model_runner import ModelRunner
 from bench.store.tables import Tables
 from bench.store.think_times import ThinkTimes
 from bench.wire.choose import open_client
@@ -65,7 +65,11 @@ class Observer(Member):
             self._client = open_client(job.transport, agent.address, number, agent.slots)
         else:
             self._model = ModelRunner(
-                job, index, self._clock, job.profile and index == 0, self._set_up
+                job.engine(index),
+                self._clock,
+                self._set_up,
+                job.profile and index == 0,
+                job.finds_steps,
             )
             self._signature = self._model.device.signature
             device, max_requests = (

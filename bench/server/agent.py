@@ -10,22 +10,20 @@ from time import perf_counter_ns
 import numpy as np
 import torch
 
+from bench.engine.activity import RUNNING_THE_MODEL, Activity, SetUp
+from bench.engine.device_setup import open_device, slots_of
 from bench.engine.log import BatchLog
 from bench.engine.loop import LoopControl, serve
 from bench.errors import BadInput
 from bench.host import process
 from bench.models.source import Given
 from bench.plan.server import ServerPlan
-from bench.roles.activity import RUNNING_THE_MODEL, Activity, SetUp
 from bench.roles.agent import batcher_of
-from bench.roles.device_setup import open_device
-from bench.roles.job import Job
 from bench.server.recent import Recent
 from bench.server.weights import Weights, check_updates_arrive
 from bench.store.server_recording import Stamps
 from bench.wire.handshake import Listener
 from bench.wire.shm_server import ShmServer
-from bench.wire.slots import Slots
 from bench.wire.tcp_server import TcpServer
 
 _FILES_OF_ITS_OWN = 200
@@ -37,36 +35,28 @@ class ServingAgent:
     def __init__(
         self, plan: ServerPlan, given: Given, listener: Listener, weights_fd: int, set_up: SetUp
     ) -> None:
-        point = plan.point
-        if plan.clients + _FILES_OF_ITS_OWN > (files := process.raise_file_limit()):
+        spec = plan.engine
+        if spec.clients + _FILES_OF_ITS_OWN > (files := process.raise_file_limit()):
             raise BadInput(
-                f"{plan.clients:,} clients each need an open file, but the limit is {files:,}; "
+                f"{spec.clients:,} clients each need an open file, but the limit is {files:,}; "
                 "raise `ulimit -n`, or lower observers or in_flight"
             )
-        job = Job(point=point, transport=point.transport, model_args=plan.options.model_args)
-        self.opened = open_device(job, 0, perf_counter_ns, set_up, given, is_strict=True)
+        self.opened = open_device(spec, perf_counter_ns, set_up, given, is_strict=True)
         self.weights = Weights(self.opened.model, weights_fd)
         if not self.weights.fixed_because:
             with torch.inference_mode():
-                check_updates_arrive(self.opened, point, set_up)
-        self.opened.model.generators.seed(plan.sampling_seed)
-        signature = self.opened.device.signature
-        self.slots = Slots(
-            observers=plan.clients,
-            games=1,
-            state_bytes=signature.state.nbytes,
-            reply_bytes=signature.reply.nbytes,
-            most_states=point.states_per_request,
-        )
+                check_updates_arrive(self.opened, spec, set_up)
+        self.opened.model.generators.seed(spec.sampling_seed)
+        self.slots = slots_of(spec, self.opened.device.signature)
         self._server: ShmServer | TcpServer
         if listener.sock.family == socket.AF_UNIX:
             self._server = ShmServer(listener, self.slots, perf_counter_ns)
             threading.Thread(target=self._server.watch_sockets, daemon=True).start()
         else:
-            self._server = TcpServer(listener, self.slots, perf_counter_ns, plan.options.timeout_s)
+            self._server = TcpServer(listener, self.slots, perf_counter_ns, plan.timeout_s)
         self._server.admission.on_join = self._on_join
         self._server.admission.on_leave = self._on_leave
-        self._batcher = batcher_of(point, 0, self._server.table, joined=0)
+        self._batcher = batcher_of(spec, self._server.table, joined=0)
         self._control, self._log, self._clients = LoopControl(), BatchLog(), 0
         self._updates: deque[tuple[int, int, int]] = deque()
         self._joins: deque[tuple[int, int, int]] = deque()

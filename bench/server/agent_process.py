@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from bench.engine.activity import SetUp
 from bench.errors import blaming_memory_on
 from bench.host import network, process
 from bench.host.streams import say_on_stderr
@@ -18,7 +19,6 @@ from bench.plan.as_arguments import with_arguments
 from bench.processes import failure
 from bench.processes.channel import Channel
 from bench.processes.member.watchdog import Watchdog
-from bench.roles.activity import SetUp
 from bench.server import objects
 from bench.server.messages import AGENT, INSIDE_AGENT, ConnectionInfo, Launch, Ready
 from bench.store.server_recording import AgentRecorder
@@ -61,14 +61,14 @@ class AgentProcess:
         launch, inherited = self._launch, self._inherited
         set_up = SetUp(Path(launch.scratch), lambda line: say_on_stderr(with_arguments(line)))
         set_up.begin("importing torch", _IMPORTING_S)
-        watchdog = Watchdog(AGENT, launch.plan.options.timeout_s, inherited.supervisor)
+        watchdog = Watchdog(AGENT, launch.plan.timeout_s, inherited.supervisor)
         watchdog.activity = lambda: set_up.activity
         packed = inherited.owner.recv()
-        from bench.roles.device_setup import select
+        from bench.engine.device_setup import select
         from bench.server.agent import ServingAgent
 
         with blaming_memory_on("loading the model", "use a smaller model, or free some memory"):
-            given = objects.unpack(packed, select(launch.plan.point, 0))
+            given = objects.unpack(packed, select(launch.plan.engine))
         del packed  # a second copy of the weights
         set_up.begin("setting up")
         agent = ServingAgent(launch.plan, given, inherited.listener, inherited.weights_fd, set_up)
@@ -97,14 +97,14 @@ class AgentProcess:
             outward = [own for _, own in network.interfaces() if not network.is_loopback(own)]
             addresses = [(host, addresses[0][1]) for host in outward or [network.LOOPBACK]]
         return ConnectionInfo(
-            transport=launch.plan.point.transport,
+            transport=launch.plan.engine.server.transport,
             addresses=tuple(addresses),
             token=listener.token,
             home=network.place(),
             slots=agent.slots,
             signature=agent.opened.device.signature,
             adapter=agent.opened.model.adapter,
-            timeout_s=launch.plan.options.timeout_s,
+            timeout_s=launch.plan.timeout_s,
             record=launch.record,
         )
 

@@ -12,6 +12,7 @@ from bench.host.network import LOOPBACK
 from bench.host.streams import printable
 from bench.plan.as_arguments import speaking_of_arguments, with_arguments
 from bench.plan.server import ServerPlan, plan_server
+from bench.plan.settings import BATCHING, names_of
 from bench.server import objects, sb3_models
 from bench.server.messages import INSIDE_AGENT, RecordingSettings
 from bench.server.processes import Processes
@@ -50,8 +51,8 @@ class Server:
         with speaking_of_arguments():
             plan = plan_server(settings, objects.describe(model, example), address is not None)
             host, port = _parse_address(address)
-            packed = objects.pack(model, example, plan.point.model)
-        self._workers_normalise = (plan.options.model_args or {}).get("vecnormalize") is False
+            packed = objects.pack(model, example, plan.engine.model.model)
+        self._workers_normalise = (plan.engine.model_args or {}).get("vecnormalize") is False
         self._processes = Processes(plan, host, port, _record_in(record, plan))
         self._ready = self._processes.start(packed)
         try:
@@ -122,10 +123,10 @@ def _record_in(record: str | os.PathLike[str] | None, plan: ServerPlan) -> Recor
         os.makedirs(record, exist_ok=True)
     except (OSError, TypeError) as error:
         raise BadInput(f"record={record!r} must name a folder: {error}") from None
-    point = plan.point
-    names = ("transport", "batch", "max_wait_ms", "overlap", "states_per_request")
-    settings = {name: getattr(point, name) for name in names} | {"max_batch": point.batch_limit()}
+    spec = plan.engine
+    settings = {name: getattr(spec.server, name) for name in ("transport", *names_of(BATCHING))}
+    settings |= {"states_per_request": spec.most_states, "max_batch": spec.batch_limit}
     prefix = f"{secrets.token_hex(2)}/"
     return RecordingSettings(
-        os.path.abspath(record), prefix, point.states_per_request, json.dumps(settings)
+        os.path.abspath(record), prefix, spec.most_states, json.dumps(settings)
     )

@@ -50,7 +50,7 @@ def main(owner_pid: int, lifeline_fd: int, owner_fd: int, weights_fd: int) -> No
 
 
 def _listener(launch: Launch) -> Listener:
-    if launch.plan.point.transport == "shm":
+    if launch.plan.engine.server.transport == "shm":
         return Listener.on_this_host()
     try:
         return Listener.on_port(launch.host, launch.port)
@@ -105,7 +105,7 @@ class _Supervisor:
     def _watch_agent(self) -> Failure | None:
         """None if the owner is done with it."""
         # Counted in turns, so that no time passes while a scheduler has suspended all of us.
-        limit_s, silent_s = max(self._launch.plan.options.timeout_s + 1, SILENCE_S), 0.0
+        limit_s, silent_s = max(self._launch.plan.timeout_s + 1, SILENCE_S), 0.0
         while not self._is_dismissed(0):
             silent_s += _TURN_S
             status = self._status()  # first, so that its last words are read below
@@ -147,7 +147,9 @@ class _Supervisor:
         process.wait_for(self._pid, lambda: None)
 
     def _refuse(self, found: Failure) -> None:
-        admission = Admission(self._listener, self._launch.plan.clients, lambda sock, place: None)
+        admission = Admission(
+            self._listener, self._launch.plan.engine.clients, lambda sock, place: None
+        )
         admission.refusal = str(reworded(failure.to_error(found, "")))
         while True:
             for fd, _ in admission.epoll.poll():

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from bench.devices.checking import TOLERANCES, check_answers
+from bench.engine.activity import SetUp
+from bench.engine.device_setup import OpenDevice
 from bench.errors import BadInput, RunFailed
 from bench.models.files.sb3_policy import Predictor, layers_of
 from bench.models.load import LoadedModel
-from bench.plan.settings import Point
-from bench.roles.activity import SetUp
-from bench.roles.device_setup import OpenDevice
+from bench.plan.engine import EngineSpec
 from bench.server.staging import Entry
 
 _ALIGNMENT = 64
@@ -21,7 +21,7 @@ _CHANGE = 0.25  # the most by which the check changes a weight, as a share of it
 
 
 class Weights:
-    """They are written where they lie, which is where CUDA graphs and compiled code read them."""
+    """Updates the weights in place, since CUDA graphs and compiled code hold their addresses."""
 
     def __init__(self, model: LoadedModel, fd: int) -> None:
         self._module = module = model.weighted
@@ -66,19 +66,19 @@ def _is_plain(value: object) -> bool:
     return is_tensor and value.layout == torch.strided and not value.is_quantized  # type: ignore[attr-defined]
 
 
-def check_updates_arrive(opened: OpenDevice, point: Point, set_up: SetUp) -> None:
-    """Graphs and compiled code might hold a copy of the weights, and go on serving that.
+def check_updates_arrive(opened: OpenDevice, spec: EngineSpec, set_up: SetUp) -> None:
+    """Change the weights for a moment, and check that the device's answers follow.
 
-    So change the weights for a moment, and see that the device's answers follow.
+    Graphs and compiled code might hold a copy of the weights, and go on serving that.
     """
-    flags = ["--cuda_graphs True"] if point.cuda_graphs else []
-    if point.compile != "none":
-        flags.append(f"--compile {point.compile}")
+    flags = ["--cuda_graphs True"] if spec.server.cuda_graphs else []
+    if spec.model.compile != "none":
+        flags.append(f"--compile {spec.model.compile}")
     module, what = opened.model.weighted, " and ".join(flags)
     if not flags or module is None:
         return
     refusal = f"with {what}, updates of the weights would not reach the served model"
-    if point.compile != "none" and torch._inductor.config.freezing:
+    if spec.model.compile != "none" and torch._inductor.config.freezing:
         raise BadInput(f"{refusal}, since inductor is set to freeze them; turn its `freezing` off")
     set_up.begin("checking that updates arrive")
     saved = module.state_dict()
@@ -90,9 +90,9 @@ def check_updates_arrive(opened: OpenDevice, point: Point, set_up: SetUp) -> Non
             noise = torch.rand(saved[name].shape, generator=generator)
             changed[name] = saved[name] * (1 + _CHANGE * (2 * noise - 1))
     module.load_state_dict(changed)
-    device, tolerance = opened.device, TOLERANCES[point.precision]
+    device, tolerance = opened.device, TOLERANCES[spec.model.precision]
     try:
-        where, capacity = torch.device(device.name), point.batch_limit()
+        where, capacity = torch.device(device.name), spec.batch_limit
         check_answers(device, opened.model, where, capacity, tolerance, what, set_up.advance)
     except RunFailed as error:
         raise BadInput(f"{refusal}; serve it without that. After one, {error}") from None

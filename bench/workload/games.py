@@ -16,7 +16,9 @@ NextStates = Callable[[int, Buffer | None], bytes]
 def open_games(point: Point, signature: Signature, rng: np.random.Generator) -> NextStates:
     """Each request has `states_per_request` states."""
     if point.env:
-        return Environments(point, signature, rng).next_states
+        return Environments(
+            point.env, point.in_flight, point.states_per_request, signature, rng
+        ).next_states
     drawn = [signature.draw(point.states_per_request, rng) for _ in range(point.in_flight)]
     return lambda game, reply: drawn[game]
 

@@ -10,12 +10,13 @@ from bench.devices import cuda
 from bench.devices.cuda import CudaDevice, padded_sizes
 from bench.devices.protocol import run_batch
 from bench.models.load import load_model
+from bench.plan.engine import engine_spec
 from bench.plan.settings import Point
 from tests.devices.fake_cuda import FakeCuda
 from tests.launching import USERS
 
 CPU = torch.device("cpu")
-ECHO = load_model(Point(model=f"{USERS}:echo"), None, CPU)
+ECHO = load_model(engine_spec(Point(model=f"{USERS}:echo")), CPU)
 
 
 @pytest.fixture

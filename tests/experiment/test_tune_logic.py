@@ -7,12 +7,12 @@ import pytest
 from bench.analysis.metrics.workload import Team
 from bench.analysis.verdicts.budget import Budget
 from bench.analysis.verdicts.tuned import Search, judge
+from bench.engine.timing import with_steps
 from bench.experiment.tune.chooser import Chooser
 from bench.experiment.tune.predictor import Trial
 from bench.experiment.tune.script import _safer
 from bench.plan.search_space import Space
 from bench.plan.sweep import make_plan
-from bench.roles.steps import with_steps
 from bench.store.curve import Curve
 from tests.experiment.made_up import replayed, result_of
 

@@ -6,19 +6,19 @@ import pytest
 import torch
 
 from bench.devices.protocol import run_batch
+from bench.engine.activity import SetUp
+from bench.engine.device_setup import open_device
 from bench.errors import BadInput, RunFailed
 from bench.models.networks import Mlp
+from bench.plan.engine import engine_spec
 from bench.plan.settings import DTYPES, Point
-from bench.roles.activity import SetUp
-from bench.roles.device_setup import open_device
-from bench.roles.job import Job
 from bench.wire.layout import Layout
 from tests.launching import USERS
 
 
 def opened(model_args=None, **settings):
-    job = Job(point=Point(**settings, device="cpu"), transport="shm", model_args=model_args)
-    return open_device(job, 0, time.perf_counter_ns, SetUp(Path("scratch"))).device
+    spec = engine_spec(Point(**settings, device="cpu"), model_args=model_args)
+    return open_device(spec, time.perf_counter_ns, SetUp(Path("scratch"))).device
 
 
 def answers(device, count):

@@ -1,4 +1,4 @@
-"""From a server's arguments to its point, and from a point to the code that starts its server."""
+"""From a server's arguments to its engine, and from a point to the code that starts its server."""
 
 import contextlib
 from dataclasses import replace
@@ -10,16 +10,8 @@ import pytest
 import bench
 from bench.errors import BadInput
 from bench.plan.server import Objects, plan_server, server_lines
-from bench.plan.settings import SETTINGS
 from bench.plan.sweep import make_plan
 
-USED = (
-    *("model", "model_args", "model_method", "eval_mode", "check", "env", "state_size"),
-    *("state_dtype", "nlayers", "out_features", "width", "seed", "precision", "compile"),
-    *("world_size", "agents", "observers", "in_flight", "states_per_request", "timeout_s"),
-    *("transport", "batch", "max_batch", "max_wait_ms", "overlap"),
-    *("device", "cuda_graphs", "threads"),
-)
 NAMED, MODULE = Objects(), Objects("Net", has_example=True)
 
 
@@ -41,17 +33,18 @@ def config():
 
 def test_a_config_gives_the_server_s_settings_and_its_load_is_ignored(config):
     plan = planned(config=config, episodes=[1, 2])
-    point = plan.point
-    assert (plan.clients, point.max_wait_ms, plan.options.model_args) == (16, 0.5, {"size": 3})
-    assert (point.transport, point.device, point.model) == ("shm", "auto", "a, b/net.py:make")
+    spec, server = plan.engine, plan.engine.server
+    assert (spec.clients, server.max_wait_ms, spec.model_args) == (16, 0.5, {"size": 3})
+    assert (server.transport, spec.device, spec.model.model) == ("shm", "auto", "a, b/net.py:make")
     assert [text.split()[3] for text in plan.warnings] == ["transport", "device"]
-    assert point.think_ms == 0 and point.fewest_states == 1 and set(USED) <= set(SETTINGS)
+    assert (spec.games, spec.fewest_states, spec.batch_limit) == (1, 1, 16)
 
 
 def test_arguments_beat_the_config(config):
     plan = planned(MODULE, True, config=config, observers=2, device="cpu")
-    assert (plan.clients, plan.point.transport, plan.warnings) == (8, "tcp", ())
-    assert (plan.point.model, plan.point.env, plan.options.model_args) == ("<Net>", None, None)
+    spec = plan.engine
+    assert (spec.clients, spec.server.transport, plan.warnings) == (8, "tcp", ())
+    assert (spec.model.model, spec.model.env, spec.model_args) == ("<Net>", None, None)
 
 
 @pytest.mark.parametrize(
@@ -100,9 +93,11 @@ def test_the_lines_start_that_point_s_server(flags, monkeypatch):
     Path('it\'s "é".py').touch()
     measured = make_plan(flags)
     served = started_by(server_lines(measured.points[0], measured.options), monkeypatch)
-    settings = vars(measured.points[0]) | vars(measured.options)
-    found = vars(served.point) | vars(served.options)
-    assert [found[name] for name in USED] == [settings[name] for name in USED]
+    point, options, spec = measured.points[0], measured.options, served.engine
+    assert vars(spec.model).items() | vars(spec.server).items() <= vars(point).items()
+    assert (spec.model_args, served.timeout_s) == (options.model_args, options.timeout_s)
+    assert spec.clients == point.observers * point.in_flight
+    assert (spec.most_states, spec.batch_limit) == (point.states_per_request, point.batch_limit())
 
 
 def test_the_lines_leave_out_what_only_the_benchmark_has(config, monkeypatch):
@@ -110,6 +105,7 @@ def test_the_lines_leave_out_what_only_the_benchmark_has(config, monkeypatch):
     lines = server_lines(plan.points[0], plan.options)
     assert "Start 2 of these" in lines and "Server(observers=3, in_flight=64)" in lines
     lines = server_lines(replace(plan.points[0], agents=1), plan.options, str(config))
-    assert 'Server(config="a, b/best.yaml")' in lines and started_by(lines, monkeypatch).clients
+    assert 'Server(config="a, b/best.yaml")' in lines
+    assert started_by(lines, monkeypatch).engine.clients == 16
     lines = server_lines(plan.points[0], plan.options, str(config))
-    assert started_by(lines, monkeypatch).point.observers == 3
+    assert started_by(lines, monkeypatch).engine.clients == 3 * 4  # the config's in_flight

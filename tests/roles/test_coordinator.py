@@ -7,9 +7,9 @@ import pytest
 
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.read.group import read_group
+from bench.engine.activity import SetUp
 from bench.plan import limits, user_code
 from bench.plan.sweep import make_plan
-from bench.roles.activity import SetUp
 from bench.roles.agent import Agent
 from bench.roles.coordinator import Coordinator
 from bench.roles.job import Job

@@ -10,12 +10,11 @@ import pytest
 import torch
 
 from bench.devices.protocol import Model, run_batch
+from bench.engine import device_setup
+from bench.engine.activity import SetUp
 from bench.engine.log import BatchLog
 from bench.errors import BadInput
 from bench.plan.server import plan_server
-from bench.roles import device_setup
-from bench.roles.activity import SetUp
-from bench.roles.job import Job
 from bench.server import objects
 from bench.server.recent import Recent
 from bench.server.staging import stage
@@ -34,10 +33,10 @@ class Agent:
     def __init__(self, model, example=EXAMPLE, **settings):
         if objects.is_named(model):
             settings["model"] = model
-        self.point = plan_server(settings, objects.describe(model, example), False).point
-        given = objects.unpack(objects.pack(model, example, self.point.model))
-        job, self.set_up = Job(point=self.point, transport="shm"), SetUp(Path("scratch"))
-        self.opened = device_setup.open_device(job, 0, time.perf_counter_ns, self.set_up, given)
+        self.spec = plan_server(settings, objects.describe(model, example), False).engine
+        given = objects.unpack(objects.pack(model, example, self.spec.model.model), CPU)
+        self.set_up = SetUp(Path("scratch"))
+        self.opened = device_setup.open_device(self.spec, time.perf_counter_ns, self.set_up, given)
         self.device, self._file = self.opened.device, open("staged", "w+b")  # noqa: SIM115
         self.weights = Weights(self.opened.model, self._file.fileno())
 
@@ -165,9 +164,9 @@ def test_compiled_code_with_its_own_copy_of_a_weight_is_refused(keeps_a_copy, mo
     with torch.inference_mode():
         if keeps_a_copy:
             with pytest.raises(BadInput, match=r"--compile aot, updates .* would not reach"):
-                check_updates_arrive(agent.opened, agent.point, agent.set_up)
+                check_updates_arrive(agent.opened, agent.spec, agent.set_up)
         else:
-            check_updates_arrive(agent.opened, agent.point, agent.set_up)
+            check_updates_arrive(agent.opened, agent.spec, agent.set_up)
             assert agent.answer() == pytest.approx(expected(net), abs=1e-6)
 
 

@@ -10,7 +10,7 @@ import torch
 from bench.errors import BadInput
 from bench.models.calling import axis_of_one
 from bench.models.source import Remark, Source
-from bench.plan.settings import Point
+from bench.plan.engine import EngineSpec
 
 _DTYPES = {"float": "float32", "double": "float64"}  # the others have NumPy's names
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
@@ -20,9 +20,9 @@ _EXPORT_AGAIN = (
 _ONLY_FATAL = 4  # its errors are raised as well as logged
 
 
-def read(path: Path, point: Point, device: torch.device) -> Source:
+def read(path: Path, spec: EngineSpec, device: torch.device) -> Source:
     """Several inputs make a dict state, and several outputs a dict reply, by their names."""
-    session = _open(path, point, device)
+    session = _open(path, spec, device)
     inputs, outputs = session.get_inputs(), [each.name for each in session.get_outputs()]
     example, batch_second, is_fixed = {}, set(), False
     for each in inputs:
@@ -70,18 +70,22 @@ def _is_quantized_dynamically(path: Path) -> bool:
         return content.find(b"DynamicQuantize") >= 0
 
 
-def _open(path: Path, point: Point, device: torch.device) -> Any:
+def _open(path: Path, spec: EngineSpec, device: torch.device) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = point.threads, _ONLY_FATAL
+    options.intra_op_num_threads, options.log_severity_level = spec.server.threads, _ONLY_FATAL
     providers: list[Any] = [_CPU]
     if device.type == "cuda" and _CUDA in onnxruntime.get_available_providers():
         providers.insert(0, (_CUDA, {"device_id": device.index, "use_tf32": 0}))  # on by default
     session = onnxruntime.InferenceSession(str(path), options, providers)
-    if device.type == "cuda" and "cuda" in point.device and _CUDA not in session.get_providers():
+    if (
+        device.type == "cuda"
+        and "cuda" in spec.server.device
+        and _CUDA not in session.get_providers()
+    ):
         raise BadInput(
-            f"--device {point.device}: ONNX Runtime cannot use CUDA here; "
+            f"--device {spec.server.device}: ONNX Runtime cannot use CUDA here; "
             "pip install onnxruntime-gpu, or use --device cpu"
         )
     return session

@@ -9,7 +9,8 @@ import torch
 from bench.errors import BadInput, in_one_line, is_out_of_memory
 from bench.models.files import onnx_file, sb3_file, torch_files
 from bench.models.source import Source
-from bench.plan.settings import ModelArgs, Point
+from bench.plan.engine import EngineSpec
+from bench.plan.settings import ModelArgs
 
 _LIBRARIES = {".zip": "stable_baselines3", ".onnx": "onnxruntime"}
 _KINDS = {
@@ -19,8 +20,8 @@ _KINDS = {
 }
 
 
-def open_file(point: Point, model_args: ModelArgs, device: torch.device) -> Source:
-    path = Path(point.model)
+def open_file(spec: EngineSpec, model_args: ModelArgs, device: torch.device) -> Source:
+    path = Path(spec.model.model)
     suffix = path.suffix.lower()
     library = _LIBRARIES.get(suffix)
     if library and not importlib.util.find_spec(library):
@@ -34,9 +35,9 @@ def open_file(point: Point, model_args: ModelArgs, device: torch.device) -> Sour
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # every process would repeat them
             if suffix == ".zip":
-                return sb3_file.read(path, point.model_method, model_args)
+                return sb3_file.read(path, spec.model.model_method, model_args)
             if suffix == ".onnx":
-                return onnx_file.read(path, point, device)
+                return onnx_file.read(path, spec, device)
             if suffix == ".pt2":
                 return torch_files.read_exported(path, device)
             return torch_files.read_saved(path, device)

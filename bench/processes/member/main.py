@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+from bench.engine.activity import SetUp
 from bench.host import network, process
 from bench.host.clock import SkewedClock
 from bench.host.streams import DiscardOnErrorStream
@@ -29,7 +30,6 @@ from bench.processes.messages import (
     Tidied,
     TimerSpec,
 )
-from bench.roles.activity import SetUp
 from bench.roles.agent import Agent
 from bench.roles.coordinator import Coordinator
 from bench.roles.forward_timer import ForwardTimer

@@ -11,11 +11,11 @@ from typing import NoReturn
 import psutil
 
 from bench.devices.protocol import MODEL_THREAD
+from bench.engine.activity import RUNNING_THE_MODEL, Activity
 from bench.host.cpu_time import waited_for_a_core_ns
 from bench.processes.channel import BEAT_S, Channel
 from bench.processes.failure import users_frames
 from bench.processes.messages import Beat, Blame, Failure, Joining
-from bench.roles.activity import RUNNING_THE_MODEL, Activity
 
 _PATIENCE_S = 1  # lets whoever is waited for report its own hang first
 

@@ -12,12 +12,12 @@ from bench.analysis.read.events import DeviceInfo
 from bench.analysis.result import FirstCalls
 from bench.devices.cpu import CpuDevice
 from bench.devices.protocol import Model, run_batch
+from bench.engine import device_setup
+from bench.engine.activity import SetUp
 from bench.errors import BadInput, RunFailed, is_out_of_memory
 from bench.plan import limits, user_code
+from bench.plan.engine import engine_spec
 from bench.plan.sweep import make_plan
-from bench.roles import device_setup
-from bench.roles.activity import SetUp
-from bench.roles.job import Job
 from tests.analysis.synthetic import lockstep
 from tests.launching import USERS
 
@@ -27,8 +27,8 @@ def point_of(**flags):
 
 
 def opened(model_args=None, **flags):
-    job = Job(point=point_of(**flags), transport="shm", model_args=model_args)
-    return device_setup.open_device(job, 0, time.perf_counter_ns, SetUp(Path("scratch")))
+    spec = engine_spec(point_of(**flags), model_args=model_args)
+    return device_setup.open_device(spec, time.perf_counter_ns, SetUp(Path("scratch")))
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_autocast_is_only_for_a_model_that_fails_without_it(makes_float32):
 
 def test_graphs_are_not_dropped_when_cuda_cannot_start():
     with pytest.raises(BadInput, match="--cuda_graphs True needs CUDA"):
-        device_setup.select(point_of(cuda_graphs=True), 0)
+        device_setup.select(engine_spec(point_of(cuda_graphs=True)))
 
 
 def test_tf32_is_offered_and_recorded(monkeypatch):
@@ -88,7 +88,7 @@ def test_tf32_is_offered_and_recorded(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     try:
         for precision, uses in (("fp32", ("convolutions",)), ("tf32", ("convolutions", "matmuls"))):
-            device_setup.select(point_of(device="cuda:0", precision=precision), 0)
+            device_setup.select(engine_spec(point_of(device="cuda:0", precision=precision)))
             assert device_setup.uses_of_tf32() == uses
     finally:
         torch.set_float32_matmul_precision("highest")

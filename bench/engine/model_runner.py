@@ -9,36 +9,34 @@ from msgspec import structs
 from bench.devices.costs import time_sizes
 from bench.devices.profiler import Profiler
 from bench.devices.protocol import run_batch
+from bench.engine.activity import SetUp
+from bench.engine.device_setup import open_device, slots_of
 from bench.engine.log import BatchLog
+from bench.engine.timing import with_steps
 from bench.host.clock import Clock
-from bench.roles.activity import SetUp
-from bench.roles.device_setup import open_device
-from bench.roles.job import Job
-from bench.roles.steps import with_steps
+from bench.plan.engine import EngineSpec
 from bench.store.headers import ProcessHeader
 from bench.store.tables import COSTS, Tables, dtype_of
-from bench.wire.slots import Slots
 
 
 class ModelRunner:
     """Made and used by one thread."""
 
-    def __init__(self, job: Job, index: int, clock: Clock, profile: bool, set_up: SetUp) -> None:
-        self._opened = open_device(job, index, clock, set_up)
+    def __init__(
+        self,
+        spec: EngineSpec,
+        clock: Clock,
+        set_up: SetUp,
+        profile: bool = False,
+        finds_steps: bool = False,
+    ) -> None:
+        """With `finds_steps`, `finish` also looks for batch sizes at which the cost jumps."""
+        self._opened = open_device(spec, clock, set_up)
         self.device = self._opened.device
-        self.log, self._finds_steps = BatchLog(), job.finds_steps
+        self.log, self._finds_steps = BatchLog(), finds_steps
         self._advance = set_up.advance
-        point, signature = job.point, self.device.signature
-        self.slots = Slots(
-            observers=len(point.observers_of(index)) if point.served else 1,
-            games=point.in_flight,
-            state_bytes=signature.state.nbytes,
-            reply_bytes=signature.reply.nbytes,
-            most_states=point.states_per_request,
-            fewest_states=point.fewest_states,
-        )
-        # Forked processes would otherwise all sample the same actions.
-        self._opened.model.generators.seed(job.point.seed * 1000 + index)
+        self.slots = slots_of(spec, self.device.signature)
+        self._opened.model.generators.seed(spec.sampling_seed)
         self._profiler = None
         if profile:
             on_cuda = self.device.name.startswith("cuda")

@@ -1,6 +1,6 @@
 import pytest
 
-from bench.roles.steps import find_step
+from bench.engine.timing import find_step
 
 
 @pytest.mark.parametrize(
