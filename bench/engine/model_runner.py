@@ -1,4 +1,4 @@
-"""The model of one process, with its log and profiler: for an agent, and for `local` alike."""
+"""The model of an agent or of a `local` observer, with its batch log and profiler."""
 
 import contextlib
 
@@ -6,13 +6,11 @@ import numpy as np
 import torch
 from msgspec import structs
 
-from bench.devices.costs import time_sizes
 from bench.devices.profiler import Profiler
-from bench.devices.protocol import run_batch
 from bench.engine.activity import SetUp
 from bench.engine.device_setup import open_device, slots_of
 from bench.engine.log import BatchLog
-from bench.engine.timing import with_steps
+from bench.engine.timing import Timer, with_steps
 from bench.host.clock import Clock
 from bench.plan.engine import EngineSpec
 from bench.store.headers import ProcessHeader
@@ -43,7 +41,7 @@ class ModelRunner:
             self._profiler = self.device.in_model_thread(lambda: Profiler(on_cuda, clock))
 
     def finish(self, process: ProcessHeader) -> tuple[ProcessHeader, Tables]:
-        """Returns that header with what concerns the model, and the model's tables."""
+        """Close the device. Returns the header with the model's details, and its tables."""
         tables, names = self.log.tables(self.device.padded), list[str]()
         if self._profiler:
             tables["profile"], names = self.device.in_model_thread(self._profiler.finish)
@@ -69,14 +67,9 @@ class ModelRunner:
 
     def _costs(self, warmed: tuple[int, ...]) -> np.ndarray:
         """The measurement is over, so a size at which the model fails must not spoil it."""
-        rows = []
+        rows, timer = [], Timer(self.device, self._advance)
         with contextlib.suppress(Exception), torch.inference_mode():
-            rows = time_sizes(self.device, warmed, self._advance)
+            rows = timer.costs(warmed)
             if self._finds_steps:
-                rows = with_steps(rows, list(warmed), self._forward_ns)
+                rows = with_steps(rows, list(warmed), timer.model_ns)
         return np.array(rows, dtype_of(COSTS))
-
-    def _forward_ns(self, size: int) -> int:
-        start_ns, end_ns = run_batch(self.device, size)
-        self._advance()
-        return end_ns - start_ns
