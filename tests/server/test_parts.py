@@ -110,7 +110,7 @@ def test_a_class_that_the_agent_could_not_import_travels_with_its_code(monkeypat
     with monkeypatch.context() as owner:
         owner.setitem(sys.modules, spec.name, module)
         packed = objects.pack(module.Net(), EXAMPLE, "")
-    assert objects.unpack(packed).factory()(torch.zeros(1)) == 0
+    assert objects.unpack(packed, CPU).factory()(torch.zeros(1)) == 0
 
 
 def test_a_stable_baselines3_file_takes_its_policy_s_weights():
