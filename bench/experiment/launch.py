@@ -97,9 +97,8 @@ def _can_be_finished(path: Path) -> bool:
     with contextlib.suppress(BadInput):
         header, report = RunFolder(path).read_header(), place(path, REPORT_FILES)["report.json"]
         is_complete = report.exists() and read_json(report).get("complete")
-        return header.get("command") in SWEEP_REPORTS and not (
-            is_complete or header.get("lasting_failure")
-        )
+        can_resume = header.get("command") in SWEEP_REPORTS and header.get("files") is not None
+        return can_resume and not (is_complete or header.get("lasting_failure"))
     return False
 
 

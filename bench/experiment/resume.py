@@ -52,14 +52,8 @@ def _reopen(supervisor: Supervisor, saved: Sweep, flags: Flags) -> Session:
     session = Session(supervisor, saved, hosts, copy)
     if saved.folder.is_empty():  # nothing was measured, so nothing can be mixed
         session.forget_files()
-    elif saved.header.files is not None:
+    else:
         user_files.check_unchanged(supervisor, saved)
-    elif saved.missing():
-        session.caution(
-            f"This run was begun by actorbench {saved.header.versions.actorbench}, which kept no "
-            "record of your files. If they have changed since, or if this release is faster, the "
-            "earlier and the later measurements cannot be compared."
-        )
     return session
 
 
@@ -75,6 +69,12 @@ def open_to_resume(path: Path, flags: Flags) -> Sweep:
     if str(folder.read_header().get("command")) not in _SCRIPTS:
         raise BadInput(f"{path} holds no sweep to resume")
     saved = open_run(folder, SweepHeader)
+    if saved.header.files is None:
+        raise BadInput(
+            f"{path} was begun by actorbench {saved.header.versions.actorbench}, which kept no "
+            "record of your files, so it cannot be resumed; start a new run, or read what it has "
+            "with `report`"
+        )
     copy, cwd = Path(saved.plan.options.output_file_path), Path(saved.header.cwd)
     if cwd.is_dir() and cwd != Path.cwd():
         copy = cwd / copy
@@ -91,7 +91,7 @@ def _check_same_machine(saved: Sweep, hosts: list[Host]) -> None:
         ("torch", before.versions.torch, hosts[0].torch),
         ("GPUs", before.gpus, max(host.gpus for host in hosts)),
     ):
-        if then not in (now, None):
+        if then != now:
             raise BadInput(
                 f"{saved.folder.path} was begun with {name} {then}, but here it is {now}, so its "
                 "points could not be compared; start a new run"

@@ -17,7 +17,7 @@ def known_and_now(supervisor: Supervisor, run: Sweep) -> tuple[dict[str, str], d
     """
     cwd, kept = run.header.cwd, run.header.files or {}
     paths = {*kept, *supervisor.files_read}
-    if run.folder.is_empty() or run.header.files is None:  # later, `kept` has those that count
+    if run.folder.is_empty():  # later, `kept` has those that count
         paths.update(model_args.texts_of(run.plan.options.model_args))
     paths.update(preflight.files_of(run.plan.points))
     now = supervisor.digests(sorted({_short(path, cwd) for path in paths if path}))

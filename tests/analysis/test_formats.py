@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -16,7 +15,6 @@ from bench.analysis.load import load, load_report
 from bench.analysis.read import recording_events
 from bench.errors import BadInput, Damaged
 from bench.experiment import resume
-from bench.host import machine
 from bench.output.publish import render_text, write_files
 from bench.output.report_json import render_json
 from bench.store import tables
@@ -171,15 +169,11 @@ def test_graph_rows_count_as_left_out_only_where_advise_could_not_say():
         assert bench.load("copy")["complete"] == bool(left_out)
 
 
-def test_a_released_run_is_resumed_and_compared(supervisor, command):
-    path = fresh("run") / "run.json"
-    header, here = json.loads(path.read_text()), machine.describe()
-    header["machine"] |= {"cpu": here.cpu, "cores": here.cores}
-    header["versions"]["torch"] = str(torch.__version__)
-    path.write_text(json.dumps(header))
+def test_an_unfinished_run_of_0_1_0_opens_and_compares_but_is_not_resumed(supervisor, command):
+    fresh("run")
+    assert "1 repeat(s)" in command("compare", SAMPLES / "format1/run", "copy", code=3).out
     Path("copy/raw/point2-repeat1.npz").unlink()
     assert not bench.load("copy")["complete"]
-    resume.script(resume.begin(supervisor, Path("copy"), {}))
-    assert bench.load("copy")["complete"]
-    assert "begun by actorbench 0.1.0" in command("report", "copy").out
-    assert "1 repeat(s)" in command("compare", SAMPLES / "format1/run", "copy", code=3).out
+    with pytest.raises(BadInput, match=r"actorbench 0\.1\.0, .* cannot be resumed; start a new"):
+        resume.begin(supervisor, Path("copy"), {})
+    command("report", "copy")
