@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from bench.devices.reachable import reachable
+from bench.errors import BadInput
 
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_REMEDY = "Draw with torch on the state's device, as in torch.rand(len(x), device=x.device)"
 
 
 class Generators:
@@ -49,3 +51,30 @@ def _position(generator: Any) -> bytes:
         return pickle.dumps(generator.bit_generator.state)
     is_numpy = hasattr(generator, "get_state")
     return pickle.dumps(generator.get_state(legacy=False) if is_numpy else generator.getstate())
+
+
+def refuse_draws_on_the_host(
+    call: Callable[[], object], generators: Generators, has_graphs: bool, is_exported: bool
+) -> None:
+    """Refuse a model whose random numbers would be frozen. `call` makes one plain call of it.
+
+    A CUDA graph replays only the GPU's work, and an exported program only torch's operators. Any
+    other draw is made once, so the model would always explore at some batch sizes, never at others.
+    """
+    if not (has_graphs or is_exported):
+        return
+    drawn = generators.drawn_by(call)
+    if has_graphs and not all(map(_is_on_a_gpu, drawn)):
+        raise BadInput(
+            "the model draws random numbers on the CPU, and with --cuda_graphs True each CUDA "
+            f"graph would repeat one draw for ever. {_REMEDY}, or use --cuda_graphs False"
+        )
+    if is_exported and not all(isinstance(each, torch.Generator) for each in drawn):
+        raise BadInput(
+            "the model draws random numbers outside torch, and --compile aot would repeat one draw "
+            f"for ever. {_REMEDY}, or use --compile inductor"
+        )
+
+
+def _is_on_a_gpu(generator: Any) -> bool:
+    return isinstance(generator, torch.Generator) and generator.device.type == "cuda"

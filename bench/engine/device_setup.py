@@ -11,12 +11,11 @@ import torch
 from bench.devices.checking import TOLERANCES, check_answers, eager_answer
 from bench.devices.cpu import CpuDevice, ThreadedCpuDevice
 from bench.devices.cuda import CudaDevice, padded_sizes
-from bench.devices.freezing import refuse_draws_on_the_host
-from bench.devices.protocol import Device, Model
+from bench.devices.generators import refuse_draws_on_the_host
+from bench.devices.protocol import Device, Model, run_batch
 from bench.devices.simulated import SimulatedDevice
-from bench.devices.warming import warm
 from bench.engine.activity import SetUp
-from bench.errors import BadInput
+from bench.errors import BadInput, is_out_of_memory
 from bench.host.clock import Clock
 from bench.models.compiling import compile_model, has_cuda_toolkit
 from bench.models.load import LoadedModel, load_model
@@ -69,8 +68,7 @@ def open_device(
         sizes = padded_sizes(capacity, spec.fewest_states)
         device = place(model, eager, spec, where, sizes, clock, set_up)
         set_up.begin("running the model at each batch size")
-        sizes = sizes_to_warm(spec)
-        warmed = warm(device, sizes, limits.WARMING_S * 10**9, clock, set_up.advance)
+        warmed = _warm_up(device, spec, clock, set_up)
     set_up.begin("setting up")
     tf32 = uses_of_tf32() if isinstance(device, CudaDevice) else None
     return OpenDevice(device, eager, tuple(warmed), tf32)
@@ -178,10 +176,29 @@ def place(
     return device
 
 
-def sizes_to_warm(spec: EngineSpec) -> list[int]:
-    """Every size that a batch can have, the likeliest first."""
+def _warm_up(device: Device, spec: EngineSpec, clock: Clock, set_up: SetUp) -> list[int]:
+    """Run each batch size once, since a first call may plan, compile or load kernels.
+
+    The likeliest sizes go first, until time or memory runs out. Returns the padded sizes that ran.
+    """
     sizes = list(range(spec.fewest_states, spec.batch_limit + 1, spec.fewest_states))
-    return [sizes[-1], *sizes[:-1]] if spec.expects_full_batches else sizes
+    if spec.expects_full_batches:
+        sizes = [sizes[-1], *sizes[:-1]]
+    until_ns, warmed = clock() + limits.WARMING_S * 10**9, set[int]()
+    for size in sizes:
+        if device.padded(size) in warmed:
+            continue
+        try:
+            run_batch(device, size)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            break  # a batch this large may never occur, and if it does, that ends the run
+        warmed.add(device.padded(size))
+        set_up.advance()
+        if clock() >= until_ns:
+            break
+    return sorted(warmed)
 
 
 def slots_of(spec: EngineSpec, signature: Signature) -> Slots:
