@@ -58,7 +58,7 @@ def _has_figures(outcome: Outcome) -> bool:
 
 
 def _block(description: str, outcomes: list[Outcome]) -> list[str]:
-    """To paste into a report. It does not name the host."""
+    """A description to paste into a bug report, without the host's name."""
     host = machine.describe()
     lines = [
         f"actorbench {VERSION} on {description}",

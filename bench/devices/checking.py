@@ -12,7 +12,7 @@ import torch
 
 from bench.devices.generators import Generators
 from bench.devices.protocol import Device, Model
-from bench.devices.rows import Rows
+from bench.devices.rows import RecordTensor
 from bench.errors import WrongAnswers
 from bench.wire.layout import Layout
 from bench.wire.nesting import named
@@ -87,7 +87,7 @@ def disagreement(
 
 
 def _answers(device: Device, batches: list[bytes], size: int) -> list[np.ndarray]:
-    """All the device's buffers are under way at once, as they will be."""
+    """Run a batch in all of the device's buffers at once, as serving will."""
     tickets = []
     for buffer, states in enumerate(batches):
         device.buffers[buffer].states[: len(states)] = states
@@ -103,8 +103,8 @@ def eager_answer(eager: Model, states: bytes, where: torch.device) -> bytes:
     """The replies of one plain call."""
     signature, raw = eager.signature, torch.frombuffer(bytearray(states), dtype=torch.uint8)
     size = len(raw) // signature.state.nbytes
-    replies = Rows.allocate(signature.reply, size, where)
-    replies.write(size, eager.call(Rows(signature.state, raw.to(where)).read(size)))
+    replies = RecordTensor.allocate(signature.reply, size, where)
+    replies.write(size, eager.call(RecordTensor(signature.state, raw.to(where)).read(size)))
     return replies.raw.cpu().numpy().tobytes()
 
 

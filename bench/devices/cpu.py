@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from bench.devices.protocol import MODEL_THREAD, BufferPair, Device, Model, T
-from bench.devices.rows import Rows, bytes_of
+from bench.devices.rows import RecordTensor, bytes_of
 from bench.host.clock import Clock
 from bench.host.machine import cpu_name
 
@@ -28,8 +28,12 @@ class CpuDevice(Device):
         self.description, self.signature = cpu_name(), model.signature
         self.on_ready = lambda: None
         self._call, self._clock = model.call, clock
-        self._states = [Rows.allocate(self.signature.state, capacity, _CPU) for _ in range(pairs)]
-        self._replies = [Rows.allocate(self.signature.reply, capacity, _CPU) for _ in range(pairs)]
+        self._states = [
+            RecordTensor.allocate(self.signature.state, capacity, _CPU) for _ in range(pairs)
+        ]
+        self._replies = [
+            RecordTensor.allocate(self.signature.reply, capacity, _CPU) for _ in range(pairs)
+        ]
         self.buffers = [
             BufferPair(bytes_of(states.raw), bytes_of(replies.raw))
             for states, replies in zip(self._states, self._replies)
@@ -37,7 +41,7 @@ class CpuDevice(Device):
 
     def adopt(self, states: np.ndarray) -> bool:
         with torch.inference_mode():  # like the buffers, or a compiled model would compile again
-            self._adopted = Rows(self.signature.state, torch.from_numpy(states))
+            self._adopted = RecordTensor(self.signature.state, torch.from_numpy(states))
         return True
 
     def submit(self, buffer: int, count: int, in_place_at: int | None = None) -> Any:

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from bench.devices.protocol import BufferPair, Device, Model
-from bench.devices.rows import Rows, bytes_of
+from bench.devices.rows import RecordTensor, bytes_of
 from bench.errors import BadInput, is_out_of_memory
 from bench.host.clock import Clock
 from bench.host.device_clock import DeviceClock, between_ns
@@ -41,8 +41,8 @@ class _Lane:
     """All that one batch uses on its way: memory on both sides, and the graphs that use it."""
 
     def __init__(self, model: Model, capacity: int, device: torch.device) -> None:
-        self.states = Rows.allocate(model.signature.state, capacity, device)
-        self.replies = Rows.allocate(model.signature.reply, capacity, device)
+        self.states = RecordTensor.allocate(model.signature.state, capacity, device)
+        self.replies = RecordTensor.allocate(model.signature.reply, capacity, device)
         self.host_states = pinned_like(self.states.raw)
         self.host_replies = pinned_like(self.replies.raw)
         self.uploaded, self.computed = torch.cuda.Event(), torch.cuda.Event()
@@ -57,7 +57,7 @@ class _Lane:
 
 
 class _Ticket:
-    """One batch's timed events. It is used again for a later batch."""
+    """The CUDA events that time one batch. Later batches reuse them."""
 
     def __init__(self) -> None:
         # Before the states are copied, around the model, and after the replies are copied.

@@ -16,7 +16,7 @@ _REMEDY = "Draw with torch on the state's device, as in torch.rand(len(x), devic
 
 
 class Generators:
-    """Make it after the model's first call, which may create a generator or start CUDA."""
+    """Create this after the model's first call, which may create a generator or start CUDA."""
 
     def __init__(self, model: object = None) -> None:
         shared = [torch.default_generator, *torch.cuda.default_generators, np.random, random]
@@ -24,7 +24,7 @@ class Generators:
         self._all: list[Any] = [*shared, *own]
 
     def seed(self, seed: int | None) -> None:
-        """Each gets a stream of its own. With None, those differ in every process."""
+        """Give each generator its own stream. With None, the streams differ in every process."""
         numbers = np.random.SeedSequence(seed).generate_state(len(self._all)).tolist()
         for generator, number in zip(self._all, numbers):
             if isinstance(generator, torch.Generator):
@@ -40,7 +40,7 @@ class Generators:
         return [each for each, old, new in zip(self._all, before, self.positions()) if old != new]
 
     def positions(self) -> list[bytes]:
-        """They change whenever a number is drawn."""
+        """The state of each generator, which changes whenever a number is drawn."""
         return [_position(generator) for generator in self._all]
 
 

@@ -43,7 +43,7 @@ class Device(Protocol):
     on_ready: Callable[[], None]  # a device may call this, from any thread, when a batch ends
 
     def adopt(self, states: np.ndarray) -> bool:
-        """Whether `submit` can run states where they lie in this array of bytes."""
+        """Whether `submit` can run states directly from this array of bytes, without a copy."""
         return False
 
     def submit(self, buffer: int, count: int, in_place_at: int | None = None) -> Ticket:
@@ -66,11 +66,11 @@ class Device(Protocol):
         return count
 
     def in_model_thread(self, work: Callable[[], T]) -> T:
-        """Do that in the thread that calls the model."""
+        """Run `work` in the thread that calls the model."""
         return work()
 
     def made_current(self) -> AbstractContextManager[object]:
-        """For a thread that submits batches, and may have chosen another GPU or stream."""
+        """Make this device current in a thread that may have chosen another GPU or stream."""
         return nullcontext()
 
     def close(self) -> None:

@@ -27,14 +27,14 @@ def reachable(model: object, kinds: tuple[type, ...]) -> Iterator[Any]:
 
 def _referents(item: Any) -> Iterable[object]:
     if type(item) is FunctionType:
-        names = set() if _is_a_library_s(item.__module__) else _names_in(item.__code__)
+        names = set() if _is_library(item.__module__) else _names_in(item.__code__)
         named = [value for name, value in list(item.__globals__.items()) if name in names]
-        modules = [m for m in named if type(m) is ModuleType and not _is_a_library_s(m.__name__)]
+        modules = [m for m in named if type(m) is ModuleType and not _is_library(m.__name__)]
         named += [value for m in modules for name, value in list(vars(m).items()) if name in names]
         return [item.__closure__, item.__defaults__, item.__kwdefaults__, *named]
     if issubclass(type(item), ModuleType):
         return ()
-    if issubclass(type(item), type) and _is_a_library_s(item.__module__):
+    if issubclass(type(item), type) and _is_library(item.__module__):
         return ()
     return gc.get_referents(item)
 
@@ -44,5 +44,5 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _is_a_library_s(module_name: object) -> bool:
+def _is_library(module_name: object) -> bool:
     return str(module_name).partition(".")[0] in _LIBRARIES

@@ -12,7 +12,7 @@ _MOST_VIEWS = 4096
 _WIDENED = {(torch.float16, torch.float32), (torch.bfloat16, torch.float32)}
 
 
-class Rows:
+class RecordTensor:
     """One block of bytes, so that any state or reply crosses to a GPU in a single copy."""
 
     def __init__(self, layout: Layout, raw: torch.Tensor) -> None:
@@ -26,11 +26,13 @@ class Rows:
         self._targets: dict[int, list[torch.Tensor]] = {}
 
     @staticmethod
-    def allocate(layout: Layout, capacity: int, device: torch.device) -> "Rows":
-        return Rows(layout, torch.zeros(capacity, layout.nbytes, dtype=torch.uint8, device=device))
+    def allocate(layout: Layout, capacity: int, device: torch.device) -> "RecordTensor":
+        return RecordTensor(
+            layout, torch.zeros(capacity, layout.nbytes, dtype=torch.uint8, device=device)
+        )
 
     def read(self, count: int, first: int = 0) -> list[torch.Tensor]:
-        """Contiguous, as a model expects. A lone field needs no copy for that."""
+        """A contiguous tensor for each field, as a model expects. A lone field needs no copy."""
         if len(self._fields) > 1:
             return [field[first : first + count].contiguous() for field in self._fields]
         view, shape = self._views.get((first, count), (None, None))
@@ -59,7 +61,7 @@ class Rows:
 
 
 def _check_values_fit(tensor: torch.Tensor, dtype: torch.dtype) -> None:
-    """For an output whose dtype differs from the dry run's. copy_ would cut 2.75 to 2."""
+    """Refuse an output that the dry run's dtype cannot hold: copy_ would cut 2.75 to 2."""
     name = "the model's output"
     try:
         cast(to_array(tensor, name), str(dtype).removeprefix("torch."), name)

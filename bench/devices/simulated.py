@@ -13,7 +13,7 @@ _SLEEP_ERROR_NS = 200_000
 
 
 class SimulatedDevice(Device):
-    """It runs one batch at a time. A ticket is when its batch starts and ends."""
+    """Runs one batch at a time. A ticket holds its batch's start and end times."""
 
     name = "sim"
 

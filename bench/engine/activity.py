@@ -9,17 +9,17 @@ RUNNING_THE_MODEL = "running the model"
 
 @dataclass(frozen=True)
 class Activity:
-    """What a process is doing. While this stays the same, it makes no progress."""
+    """A process's current step. If it stays the same for too long, the process counts as hung."""
 
     doing: str
     step: int = 0
-    # If it waits, the most steps of others that may come first. A hang's cause then lies there.
+    # How many steps other processes may take before ours. The watchdog scales its timeout by this.
     others_steps: int = 0
     limit_s: float = 0  # how long a step may take, if that is more than --timeout_s
 
 
 class SetUp:
-    """Loading a model takes several steps, which the watchdog and the user should hear of.
+    """Reports the steps of loading a model to the watchdog and the user.
 
     `scratch` is a folder that lasts as long as the command, and that all of a host's members share.
     `announce` prints a line for the user.

@@ -66,7 +66,7 @@ def open_device(
     model = compiled(eager, spec, where, capacity, set_up)
     with torch.inference_mode():
         sizes = padded_sizes(capacity, spec.fewest_states)
-        device = place(model, eager, spec, where, sizes, clock, set_up)
+        device = make_device(model, eager, spec, where, sizes, clock, set_up)
         set_up.begin("running the model at each batch size")
         warmed = _warm_up(device, spec, clock, set_up)
     set_up.begin("setting up")
@@ -136,7 +136,7 @@ def _cache_key(spec: EngineSpec, eager: LoadedModel, where: torch.device) -> str
     return hashlib.sha256(ascii(key).encode()).hexdigest()[:20]
 
 
-def place(
+def make_device(
     model: Model,
     eager: Model,
     spec: EngineSpec,

@@ -37,8 +37,8 @@ def start(name: str, seed: int) -> tuple[Any, Any]:
         raise BadInput(f"--env {name}: {' '.join(str(error).split())}") from None
     except (Exception, SystemExit) as error:
         line = user_code.last_own_line(error)
-        place = f" (at {line.filename}, line {line.lineno})" if line else ""
-        raise BadInput(f"--env {name}: {in_one_line(error)}{place}") from None
+        location = f" (at {line.filename}, line {line.lineno})" if line else ""
+        raise BadInput(f"--env {name}: {in_one_line(error)}{location}") from None
     return env, observation
 
 

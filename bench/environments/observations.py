@@ -100,7 +100,7 @@ class Observations:
         return [path for path, read in self._readers.items() if read(self._first).ndim == 3]
 
     def _example(self, space: Any, value: Any, path: KeyPath, is_whole: bool) -> Any:
-        """With `is_whole`, what is no array has some text in its place; else it is left out."""
+        """An example of that space. Non-array parts are text with `is_whole`, else left out."""
         from gymnasium import spaces
 
         if isinstance(space, spaces.Dict):

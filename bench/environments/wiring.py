@@ -125,7 +125,7 @@ def _stem(name: KeyPath, markers: set[str]) -> tuple[str, ...]:
 
 
 def _stem_without_step(name: KeyPath, markers: set[str]) -> tuple[str, ...]:
-    """For torch's `h0` with `hn` or `h1`, and for the `h.1` that ONNX makes of an input `h`."""
+    """Matches torch's `h0` with `hn` or `h1`, and ONNX's `h.1` with the input `h`."""
     step = r"(_?0|\.1)$" if markers is _BEFORE else r"((?<=[hc])|_)n$|_?1$"
     return _stem((re.sub(step, "", dotted(name)),), markers)
 

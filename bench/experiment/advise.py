@@ -46,9 +46,9 @@ def script(session: Session) -> None:
 
 
 def _measure(session: Session, group: GroupId) -> list[int]:
-    """Returns the points to give up on.
+    """Measure one group, and return the points to give up on.
 
-    The rows with graphs or overlap are our idea, so a model that cannot run so is no failure.
+    `advise` adds the rows with graphs or overlap itself, so their failure does not end the run.
     """
     points = session.run.plan.points
     name = "cuda_graphs" if points[group.point].cuda_graphs else "overlap"

@@ -23,7 +23,7 @@ def follow(world: World, flags: Flags, resumed: str | None = None) -> int:
 def timeout_of(flags: Flags, resumed: str | None) -> float:
     """How long to wait for rank 0, which cannot tell us before it is there.
 
-    Bad input is for rank 0 to report.
+    Bad input is ignored here, since rank 0 reports it.
     """
     with contextlib.suppress(BadInput):
         if "timeout_s" in flags:

@@ -1,4 +1,4 @@
-"""Carry a command through, and keep what it finished even if it ends early."""
+"""Run a command's script, and keep what it finished even if it ends early."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

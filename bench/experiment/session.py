@@ -114,27 +114,27 @@ class Session:
         self._save(structs.replace(self.run.header, left_out=left_out), self.run.plan)
 
     def results(self) -> list[PointResult]:
-        """Of all points that have been measured, also by an earlier session of this folder."""
+        """The result of every measured point, including those from before a resume."""
         return self._supervisor.while_watching(lambda: self._analysis.results(self.run))
 
     def teams(self, index: int) -> list[Team]:
         return self._analysis.teams(self.run, index)
 
     def while_watching(self, work: Callable[[], T]) -> T:
-        """For a script's own long work, during which signals and failures must still be heard."""
+        """Run a script's own long work, while still handling signals and failures."""
         return self._supervisor.while_watching(work)
 
     def report(self) -> Report:
         return SWEEP_REPORTS[self.run.header.command](self._analysis, self.run)
 
     def index_of(self, point: Point) -> int:
-        """A point that the plan lacks is added to it."""
+        """The point's index in the plan, to which it is added if it is missing."""
         if point not in self.run.plan.points:
             self.add(point)
         return self.run.plan.points.index(point)
 
     def add(self, point: Point, tuning: Tuning | None = None) -> None:
-        """At the end of the plan. What `tuning` says of it is saved in the same write."""
+        """Append a point to the plan, and save it together with `tuning` in one write."""
         plan, header = self.run.plan.with_point(point), self._header_with(tuning)
         self._hosts = launch.inspect_hosts(self._supervisor, plan)
         preflight.check_point(point, header.extra.wire, self._hosts, self._supervisor.world)
@@ -153,14 +153,14 @@ class Session:
         self._save(structs.replace(self.run.header, files={}), self.run.plan)
 
     def caution(self, text: str) -> None:
-        """Say it now, and in every report of this folder."""
+        """Print a warning now, and save it for every report of this folder."""
         header = self.run.header
         if text not in header.cautions:
             self.progress.warn(text)
             self._save(structs.replace(header, cautions=(*header.cautions, text)), self.run.plan)
 
     def close(self, failure: BenchError | None) -> None:
-        """Call it once all processes have ended."""
+        """Record any lasting failure and unlock the folder, once all processes have ended."""
         lasting = (
             str(failure).partition("\n")[0].rstrip(":") if failure and failure.is_lasting else None
         )

@@ -50,7 +50,7 @@ def with_autocast(run: Run, device: torch.device, dtype: torch.dtype) -> Run:
 
 
 def state_by_state(run: Run) -> Run:
-    """For a model with a fixed batch size of 1. Each output gets the batch in dimension 0."""
+    """Run a model with a fixed batch size of 1 on each state, and join its outputs."""
 
     def run_each(inputs: list[torch.Tensor]) -> Any:
         rows = []

@@ -35,7 +35,7 @@ class _Flat(torch.nn.Module):
 
 
 def has_cuda_toolkit() -> bool:
-    """As AOTInductor looks for it. Asking may start CUDA, and so spoil later forks."""
+    """Whether AOTInductor would find the toolkit. This may start CUDA, and break later forks."""
     from torch.utils import cpp_extension
 
     home = cpp_extension.ROCM_HOME if torch.version.hip else cpp_extension.CUDA_HOME
@@ -104,7 +104,7 @@ def _ahead_of_time(model: LoadedModel, size: int, device: torch.device, saved: P
         loaded = torch._inductor.aoti_load_package(
             package, run_single_threaded=True, device_index=index
         )
-    # The process that compiled it may have had other weights. It reads ours where they lie, so it
+    # The process that compiled it may have had other weights. It reads ours in place, so it
     # follows an update of them, even inside a CUDA graph.
     own = {name: _tensor_named(flat, name) for name in loaded.get_constant_fqns()}
     weights = {name: tensor for name, tensor in own.items() if tensor is not None}

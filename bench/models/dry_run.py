@@ -47,7 +47,7 @@ def draw_inputs(signature: Signature, size: int, device: torch.device) -> list[t
 
 
 def dry_run(run: Run, signature: Signature, device: torch.device, reduced: bool) -> Outputs:
-    """Only the state of `signature` counts."""
+    """Call the model to find its outputs. Only the state of `signature` is read."""
     found = []
     for size in SIZES:
         inputs = draw_inputs(signature, size, device)

@@ -21,7 +21,7 @@ def reads_what_it_left(probe: Probe, size: int, tolerance: float) -> bool:
     first, second, third = (probe.states(size, is_extreme=False) for _ in range(3))
 
     def reply_after_overwriting(seed: int) -> Replies | None:
-        """None if the model keeps nothing that depends on its states."""
+        """Returns None if the model keeps nothing that depends on its states."""
         probe.ask_seeded(first)
         before = _arrays_of(probe.function)
         probe.ask_seeded(second)

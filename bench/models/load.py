@@ -190,7 +190,7 @@ def _first_that_works(
     guesses = list(dry_run.guesses_of_batch_second(state))
     if source.batch_second is not None:
         guesses = [source.batch_second]
-    # The model may make float32 tensors of its own. Autocast mends that, but is no default: it
+    # The model may make float32 tensors of its own. Autocast fixes that, but is no default: it
     # costs time in every operator, and turns off torch's fused transformer.
     autocasts = [False, True] if settings.precision in REDUCED else [False]
     unknown, errors = Signature(state, state, encoded), []

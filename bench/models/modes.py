@@ -32,7 +32,7 @@ def set_mode(module: torch.nn.Module, is_training: bool) -> None:
 
 
 def parts_that_may_explore(module: torch.nn.Module) -> set[str]:
-    """The names of those in training mode. Torch's own layers use that mode only to regularise."""
+    """The names of the user's layers in training mode. Torch's own use it only to regularise."""
     return {
         name
         for name, part in module.named_modules()

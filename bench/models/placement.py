@@ -19,7 +19,7 @@ def is_device_mismatch(error: Exception) -> bool:
 
 
 def move_the_rest(module: torch.nn.Module, device: torch.device) -> None:
-    """Its `device` attributes, and the tensors in its plain attributes and closures.
+    """Move a module's `device` attributes, and the tensors in its plain attributes and closures.
 
     A model may keep a tensor on the CPU on purpose, so this is only for one that fails without.
     """

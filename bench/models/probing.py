@@ -35,7 +35,7 @@ class Probe:
         return [column.reshape(len(states), -1) for column in columns]
 
     def ask_seeded(self, states: np.ndarray, is_full: bool = True) -> Replies:
-        """Always with the same random numbers. Only full batches count for `draws_alike`."""
+        """Call the model with fixed random numbers. Only full batches count for `draws_alike`."""
         self._generators.seed(0)
         before = self._generators.positions()
         replies, after = self.ask(states), self._generators.positions()

@@ -50,7 +50,7 @@ class SavedModel:
 
 @dataclass(frozen=True)
 class Given:
-    """What a program hands over as objects, in place of what the point's `model` would give."""
+    """What a program hands over as objects, instead of what the `model` setting would load."""
 
     factory: Callable[..., Any] | None = None
     example: Any = None

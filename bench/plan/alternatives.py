@@ -12,7 +12,7 @@ _MANY_GAMES = 16
 
 
 def workloads_of(plan: Plan) -> list[Point]:
-    """One for each number of observers, the largest first."""
+    """A workload for each number of observers, the largest first."""
     # A scenario may sweep what `advise` chooses itself.
     may_differ = (*names_of(Tag.ADVISED), "observers", "world_size")
     if others := [name for name in plan.swept if name not in may_differ]:
@@ -33,7 +33,7 @@ def workloads_of(plan: Plan) -> list[Point]:
 
 
 def alternatives(plan: Plan, direct: str, on_cuda: bool) -> tuple[Plan, list[list[int]]]:
-    """Also returns the indexes of each workload's points, of which the first is its baseline."""
+    """The plan to measure, and the indexes of each workload's points, with its baseline first."""
     points: list[Point] = []
     tables = []
     for workload in workloads_of(plan):

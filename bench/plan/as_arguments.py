@@ -15,12 +15,14 @@ _FLAG = re.compile(
     rf"(?<![^\s(])--({'|'.join([*SETTINGS, 'skip'])})\b"
     r"""(?: ((?:'[^']*'|"'")+|\S*[^\s.,;:)]))?"""
 )
-_OF_THE_USER = re.compile(r"\s|\w+(\.\w+)*(Error|Exception)\b")  # how a traceback's lines start
+_TRACEBACK_LINE = re.compile(r"\s|\w+(\.\w+)*(Error|Exception)\b")  # how a traceback's lines start
 
 
 def with_arguments(text: str) -> str:
     first, *others = text.split("\n")
-    others = [line if _OF_THE_USER.match(line) else _FLAG.sub(_argument, line) for line in others]
+    others = [
+        line if _TRACEBACK_LINE.match(line) else _FLAG.sub(_argument, line) for line in others
+    ]
     return "\n".join([_FLAG.sub(_argument, first), *others])
 
 
@@ -31,7 +33,7 @@ def reworded(error: BenchError) -> BenchError:
 
 @contextlib.contextmanager
 def speaking_of_arguments() -> Iterator[None]:
-    """For an entry point of the Python API."""
+    """Reword the errors of a Python entry point, to name arguments instead of flags."""
     try:
         yield
     except BenchError as error:
@@ -46,7 +48,7 @@ def _argument(match: re.Match[str]) -> str:
 
 
 def _as_python(name: str, word: str) -> str | None:
-    """None if the word is only the sentence's next."""
+    """The word after a flag as a Python value, or None if it is not that flag's value."""
     if word.startswith("'") and name != "model_args":
         return word
     try:

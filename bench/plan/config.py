@@ -31,9 +31,9 @@ def read_config(name: str) -> Config:
             raise BadInput(f"{where}the key {setting.name} is repeated")
         if setting.name == "config":
             raise BadInput(f"{where}a config cannot name another")
-        doubt = None
+        warning = None
         if isinstance(node, yaml.ScalarNode) and setting.sweeps:
-            doubt = setting.doubt_about_commas(node.value)
+            warning = setting.comma_warning(node.value)
         try:
             chosen[setting.name] = [
                 None
@@ -42,15 +42,15 @@ def read_config(name: str) -> Config:
                 for text in _texts(setting, node, path)
             ]
         except BadInput as error:
-            raise BadInput(f"{error}. {doubt}" if doubt else error) from None
-        if doubt:
-            warnings.append(f"{where}{doubt}, and a sweep [{node.value.replace(',', ', ')}]")
+            raise BadInput(f"{error}. {warning}" if warning else error) from None
+        if warning:
+            warnings.append(f"{where}{warning}, and a sweep [{node.value.replace(',', ', ')}]")
     # A key that is only null is as good as absent.
     return Config({key: each for key, each in chosen.items() if each != [None]}, warnings)
 
 
 def _texts(setting: Setting, node: yaml.Node, path: Path) -> list[str | None]:
-    """None stands for YAML's null."""
+    """The text of each value of a setting, or None for YAML's null."""
     if setting.name == "model_args" and isinstance(node, yaml.MappingNode):
         return [json.dumps(model_args.from_yaml(node, path))]
     if setting.sweeps and isinstance(node, yaml.SequenceNode):

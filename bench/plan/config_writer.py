@@ -38,8 +38,8 @@ def _absolute(name: str, value: Any, cwd: Path) -> Any:
     if name in names_of(Tag.CODE) and ":" in value and not file_of(value):
         # A module in the working directory cannot be imported from another.
         module, _, last = value.rpartition(":")
-        place = cwd.joinpath(*module.split("."))
-        for file in (place / "__init__.py", Path(f"{place}.py")):
+        package = cwd.joinpath(*module.split("."))
+        for file in (package / "__init__.py", Path(f"{package}.py")):
             if os.path.isfile(file):
                 return f"{file}:{last}"
     return with_path_in(cwd, name, value)

@@ -55,14 +55,14 @@ def with_paths_in(folder: Path, arguments: Any) -> Any:
 
 
 def texts_of(arguments: ModelArgs | None) -> list[str]:
-    """Any of these may name a file."""
+    """Every string in the arguments. Any of them may name a file."""
     found: list[Any] = []
     _each(arguments, found.append)
     return [value for value in found if isinstance(value, str)]
 
 
 def for_the_call(arguments: ModelArgs | None) -> ModelArgs:
-    """With the numbers that JSON cannot hold restored."""
+    """The keyword arguments, with infinities and NaN restored from their JSON form."""
 
     def restored(value: Any) -> Any:
         return float(value[NOT_FINITE]) if isinstance(value, dict) else value

@@ -49,7 +49,7 @@ def restore_options(saved: JsonObject, path: Path) -> Options:
 
 
 def _parse(saved: JsonObject, path: Path, sweeps: bool) -> JsonObject:
-    """Check each value with the parser that first made it."""
+    """Validate each saved value with its setting's parser."""
     for name in saved:
         _check_name(name, path, sweeps)
     try:

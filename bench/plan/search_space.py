@@ -26,7 +26,7 @@ class Space:
     options: Options
 
     def values_of(self, name: str) -> list[Any]:
-        """Of a listed setting."""
+        """The values that the user listed for a setting."""
         return list(dict.fromkeys(getattr(point, name) for point in self.given))
 
     def along(self, point: Point, name: str, curve: Curve | None) -> list[Point]:
@@ -38,7 +38,7 @@ class Space:
         return [each for each in dict.fromkeys(moved) if each and each != point]
 
     def moved(self, point: Point, changes: Mapping[str, Any]) -> Point | None:
-        """With those of the changes that may be searched. None if the result is not valid."""
+        """The point with those of the changes that may be searched, or None if it is invalid."""
         wanted = asdict(point) | {
             name: value
             for name, value in changes.items()
@@ -50,15 +50,15 @@ class Space:
             for each in self.given
             if all(getattr(each, name) == wanted[name] for name in self.listed)
         )
-        moved = self._simplest(replace(base, **{name: wanted[name] for name in self.free}))
+        moved = self._canonical(replace(base, **{name: wanted[name] for name in self.free}))
         try:
             rules.check(moved, self.options)
         except BadInput:
             return None
         return moved
 
-    def _simplest(self, point: Point) -> Point:
-        """Of several ways to write one setting, always the same, so that none is tried twice."""
+    def _canonical(self, point: Point) -> Point:
+        """The canonical form of a point, so that equivalent settings are not tried twice."""
         unused: tuple[str, ...] = ()
         if not point.served:
             unused = SERVER_SETTINGS
@@ -101,7 +101,7 @@ def _before_steps(curve: Curve) -> list[int]:
 
 
 def _waits_ms(point: Point, curve: Curve | None) -> list[float]:
-    """None that is tiny beside the cheapest batch, or long beside the dearest."""
+    """The waits worth trying, given how long the smallest and the largest batch take."""
     if not curve:
         return [0.0, Point.max_wait_ms]
     shortest = curve.cost_us(1) / 1e3 / 10

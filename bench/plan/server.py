@@ -47,7 +47,7 @@ class ServerPlan:
 
 
 def plan_server(settings: Mapping[str, Any], objects: Objects, has_address: bool) -> ServerPlan:
-    """`settings` are as `bench.run` takes them, and beat those of their `config`."""
+    """Check a server's arguments, which are those of `bench.run` and override their `config`."""
     texts = {lookup(key).name: to_text(v) for key, v in settings.items() if v is not None}
     given = {
         name: SETTINGS[name].read(text) for name, text in texts.items() if name in _SERVER_TAKES
@@ -58,7 +58,7 @@ def plan_server(settings: Mapping[str, Any], objects: Objects, has_address: bool
     values: dict[str, Any] = {}
     warnings: list[str] = []
     if "config" in texts:
-        values = _from_config(texts["config"], _replaced(given, objects), warnings)
+        values = _from_config(texts["config"], _overridden(given, objects), warnings)
     values = {"transport": "shm", **values, **given}
     if objects.model_name:
         values["model"] = f"<{objects.model_name}>"
@@ -89,7 +89,7 @@ def server_lines(point: Point, options: Options, config: str | None = None) -> s
     own, comment = point, []
     if point.agents > 1:
         own = replace(point, observers=math.ceil(point.observers / point.agents))
-        own = replace(own, agents=1, device=_for_real("device", point.device_of(0)))
+        own = replace(own, agents=1, device=_for_a_server("device", point.device_of(0)))
         comment = [f"# Start {point.agents} of these, each with its own device and workers."]
     if config:
         names = ("agents", "observers", "device") if point.agents > 1 else ()
@@ -124,7 +124,7 @@ def _differing(point: Point, options: Options) -> dict[str, Any]:
     default = {**vars(Point(transport="shm", width=point.out_features)), **vars(Options())}
     values = {**vars(point), **vars(options)}
     for name in ("transport", "device"):
-        values[name] = _for_real(name, values[name])
+        values[name] = _for_a_server(name, values[name])
     return {
         name: values[name]
         for name in _SERVER_TAKES
@@ -132,15 +132,15 @@ def _differing(point: Point, options: Options) -> dict[str, Any]:
     }
 
 
-def _for_real(name: str, value: Any) -> Any:
-    """What a server has in place of something that only the benchmark has."""
+def _for_a_server(name: str, value: Any) -> Any:
+    """The value that a server uses instead of a transport or device that only a benchmark has."""
     if name == "transport" and value not in _TRANSPORTS:
         return "shm"
     return "auto" if name == "device" and "sim:" in (value or "") else value
 
 
-def _replaced(given: Mapping[str, Any], objects: Objects) -> set[str]:
-    """The settings that a config has no say in."""
+def _overridden(given: Mapping[str, Any], objects: Objects) -> set[str]:
+    """The settings that arguments override, and that a config file therefore cannot set."""
     names = set(given)
     if names & {"observers", "world_size"}:
         names |= {"observers", "world_size"}
@@ -149,12 +149,12 @@ def _replaced(given: Mapping[str, Any], objects: Objects) -> set[str]:
     return names
 
 
-def _from_config(config: str, replaced: set[str], warnings: list[str]) -> dict[str, Any]:
+def _from_config(config: str, overridden: set[str], warnings: list[str]) -> dict[str, Any]:
     values = {}
     for name, swept in read_config(config).values.items():
-        if name not in _SERVER_TAKES or name in replaced:
+        if name not in _SERVER_TAKES or name in overridden:
             continue
-        values[name], *others = (_for_real(name, value) for value in swept)
+        values[name], *others = (_for_a_server(name, value) for value in swept)
         if any(other != values[name] for other in others):
             raise BadInput(
                 f"{config} sweeps {name} over {to_text(swept)}, but a server has one value; "

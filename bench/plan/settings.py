@@ -343,8 +343,8 @@ class Setting:
             shown = text if len(text) < 200 else text[:200] + "..."
             raise BadInput(f"{where or '--'}{self.name} {shown!r}: {error}") from None
 
-    def doubt_about_commas(self, text: str) -> str | None:
-        """A sentence, if this sweep could be one number with a decimal or a thousands' comma."""
+    def comma_warning(self, text: str) -> str | None:
+        """A warning, if this sweep could be one number with a decimal or a thousands' comma."""
         if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text):
             meant = text.replace(",", "")
         elif re.fullmatch(r"\d+,\d+", text):

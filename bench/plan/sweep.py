@@ -48,7 +48,7 @@ def describe(point: Point, names: Iterable[str]) -> str:
 
 def make_plan(flags: Mapping[str, str], defaults: Mapping[str, str] | None = None) -> Plan:
     """Flags beat the YAML file, which beats `defaults`, which beat the table's."""
-    warnings = _doubts_about_flags(flags)
+    warnings = _comma_warnings(flags)
     try:
         given = _parse(flags)
     except BadInput as error:
@@ -70,7 +70,7 @@ def make_plan(flags: Mapping[str, str], defaults: Mapping[str, str] | None = Non
     points = tuple(_point(dict(zip(axes, row))) for row in itertools.product(*axes.values()))
     swept = tuple(name for name, values in axes.items() if len(values) > 1)
     return checked(
-        Plan(points, swept, options, (*warnings, *_doubts_about_shapes(axes)), named=tuple(axes))
+        Plan(points, swept, options, (*warnings, *_shape_warnings(axes)), named=tuple(axes))
     )
 
 
@@ -143,16 +143,14 @@ def _point(given: Mapping[str, Any]) -> Point:
     return Point(**values)
 
 
-def _doubts_about_flags(flags: Mapping[str, str]) -> list[str]:
-    """Commas are how flags sweep, so only a value that no sweep would have is in doubt: 1,000."""
+def _comma_warnings(flags: Mapping[str, str]) -> list[str]:
+    """Flags sweep with commas, so warn only of text that is an unlikely sweep, such as 1,000."""
     odd = {key: text for key, text in flags.items() if re.search(r",0\d", text)}
-    doubts = (
-        lookup(key).doubt_about_commas(text) for key, text in odd.items() if lookup(key).sweeps
-    )
-    return [doubt for doubt in doubts if doubt]
+    warnings = (lookup(key).comma_warning(text) for key, text in odd.items() if lookup(key).sweeps)
+    return [warning for warning in warnings if warning]
 
 
-def _doubts_about_shapes(axes: Chosen) -> tuple[str, ...]:
+def _shape_warnings(axes: Chosen) -> tuple[str, ...]:
     sizes = [size or Point.state_size for size in axes.get("state_size", [])]
     if len(sizes) < 2 or any("-" in size for size in sizes):
         return ()

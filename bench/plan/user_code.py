@@ -79,7 +79,7 @@ def _from_name(name: str) -> ModuleType:
 
 
 def _from_package(path: Path) -> ModuleType | None:
-    """Under its dotted name, so that it can import the rest of its package. None if it has none."""
+    """Import a file as part of its package, so that it can import the rest. None without one."""
     root = path.parent
     needs_package = re.search(rb"^\s*from\s+\.", path.read_bytes(), re.MULTILINE)
     if needs_package:  # then its folder is a package even without an __init__.py

@@ -9,7 +9,7 @@ import torch
 from msgspec import structs
 
 from bench.engine.activity import Activity, SetUp
-from bench.engine.device_setup import compiled, place, select
+from bench.engine.device_setup import compiled, make_device, select
 from bench.engine.timing import Timer, find_step
 from bench.errors import BadInput, is_out_of_memory
 from bench.models.load import load_model
@@ -50,10 +50,12 @@ class ForwardTimer:
             nonlocal name, description
             if size * model.signature.state.nbytes > limits.SLOT_BYTES:
                 raise MemoryError
-            placed = place(model, eager, spec, where, [size], time.perf_counter_ns, self._set_up)
-            name, description = placed.name, placed.description
+            device = make_device(
+                model, eager, spec, where, [size], time.perf_counter_ns, self._set_up
+            )
+            name, description = device.name, device.description
             self._set_up.begin(f"running the model at batch size {size}")
-            return Timer(placed, self._count_call)
+            return Timer(device, self._count_call)
 
         def so_far(
             out_of_memory: int | None = None, too_slow: int | None = None

@@ -1,4 +1,4 @@
-"""The agent's half of an update: load what the owner has staged into the served model."""
+"""The agent's half of an update: copy the weights from shared memory into the served model."""
 
 import copy
 import mmap
@@ -54,7 +54,7 @@ class Weights:
             self._staged[name] = torch.from_numpy(array)
 
     def load(self, extras: dict[str, np.ndarray]) -> None:
-        """Call it while no batch is on the device."""
+        """Copy the staged weights into the model. No batch may be on the device."""
         assert self._module is not None
         self._module.load_state_dict(self._staged)
         for name, values in extras.items():

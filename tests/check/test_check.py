@@ -11,7 +11,7 @@ from bench.check import runner
 from bench.check.child import outcome_of
 from bench.check.outcome import CHECKS
 from bench.devices.cpu import ThreadedCpuDevice
-from bench.devices.rows import Rows
+from bench.devices.rows import RecordTensor
 from bench.server.server import Server
 from tests.launching import errors_in, site
 
@@ -68,11 +68,11 @@ def test_a_check_that_hangs_is_ended(monkeypatch):
 
 
 def test_two_swapped_rows_are_noticed(monkeypatch):
-    def write_swapped(self, count, tensors, write=Rows.write):
+    def write_swapped(self, count, tensors, write=RecordTensor.write):
         order = [*range(count)] if count != 8 else [1, 0, *range(2, 8)]
         write(self, count, [tensor[order] for tensor in tensors])
 
-    monkeypatch.setattr(Rows, "write", write_swapped)
+    monkeypatch.setattr(RecordTensor, "write", write_swapped)
     assert "an answer is off by" in failure_of("answers")
 
 

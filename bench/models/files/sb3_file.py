@@ -68,7 +68,7 @@ def _load(file: Path | io.BytesIO, name: str) -> Any:
 
 
 def _algorithm_of(file: Path | io.BytesIO, name: str) -> Any:
-    """The file names only its policy. Algorithms with the same kind of policy predict alike."""
+    """Choose an algorithm by the file's policy: those with the same kind predict alike."""
     from stable_baselines3.common.save_util import json_to_data
 
     with zipfile.ZipFile(file) as archive:

@@ -70,7 +70,7 @@ def _read_file(name: object) -> Any:
 
 
 def statistics_of(wrapper: Any, space: Any) -> Statistics:
-    """Those of a VecNormalize, or None's, shaped for a policy with that observation space."""
+    """A VecNormalize's statistics, shaped for that observation space. Empty without one."""
     if wrapper is None or not wrapper.norm_obs:
         return {}
     by_key, found = {None: wrapper.obs_rms}, Statistics()
@@ -123,7 +123,7 @@ def remark_if_missing(path: Path | None, algorithm: Any, model_args: ModelArgs) 
 
 
 def _likely_files(folder: Path) -> list[str]:
-    """In that folder and just below it. Nothing is unpickled: a pickle names its class first."""
+    """Find VecNormalize files in or just below a folder by class name, without unpickling."""
     found = set()
     for below, pattern in itertools.product(("", "*/"), _PATTERNS):
         for path in folder.glob(below + pattern):
