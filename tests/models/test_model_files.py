@@ -9,6 +9,7 @@ import torch
 
 from bench.errors import BadInput
 from bench.models.files import onnx_file
+from bench.plan.engine import engine_spec
 from bench.plan.settings import Point
 from tests import users_models
 from tests.launching import QUICK, errors_in
@@ -113,7 +114,7 @@ def test_onnx_runtime_is_told_that_fp32_is_no_tf32(monkeypatch):
 
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr(onnxruntime, "InferenceSession", session)
-    onnx_file.read(Path(name), Point(), torch.device("cuda:0"))
+    onnx_file.read(Path(name), engine_spec(Point()), torch.device("cuda:0"))
     assert asked[0] == ("CUDAExecutionProvider", {"device_id": 0, "use_tf32": 0})
 
 
