@@ -12,7 +12,7 @@ from bench.experiment.launch import Flags
 from bench.experiment.session import Session, check_plan
 from bench.experiment.tune import script as tune
 from bench.host import machine
-from bench.plan.settings import SETTINGS, Options
+from bench.plan.settings import SETTINGS, Options, Tag, names_of
 from bench.processes.messages import Host
 from bench.processes.supervisor.supervisor import Supervisor
 from bench.store.files import check_writable
@@ -20,7 +20,6 @@ from bench.store.folder import RunFolder
 from bench.store.headers import SweepHeader
 from bench.store.outputs import Copy
 
-_MAY_CHANGE = ("timeout_s", "master_addr", "master_port", "output_file_path")
 _SCRIPTS: dict[str, Callable[[Session], None]] = {
     "run": run.script,
     "advise": advise.script,
@@ -53,14 +52,8 @@ def _reopen(supervisor: Supervisor, saved: Sweep, flags: Flags) -> Session:
     session = Session(supervisor, saved, hosts, copy)
     if saved.folder.is_empty():  # nothing was measured, so nothing can be mixed
         session.forget_files()
-    elif saved.header.files is not None:
+    else:
         user_files.check_unchanged(supervisor, saved)
-    elif saved.missing():
-        session.caution(
-            f"This run was begun by actorbench {saved.header.versions.actorbench}, which kept no "
-            "record of your files. If they have changed since, or if this release is faster, the "
-            "earlier and the later measurements cannot be compared."
-        )
     return session
 
 
@@ -70,12 +63,18 @@ def script(session: Session) -> None:
 
 def open_to_resume(path: Path, flags: Flags) -> Sweep:
     """The saved run, with the few settings that `flags` may change."""
-    if fixed := [name for name in flags if name not in _MAY_CHANGE]:
+    if fixed := [name for name in flags if name not in names_of(Tag.RESUME)]:
         raise BadInput(f"--resume keeps the run's settings, so it cannot take --{fixed[0]}")
     folder = RunFolder(path)
     if str(folder.read_header().get("command")) not in _SCRIPTS:
         raise BadInput(f"{path} holds no sweep to resume")
     saved = open_run(folder, SweepHeader)
+    if saved.header.files is None:
+        raise BadInput(
+            f"{path} was begun by actorbench {saved.header.versions.actorbench}, which kept no "
+            "record of your files, so it cannot be resumed; start a new run, or read what it has "
+            "with `report`"
+        )
     copy, cwd = Path(saved.plan.options.output_file_path), Path(saved.header.cwd)
     if cwd.is_dir() and cwd != Path.cwd():
         copy = cwd / copy
@@ -92,7 +91,7 @@ def _check_same_machine(saved: Sweep, hosts: list[Host]) -> None:
         ("torch", before.versions.torch, hosts[0].torch),
         ("GPUs", before.gpus, max(host.gpus for host in hosts)),
     ):
-        if then not in (now, None):
+        if then != now:
             raise BadInput(
                 f"{saved.folder.path} was begun with {name} {then}, but here it is {now}, so its "
                 "points could not be compared; start a new run"

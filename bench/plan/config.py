@@ -10,7 +10,7 @@ import yaml
 
 from bench.errors import BadInput
 from bench.plan import model_args, shipped, yaml_file
-from bench.plan.settings import Setting, lookup
+from bench.plan.settings import SETTINGS, Setting, Tag, lookup
 from bench.plan.values import file_of, split_devices
 
 
@@ -31,9 +31,9 @@ def read_config(name: str) -> Config:
             raise BadInput(f"{where}the key {setting.name} is repeated")
         if setting.name == "config":
             raise BadInput(f"{where}a config cannot name another")
-        doubt = None
+        warning = None
         if isinstance(node, yaml.ScalarNode) and setting.sweeps:
-            doubt = setting.doubt_about_commas(node.value)
+            warning = setting.comma_warning(node.value)
         try:
             chosen[setting.name] = [
                 None
@@ -42,15 +42,15 @@ def read_config(name: str) -> Config:
                 for text in _texts(setting, node, path)
             ]
         except BadInput as error:
-            raise BadInput(f"{error}. {doubt}" if doubt else error) from None
-        if doubt:
-            warnings.append(f"{where}{doubt}, and a sweep [{node.value.replace(',', ', ')}]")
+            raise BadInput(f"{error}. {warning}" if warning else error) from None
+        if warning:
+            warnings.append(f"{where}{warning}, and a sweep [{node.value.replace(',', ', ')}]")
     # A key that is only null is as good as absent.
     return Config({key: each for key, each in chosen.items() if each != [None]}, warnings)
 
 
 def _texts(setting: Setting, node: yaml.Node, path: Path) -> list[str | None]:
-    """None stands for YAML's null."""
+    """The text of each value of a setting, or None for YAML's null."""
     if setting.name == "model_args" and isinstance(node, yaml.MappingNode):
         return [json.dumps(model_args.from_yaml(node, path))]
     if setting.sweeps and isinstance(node, yaml.SequenceNode):
@@ -66,9 +66,8 @@ def _unless_null(text: str, node: yaml.Node) -> str | None:
 
 def with_path_in(folder: Path, name: str, value: Any) -> Any:
     """A setting's value, with any relative path in it taken from that folder."""
-    if name in ("run_dir", "output_file_path", "think_from"):
-        return _join(folder, value)
-    if name in ("model", "worker", "env") and file_of(value):
+    tags = SETTINGS[name].tags
+    if Tag.PATH in tags or (Tag.CODE in tags and file_of(value)):
         return _join(folder, value)
     if name == "device":
         return "+".join(_device_beside(folder, part) for part in split_devices(value))

@@ -1,4 +1,4 @@
-"""The settings of a `bench.Server`: from its arguments to a point, and from a point to its code."""
+"""The settings of a `bench.Server`: its engine from its arguments, and its code from a point."""
 
 import json
 import math
@@ -7,43 +7,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from msgspec import structs
+
 from bench.errors import BadInput
 from bench.plan import changes, rules
 from bench.plan.config import read_config
-from bench.plan.settings import SETTINGS, Options, Point, lookup
+from bench.plan.engine import EngineSpec, engine_spec
+from bench.plan.settings import (
+    SETTINGS,
+    ModelSettings,
+    Options,
+    Point,
+    ServerSettings,
+    Tag,
+    lookup,
+    names_of,
+)
 from bench.plan.values import file_of, to_text
 
-# All other settings describe a load or a run. `env` stays, since clients send its observations.
-USED = (
-    "model",
-    "model_args",
-    "model_method",
-    "eval_mode",
-    "check",
-    "env",
-    "state_size",
-    "state_dtype",
-    "nlayers",
-    "out_features",
-    "width",
-    "seed",
-    "world_size",
-    "agents",
-    "observers",
-    "in_flight",
-    "states_per_request",
-    "transport",
-    "batch",
-    "max_batch",
-    "max_wait_ms",
-    "overlap",
-    "device",
-    "precision",
-    "compile",
-    "cuda_graphs",
-    "threads",
-    "timeout_s",
-)
+_SERVER_TAKES = names_of(ModelSettings, Tag.ENGINE, Tag.CAPACITY, ServerSettings)
 _TRANSPORTS = ("shm", "tcp")
 _LONGEST_LINE = 100
 
@@ -59,27 +41,24 @@ class Objects:
 
 @dataclass(frozen=True)
 class ServerPlan:
-    point: Point
-    options: Options
+    engine: EngineSpec
+    timeout_s: float
     warnings: tuple[str, ...]
-    sampling_seed: int | None  # None draws fresh numbers, also if a config file has a seed
-
-    @property
-    def clients(self) -> int:
-        return self.point.observers * self.point.in_flight
 
 
 def plan_server(settings: Mapping[str, Any], objects: Objects, has_address: bool) -> ServerPlan:
-    """`settings` are as `bench.run` takes them, and beat those of their `config`."""
+    """Check a server's arguments, which are those of `bench.run` and override their `config`."""
     texts = {lookup(key).name: to_text(v) for key, v in settings.items() if v is not None}
-    given = {name: SETTINGS[name].read(text) for name, text in texts.items() if name in USED}
+    given = {
+        name: SETTINGS[name].read(text) for name, text in texts.items() if name in _SERVER_TAKES
+    }
     _check_given(given, objects, has_address)
     if has_address:
         given["transport"] = "tcp"
     values: dict[str, Any] = {}
     warnings: list[str] = []
     if "config" in texts:
-        values = _from_config(texts["config"], _replaced(given, objects), warnings)
+        values = _from_config(texts["config"], _overridden(given, objects), warnings)
     values = {"transport": "shm", **values, **given}
     if objects.model_name:
         values["model"] = f"<{objects.model_name}>"
@@ -91,12 +70,18 @@ def plan_server(settings: Mapping[str, Any], objects: Objects, has_address: bool
     values.setdefault("width", values.get("out_features", Point.out_features))
     if "observers" not in values:
         values.setdefault("world_size", Point.world_size)
-    point = changes.apply(Point(duration_s=1), values)
+    point = changes.apply(Point(), values)
     _check(point, options, objects)
-    # A client sends what a worker does: requests of any size, up to the most.
-    return ServerPlan(
-        replace(point, worker="a client"), options, tuple(warnings), given.get("seed")
+    engine = structs.replace(
+        engine_spec(point, model_args=options.model_args),
+        sampling_seed=given.get("seed"),  # a config file's seed only makes the model
+        # Each client has one request in flight, of any size up to the most.
+        clients=point.observers * point.in_flight,
+        games=1,
+        fewest_states=1,
+        expects_full_batches=False,
     )
+    return ServerPlan(engine, options.timeout_s, tuple(warnings))
 
 
 def server_lines(point: Point, options: Options, config: str | None = None) -> str:
@@ -104,7 +89,7 @@ def server_lines(point: Point, options: Options, config: str | None = None) -> s
     own, comment = point, []
     if point.agents > 1:
         own = replace(point, observers=math.ceil(point.observers / point.agents))
-        own = replace(own, agents=1, device=_for_real("device", point.device_of(0)))
+        own = replace(own, agents=1, device=_for_a_server("device", point.device_of(0)))
         comment = [f"# Start {point.agents} of these, each with its own device and workers."]
     if config:
         names = ("agents", "observers", "device") if point.agents > 1 else ()
@@ -139,20 +124,23 @@ def _differing(point: Point, options: Options) -> dict[str, Any]:
     default = {**vars(Point(transport="shm", width=point.out_features)), **vars(Options())}
     values = {**vars(point), **vars(options)}
     for name in ("transport", "device"):
-        values[name] = _for_real(name, values[name])
-    names = [n for n in USED if n == "observers" or (values[n] != default[n] and n != "world_size")]
-    return {name: values[name] for name in names}
+        values[name] = _for_a_server(name, values[name])
+    return {
+        name: values[name]
+        for name in _SERVER_TAKES
+        if name == "observers" or (values[name] != default[name] and name != "world_size")
+    }
 
 
-def _for_real(name: str, value: Any) -> Any:
-    """What a server has in place of something that only the benchmark has."""
+def _for_a_server(name: str, value: Any) -> Any:
+    """The value that a server uses instead of a transport or device that only a benchmark has."""
     if name == "transport" and value not in _TRANSPORTS:
         return "shm"
     return "auto" if name == "device" and "sim:" in (value or "") else value
 
 
-def _replaced(given: Mapping[str, Any], objects: Objects) -> set[str]:
-    """The settings that a config has no say in."""
+def _overridden(given: Mapping[str, Any], objects: Objects) -> set[str]:
+    """The settings that arguments override, and that a config file therefore cannot set."""
     names = set(given)
     if names & {"observers", "world_size"}:
         names |= {"observers", "world_size"}
@@ -161,12 +149,12 @@ def _replaced(given: Mapping[str, Any], objects: Objects) -> set[str]:
     return names
 
 
-def _from_config(config: str, replaced: set[str], warnings: list[str]) -> dict[str, Any]:
+def _from_config(config: str, overridden: set[str], warnings: list[str]) -> dict[str, Any]:
     values = {}
     for name, swept in read_config(config).values.items():
-        if name not in USED or name in replaced:
+        if name not in _SERVER_TAKES or name in overridden:
             continue
-        values[name], *others = (_for_real(name, value) for value in swept)
+        values[name], *others = (_for_a_server(name, value) for value in swept)
         if any(other != values[name] for other in others):
             raise BadInput(
                 f"{config} sweeps {name} over {to_text(swept)}, but a server has one value; "

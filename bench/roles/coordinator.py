@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from bench.engine.activity import Activity
 from bench.errors import BadInput
 from bench.host.probes import ClockServer
-from bench.roles.activity import Activity
 from bench.roles.agent import Agent
 from bench.roles.job import Collected, Job
 from bench.roles.member import ROWS_AT_ONCE, Member

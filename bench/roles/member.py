@@ -2,12 +2,12 @@
 
 from typing import ClassVar
 
+from bench.engine.activity import Activity, SetUp
+from bench.engine.model_runner import ModelRunner
 from bench.host.clock import Clock, SkewedClock
 from bench.host.probes import probe, tightest
-from bench.roles.activity import Activity, SetUp
 from bench.roles.callee import Callee
 from bench.roles.job import Collected
-from bench.roles.model_runner import ModelRunner
 from bench.roles.monitor import Monitor, describe_process
 from bench.store import tables
 

@@ -6,6 +6,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+from bench.engine.activity import SetUp
 from bench.host import network
 from bench.host.clock import SkewedClock
 from bench.host.streams import DiscardOnErrorStream
@@ -22,7 +23,6 @@ from bench.processes.messages import (
     TimerSpec,
 )
 from bench.processes.watchdog import Watchdog
-from bench.roles.activity import SetUp
 from bench.roles.agent import Agent
 from bench.roles.coordinator import Control, Coordinator
 from bench.roles.forward_timer import ForwardTimer

@@ -1,4 +1,4 @@
-"""The model of one process, with its log and profiler: for an agent, and for `local` alike."""
+"""The model of an agent or of a `local` observer, with its batch log and profiler."""
 
 import contextlib
 
@@ -6,46 +6,42 @@ import numpy as np
 import torch
 from msgspec import structs
 
-from bench.devices.costs import time_sizes
 from bench.devices.profiler import Profiler
-from bench.devices.protocol import run_batch
+from bench.engine.activity import SetUp
+from bench.engine.device_setup import open_device, slots_of
 from bench.engine.log import BatchLog
+from bench.engine.timing import Timer, with_steps
 from bench.host.clock import Clock
-from bench.roles.activity import SetUp
-from bench.roles.device_setup import open_device
-from bench.roles.job import Job
-from bench.roles.steps import with_steps
+from bench.plan.engine import EngineSpec
 from bench.store.headers import ProcessHeader
 from bench.store.tables import COSTS, Tables, dtype_of
-from bench.wire.slots import Slots
 
 
 class ModelRunner:
     """Made and used by one thread."""
 
-    def __init__(self, job: Job, index: int, clock: Clock, profile: bool, set_up: SetUp) -> None:
-        self._opened = open_device(job, index, clock, set_up)
+    def __init__(
+        self,
+        spec: EngineSpec,
+        clock: Clock,
+        set_up: SetUp,
+        profile: bool = False,
+        finds_steps: bool = False,
+    ) -> None:
+        """With `finds_steps`, `finish` also looks for batch sizes at which the cost jumps."""
+        self._opened = open_device(spec, clock, set_up)
         self.device = self._opened.device
-        self.log, self._finds_steps = BatchLog(), job.finds_steps
+        self.log, self._finds_steps = BatchLog(), finds_steps
         self._advance = set_up.advance
-        point, signature = job.point, self.device.signature
-        self.slots = Slots(
-            observers=len(point.observers_of(index)) if point.served else 1,
-            games=point.in_flight,
-            state_bytes=signature.state.nbytes,
-            reply_bytes=signature.reply.nbytes,
-            most_states=point.states_per_request,
-            fewest_states=point.fewest_states,
-        )
-        # Forked processes would otherwise all sample the same actions.
-        self._opened.model.generators.seed(job.point.seed * 1000 + index)
+        self.slots = slots_of(spec, self.device.signature)
+        self._opened.model.generators.seed(spec.sampling_seed)
         self._profiler = None
         if profile:
             on_cuda = self.device.name.startswith("cuda")
             self._profiler = self.device.in_model_thread(lambda: Profiler(on_cuda, clock))
 
     def finish(self, process: ProcessHeader) -> tuple[ProcessHeader, Tables]:
-        """Returns that header with what concerns the model, and the model's tables."""
+        """Close the device. Returns the header with the model's details, and its tables."""
         tables, names = self.log.tables(self.device.padded), list[str]()
         if self._profiler:
             tables["profile"], names = self.device.in_model_thread(self._profiler.finish)
@@ -71,14 +67,9 @@ class ModelRunner:
 
     def _costs(self, warmed: tuple[int, ...]) -> np.ndarray:
         """The measurement is over, so a size at which the model fails must not spoil it."""
-        rows = []
+        rows, timer = [], Timer(self.device, self._advance)
         with contextlib.suppress(Exception), torch.inference_mode():
-            rows = time_sizes(self.device, warmed, self._advance)
+            rows = timer.costs(warmed)
             if self._finds_steps:
-                rows = with_steps(rows, list(warmed), self._forward_ns)
+                rows = with_steps(rows, list(warmed), timer.model_ns)
         return np.array(rows, dtype_of(COSTS))
-
-    def _forward_ns(self, size: int) -> int:
-        start_ns, end_ns = run_batch(self.device, size)
-        self._advance()
-        return end_ns - start_ns
