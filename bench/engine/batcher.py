@@ -18,7 +18,7 @@ class Batcher:
     `not_before_ns` is when the device will need another batch. Until then only a batch that cannot
     grow is closed, since one that is closed early is a small one.
 
-    `joined` is how many slots have a sender at first, if not all do.
+    `joined` is how many slots have a client at first, if not all do.
     """
 
     def __init__(
@@ -78,12 +78,12 @@ class Batcher:
         """That many requests have been answered, so their slots can be filled again."""
         self._off_device += requests
 
-    def join(self) -> None:
-        """One more slot has a sender, whom a batch may wait for."""
-        self._off_device += 1
+    def join(self, slots: int = 1) -> None:
+        """That many more slots have a client, which a batch may wait for."""
+        self._off_device += slots
 
     def leave(self, slot: int) -> None:
-        """Its sender is gone, and any request goes with it. The slot must not be on the device."""
+        """Its client is gone, and so is any request. The slot must not be on the device."""
         self._off_device -= 1
         if slot in self._waiting:
             self._waiting.remove(slot)

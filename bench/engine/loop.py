@@ -9,7 +9,7 @@ from bench.engine.batcher import Batcher
 from bench.engine.log import BatchLog
 from bench.engine.pipeline import Pipeline
 from bench.host.clock import Clock
-from bench.wire.protocol import Server
+from bench.wire.transport import AgentEnd
 
 
 @dataclass
@@ -23,7 +23,7 @@ class LoopControl:
 
 
 def serve(
-    server: Server,
+    transport: AgentEnd,
     batcher: Batcher,
     device: Device,
     log: BatchLog,
@@ -35,19 +35,19 @@ def serve(
     A device with one pair of buffers is full as soon as a batch starts, so the loop gathers, runs
     and replies in turn. With two, it reads and gathers the next batch while one runs.
     """
-    pipeline = Pipeline(server.table, device, server.reply, log, clock)
+    pipeline = Pipeline(transport.table, device, transport.reply, log, clock)
     running, between_batches = pipeline.running, control.between_batches
-    device.on_ready = server.wake
-    server.may_yield = pipeline.depth == 1
+    device.on_ready = transport.wake
+    transport.may_yield = pipeline.depth == 1
     timeout_ns, enough, read_beside_ns = 0, 1, 0
     while not control.should_stop:
         if running:
-            read_beside_ns += _read_beside_device(server, batcher, timeout_ns, enough, clock)
+            read_beside_ns += _read_beside_device(transport, batcher, timeout_ns, enough, clock)
             if pipeline.oldest_is_ready():
                 batcher.release(pipeline.answer_oldest())
         else:
             control.progress += 1
-            batcher.add(server.poll(timeout_ns, enough))
+            batcher.add(transport.poll(timeout_ns, enough))
 
         if between_batches:
             while running:
@@ -58,8 +58,8 @@ def serve(
         now_ns = clock()
         if batch := batcher.close(now_ns, pipeline.needed_at_ns() if running else 0):
             control.progress += 1
-            pipeline.start(batch, now_ns, server.waited_ns, read_beside_ns)
-            server.waited_ns = read_beside_ns = 0
+            pipeline.start(batch, now_ns, transport.waited_ns, read_beside_ns)
+            transport.waited_ns = read_beside_ns = 0
             if len(running) == pipeline.depth:
                 batcher.release(pipeline.answer_oldest())
             now_ns = clock()
@@ -72,14 +72,14 @@ def serve(
 
 
 def _read_beside_device(
-    server: Server, batcher: Batcher, timeout_ns: int, enough: int, clock: Clock
+    transport: AgentEnd, batcher: Batcher, timeout_ns: int, enough: int, clock: Clock
 ) -> int:
     """Poll while a batch runs. Returns the time spent on reading requests.
 
     This sleep is left out of `waited_ns`, which is to explain why the device was idle.
     """
-    waited_ns, before_ns = server.waited_ns, clock()
-    arrived = server.poll(timeout_ns, enough)
+    waited_ns, before_ns = transport.waited_ns, clock()
+    arrived = transport.poll(timeout_ns, enough)
     batcher.add(arrived)
-    slept_ns, server.waited_ns = server.waited_ns - waited_ns, waited_ns
+    slept_ns, transport.waited_ns = transport.waited_ns - waited_ns, waited_ns
     return clock() - before_ns - slept_ns if arrived else 0

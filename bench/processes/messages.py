@@ -188,6 +188,17 @@ class Failure(Message, frozen=True):
     is_lasting: bool = False  # the same settings and files would fail again
 
 
+class StartServer(Message, frozen=True, kw_only=True):
+    """From the owner of a `bench.Server` to its supervisor. Any later message closes the server."""
+
+    transport: str
+    host: str
+    port: int  # 0 takes a free one
+    timeout_s: float
+    answers_clock_probes: bool
+    scratch: str  # a folder that compiling may make
+
+
 # From a coordinator or a server's owner to a member, and back.
 
 
@@ -220,6 +231,7 @@ AnyMessage = (
     | Joined
     | FilesRead
     | Done
+    | StartServer
     | Call
     | Answer
     | Failure

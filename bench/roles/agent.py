@@ -1,63 +1,42 @@
-"""The agent: it turns a point into a server, a batcher and a device, and serves with them."""
+"""A benchmark's agent: an engine whose clients are known in advance."""
 
 from typing import ClassVar
 
-import torch
-
-from bench.engine.activity import RUNNING_THE_MODEL, Activity, SetUp
-from bench.engine.batcher import Batcher
-from bench.engine.loop import LoopControl, serve
+from bench.engine.activity import Activity, SetUp
+from bench.engine.engine import Engine
 from bench.engine.model_runner import ModelRunner
 from bench.host.clock import Clock
-from bench.plan.engine import EngineSpec
 from bench.roles.job import Endpoint, Job
 from bench.roles.member import Member
 from bench.wire.choose import open_server
-from bench.wire.slots import SlotTable
-
-
-def batcher_of(spec: EngineSpec, table: SlotTable, joined: int | None = None) -> Batcher:
-    return Batcher(
-        table,
-        max_states=spec.batch_limit,
-        max_wait_ns=round(spec.server.max_wait_ms * 1e6),
-        batch=spec.server.batch,
-        joined=joined,
-    )
 
 
 class Agent(Member):
     INSTANT: ClassVar[set[str]] = {*Member.INSTANT, "drain"}
 
-    def __init__(self, clock: Clock, set_up: SetUp, address: str) -> None:
+    def __init__(self, clock: Clock, set_up: SetUp, host: str) -> None:
         super().__init__(clock, set_up)
-        self._address = address
-        self._control = LoopControl()
+        self._host = host
 
     def configure(self, job: Job, index: int) -> Endpoint:
         """Load the model, and listen for this agent's observers."""
-        spec = job.engine(index)
-        self._model = ModelRunner(spec, self._clock, self._set_up, job.profile, job.finds_steps)
-        self._monitor.prepare(job.point.world_size, self._model.device.name)
-        slots = self._model.slots
-        self._server = open_server(job.transport, self._address, slots, self._clock)
-        self._batcher = batcher_of(spec, self._server.table)
-        return Endpoint(self._server.address, slots, self._model.device.signature)
+        spec, clock = job.engine(index), self._clock
+        self._model = model = ModelRunner(spec, clock, self._set_up, job.profile, job.finds_steps)
+        self._monitor.prepare(job.point.world_size, model.device.name)
+        if not job.transport.startswith("rpc"):
+            model.device.signature.check_plain_keys()
+        transport = open_server(job.transport, self._host, model.slots, clock)
+        self._engine = Engine(spec, model.device, model.log, transport, clock)
+        return Endpoint(transport.address, model.slots, model.device.signature)
 
-    @torch.inference_mode()
     def serve(self) -> None:
-        assert self._model is not None
-        device, log = self._model.device, self._model.log
-        serve(self._server, self._batcher, device, log, self._clock, self._control)
-        device.on_ready = lambda: None
-        device.in_model_thread(self._server.close)  # there, no call to wake it can be under way
+        self._engine.serve()
 
     def drain(self) -> None:
-        """The load is ending, so a batch may never fill: wait no more."""
-        self._batcher.max_wait_ns = 0
+        self._engine.drain()
 
     def stop(self) -> None:
-        self._control.should_stop = True
+        self._engine.stop()
 
     def _load_activity(self) -> Activity:
-        return Activity(RUNNING_THE_MODEL, self._control.progress)
+        return self._engine.activity()

@@ -24,7 +24,7 @@ from bench.store.tables import Tables
 from bench.store.think_times import ThinkTimes
 from bench.wire.choose import open_client
 from bench.wire.layout import Buffer
-from bench.wire.protocol import Client
+from bench.wire.transport import ClientEnd
 from bench.workload.arrivals import Schedule
 from bench.workload.fleet import Fleet
 from bench.workload.games import after_thinking, open_games
@@ -58,26 +58,17 @@ class Observer(Member):
         self._job, self._index, self._rank = job, index, 1 + point.agents + index
         callbacks = (partial(signal.set_result, None) for signal in self._signals)
         self._log = RequestLog(point, job.profile, *callbacks)
-        self._client: Client
+        self._client: ClientEnd
         if agent:
             self._signature = agent.signature
             number = index // point.agents  # among the observers of its agent
             self._client = open_client(job.transport, agent.address, number, agent.slots)
         else:
-            self._model = ModelRunner(
-                job.engine(index),
-                self._clock,
-                self._set_up,
-                job.profile and index == 0,
-                job.finds_steps,
-            )
-            self._signature = self._model.device.signature
-            device, max_requests = (
-                self._model.device,
-                point.batch_limit() // point.states_per_request,
-            )
+            spec, profiles = job.engine(index), job.profile and index == 0
+            model = ModelRunner(spec, self._clock, self._set_up, profiles, job.finds_steps)
+            self._model, self._signature = model, model.device.signature
             self._client = LocalClient(
-                self._model.slots, max_requests, device, self._model.log, self._clock
+                model.slots, spec.batch_limit, model.device, model.log, self._clock
             )
         self._monitor.prepare(point.world_size, self._model.device.name if self._model else "")
         self._rng = np.random.default_rng([point.seed, self._rank])

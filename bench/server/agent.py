@@ -1,119 +1,178 @@
-"""A server's agent: the benchmark's device, batcher and loop, for clients that come and go."""
+"""A server's agent: an engine for clients that come and go, which its owner calls.
 
-import gc
-import socket
+The owner imports this module too, so torch is imported only inside the agent's process.
+"""
+
+import os
+import pickle
 import threading
-from collections import deque
-from functools import partial
+from concurrent.futures import Future
+from dataclasses import replace
 from time import perf_counter_ns
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-import torch
+from msgspec import Struct
 
-from bench.engine.activity import RUNNING_THE_MODEL, Activity, SetUp
-from bench.engine.device_setup import open_device, slots_of
-from bench.engine.log import BatchLog
-from bench.engine.loop import LoopControl, serve
-from bench.errors import BadInput
-from bench.host import process
-from bench.models.source import Given
-from bench.plan.server import ServerPlan
-from bench.roles.agent import batcher_of
-from bench.server.recent import Recent
-from bench.server.weights import Weights, check_updates_arrive
-from bench.store.server_recording import Stamps
-from bench.wire.handshake import Listener
+from bench.client.connection import ConnectionInfo
+from bench.engine.activity import Activity, SetUp
+from bench.engine.staging import Entry
+from bench.errors import BadInput, blaming_memory_on
+from bench.host import network, process
+from bench.plan.engine import EngineSpec
+from bench.roles.callee import Callee
+from bench.server import objects
+from bench.server.objects import Packed
+from bench.store.server_recording import AgentRecorder, RecordingSettings
+from bench.wire.handshake import Address, Listener
 from bench.wire.shm_server import ShmServer
+from bench.wire.slots import Slots
 from bench.wire.tcp_server import TcpServer
 
+if TYPE_CHECKING:
+    from bench.engine.engine import Engine
+
+AGENT = "the server's agent"  # its name in a failure's message
+INSIDE_AGENT = "ACTORBENCH_AGENT"  # a variable of the agent's environment
 _FILES_OF_ITS_OWN = 200
+_STAMPS_S = 0.25
+_IMPORTING_S = 300
 
 
-class ServingAgent:
-    """Made by the thread that then calls `serve`. The other methods are for other threads."""
+class Ready(Struct, frozen=True, kw_only=True):
+    """What the owner learns when the agent can serve."""
+
+    pickled_info: bytes  # a `ConnectionInfo`, which may hold an environment's spaces
+    weights: dict[str, Entry]
+    extras: dict[str, Entry]  # what an update may change beside them; their offsets are unused
+    layers: dict[str, str]  # the class of each part of a stable-baselines3 policy
+    fixed_because: str | None  # why the weights cannot be updated
+    warnings: tuple[str, ...]
+
+
+class ServerAgent(Callee):
+    INSTANT: ClassVar[set[str]] = {"update", "await_updates", "stats"}
 
     def __init__(
-        self, plan: ServerPlan, given: Given, listener: Listener, weights_fd: int, set_up: SetUp
+        self,
+        listener: Listener,
+        weights_fd: int,
+        timeout_s: float,
+        clock_port: int | None,
+        set_up: SetUp,
     ) -> None:
-        spec = plan.engine
+        super().__init__()
+        self._listener, self._weights_fd, self._set_up = listener, weights_fd, set_up
+        self._timeout_s, self._clock_port = timeout_s, clock_port
+        self._engine: Engine | None = None
+        self._recorder: AgentRecorder | None = None
+
+    def configure(self, spec: EngineSpec, model: Packed, record: RecordingSettings | None) -> Ready:
+        set_up, clock = self._set_up, perf_counter_ns
+        set_up.begin("importing torch", _IMPORTING_S)
+        from bench.engine import device_setup, weights
+        from bench.engine.engine import Engine
+        from bench.engine.log import BatchLog
+
         if spec.clients + _FILES_OF_ITS_OWN > (files := process.raise_file_limit()):
             raise BadInput(
                 f"{spec.clients:,} clients each need an open file, but the limit is {files:,}; "
                 "raise `ulimit -n`, or lower observers or in_flight"
             )
-        self.opened = open_device(spec, perf_counter_ns, set_up, given, is_strict=True)
-        self.weights = Weights(self.opened.model, weights_fd)
-        if not self.weights.fixed_because:
-            with torch.inference_mode():
-                check_updates_arrive(self.opened, spec, set_up)
-        self.opened.model.generators.seed(spec.sampling_seed)
-        self.slots = slots_of(spec, self.opened.device.signature)
-        self._server: ShmServer | TcpServer
-        if listener.sock.family == socket.AF_UNIX:
-            self._server = ShmServer(listener, self.slots, perf_counter_ns)
-            threading.Thread(target=self._server.watch_sockets, daemon=True).start()
-        else:
-            self._server = TcpServer(listener, self.slots, perf_counter_ns, plan.timeout_s)
-        self._server.on_join = self._on_join
-        self._server.on_leave = self._on_leave
-        self._batcher = batcher_of(spec, self._server.table, joined=0)
-        self._control, self._log, self._clients = LoopControl(), BatchLog(), 0
-        self._updates: deque[tuple[int, int, int]] = deque()
-        self._joins: deque[tuple[int, int, int]] = deque()
-        self._recent = Recent()
+        with blaming_memory_on("loading the model", "use a smaller model, or free some memory"):
+            given = objects.unpack(model, device_setup.select(spec))
+        set_up.begin("setting up")
+        opened = device_setup.open_device(spec, clock, set_up, given, is_strict=True)
+        self._weights = updatable = weights.Weights(opened.model, self._weights_fd)
+        if not updatable.fixed_because:
+            weights.check_updates_arrive(opened, spec, set_up)
+        opened.model.generators.seed(spec.sampling_seed)
+        signature = opened.device.signature
+        slots = device_setup.slots_of(spec, signature)
+        self._transport = self._open_transport(spec.server.transport, slots)
+        if record:
+            record = replace(record, clock_port=self._clock_port)
+            self._recorder = AgentRecorder(record)
+        self._engine = Engine(
+            spec, opened.device, BatchLog(), self._transport, clock, clients_come_and_go=True
+        )
+        info = ConnectionInfo(
+            addresses=_addresses_of(self._listener),
+            host_id=network.host_id(),
+            slots=slots,
+            signature=signature,
+            adapter=opened.model.adapter,
+            timeout_s=self._timeout_s,
+            record=record,
+        )
+        return Ready(
+            pickled_info=pickle.dumps(info),
+            weights=updatable.entries,
+            extras=updatable.extras,
+            layers=updatable.layers,
+            fixed_because=updatable.fixed_because,
+            warnings=tuple(remark.text for remark in opened.model.remarks),
+        )
 
-    @torch.inference_mode()
     def serve(self) -> None:
         """Ends only by an exception."""
-        gc.freeze()  # or a full collection would walk through all of torch, between two batches
-        device = self.opened.device
-        serve(self._server, self._batcher, device, self._log, perf_counter_ns, self._control)
+        assert self._engine
+        try:
+            self._engine.serve()
+        finally:
+            # A process that uses a GPU may take seconds to end, and clients should not wait for it.
+            self._transport.acceptor.close()
+            self._finish_recording()
 
-    def hang_up(self) -> None:
-        """A process that uses a GPU may take seconds to end, and clients should not wait for it."""
-        self._server.acceptor.close()
+    def update(self, extras: dict[str, bytes]) -> Future[int]:
+        """Load the staged weights, and those extras. Its result is their version."""
+        assert self._engine
+        entries = self._weights.extras
+        arrays = {
+            name: np.ndarray(entries[name].shape, entries[name].dtype, data)
+            for name, data in extras.items()
+        }
+        return self._engine.update(lambda: self._weights.load(arrays))
 
-    def activity(self) -> Activity:
-        return Activity(RUNNING_THE_MODEL, self._control.progress)
+    def await_updates(self) -> Future[None]:
+        """Done when no earlier update still reads the staged weights."""
+        assert self._engine
+        return self._engine.between_batches(lambda: None)
 
-    def update(self, extras: dict[str, np.ndarray]) -> int:
-        """Load the staged weights and those extras between two batches. Returns their version."""
-        is_done = threading.Event()
-        self._control.between_batches.extend([partial(self._load_weights, extras), is_done.set])
-        self._server.wake()
-        is_done.wait()
-        return self._server.version
+    def stats(self) -> dict[str, Any]:
+        if not self._engine:
+            return {}
+        return self._engine.take_stamps(self._recorder.add if self._recorder else lambda _: None)
 
-    def take_stamps(self) -> Stamps:
-        """Must be called now and then, to empty the log; and like `stats`, by one at a time."""
-        log = self._log.take()
-        self._recent.add(log["batches"], perf_counter_ns())
-        updates = [self._updates.popleft() for _ in range(len(self._updates))]
-        joins = [self._joins.popleft() for _ in range(len(self._joins))]
-        return Stamps(self.opened.device.name, log, updates, joins)
+    def activity(self) -> Activity | None:
+        if self._running == "configure":
+            return self._set_up.activity
+        return self._engine.activity() if self._engine and self._running else None
 
-    def stats(self) -> dict[str, float]:
-        """As of the last `take_stamps`."""
-        figures = self._recent.figures(perf_counter_ns())
-        return figures | {"clients": self._clients, "version": self._server.version}
+    def record_until(self, should_exit: threading.Event) -> None:
+        """For a thread of its own. It ends the process, even in the middle of a batch."""
+        while not should_exit.wait(_STAMPS_S):
+            self.stats()  # that empties the log
+        self._finish_recording()
+        os._exit(0)
 
-    def _load_weights(self, extras: dict[str, np.ndarray]) -> None:
-        start_ns = perf_counter_ns()
-        self.weights.load(extras)
-        self._server.version += 1
-        self._updates.append((self._server.version, start_ns, perf_counter_ns()))
+    def _finish_recording(self) -> None:
+        self.stats()
+        if self._recorder:
+            self._recorder.close()
 
-    def _on_join(self, place: int) -> None:
-        self._batcher.join()
-        self._joins.append((place, self._server.acceptor.connections, perf_counter_ns()))
-        self._clients += 1
+    def _open_transport(self, transport: str, slots: Slots) -> ShmServer | TcpServer:
+        if transport == "tcp":
+            return TcpServer(self._listener, slots, perf_counter_ns, self._timeout_s)
+        shared = ShmServer(self._listener, slots, perf_counter_ns)
+        threading.Thread(target=shared.watch_sockets, daemon=True).start()
+        return shared
 
-    def _on_leave(self, place: int, error: Exception) -> None:
-        def free() -> None:
-            self._batcher.leave(place)
-            self._server.vacate(place)
-            self._clients -= 1
 
-        # Its last request may be on the device, and that reply must not reach the next client.
-        self._control.between_batches.append(free)
-        self._server.wake()
+def _addresses_of(listener: Listener) -> tuple[Address, ...]:
+    """On "0.0.0.0", one for each interface that another host might reach."""
+    where, token = listener.address
+    if isinstance(where, str) or where[0] != "0.0.0.0":
+        return (listener.address,)
+    hosts = [host for _, host in network.interfaces() if not network.is_loopback(host)]
+    return tuple(Address((host, where[1]), token) for host in hosts or [network.LOOPBACK])

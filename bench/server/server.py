@@ -2,21 +2,25 @@
 
 import json
 import os
+import pickle
 import secrets
 import warnings
 from typing import Any
 
 from bench.client.client import Client, release_idle_clients
+from bench.engine.staging import fit, stage
 from bench.errors import BadInput
-from bench.host.network import LOOPBACK
+from bench.host.network import LOOPBACK, is_loopback
+from bench.host.process import scratch_path
 from bench.host.streams import printable
 from bench.plan.as_arguments import speaking_of_arguments, with_arguments
 from bench.plan.server import ServerPlan, plan_server
 from bench.plan.settings import BATCHING, names_of
+from bench.processes.messages import StartServer
 from bench.server import objects, sb3_models
-from bench.server.messages import INSIDE_AGENT, RecordingSettings
-from bench.server.processes import Processes
-from bench.server.staging import fit, stage
+from bench.server.agent import INSIDE_AGENT, ServerAgent
+from bench.server.owner import Owner
+from bench.store.server_recording import RecordingSettings
 
 
 class Server:
@@ -53,8 +57,18 @@ class Server:
             host, port = _parse_address(address)
             packed = objects.pack(model, example, plan.engine.model.model)
         self._workers_normalise = (plan.engine.model_args or {}).get("vecnormalize") is False
-        self._processes = Processes(plan, host, port, _record_in(record, plan))
-        self._ready = self._processes.start(packed)
+        recording = _record_in(record, plan)
+        start = StartServer(
+            transport=plan.engine.server.transport,
+            host=host,
+            port=port,
+            timeout_s=plan.timeout_s,
+            answers_clock_probes=bool(recording) and not is_loopback(host),
+            scratch=scratch_path(),
+        )
+        self._owner = Owner(start)
+        self._ready = self._owner.serve(plan.engine, packed, recording)
+        self._info = pickle.loads(self._ready.pickled_info)
         try:
             for text in (*plan.warnings, *self._ready.warnings):
                 warnings.warn(printable(with_arguments(text)), stacklevel=2)
@@ -73,7 +87,7 @@ class Server:
 
     def client(self) -> Client:
         """A new `infer` for one worker. It can be pickled, for any process or host."""
-        return Client(self._ready.info)
+        return Client(self._info)
 
     def update(self, state_dict: Any) -> int:
         """Returns the new weights' version, once every later batch will use them.
@@ -91,20 +105,20 @@ class Server:
         if hasattr(state_dict, "state_dict"):
             state_dict = state_dict.state_dict()
         sb3_models.check_nothing_is_left_behind(extras, served)
-        extras = {name: fit(name, value, served[name]) for name, value in extras.items()}
-        with self._processes.turn():
-            stage(state_dict, self._ready.weights, self._processes.weights_fd)
-            return int(self._processes.ask("update", extras))
+        extras = {name: fit(name, value, served[name]).tobytes() for name, value in extras.items()}
+        with self._owner.turn():
+            stage(state_dict, self._ready.weights, self._owner.weights_fd)
+            return int(self._owner.call(ServerAgent.update, extras))
 
     def stats(self) -> dict[str, Any]:
         """`states_per_s`, `mean_batch` and `device_share` of the last 5 s; `clients`; `version`."""
-        with self._processes.turn():
-            return dict(self._processes.ask("stats"))
+        with self._owner.turn():
+            return dict(self._owner.call(ServerAgent.stats))
 
     def close(self) -> None:
         """End the server and finish its recording. Calls that wait or come later raise `Stop`."""
-        self._processes.end()
-        release_idle_clients(self._ready.info)
+        self._owner.end()
+        release_idle_clients(self._info)
 
 
 def _parse_address(address: str | None) -> tuple[str, int]:

@@ -1,18 +1,16 @@
 """From a transport's name to its two ends. Torch is imported only for RPC's."""
 
-from typing import Any
-
 from bench.host.clock import Clock
-from bench.wire.handshake import Listener, join
-from bench.wire.protocol import Client, Server
+from bench.wire.handshake import Address, Listener, join
 from bench.wire.shm_client import ShmClient
 from bench.wire.shm_server import ShmServer
 from bench.wire.slots import Slots
 from bench.wire.tcp_client import TcpClient
 from bench.wire.tcp_server import TcpServer
+from bench.wire.transport import AgentEnd, ClientEnd
 
 
-def open_server(transport: str, host: str, slots: Slots, clock: Clock) -> Server:
+def open_server(transport: str, host: str, slots: Slots, clock: Clock) -> AgentEnd:
     if transport == "tcp":
         return TcpServer(Listener.on_port(host), slots, clock)
     if transport == "shm":
@@ -22,7 +20,7 @@ def open_server(transport: str, host: str, slots: Slots, clock: Clock) -> Server
     return RpcServer(slots, clock)
 
 
-def open_client(transport: str, address: Any, observer: int, slots: Slots) -> Client:
+def open_client(transport: str, address: Address, observer: int, slots: Slots) -> ClientEnd:
     if transport == "tcp":
         return TcpClient(join(address, observer, None), slots)
     if transport == "shm":

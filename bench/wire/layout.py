@@ -10,7 +10,7 @@ import numpy as np
 
 from bench.errors import BadInput
 from bench.wire.casting import cast, to_array
-from bench.wire.nesting import KeyPath, Tree, dotted, flatten_state, named
+from bench.wire.nesting import KeyPath, Tree, as_tuples, dotted, flatten_state, is_plain, named
 
 Buffer = bytes | bytearray | memoryview
 STATE = "the state"  # its name in messages
@@ -25,6 +25,9 @@ class Field:
     shape: tuple[int, ...]
     is_image: bool = False  # it has its channels first, and may be given with them last
     runs_as_float16: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", as_tuples(self.path))
 
     @cached_property
     def name(self) -> str:
@@ -201,6 +204,15 @@ class Signature:
     carried: tuple[tuple[int, int], ...] = ()  # each input, and the output that is its next value
     masks: int | None = None  # the input that gets the environment's `action_masks()`
     episode_start: int | None = None  # the input that is true just after a reset
+
+    def check_plain_keys(self) -> None:
+        """A control call that is not pickled carries only plain values."""
+        for field in (*self.state.fields, *self.reply.fields):
+            if not is_plain(field.path):
+                raise BadInput(
+                    f"the keys of a state or a reply must be text, numbers or tuples of those, "
+                    f"unlike {field.path}; for an Enum, use an IntEnum or a StrEnum"
+                )
 
     def example_state(self) -> Any:
         """A state that fits, in memory of its own."""

@@ -51,6 +51,9 @@ class Tree:
     children: tuple["Tree", ...] = ()
     tuple_class: TupleClass | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "keys", as_tuples(self.keys))
+
     def paths(self) -> list[KeyPath]:
         if self.kind == "array":
             return [()]
@@ -136,6 +139,17 @@ def pick(nested: Any, path: KeyPath) -> Any:
     for key in path:
         nested = nested[key]
     return nested
+
+
+def is_plain(key: Any) -> bool:
+    if isinstance(key, tuple):
+        return all(map(is_plain, key))
+    return isinstance(key, str | bytes | int | float | np.number | None)
+
+
+def as_tuples(key: Any) -> Any:
+    """A key that is a tuple comes back from JSON as a list."""
+    return tuple(map(as_tuples, key)) if isinstance(key, list | tuple) else key
 
 
 def dotted(path: KeyPath) -> str:

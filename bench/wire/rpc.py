@@ -28,7 +28,7 @@ class RpcServer:
     def __init__(self, slots: Slots, clock: Clock) -> None:
         global _server
         self.address = Address(rpc.get_worker_info().name, token=b"")
-        self.waited_ns, self.may_yield = 0, False
+        self.waited_ns, self.may_yield, self.version = 0, False, 0
         self._clock, self._slots = clock, slots
         self.table = SlotTable(slots)
         self._futures: list[Any] = [None] * slots.count

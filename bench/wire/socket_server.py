@@ -22,7 +22,7 @@ class SocketServer:
         self.version = 0  # of the weights; every reply carries it
         self.on_join: Callable[[int], None] = lambda index: None
         # By default a client that leaves is an error. Its index stays taken until `vacate`.
-        self.on_leave: Callable[[int, BenchError], None] = _raise
+        self.on_leave: Callable[[int, BenchError], object] = _raise
         self._epoll = select.epoll()
         self.acceptor = Acceptor(listener, table.slots.observers, self._epoll, self._on_accept, fds)
         # The number that each slot's next request must carry. While the slot is busy, this is the

@@ -9,7 +9,7 @@ import numpy as np
 from bench.host.clock import Clock
 from bench.plan import limits
 from bench.store import tables
-from bench.wire.protocol import Client
+from bench.wire.transport import ClientEnd
 from bench.workload.games import NextStates
 from bench.workload.request_log import RequestLog
 from bench.workload.thinking import Thinking
@@ -25,7 +25,7 @@ _LONGEST_BURST_NS = 100_000  # of sending, before the agent is told and its repl
 class Fleet:
     def __init__(
         self,
-        client: Client,
+        client: ClientEnd,
         log: RequestLog,
         clock: Clock,
         next_states: NextStates,

@@ -7,26 +7,28 @@ from typing import Any
 import torch
 
 from bench.devices.protocol import Device
-from bench.engine.batcher import ALL_IN
+from bench.engine.batcher import ALL_IN, Batcher
 from bench.engine.log import BatchLog
 from bench.engine.pipeline import Pipeline
 from bench.host.clock import Clock
 from bench.wire.layout import Buffer
 from bench.wire.slots import Slots, SlotTable
 
+_NEVER = 1 << 63
+
 
 class LocalClient:
-    """With overlap, a batch starts as soon as it has `max_requests`, while the observer thinks."""
+    """With overlap, a batch starts as soon as it is full, while the observer thinks."""
 
     def __init__(
-        self, slots: Slots, max_requests: int, device: Device, log: BatchLog, clock: Clock
+        self, slots: Slots, max_states: int, device: Device, log: BatchLog, clock: Clock
     ) -> None:
-        self._slots, self._max_requests, self._clock = slots, max_requests, clock
+        self._slots, self._clock = slots, clock
         self._device, self._kind = device, "cuda" if device.name.startswith("cuda") else "cpu"
         self._table = SlotTable(slots)
         self._pipeline = Pipeline(self._table, device, self._deliver, log, clock)
         self._overlaps = self._pipeline.depth > 1
-        self._waiting: list[int] = []
+        self._batcher = Batcher(self._table, max_states=max_states, max_wait_ns=0)
         self._answered: list[int] = []  # the games of the last batch
         self._replies = [b""] * slots.games
 
@@ -34,19 +36,18 @@ class LocalClient:
         self._table.views[game][: len(states)] = states
         self._table.sizes[game] = len(states) // self._slots.state_bytes
         self._table.read_ns[game] = self._clock()
-        self._waiting.append(game)
+        self._batcher.add([game])
 
     def flush(self) -> None:
-        if self._overlaps and len(self._waiting) >= self._max_requests:
-            self._start_if_room()
+        if self._overlaps:
+            self._start_if_room(not_before_ns=_NEVER)
 
     def poll(self, timeout_ns: int | None) -> list[int]:
-        if self._waiting:
-            self._start_if_room()
+        self._start_if_room(not_before_ns=0)
         if not self._pipeline.running:
             time.sleep((timeout_ns or 0) / 1e9)
             return []
-        self._pipeline.answer_oldest()
+        self._batcher.release(self._pipeline.answer_oldest())
         return self._answered
 
     def poll_for_a_worker(self, timeout_ns: int | None) -> list[int]:
@@ -63,15 +64,12 @@ class LocalClient:
     def close(self) -> None:
         pass
 
-    def _start_if_room(self) -> None:
-        if len(self._pipeline.running) == self._pipeline.depth:
-            return
-        games = self._waiting[: self._max_requests]
-        del self._waiting[: self._max_requests]
-        states = 0
-        for game in games:
-            states += self._table.sizes[game]
-        self._pipeline.start((games, states, ALL_IN), self._clock(), 0)
+    def _start_if_room(self, not_before_ns: int) -> None:
+        if len(self._pipeline.running) < self._pipeline.depth:
+            now_ns = self._clock()
+            if batch := self._batcher.close(now_ns, not_before_ns):
+                games, states, _ = batch  # an observer never waits for requests of its own
+                self._pipeline.start((games, states, ALL_IN), now_ns, 0)
 
     def _deliver(self, games: list[int], replies: memoryview) -> list[int]:
         data, start = bytes(replies), 0

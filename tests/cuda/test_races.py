@@ -13,8 +13,8 @@ import torch.cuda._sanitizer as sanitizer
 from bench.devices import cuda
 from tests.cuda.users_code import STATE, Doubling
 from tests.serving_in_process import Served
-from bench.server.staging import stage
-from bench.server.weights import Weights
+from bench.engine.staging import stage
+from bench.engine.weights import Weights
 
 # The detector does not count a successful query as a wait, so always synchronise.
 cuda.CudaDevice.ready = lambda *_: False

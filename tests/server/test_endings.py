@@ -17,7 +17,7 @@ from tests.server.clients import HANG, RAISE, SLOW, STAMPED, ask, state, weights
 
 
 def agent_of(server):
-    (agent,) = psutil.Process(server._processes._supervisor.pid).children()
+    (agent,) = psutil.Process(server._owner._supervisor.pid).children()
     return agent
 
 
@@ -35,7 +35,7 @@ def footprint():
         pytest.param("tcp", "raise", "the model's own bug", marks=pytest.mark.soak),
         pytest.param("shm", "kill", r"agent died \(signal 9\)", marks=pytest.mark.soak),
         pytest.param("shm", "hang", r"(?s)hung for 2 s.*time\.sleep", marks=pytest.mark.soak),
-        pytest.param("tcp", "stop", "no sign of life", marks=pytest.mark.soak),
+        pytest.param("tcp", "stop", "was stopped by a signal", marks=pytest.mark.soak),
     ],
 )
 def test_every_waiting_and_later_call_gets_the_cause(transport, fault, cause):

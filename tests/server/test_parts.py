@@ -13,12 +13,12 @@ from bench.devices.protocol import Model, run_batch
 from bench.engine import device_setup
 from bench.engine.activity import SetUp
 from bench.engine.log import BatchLog
+from bench.engine.recent import Recent
+from bench.engine.staging import stage
+from bench.engine.weights import Weights, check_updates_arrive
 from bench.errors import BadInput
 from bench.plan.server import plan_server
 from bench.server import objects
-from bench.server.recent import Recent
-from bench.server.staging import stage
-from bench.server.weights import Weights, check_updates_arrive
 from bench.store import tables
 from tests.users_served import Assorted
 

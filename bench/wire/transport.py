@@ -1,14 +1,16 @@
 """The two ends of a transport. They know slots and bytes, and nothing of what the bytes mean."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
+from bench.wire.handshake import Address
 from bench.wire.layout import Buffer
 from bench.wire.slots import SlotTable
 
 
-class Server(Protocol):
-    address: Any  # all that a client needs to connect
+class AgentEnd(Protocol):
+    address: Address
     table: SlotTable
+    version: int  # of the weights, for the replies' headers
     waited_ns: int  # time asleep in `poll` so far
     may_yield: bool  # whether `poll` may begin a wait by yielding the core, with Python's lock held
 
@@ -30,7 +32,7 @@ class Server(Protocol):
     def close(self) -> None: ...
 
 
-class Client(Protocol):
+class ClientEnd(Protocol):
     def send(self, game: int, states: bytes) -> None:
         """The agent may not notice the request before `flush`."""
 

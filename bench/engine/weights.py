@@ -10,11 +10,11 @@ import torch
 from bench.devices.checking import TOLERANCES, check_answers
 from bench.engine.activity import SetUp
 from bench.engine.device_setup import OpenDevice
+from bench.engine.staging import Entry
 from bench.errors import BadInput, RunFailed
 from bench.models.files.sb3_policy import Predictor, layers_of
 from bench.models.load import LoadedModel
 from bench.plan.engine import EngineSpec
-from bench.server.staging import Entry
 
 _ALIGNMENT = 64
 _CHANGE = 0.25  # the most by which the check changes a weight, as a share of it
@@ -66,6 +66,7 @@ def _is_plain(value: object) -> bool:
     return is_tensor and value.layout == torch.strided and not value.is_quantized  # type: ignore[attr-defined]
 
 
+@torch.inference_mode()
 def check_updates_arrive(opened: OpenDevice, spec: EngineSpec, set_up: SetUp) -> None:
     """Change the weights for a moment, and check that the device's answers follow.
 
