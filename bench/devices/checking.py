@@ -26,6 +26,10 @@ _PLAIN_CALLS, _VARYING_SHARE, _SERVED_CALLS = 64, 1 / 8, 400
 _SMALLEST_SCALE = 0.1  # an output near zero is a difference of larger numbers, and has their errors
 
 
+class Frozen(WrongAnswers):
+    """The device always gives one answer, where plain calls vary."""
+
+
 def check_answers(
     device: Device,
     eager: Model,
@@ -134,7 +138,7 @@ def _check_it_still_varies(
     pairs = itertools.pairwise(plain() for _ in range(_PLAIN_CALLS))
     share = np.mean([bool(disagreement(one, other, layout, tolerance)) for one, other in pairs])
     if share >= _VARYING_SHARE and all(served().tobytes() == first for _ in range(_SERVED_CALLS)):
-        raise WrongAnswers(
+        raise Frozen(
             f"with {what}, the model always gives one state the same answer, though plain calls "
             "vary; what it draws on the CPU, or keeps in Python, has been frozen"
         )

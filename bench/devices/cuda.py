@@ -212,5 +212,6 @@ def _cannot_capture(cause: BaseException) -> BadInput:
     return BadInput(
         f"the model cannot be captured in a CUDA graph: {first_line}. A captured model may not "
         "wait for the GPU, as .item(), .cpu(), `if tensor:` and Normal's sample() do, "
-        "nor make a tensor from Python's numbers; remove those, or use --cuda_graphs False"
+        "nor make a tensor from Python's numbers, as Normal(mean, 0.1) does; remove those, or "
+        "use --cuda_graphs False"
     )

@@ -1,7 +1,10 @@
 """The random number generators that a model may draw on: the global ones, and its own."""
 
+import os
 import pickle
 import random
+import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +15,7 @@ from bench.devices.reachable import reachable
 from bench.errors import BadInput
 
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_WATCHED_CALLS, _WATCHING_S = 256, 1
 _REMEDY = "Draw with torch on the state's device, as in torch.rand(len(x), device=x.device)"
 
 
@@ -34,10 +38,22 @@ class Generators:
             else:
                 generator.seed(number)
 
-    def drawn_by(self, call: Callable[[], object]) -> list[Any]:
-        before = self.positions()
-        call()
-        return [each for each, old, new in zip(self._all, before, self.positions()) if old != new]
+    def drawn_by(self, work: Callable[[], object]) -> list[Any]:
+        """Also finds Python's and NumPy's generators that `work` makes without a seed."""
+        before, profiler, unknown = self.positions(), sys.getprofile(), set()
+
+        def note(frame: object, event: str, function: Any) -> None:
+            owner = getattr(function, "__self__", None) if event == "c_call" else None
+            if function is os.urandom or isinstance(owner, random.Random):
+                unknown.add(function)
+
+        sys.setprofile(note)
+        try:
+            work()
+        finally:
+            sys.setprofile(profiler)
+        pairs = zip(self._all, before, self.positions())
+        return [*unknown, *(each for each, old, new in pairs if old != new)]
 
     def positions(self) -> list[bytes]:
         """The state of each generator, which changes whenever a number is drawn."""
@@ -53,6 +69,15 @@ def _position(generator: Any) -> bytes:
     return pickle.dumps(generator.get_state(legacy=False) if is_numpy else generator.getstate())
 
 
+def _repeatedly(call: Callable[[], object]) -> None:
+    """A model may draw only now and then, as one does whose exploration lasts several steps."""
+    until_s = time.monotonic() + _WATCHING_S
+    for _ in range(_WATCHED_CALLS):
+        call()
+        if time.monotonic() > until_s:
+            return
+
+
 def refuse_draws_on_the_host(
     call: Callable[[], object], generators: Generators, has_graphs: bool, is_exported: bool
 ) -> None:
@@ -61,9 +86,8 @@ def refuse_draws_on_the_host(
     A CUDA graph replays only the GPU's work, and an exported program only torch's operators. Any
     other draw is made once, so the model would always explore at some batch sizes, never at others.
     """
-    if not (has_graphs or is_exported):
-        return
-    drawn = generators.drawn_by(call)
+    call()  # a first call may compile, and draw names for temporary files
+    drawn = generators.drawn_by(lambda: _repeatedly(call))
     if has_graphs and not all(map(_is_on_a_gpu, drawn)):
         raise BadInput(
             "the model draws random numbers on the CPU, and with --cuda_graphs True each CUDA "

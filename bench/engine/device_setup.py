@@ -104,14 +104,14 @@ def compiled(
     eager: LoadedModel, spec: EngineSpec, where: torch.device, capacity: int, set_up: SetUp
 ) -> Model:
     """Compile the model if asked. Refuse it if graphs or compiling would freeze its sampling."""
-    states = eager.signature.draw(3, np.random.default_rng(0))
-    with torch.inference_mode():
-        refuse_draws_on_the_host(
-            partial(eager_answer, eager, states, where),
-            eager.generators,
-            has_graphs=spec.server.cuda_graphs and where.type == "cuda",
-            is_exported=spec.model.compile == "aot",
-        )
+    has_graphs = spec.server.cuda_graphs and where.type == "cuda"
+    if has_graphs or spec.model.compile == "aot":
+        states = eager.signature.draw(3, np.random.default_rng(0))
+        call = partial(eager_answer, eager, states, where)
+        with torch.inference_mode():
+            refuse_draws_on_the_host(
+                call, eager.generators, has_graphs, spec.model.compile == "aot"
+            )
     if spec.model.compile == "none":
         return eager
     set_up.begin("compiling the model", limits.COMPILING_S)

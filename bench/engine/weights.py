@@ -7,7 +7,7 @@ import os
 import numpy as np
 import torch
 
-from bench.devices.checking import TOLERANCES, check_answers
+from bench.devices.checking import TOLERANCES, Frozen, check_answers
 from bench.engine.activity import SetUp
 from bench.engine.device_setup import OpenDevice
 from bench.engine.staging import Entry
@@ -95,6 +95,8 @@ def check_updates_arrive(opened: OpenDevice, spec: EngineSpec, set_up: SetUp) ->
     try:
         where, capacity = torch.device(device.name), spec.batch_limit
         check_answers(device, opened.model, where, capacity, tolerance, what, set_up.advance)
+    except Frozen:
+        raise
     except RunFailed as error:
         raise BadInput(f"{refusal}; serve it without that. After one, {error}") from None
     module.load_state_dict(saved)

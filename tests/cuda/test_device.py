@@ -1,5 +1,6 @@
 """A device and its set-up, in the test's own process."""
 
+import itertools
 import random
 import time
 
@@ -82,6 +83,20 @@ def test_a_draw_on_the_host_is_never_frozen_in_a_graph(name):
     assert {int(served.infer(STATE)) for _ in range(100)} == {-1, 0}
 
 
+def now_and_then():
+    calls = itertools.count(1)
+    return lambda: 1 if next(calls) % 100 else random.random()
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [now_and_then(), lambda: np.random.default_rng().random(), lambda: random.Random().random()],
+)
+def test_a_rare_draw_and_a_rare_choice_are_refused_too(draw):
+    with pytest.raises(FAILURES_OF_A_SETTING, match="draws random numbers on the CPU"):
+        Served.of(EpsilonGreedy(draw, 0.001), STATE, cuda_graphs=True, check=False)
+
+
 class Scaled(Doubling):
     def forward(self, state):
         return super().forward(state) * self.scale * self.lengths.numpy().sum()
@@ -93,6 +108,17 @@ def test_a_pickled_model_has_on_the_cpu_only_what_it_had_there(device):
     net.scale, net.lengths = torch.arange(4.0).cuda(), torch.ones(3)
     torch.save(net, "net.pt", pickle_module=cloudpickle)
     assert Served("net.pt", state_size=4, device=device).infer(STATE + 1).tolist() == [0, 6, 12, 18]
+
+
+class NamesItsGpu(Doubling):
+    def forward(self, state):
+        return super().forward(state.to(self.where)) * self.lengths.numpy().sum()
+
+
+def test_a_device_in_an_attribute_is_renamed_and_a_table_stays_on_the_cpu():
+    net = NamesItsGpu()
+    net.where, net.lengths = torch.device("cuda:0"), torch.ones(3)
+    assert Served.of(net, STATE, device="cuda:1").infer(STATE + 1).tolist() == [6] * 4
 
 
 @pytest.mark.parametrize("name", ["MaskablePPO", "RecurrentPPO"])

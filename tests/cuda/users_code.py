@@ -16,13 +16,13 @@ class Doubling(torch.nn.Linear):
 
 
 class EpsilonGreedy(Doubling):
-    def __init__(self, draw):
+    def __init__(self, draw, epsilon=0.4):
         super().__init__()
-        self.draw = draw
+        self.draw, self.epsilon = draw, epsilon
 
     def forward(self, state):
         action = super().forward(state).argmax(1)
-        return torch.full_like(action, -1) if self.draw() < 0.4 else action
+        return torch.full_like(action, -1) if self.draw() < self.epsilon else action
 
 
 class Waiting(Doubling):
