@@ -39,7 +39,10 @@ def has_cuda_toolkit() -> bool:
     from torch.utils import cpp_extension
 
     home = cpp_extension.ROCM_HOME if torch.version.hip else cpp_extension.CUDA_HOME
-    return home is not None and os.path.isdir(home)
+    # A container with only CUDA's runtime has that folder too.
+    header = "hip/hip_runtime.h" if torch.version.hip else "cuda_runtime.h"
+    patterns = f"include/{header}", f"targets/*/include/{header}"
+    return home is not None and any(list(Path(home).glob(pattern)) for pattern in patterns)
 
 
 def compile_model(

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from bench.errors import BadInput
+from bench.models.compiling import has_cuda_toolkit
 from tests.launching import QUICK, USERS, errors_in, need, written
 from tests.serving_in_process import Served
 
@@ -50,3 +51,11 @@ def test_a_draw_that_exporting_would_freeze_is_refused_before_compiling():
 
     with pytest.raises(BadInput, match="--compile aot would repeat one draw"):
         Served.of(Exploring(), np.zeros(2, np.float32), compile="aot")
+
+
+def test_cuda_s_runtime_alone_is_no_toolkit(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", str(tmp_path))
+    assert not has_cuda_toolkit()
+    (tmp_path / "targets/x86_64-linux/include").mkdir(parents=True)
+    (tmp_path / "targets/x86_64-linux/include/cuda_runtime.h").touch()
+    assert has_cuda_toolkit()
