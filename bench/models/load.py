@@ -97,9 +97,10 @@ def _called(
         with blaming_memory_on(f"running a batch of {max(dry_run.SIZES)} states", _SMALLER):
             found = _first_that_works(settings, source, example, device)
             is_module = isinstance(source.model, torch.nn.Module)
-            if is_module and isinstance(found, Exception) and placement.is_device_mismatch(found):
-                placement.move_the_rest(source.model, device)
-                found = _first_that_works(settings, source, example, device)
+            for mend in (placement.rename_devices, placement.move_plain_tensors):
+                if is_module and placement.is_device_mismatch(found):
+                    mend(source.model, device)
+                    found = _first_that_works(settings, source, example, device)
         if isinstance(found, LoadedModel):
             return found, example
         error = found
@@ -159,6 +160,7 @@ def _prepare(source: Source, settings: ModelSettings, device: torch.device) -> l
     with blaming_memory_on(f"moving the model's weights to {device}", _SMALLER):
         if settings.precision in REDUCED:  # first, so that the device needs room only for these
             weighted.to(REDUCED[settings.precision])
+            torch.cuda.empty_cache()  # of weights that were saved on a GPU, and so came to ours
         module.to(device)
     return remarks
 

@@ -14,19 +14,21 @@ def from_gpus_to(device: torch.device) -> Callable[[Any, str], Any]:
     return lambda storage, saved_on: storage if saved_on == "cpu" else storage.to(device=device)
 
 
-def is_device_mismatch(error: Exception) -> bool:
+def is_device_mismatch(error: object) -> bool:
     return isinstance(error, RuntimeError) and bool(re.search("device|cuda", str(error)))
 
 
-def move_the_rest(module: torch.nn.Module, device: torch.device) -> None:
-    """Move a module's `device` attributes, and the tensors in its plain attributes and closures.
-
-    A model may keep a tensor on the CPU on purpose, so this is only for one that fails without.
-    """
+def rename_devices(module: torch.nn.Module, device: torch.device) -> None:
+    """Point attributes such as `self.device` at the device."""
     for part in module.modules():
         for name, value in vars(part).items():
-            if name.endswith("device") and isinstance(value, torch.device | str):
+            is_named_so = name.endswith("device") and isinstance(value, torch.device | str)
+            if is_named_so or (isinstance(value, torch.device) and value.type == "cuda"):
                 vars(part)[name] = type(value)(device)
+
+
+def move_plain_tensors(module: torch.nn.Module, device: torch.device) -> None:
+    """Those in plain attributes and closures. A model may keep one on the CPU on purpose."""
     for tensor in reachable(module, (torch.Tensor,)):
         if tensor.device != device:
             tensor.data = tensor.data.to(device)
