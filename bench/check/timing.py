@@ -21,7 +21,7 @@ _IF_BUSY = "; is another program using this device?"
 
 
 def stamps(device: str) -> str:
-    """Two pauses in a row must show their length and their places, however late we look."""
+    """Two pauses behind a third must show their length and their places, however late we look."""
     pause_ns, worst = _timed_pause_ns(device), 0.0
     for graphs in (False, True) if is_gpu(device) else (False,):
         model = _Pausing(), np.zeros(1, np.float32)
@@ -29,11 +29,14 @@ def stamps(device: str) -> str:
         for late_s in (0, 5 * pause_ns / 1e9):
             found = []
             for _ in range(_ROUNDS):
+                began = time.perf_counter_ns()
+                with served.made_current():
+                    _pause(device)  # or a clock that is early would hide behind the submit's time
                 with torch.inference_mode():
-                    began, tickets = time.perf_counter_ns(), [served.submit(n, 1) for n in (0, 1)]
+                    tickets = [served.submit(n, 1) for n in (0, 1)]
                     time.sleep(late_s)
                     found.append(np.ravel([served.wait(ticket) for ticket in tickets]) - began)
-            worst = max(worst, _error(found, [0, 1, 1, 2], pause_ns))
+            worst = max(worst, _error(found, [1, 2, 2, 3], pause_ns))
         served.close()
     return _verdict("batches' stamps", worst, pause_ns)
 
@@ -86,7 +89,7 @@ def nvml(device: str) -> str:
 
 
 def profiler(device: str) -> str:
-    """A whole run, whose stamps torch.profiler must bear out."""
+    """A whole run must have its stamps in order, and torch.profiler must see its work."""
     result = measured(device, observers=2, warmup_s=0.3, duration_s=0.5, profile=True)
     require(not result["clock"]["out_of_order_beyond_bound"], "stamps are out of order")
     what = "kernels" if is_gpu(device) else "cpu_operators"

@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+import re
 
 import msgspec
 
@@ -11,7 +12,6 @@ from bench.cli.command import AddFlag, Command
 from bench.cli.console import say
 from bench.errors import BadInput
 from bench.host import machine
-from bench.plan.settings import SETTINGS
 from bench.version import VERSION
 
 
@@ -24,14 +24,16 @@ def _act(args: argparse.Namespace) -> int:
     names = [name for word in args.names for name in word.split(",")] or list(CHECKS)
     if unknown := [name for name in names if name not in CHECKS]:
         raise BadInput(f"there is no check {unknown[0]!r}; choose from {', '.join(CHECKS)}")
-    description = _describe(SETTINGS["device"].read(args.device))
+    description = _describe(args.device)
     device, outcomes = description.split()[0], []
     say([] if args.json else [f"Checking {description}, each part in a process of its own.\n"])
     for name in dict.fromkeys(names):
         outcomes.append(run_in_own_process(name, device))
         say([] if args.json else [_line(outcomes[-1])])
     if args.json:
-        content = {"version": VERSION, "device": description, "machine": machine.describe()}
+        host = msgspec.structs.asdict(machine.describe())
+        del host["host"]
+        content = {"version": VERSION, "device": description, "machine": host}
         say([msgspec.json.format(msgspec.json.encode(content | {"checks": outcomes})).decode()])
     else:
         say(["", *_block(description, outcomes), "", _verdict(device, outcomes)])
@@ -39,7 +41,7 @@ def _act(args: argparse.Namespace) -> int:
 
 
 def _describe(device: str) -> str:
-    if "+" in device or device.startswith("sim:"):
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise BadInput(f"--device {device}: check takes one of auto, cpu, cuda and cuda:N")
     found = run_in_own_process("device", device)
     if found.status != "ok":

@@ -58,7 +58,9 @@ def build(command: Command) -> argparse.ArgumentParser:
     )
     main = parser.add_argument_group("what most people need" if command.common else "flags")
     forms = parser.add_argument_group("output").add_mutually_exclusive_group()
-    forms.add_argument("--json", action="store_true", help="print report.json instead of tables")
+    forms.add_argument(
+        "--json", action="store_true", help="print the result as JSON instead of tables"
+    )
     for name in command.common:
         _add_setting(main.add_argument, command, name)
     command.add_flags(main.add_argument, forms.add_argument)

@@ -21,13 +21,17 @@ def test_it_passes_on_the_second_gpu(command):
 
 
 @pytest.mark.parametrize("name", ["stamps", "recorder"])
-def test_gpu_time_that_is_misplaced_is_noticed(name, monkeypatch):
-    monkeypatch.setattr(
-        DeviceClock, "time_of", lambda self, event, not_before_ns: not_before_ns - 10**7
-    )
-    assert (
-        "are off by" in (outcome := outcome_of(name, "cuda:0")).text and outcome.status == "failed"
-    )
+@pytest.mark.parametrize("error_ns", [-(10**9), 10**7])
+def test_a_gpu_clock_that_is_off_is_noticed(name, error_ns, monkeypatch):
+    observe = DeviceClock.observe
+
+    def observe_wrongly(clock, *args, **kwargs):
+        observe(clock, *args, **kwargs)
+        clock._likely_ns += error_ns
+
+    monkeypatch.setattr(DeviceClock, "observe", observe_wrongly)
+    outcome = outcome_of(name, "cuda:0")
+    assert outcome.status == "failed" and "are off by" in outcome.text
 
 
 def test_the_counters_of_another_gpu_are_noticed(monkeypatch):
