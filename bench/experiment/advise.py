@@ -22,9 +22,9 @@ def begin(supervisor: Supervisor, flags: Flags, train_ms: float = 0.0) -> Sessio
     launch.warn_if_crowded(given, supervisor.world)
     curves = read_curves((largest,))
     hosts = launch.inspect_hosts(supervisor, replace(given, points=(largest,)))
-    plan, tables = alternatives.alternatives(
-        given, preflight.direct_transport(largest, hosts), preflight.on_cuda(largest, hosts)
-    )
+    direct, on_cuda = preflight.direct_transport(largest, hosts), preflight.on_cuda(largest, hosts)
+    by_default = launch.without_missing_rpc(replace(given, points=(largest,), named=()), hosts)
+    plan, tables = alternatives.alternatives(given, direct, on_cuda, by_default.points[0].transport)
     copy = launch.named_copy(plan.options, flags)
     details = SweepDetails(preflight.choose_wire(plan, hosts), tuple(map(tuple, tables)), train_ms)
     return Session.begin(supervisor, "advise", plan, curves, hosts, copy, details)

@@ -7,7 +7,7 @@ import platform
 import shlex
 import time
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from bench.analysis.load import SWEEP_REPORTS
@@ -69,6 +69,23 @@ def warn_if_crowded(plan: Plan, world: World | None) -> None:
 
 def inspect_hosts(supervisor: Supervisor, plan: Plan, cwd: str | None = None) -> list[Host]:
     return supervisor.inspect(plan.options, preflight.files_of(plan.points), cwd)
+
+
+def without_missing_rpc(plan: Plan, hosts: list[Host]) -> Plan:
+    """On a torch without RPC, the default is a direct transport, and a sweep leaves RPC out."""
+    largest = max(plan.points, key=lambda point: point.world_size)
+    lacking = next((host for host in hosts[: largest.world_size] if host.rpc_problem), None)
+    others = tuple(point for point in plan.points if not point.transport.startswith("rpc"))
+    if not lacking or others == plan.points:
+        return plan
+    cause = f"host {lacking.name}: {lacking.rpc_problem}"
+    if "transport" not in plan.named:
+        direct = preflight.direct_transport(largest, hosts)
+        Progress().say(f"note: {cause}, so the default transport is {direct}")
+        return replace(plan, points=tuple(replace(each, transport=direct) for each in plan.points))
+    if others:
+        Progress().warn(f"{cause}, so its transports are left out")
+    return replace(plan, points=others or plan.points)
 
 
 def named_copy(options: Options, flags: Flags) -> Copy | None:

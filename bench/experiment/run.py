@@ -15,6 +15,7 @@ def begin(supervisor: Supervisor, flags: Flags, always_copy: bool = False) -> Se
     launch.warn_if_crowded(plan, supervisor.world)
     curves = read_curves(plan.points)
     hosts = launch.inspect_hosts(supervisor, plan)
+    plan = launch.without_missing_rpc(plan, hosts)
     copy = launch.named_copy(plan.options, flags)
     if always_copy and not copy:
         copy = Copy(Path(plan.options.output_file_path), is_named=False)

@@ -32,12 +32,17 @@ def workloads_of(plan: Plan) -> list[Point]:
     return sorted(plain, key=lambda point: -point.observers)
 
 
-def alternatives(plan: Plan, direct: str, on_cuda: bool) -> tuple[Plan, list[list[int]]]:
-    """The plan to measure, and the indexes of each workload's points, with its baseline first."""
+def alternatives(
+    plan: Plan, direct: str, on_cuda: bool, default: str = "rpc"
+) -> tuple[Plan, list[list[int]]]:
+    """The plan to measure, and the indexes of each workload's points, with its baseline first.
+
+    `direct` is the fastest transport that the hosts have, and `default` the one that `run` takes.
+    """
     points: list[Point] = []
     tables = []
     for workload in workloads_of(plan):
-        own = _alternatives_to(workload, plan.options, direct, on_cuda)
+        own = _alternatives_to(replace(workload, transport=default), plan.options, direct, on_cuda)
         tables.append(list(range(len(points), len(points) + len(own))))
         points += own
     swept = tuple(

@@ -1,3 +1,4 @@
+import contextlib
 import resource
 import socket
 from pathlib import Path
@@ -8,6 +9,7 @@ from torch.distributed.run import get_args_parser
 
 from bench.cli import flags
 from bench.cli.main import main
+from bench.plan.settings import Options
 from tests.launching import (
     NO_RPC,
     QUICK,
@@ -19,7 +21,9 @@ from tests.launching import (
     site,
     torchrun,
     until,
+    written,
 )
+from tests.sessions import open_supervisor
 
 
 def test_32_observers_under_a_low_file_limit():
@@ -44,7 +48,9 @@ def test_two_runs_at_once_listen_on_loopback_only():
                 for connection in process.net_connections()
                 if connection.status == psutil.CONN_LISTEN
             ]
-            return len(addresses) >= 13  # each run has RPC x 4, a store and a clock; one has tcp
+            return (
+                len(addresses) >= 8
+            )  # one has RPC x 4, a store and a clock; the other tcp and a clock
 
         until(listening)
         assert set(addresses) == {"127.0.0.1"}
@@ -119,10 +125,45 @@ def test_what_the_machine_lacks_is_refused_before_measuring(words, cause, measur
     assert cause in errors_in(err)[0] and not Path("run").exists() and "Traceback" not in err
 
 
-def test_a_torch_without_rpc_is_refused_before_measuring(tmp_path):
-    done = launch_run(code=2, env=site(tmp_path, NO_RPC))
-    assert "without RPC" in done.errors[0] and not Path("run").exists()
-    assert "Traceback" not in done.err
+@pytest.fixture(scope="module")
+def supervisor_without_rpc(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        supervisor = stack.enter_context(open_supervisor())
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONPATH", site(tmp_path_factory.mktemp("site"), NO_RPC)["PYTHONPATH"])
+            supervisor.inspect(Options(), [])
+        yield supervisor
+
+
+class TestWithoutRpc:
+    @pytest.fixture
+    def shared_supervisor(self, supervisor_without_rpc):
+        return supervisor_without_rpc
+
+    def transports(self):
+        results = written("run")["benchmark_results"]
+        return {(each["transport"], each["resolved"]["transport"]) for each in results}
+
+    def test_the_default_is_shm(self, measuring_command):
+        err = measuring_command("--observers", 2, *QUICK, "--run_dir", "run").err
+        assert "has no RPC, so the default transport is shm" in err
+        assert self.transports() == {("shm", "shm")}
+
+    def test_a_sweep_leaves_rpc_out(self, measuring_command):
+        flags = ("--observers", 1, "--transport", "rpc,tcp,local", *QUICK, "--run_dir", "run")
+        assert "its transports are left out" in measuring_command(*flags).err
+        assert self.transports() == {("tcp", "tcp"), ("local", "local")}
+
+    def test_rpc_alone_is_refused_before_measuring(self, measuring_command):
+        err = measuring_command("--transport", "rpc", "--run_dir", "run", code=2).err
+        assert errors_in(err)[0].endswith("its torch has no RPC; use --transport shm")
+        assert not Path("run").exists()
+
+    @pytest.mark.parametrize("words", [["advise"], ["tune", "--trials", 2]])
+    def test_advise_and_tune_work(self, words, measuring_command):
+        brief = ("--observers", 1, "--duration_s", 0.05, "--warmup_s", 0, "--repeats", 2)
+        measuring_command(*words, *brief, "--model", "noop", "--run_dir", "run")
+        assert self.transports() - {("local", "local")} == {("shm", "shm")}
 
 
 def test_an_existing_run_folder_is_never_overwritten(measuring_command):

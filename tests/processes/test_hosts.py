@@ -13,7 +13,7 @@ import pytest
 
 from bench.analysis.metrics.stages import find_transit, stages
 from bench.store.folder import RunFolder
-from tests.launching import QUICK, Launch, codes, need, site, torchrun, until
+from tests.launching import NO_RPC, QUICK, Launch, codes, need, site, torchrun, until
 
 AHEAD_NS, DRIFT = 3 * 3600 * 10**9, 100e-6
 
@@ -46,7 +46,7 @@ class Hosts:
             ip(f"-n {name} link set lo up")
             Path(f"host{number}").mkdir()
 
-    def launch(self, *words):
+    def launch(self, *words, setup=""):
         """Ranks 0 and 1 are on host1, and ranks 2 and 3 on host2."""
         self.origin_ns, runs = time.perf_counter_ns(), []
         skew = (
@@ -58,6 +58,7 @@ class Hosts:
             own = ("--nnodes", 2, "--node-rank", node, "--master-addr", "10.77.0.1")
             host = f"host{node + 1}"
             code = f"import socket, time\nsocket.gethostname = lambda: {host!r}\n" + skew * node
+            code += f"\n{setup}"
             launcher = ["ip", "netns", "exec", name, *torchrun(2, *own, "--master-port", 29500)]
             run = Launch(
                 *words, "--run_dir", "run", launcher=launcher, cwd=host, env=site(".", code)
@@ -89,6 +90,16 @@ def test_a_clock_that_is_hours_off_and_drifts_is_corrected(stack):
             truth_s = (AHEAD_NS + (at_ns - hosts.origin_ns) * DRIFT) / 1e9
             assert abs(clock["offsets_s"][name] - truth_s) <= clock["bounds_s"][name] < 0.001
             assert abs(clock["drifts_ppm"][name] - 100) <= clock["bounds_s"][name] * 1e6
+
+
+def test_without_rpc_on_one_host_the_default_is_tcp(stack):
+    first, second = Hosts(stack).launch(
+        *QUICK, setup=f"if socket.gethostname() == 'host2':\n exec({NO_RPC!r})"
+    )
+    first.finish(), second.finish()
+    assert "host host2: its torch has no RPC, so the default transport is tcp" in first.err
+    (result,) = first.results()
+    assert result["resolved"]["transport"] == "tcp" and result["requests"] == 40
 
 
 @pytest.mark.soak

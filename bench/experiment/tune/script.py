@@ -42,6 +42,7 @@ def begin(supervisor: Supervisor, flags: Flags, wanted: Tuning) -> Session:
         )
     launch.warn_if_crowded(plan, supervisor.world)
     curves, hosts = read_curves(plan.points), launch.inspect_hosts(supervisor, plan)
+    plan = launch.without_missing_rpc(plan, hosts)
     if not all(preflight.can_compile(point, hosts) for point in plan.points):
         plan = _without_aot(plan)
     start, listed = plan.points[0], plan.swept

@@ -33,12 +33,13 @@ def import_torch() -> str | None:
 def import_rpc() -> str | None:
     """Returns why members cannot use torch RPC."""
     try:
-        from torch.distributed import rpc
-
+        rpc = importlib.import_module("torch.distributed.rpc")
         if not (rpc.is_available() and hasattr(rpc, "TensorPipeAgent")):
             return "its torch has no RPC"
         importlib.import_module("bench.processes.member.rpc_control")
         importlib.import_module("bench.wire.rpc")
+    except ModuleNotFoundError:
+        return "its torch has no RPC"
     except Exception as error:
         return f"torch's RPC cannot be imported: {error}"
     return None

@@ -61,8 +61,11 @@ def check_point(point: Point, wire: Wire, hosts: list[Host], world: World | None
     ranks = point.ranks
     where = {name: hosts[rank % len(hosts)] for name, rank in ranks.items()}
     for name, host in where.items():
-        if host.rpc_problem:
-            raise BadInput(f"host {host.name}: {host.rpc_problem}")
+        if host.rpc_problem and point.transport.startswith("rpc"):
+            raise BadInput(
+                f"host {host.name}: {host.rpc_problem}; use --transport "
+                f"{direct_transport(point, hosts)}"
+            )
         needed = _files(len(ranks), point.transport)
         if needed > host.file_limit:
             raise BadInput(
