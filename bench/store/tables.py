@@ -82,6 +82,11 @@ def dtype_of(columns: tuple[str, ...]) -> np.dtype:
     return np.dtype([(name, "<i8") for name in columns])
 
 
+def holds_all(batches: np.ndarray, served: np.ndarray) -> bool:
+    """Whether the batches hold exactly the served requests, and none is empty."""
+    return bool(batches["requests"].sum() == len(served) and (batches["requests"] > 0).all())
+
+
 class Log:
     """An append-only table.
 

@@ -16,6 +16,7 @@ from bench.store.chunks import Arguments
 from bench.store.headers import CutShort
 
 Counter = tuple[np.ndarray, np.ndarray]  # times, and the value that holds from each until the next
+Part = dict[str, np.ndarray]  # some rows of a `Columns`, by column
 CPU_COUNTER = "CPU (cores)"
 # For each column of the GPU's table, its counter's title and the factor to that unit.
 GPU_COUNTERS = {
@@ -37,7 +38,7 @@ class Columns:
         return type(self)(**{name: column[wanted] for name, column in vars(self).items()})
 
     @classmethod
-    def join(cls, parts: list[dict[str, np.ndarray]]) -> Self:
+    def join(cls, parts: list[Part]) -> Self:
         """Empties `parts` as it goes, to halve the peak of memory."""
         names = [row.name for row in fields(cls)]  # type: ignore[arg-type]
         if not parts:

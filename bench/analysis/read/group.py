@@ -1,12 +1,12 @@
 """Read one saved group: correct its clocks, and join each request to its batch."""
 
 import itertools
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from bench.analysis.read.agent_log import AgentLog, Correct
 from bench.analysis.read.events import (
     CPU_COUNTER,
     GPU_COUNTERS,
@@ -15,6 +15,7 @@ from bench.analysis.read.events import (
     Counter,
     DeviceInfo,
     Events,
+    Part,
     Process,
     Profiled,
     Requests,
@@ -29,10 +30,6 @@ from bench.store.clock_fit import ClockFit, fit_clock
 from bench.store.headers import GroupHeader
 
 Group = Archive[GroupHeader]
-Correct = Callable[[np.ndarray], np.ndarray]  # from one process's stamps to the group's times
-Part = dict[str, np.ndarray]  # some rows of `Requests` or `Batches`, by column
-_BATCH_STAMPS = ("closed", "forward_start", "forward_end", "ready", "done")
-_HAND_OVER_STAMPS = ("gathered", "submitted", "awaited")
 
 
 def read_group(group: Group, point: Point, path: Path) -> Events:
@@ -123,11 +120,11 @@ def _join(
     batches: list[Part] = []
     for number, agent in enumerate(point.model_runners):
         served, table = (group.tables.pop(f"{agent}/{kind}") for kind in ("served", "batches"))
-        if table["requests"].sum() != len(served) or (table["requests"] < 1).any():
+        if not tables.holds_all(table, served):
             raise Damaged(path, f"{agent}'s batches do not hold the requests that it served")
         first_batch = sum(len(part["closed"]) for part in batches)
-        batch_of = first_batch + np.repeat(np.arange(len(table)), table["requests"])
-        batches.append(_batches(table, served, correct[agent], index_of[agent]))
+        log = AgentLog(served, table, correct[agent], index_of[agent], first_batch)
+        batches.append(log.batch_columns())
         # A slot holds one request at a time, so its nth send is its nth row at the agent.
         by_slot, taken = np.argsort(served["slot"], kind="stable"), 0
         for place, name in enumerate(point.observers_of(number) if point.served else [agent]):
@@ -136,12 +133,8 @@ def _join(
             taken += len(part["game"])
             if not np.array_equal(served["slot"][rows], place * point.in_flight + part["game"]):
                 raise Damaged(path, f"{name} sent other requests than {agent} served")
-            part["read"] = correct[agent](served["read"][rows])
-            part["replied"] = correct[agent](served["replied"][rows])
-            part["states"] = served["states"][rows].astype(np.int32)
-            part["batch"] = batch_of[rows]
             part["observer"] = np.full(len(rows), index_of[name], np.int32)
-            requests.append(part)
+            requests.append(part | log.request_columns(rows))
         if taken != len(served):
             raise Damaged(path, f"{agent} served requests that nobody sent")
     return Requests.join(requests), Batches.join(batches)
@@ -161,20 +154,6 @@ def _observed(group: Group, name: str, correct: Correct, path: Path) -> Part:
         "sent": correct(sends["sent"]),
         "received": correct(receipts["received"]),
     }
-
-
-def _batches(table: np.ndarray, served: np.ndarray, correct: Correct, agent: int) -> Part:
-    part = {
-        name: correct(table[name]) if name in _BATCH_STAMPS else table[name].copy()
-        for name in tables.BATCHES
-    }
-    for name in _HAND_OVER_STAMPS:  # 0 where they were not recorded
-        part[name] = np.maximum(correct(table[name]), part["closed"])
-    firsts = np.cumsum(table["requests"]) - table["requests"]
-    part["first_read"] = correct(np.minimum.reduceat(served["read"], firsts))
-    part["last_read"] = correct(np.maximum.reduceat(served["read"], firsts))
-    part["agent"] = np.full(len(table), agent)
-    return part
 
 
 def _device(group: Group, name: str) -> DeviceInfo:
