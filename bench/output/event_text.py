@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bench.analysis.read.iterations import iterations_of, kept_by
-from bench.analysis.read.recorded_columns import ON_DEVICE
+from bench.analysis.read.recorded_columns import ON_DEVICE, iterations_of, kept_by
 from bench.analysis.read.recordings import Event, Recording, Recordings
 from bench.analysis.units import MISSING
 from bench.output.spreadsheet import as_cell

@@ -2,8 +2,11 @@
 
 import contextlib
 import io
+import multiprocessing
 import os
 import re
+import secrets
+import socket
 import struct
 import threading
 import time
@@ -13,9 +16,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
+import psutil
 from msgspec import Meta, Struct, structs
 
 from bench.errors import BadInput, Damaged, RunFailed
+from bench.host.clock import clock_host
 from bench.store import sizes, tables
 from bench.store.archive import Archive, read_archive
 from bench.store.files import write_atomically
@@ -46,6 +51,26 @@ class RecordedProcess(Struct, frozen=True, kw_only=True):
 
     def file_stem(self) -> str:
         return f"{re.sub(r'[^A-Za-z0-9_-]', '_', self.name)[:60]}-{self.pid}-{self.id}"
+
+
+def describe_this_process(name: str, listens: bool, keep_last: int | None) -> RecordedProcess:
+    parent = None
+    if process := multiprocessing.parent_process():
+        with contextlib.suppress(psutil.Error):
+            parent = f"{process.pid}/{psutil.Process(process.pid).create_time()}"
+    return RecordedProcess(
+        id=secrets.token_hex(4),
+        name=name,
+        host=socket.gethostname(),
+        clock_host=clock_host(),
+        pid=os.getpid(),
+        listens=listens,
+        keep_last=keep_last,
+        started_ns=time.perf_counter_ns(),
+        started_wall_ns=time.time_ns(),
+        parent=parent,
+        visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
+    )
 
 
 class Detail(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -20,7 +20,6 @@ from bench.host.probes import probe, tightest
 from bench.host.streams import printable
 from bench.store import chunks, tables
 from bench.store.chunks import BufferedEvent
-from bench.store.recorded_process import describe_this_process
 
 _FLUSH_NS, _PROBE_NS, _PROBE_TIMEOUT_S = 500_000_000, 5_000_000_000, 1.0
 _CLOSING_S = 3
@@ -50,7 +49,7 @@ class Stamps:
 
 class RecordingFile:
     def __init__(self, name: str, folder: str, listens: bool = False) -> None:
-        process = describe_this_process(name, listens, keep_last=None)
+        process = chunks.describe_this_process(name, listens, keep_last=None)
         self._file, self._folder = chunks.ChunkFile(Path(folder), process), folder
         self._total, self._has_warned = 0, False
 

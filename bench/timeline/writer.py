@@ -14,7 +14,6 @@ from typing import Any
 
 from bench.host.streams import printable_line
 from bench.store import chunks, tail
-from bench.store.recorded_process import describe_this_process
 from bench.timeline.buffer import Block, Buffer
 from bench.timeline.reference_clock import Prober, listen_at, parse_address
 
@@ -42,7 +41,7 @@ class Writer:
         reference = parse_address("connect", connect, self.warn)
         self._server = listen_at(own_address, self.warn) if own_address else None
         self._prober = Prober(reference, self.warn) if reference else None
-        process = describe_this_process(name, self._server is not None, self._keep_last)
+        process = chunks.describe_this_process(name, self._server is not None, self._keep_last)
         self._file = chunks.ChunkFile(folder, process)
         self.buffer = Buffer(folder, process, self._warn_of_disk)
         if not is_inherited:  # a forked child that records nothing leaves no file

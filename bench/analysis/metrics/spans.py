@@ -5,8 +5,7 @@ from msgspec import Struct
 
 from bench.analysis.intervals import Intervals
 from bench.analysis.read.events import rows_by
-from bench.analysis.read.iterations import iterations_of, kept_by
-from bench.analysis.read.recorded_columns import NAMED, ON_DEVICE, Recorded
+from bench.analysis.read.recorded_columns import NAMED, ON_DEVICE, Recorded, iterations_of, kept_by
 from bench.analysis.read.recording_events import RecordedEvents
 from bench.analysis.read.recordings import Recording
 from bench.analysis.result import IdleSpan, SpanShare

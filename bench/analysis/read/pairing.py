@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bench.analysis.read.events import Batches, Requests, rows_by
-from bench.analysis.read.iterations import kept_by
 from bench.analysis.read.key_matching import Keyed, Matcher
-from bench.analysis.read.recorded_columns import Recorded
+from bench.analysis.read.recorded_columns import Recorded, kept_by
 from bench.analysis.read.recordings import Recording
 from bench.analysis.result import Unpaired
 from bench.store import tables
