@@ -8,6 +8,7 @@ from msgspec import structs
 from bench.analysis.findings.catalogue import find
 from bench.analysis.findings.evidence import RecordingEvidence
 from bench.analysis.findings.profiled import find_in_trace
+from bench.analysis.findings.served import ServerEvidence, with_server_findings
 from bench.analysis.metrics.profile import summarise_trace
 from bench.analysis.metrics.spans import find_device_spans, find_idle_spans, summarise_spans
 from bench.analysis.metrics.summary import summarise
@@ -81,6 +82,12 @@ def _process_of(trace: ProfilerTrace) -> Process:
 def _result(recorded: RecordedEvents, recordings: list[Recording]) -> RecordingResult:
     metrics = summarise(recorded.events)
     idle_spans, device_spans = find_idle_spans(recorded, recordings), find_device_spans(recorded)
+    evidence = RecordingEvidence(metrics, idle_spans, device_spans)
+    findings = find(evidence)
+    if recorded.servers.settings:
+        findings = with_server_findings(
+            findings, ServerEvidence(evidence, recorded.events, recorded.servers)
+        )
     return RecordingResult(
         **structs.asdict(metrics),
         point=1,
@@ -90,7 +97,7 @@ def _result(recorded: RecordedEvents, recordings: list[Recording]) -> RecordingR
         device_spans=device_spans,
         window=recorded.window,
         unpaired=recorded.unpaired,
-        findings=find(RecordingEvidence(metrics, idle_spans, device_spans)),
+        findings=findings,
     )
 
 
@@ -127,7 +134,7 @@ def _summary(recording: Recording) -> RecordingSummary:
         host=recording.header.host,
         pid=recording.header.pid,
         name=recording.name,
-        events=len(recording.columns),
+        events=len(recording.columns) + (recording.server.events if recording.server else 0),
         dropped=recording.dropped,
         clock="corrected" if recording.fit else "uncorrected",
         ending=recording.ending,

@@ -15,22 +15,48 @@ from bench.store import tables
 
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?")
 _QUOTE = r"\u0022"
+# For each table of a server's recording: its event's name, start, end and arguments.
+_SERVER_EVENTS = {
+    "requests": ("request", "sent", "received", ("slot", "states")),
+    "served": ("received", "read", None, ("slot",)),
+    "batches": ("batch", "closed", "done", ("requests", "states")),
+}
 
 
 def render_events(found: Recordings, skip: int) -> Iterator[str]:
     """Columns are set apart by tabs."""
     yield "time_s\tprocess\titeration\tname\targuments"
-    for _, line in heapq.merge(*(_lines(process, skip) for process in found.processes)):
+    lines = [_lines(process, skip) for process in found.processes]
+    for process in found.processes:
+        for kind in _SERVER_EVENTS:
+            if process.server and kind in process.server.tables:
+                table = process.server.tables[kind]
+                lines.append(_server_lines(process, kind, table, found.origin_ns, skip))
+    for _, line in heapq.merge(*lines, key=lambda entry: entry[0]):
         yield line
 
 
 def _lines(process: Recording, skip: int) -> Iterator[tuple[float, str]]:
-    name = process.name if process.fit else f"{process.name} (uncorrected)"
     rows = np.flatnonzero(kept_by(skip, process.columns))
     iterations = [*process.vocabulary.iterations, MISSING]
     for event, iteration in zip(process.events_at(rows), iterations_of(process.columns)[rows]):
-        cells = [name, iterations[iteration], *_describe(event)]
-        yield event.start, "\t".join([f"{event.start / 1e9:.6f}", *map(_cell, cells)])
+        yield _line(event.start, process.title, iterations[iteration], *_describe(event))
+
+
+def _server_lines(
+    process: Recording, kind: str, table: np.ndarray, origin_ns: int, skip: int
+) -> Iterator[tuple[float, str]]:
+    name, start, end, shown = _SERVER_EVENTS[kind]
+    table = table[np.argsort(table[start], kind="stable")[skip:]]
+    for at, row in zip(process.placement.correct(table[start], origin_ns), table):
+        words = [f"{column}={row[column]}" for column in shown]
+        if end:
+            words.append(f"duration_us={(row[end] - row[start]) / 1e3:.1f}")
+        yield _line(at, process.title, MISSING, name, " ".join(words))
+
+
+def _line(at: float, *cells: str) -> tuple[float, str]:
+    return at, "\t".join([f"{at / 1e9:.6f}", *map(_cell, cells)])
 
 
 def _cell(text: str) -> str:

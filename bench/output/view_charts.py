@@ -99,7 +99,7 @@ def _span_bars(events: Events) -> _Bars:
         (each.start, each.end, process.name, each.name)
         for process in events.processes[:_MOST_ROWS]
         for each in process.slices
-        if each.end is not None and events.source == "recording"
+        if each.end is not None and events.source != "run"
     )
     bars = _Bars()
     for start, end, process, name in spans[len(spans) // 2 :][:_SLICES_SHOWN]:

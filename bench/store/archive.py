@@ -74,12 +74,12 @@ def read_archive(source: BinaryIO, kind: type[Header], path: Path, limit: Limit)
 
 
 def _decode_contents(text: bytes, kind: type[Header], path: Path) -> _Contents[Header]:
-    # In one pass, which is five times as quick, if all is as this release expects it.
+    # Try a single pass first, which is five times as fast. The slow way explains what is wrong.
     with contextlib.suppress(ValueError, RecursionError):
         contents = msgspec.json.decode(text, type=_Contents[kind])  # type: ignore[valid-type]
-        if getattr(contents.meta, "format", upgrade.FORMAT) == upgrade.FORMAT:
+        if 1 <= getattr(contents.meta, "format", 1) <= upgrade.SERVER_FORMAT:
             return contents
     loose = codec.convert(codec.parse(text, path), _Contents[codec.JsonObject], path)
     if "format" in loose.meta:  # a group's format is named by its run.json instead
-        upgrade.check_format(loose.meta, path)
+        upgrade.check_format(loose.meta, path, upgrade.SERVER_FORMAT)
     return _Contents(codec.convert(loose.meta, kind, path), loose.tables)

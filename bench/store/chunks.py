@@ -25,7 +25,7 @@ from bench.store import sizes, tables
 from bench.store.archive import Archive, read_archive
 from bench.store.files import write_atomically
 from bench.store.headers import Nanoseconds
-from bench.store.upgrade import FORMAT
+from bench.store.upgrade import FORMAT, SERVER_FORMAT
 from bench.store.user_values import key_text, plain
 
 SUFFIX = ".timeline"
@@ -78,6 +78,33 @@ class Detail(Struct, frozen=True, omit_defaults=True, gc=False):
     keys: tuple[str, ...] = ()  # a batch's
 
 
+class ServerSettings(Struct, frozen=True):
+    """The settings of a `bench.Server` that its report needs."""
+
+    transport: str
+    batch: bool
+    max_batch: int
+    max_wait_ms: Annotated[float, Meta(ge=0)]
+    overlap: bool
+    states_per_request: int
+
+
+class ServerHeader(Struct, frozen=True, omit_defaults=True):
+    """Marks a chunk of a server's recording. A client's has only the id."""
+
+    id: str
+    settings: ServerSettings | None = None
+    device: str = ""
+    batches_before: Annotated[int, Meta(ge=0)] = 0  # run before this chunk's, whether saved or not
+
+    @property
+    def table_names(self) -> tuple[str, ...]:
+        return tables.OF_AN_AGENT if self.settings else tables.OF_A_CLIENT
+
+
+ServerStamps = Archive[ServerHeader]
+
+
 class ChunkHeader(RecordedProcess, frozen=True, kw_only=True):
     format: int
     total: int  # every event so far, kept or not
@@ -89,6 +116,7 @@ class ChunkHeader(RecordedProcess, frozen=True, kw_only=True):
     # The block of the tail that its events came from, and the place where they ended in it.
     from_tail: tuple[int, int] | None = None
     is_last: bool | None = None  # None if its writer does not say
+    server: ServerHeader | None = None
 
 
 Chunk = Archive[ChunkHeader]
@@ -113,13 +141,16 @@ class ChunkFile:
         total: int,
         from_tail: tuple[int, int] | None = None,
         is_last: bool | None = None,
+        stamps: ServerStamps | None = None,
     ) -> None:
         """`total` counts every event so far, kept or not. A failed write changes nothing."""
         if keep_last := self._process.keep_last:
             events = events[-keep_last:]
         made = make_chunk(events, probes, self._process, total)
         header = structs.replace(made.header, from_tail=from_tail, is_last=is_last)
-        body = Archive(header, made.tables).encode()
+        if stamps:
+            header = structs.replace(header, format=SERVER_FORMAT, server=stamps.header)
+        body = Archive(header, made.tables | (stamps.tables if stamps else {})).encode()
         chunk = _FRAME.pack(_MAGIC, len(body)) + body
         self._path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -177,6 +208,12 @@ def _decode(data: bytes, path: Path) -> Chunk:
     is_named = (events["name"] >= 0) & (events["name"] < len(header.names))
     if not is_named.all() or (events["detail"] >= len(header.details)).any():
         raise Damaged(path, "an event refers to a name or a detail that its chunk lacks")
+    if header.server:
+        chunk.require(list(header.server.table_names), path)
+    if header.server and header.server.settings:
+        served, senders, batches = (chunk.tables[kind] for kind in tables.OF_AN_AGENT)
+        if not tables.holds_all(batches, served) or len(senders) != len(served):
+            raise Damaged(path, "its batches do not hold the requests that it served")
     return chunk
 
 

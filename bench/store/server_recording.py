@@ -1,7 +1,9 @@
-"""`record=`: the agent's and the clients' stamps, as recordings that `report` reads.
+"""Write what `record=` records: the tables of a server's agent, and its clients' requests.
 
-They go into files of their own and not through `bench.timeline`, which the user's processes may be
-using for a recording of theirs.
+Both sides give each request its connection and its number on that connection. A chunk can therefore
+be joined without the chunks before it, which may have been lost or dropped.
+
+The files are separate from those of `bench.timeline`, which the user's processes may be using too.
 """
 
 import contextlib
@@ -12,18 +14,23 @@ import os
 import queue
 import threading
 import time
-from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
+import numpy as np
 
 from bench.host.probes import probe, tightest
 from bench.host.streams import printable
 from bench.store import chunks, tables
-from bench.store.chunks import BufferedEvent
+from bench.store.archive import Archive
+from bench.store.chunks import BufferedEvent, ServerHeader, ServerSettings, ServerStamps
 
+UPDATE_SPAN = "update"
 _FLUSH_NS, _PROBE_NS, _PROBE_TIMEOUT_S = 500_000_000, 5_000_000_000, 1.0
 _CLOSING_S = 3
-_MOST_WAITING = 1000  # messages of stamps, which come four times a second and with each `stats`
+_MOST_WAITING = 1000  # chunks; there are four a second, and one for each call of `stats`
+_JOINS = tables.dtype_of(("slot", "connection", "at", "served"))
 
 
 @dataclass(frozen=True)
@@ -31,15 +38,15 @@ class RecordingSettings:
     """Where and how a server and its clients record."""
 
     folder: str
-    prefix: str  # of its requests' keys, so that several servers can share the folder
+    prefix: str  # the server's random id, so that several servers can share the folder
     most_states: int  # in a request
-    settings: str  # the server's, as a JSON object
+    settings: str  # a `ServerSettings` as JSON
     clock_port: int | None = None  # where a client on another host can probe the agent's clock
 
 
 @dataclass(frozen=True)
 class Stamps:
-    """What the agent did in the last moment."""
+    """What the agent has done since its previous `Stamps`."""
 
     device: str
     log: tables.Tables
@@ -47,22 +54,24 @@ class Stamps:
     joins: list[tuple[int, int, int]]  # each new connection's slot, number and time
 
 
-class RecordingFile:
+class _RecordingFile:
+    """A full disk gives one warning, and does not stop the serving."""
+
     def __init__(self, name: str, folder: str, listens: bool = False) -> None:
         process = chunks.describe_this_process(name, listens, keep_last=None)
         self._file, self._folder = chunks.ChunkFile(Path(folder), process), folder
-        self._total, self._has_warned = 0, False
+        self._spans, self._has_warned = 0, False
 
     def write(
         self,
-        events: list[BufferedEvent],
+        stamps: ServerStamps,
+        spans: list[BufferedEvent],
         probes: list[tuple[int, ...]],
-        is_last: bool | None = None,
+        is_last: bool,
     ) -> None:
-        """A full disk gives one warning, and does not stop the serving."""
-        self._total += len(events)
+        self._spans += len(spans)
         try:
-            self._file.append(events, probes, self._total, is_last=is_last)
+            self._file.append(spans, probes, self._spans, is_last=is_last, stamps=stamps)
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True
@@ -72,60 +81,89 @@ class RecordingFile:
                 )
 
 
+class _RequestNumbers:
+    """Says which connection sent each served request, and the request's number on it."""
+
+    def __init__(self) -> None:
+        # The connections that may still be served. The first row stands for an unknown one.
+        self._joins = np.array([(-1, -1, 0, 0)], _JOINS)
+
+    def assign(self, served: np.ndarray, new_joins: list[tuple[int, int, int]]) -> np.ndarray:
+        """A request belongs to the last connection that took its slot before the reply."""
+        joins = np.append(self._joins, np.array([(*join, 0) for join in new_joins], _JOINS))
+        joins = joins[np.lexsort((joins["at"], joins["slot"]))]
+        # Sorted by slot and time, each join is followed by its own requests.
+        order = np.lexsort(
+            (np.append(joins["at"], served["replied"]), np.append(joins["slot"], served["slot"]))
+        )
+        is_join = order < len(joins)
+        rows, owner = order[~is_join] - len(joins), np.cumsum(is_join)[~is_join] - 1
+        since_join = np.flatnonzero(~is_join) - np.flatnonzero(is_join)[owner] - 1
+        owner[joins["slot"][owner] != served["slot"][rows]] = 0
+
+        senders = np.empty(len(served), tables.dtype_of(tables.SENDERS))
+        senders["connection"][rows] = joins["connection"][owner]
+        senders["number"][rows] = joins["served"][owner] + since_join
+        joins["served"] += np.bincount(owner, minlength=len(joins))
+        # A connection's last request may arrive here after its successor's join.
+        latest_ns = served["replied"].max(initial=0)
+        is_replaced = (np.diff(joins["slot"]) == 0) & (joins["at"][1:] <= latest_ns)
+        self._joins = joins[~np.append(is_replaced, False)]
+        return senders
+
+
 class AgentRecorder:
-    """Writes in a thread of its own, so that a stuck disk loses stamps and holds up nobody."""
+    """Writes in a thread of its own, so that a stuck disk loses stamps and delays nobody."""
 
     def __init__(self, record: RecordingSettings) -> None:
-        self._record = record
-        self._backlog: queue.Queue[Stamps | None] = queue.Queue(_MOST_WAITING)
+        self._id = record.prefix
+        self._settings = msgspec.json.decode(record.settings, type=ServerSettings)
+        self._file = _RecordingFile("agent", record.folder, listens=record.clock_port is not None)
+        self._numbers, self._batches, self._device = _RequestNumbers(), 0, ""
+        # Each entry is a chunk's stamps, its spans, and whether it is the last.
+        self._backlog: queue.Queue[tuple[ServerStamps, list[BufferedEvent], bool]]
+        self._backlog = queue.Queue(_MOST_WAITING)
         self._writer = threading.Thread(target=self._write, daemon=True)
         self._writer.start()
 
     def add(self, stamps: Stamps) -> None:
-        with contextlib.suppress(queue.Full):
-            self._backlog.put_nowait(stamps)
+        """Call it from one thread at a time, with every `Stamps` in order."""
+        self._device, served, batches = stamps.device, stamps.log["served"], stamps.log["batches"]
+        senders = self._numbers.assign(served, stamps.joins)
+        updates: list[BufferedEvent] = [
+            (tables.SPAN, UPDATE_SPAN, start, end, self._writer.ident or 0, {"version": version})
+            for version, start, end in stamps.updates
+        ]
+        if len(batches) or updates:
+            self._enqueue({"served": served, "senders": senders, "batches": batches}, updates)
+        self._batches += len(batches)
 
     def close(self) -> None:
+        self._enqueue({kind: tables.empty(kind) for kind in tables.OF_AN_AGENT}, [], is_last=True)
+        self._writer.join(_CLOSING_S)
+
+    def _enqueue(
+        self, own: tables.Tables, updates: list[BufferedEvent], is_last: bool = False
+    ) -> None:
+        header = ServerHeader(self._id, self._settings, self._device, self._batches)
         with contextlib.suppress(queue.Full):
-            self._backlog.put_nowait(None)
-            self._writer.join(_CLOSING_S)
+            self._backlog.put_nowait((Archive(header, own), updates, is_last))
 
     def _write(self) -> None:
-        record = self._record
-        file = RecordingFile("agent", record.folder, listens=record.clock_port is not None)
-        while stamps := self._backlog.get():
-            if len(stamps.log["batches"]) or stamps.updates:
-                file.write(_events_of(stamps, record.prefix), [])
-        file.write([], [])  # marks how long it ran
-
-
-def _events_of(stamps: Stamps, prefix: str) -> list[BufferedEvent]:
-    """A request's key is the prefix and its client's place."""
-    served, batches, thread = stamps.log["served"], stamps.log["batches"], threading.get_ident()
-    keys = [f"{prefix}{place}" for place in served["slot"].tolist()]
-    events: list[BufferedEvent] = [
-        (tables.RECEIVED, key, read, 0, thread, None)
-        for key, read in zip(keys, served["read"].tolist())
-    ]
-    columns = ["closed", "forward_start", "forward_end", "ready", "requests", "states"]
-    first = 0
-    for closed, start, end, ready, requests, states in batches[columns].tolist():
-        own, first = keys[first : first + requests], first + requests
-        args = {"device": stamps.device, "states": states}
-        events.append((tables.BATCH, own, closed, ready, thread, args))
-        events.append((tables.DEVICE_BATCH, own, start, end, thread, args | {"host": closed}))
-    for version, start, end in stamps.updates:
-        events.append((tables.SPAN, "update", start, end, thread, {"version": version}))
-    return events
+        is_last = False
+        while not is_last:
+            stamps, updates, is_last = self._backlog.get()
+            self._file.write(stamps, updates, [], is_last)
 
 
 class RequestRecorder:
-    """For all of one process's clients. They write it themselves, so that it needs no thread."""
+    """For all clients in one process. They do the writing themselves, so it needs no thread."""
 
     def __init__(self, record: RecordingSettings, clock_address: tuple[str, int] | None) -> None:
-        self._has_sizes, self._prefix = record.most_states > 1, record.prefix
-        self._file, self._clock_address = RecordingFile("client", record.folder), clock_address
-        self._events: deque[BufferedEvent] = deque()
+        self._header, self._clock_address = ServerHeader(record.prefix), clock_address
+        self._file = _RecordingFile("client", record.folder)
+        self._requests = tables.Log(tables.REQUESTS)
+        self._latest: dict[int, tuple[int, int]] = {}  # by slot: its connection, and last number
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._began_ns = time.perf_counter_ns()
         self._is_open = False  # whether the file says that more is to come
@@ -134,16 +172,17 @@ class RequestRecorder:
         multiprocessing.util.Finalize(None, self.flush, exitpriority=-100)
 
     def add(self, slot: int, connection: int, sent_ns: int, received_ns: int, states: int) -> None:
-        key = f"{self._prefix}{slot}"
-        args = {"states": states} if self._has_sizes else None
-        event = (tables.REQUEST, key, sent_ns, received_ns, threading.get_ident(), args)
-        self._events.append(event)
+        """Call it for each of a connection's requests, in order. Only the last may be left out."""
+        previous, number = self._latest.get(slot, (-1, 0))
+        number = number + 1 if previous == connection else 0
+        self._latest[slot] = connection, number
+        self._requests.add(slot, connection, number, sent_ns, received_ns, states)
         if received_ns >= self._flush_at_ns:
             self.flush(is_last=False)
 
     def flush(self, is_last: bool = True) -> None:
-        """Without a write that says it is the last, the report warns of missing events."""
-        # If it is taken, this may be its own thread, collecting a client that was dropped.
+        """Until a write is marked as the last, the report warns of missing events."""
+        # Never block: this thread may hold the lock already, and be collecting a dropped client.
         if os.getpid() != self._pid or not self._lock.acquire(blocking=False):
             return
         try:
@@ -151,9 +190,10 @@ class RequestRecorder:
             now_ns = time.perf_counter_ns()
             wait_ns = 0 if is_last else min(now_ns - self._began_ns, _FLUSH_NS)
             self._flush_at_ns = now_ns + wait_ns
-            events = [self._events.popleft() for _ in range(len(self._events))]
-            if events or self._is_open:
-                self._file.write(events, self._probes(), is_last)
+            requests = self._requests.take()
+            if len(requests) or self._is_open:
+                stamps = Archive(self._header, {"requests": requests})
+                self._file.write(stamps, [], self._probes(), is_last)
                 self._is_open = not is_last
         finally:
             self._lock.release()

@@ -28,6 +28,11 @@ BATCHES = (
     "read_beside",  # how long the agent read requests, since the batch before, while one ran
 )
 CLOSE_REASONS = ("all_in", "full", "deadline")
+# In a server's recording: who sent each row of SERVED, and what a client saw of each request.
+# `number` counts a connection's requests from 0.
+SENDERS = ("connection", "number")
+REQUESTS = ("slot", "connection", "number", "sent", "received", "states")
+OF_AN_AGENT, OF_A_CLIENT = ("served", "senders", "batches"), ("requests",)
 PROBES = ("round", "sent", "reference", "received")
 # Running totals. `used` includes child processes, but not `spun`, which RPC's threads spin away.
 # `idle` is that of the host's cores, or -1 in the files of release 0.1.0.
@@ -51,6 +56,8 @@ COLUMNS: dict[str, tuple[str, ...]] = {
     "timers": TIMERS,
     "served": SERVED,
     "batches": BATCHES,
+    "senders": SENDERS,
+    "requests": REQUESTS,
     "probes": PROBES,
     "cpu": CPU,
     "gpu": GPU,
@@ -80,6 +87,10 @@ Tables = dict[str, np.ndarray]
 
 def dtype_of(columns: tuple[str, ...]) -> np.dtype:
     return np.dtype([(name, "<i8") for name in columns])
+
+
+def empty(kind: str) -> np.ndarray:
+    return np.zeros(0, dtype_of(COLUMNS[kind]))
 
 
 def holds_all(batches: np.ndarray, served: np.ndarray) -> bool:

@@ -14,14 +14,15 @@ from bench.store import tables
 from bench.store.codec import JsonObject
 
 FORMAT = 1
+SERVER_FORMAT = 2  # of the chunks of a server's recording
 
 
-def check_format(content: JsonObject, path: Path) -> None:
+def check_format(content: JsonObject, path: Path, newest: int = FORMAT) -> None:
     found = content.get("format")
     if not isinstance(found, int) or found < 1:
         raise Damaged(path, "it names no format version")
-    if found > FORMAT:
-        raise BadInput(f"{path} has format {found}, newer than our {FORMAT}; upgrade actorbench")
+    if found > newest:
+        raise BadInput(f"{path} has format {found}, newer than our {newest}; upgrade actorbench")
 
 
 def upgrade_header(header: JsonObject, has_results: Callable[[int], bool]) -> JsonObject:

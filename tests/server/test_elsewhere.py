@@ -1,11 +1,8 @@
-"""`bench.Server` in a notebook, from another host, compiled, and with a recording."""
+"""`bench.Server` in a notebook, from another host, and compiled."""
 
 import contextlib
 import importlib.util
-import multiprocessing
-import os
 import shutil
-import signal
 import sys
 import threading
 from pathlib import Path
@@ -16,51 +13,11 @@ import pytest
 import torch
 
 import bench
-from bench import timeline
 from tests import users_served
 from tests.launching import ROOT, Launch, need, site, until
 from tests.processes.test_hosts import AHEAD_NS, Hosts, ip
-from tests.server.clients import STAMPED, ask, weights
 
 OURS = {"PYTHONPATH": str(ROOT)}
-
-
-def test_a_recording_has_stages_and_updates_beside_the_user_s_own():
-    timeline.start("learner", "own")
-    try:
-        with bench.Server(STAMPED, observers=3, max_wait_ms=1, record="tl") as server:
-            fork, infer = multiprocessing.get_context("fork"), server.client()
-            ask(infer, count=7)
-            workers = [fork.Process(target=ask, args=(infer, x, 50)) for x in (100, 200)]
-            for version, worker in enumerate(workers, 1):
-                worker.start()
-                with timeline.span("train"):
-                    server.update(weights(version))
-            for worker in workers:
-                worker.join(60)
-    finally:
-        timeline.stop()
-    report = bench.load("tl")
-    (result,) = report["benchmark_results"]
-    assert result["requests"] == 107 and not result["notes"]
-    assert 0.0002 < result["stages_s"]["forward"]["p50"] < 0.1 and result["stages_s"]["queue"]
-    for content, name in ((report, "update"), (bench.load("own"), "train")):
-        assert [(span["name"], span["count"]) for span in content["spans"]["names"]] == [(name, 2)]
-
-
-def test_a_killed_client_s_recording_says_that_events_may_be_missing():
-    def ask_and_die(infer):
-        ask(infer, count=3)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    with bench.Server(STAMPED, observers=1, record="tl") as server:
-        worker = multiprocessing.get_context("fork").Process(
-            target=ask_and_die, args=(server.client(),)
-        )
-        worker.start()
-        worker.join(60)
-    (result,) = bench.load("tl")["benchmark_results"]
-    assert any("last events of client may be missing" in note for note in result["notes"])
 
 
 @pytest.mark.soak

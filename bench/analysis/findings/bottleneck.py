@@ -38,6 +38,8 @@ def find_bottleneck(evidence: Evidence) -> Finding | None:
     largest = max(shares, key=lambda explain: shares[explain])
     if largest is not _observer_bound and (cause := _rounds_are_mostly_thinking(evidence)):
         return cause
+    if largest is _observer_bound and not metrics.think_s:
+        return None  # each of a server's clients sent a single request
     is_other_work = largest is _agent_bound or 1 - sum(shares.values()) > shares[largest]
     if is_other_work and not isinstance(evidence, RunEvidence):
         return None  # `idle_in_span` names what a user's server does besides serving

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from bench.analysis.findings.evidence import RunEvidence
+from bench.analysis.findings.evidence import Evidence, RunEvidence
 from bench.analysis.result import Changes, Finding, Stalls
 from bench.analysis.units import duration, percent
 from bench.plan import limits
@@ -11,16 +11,17 @@ from bench.plan.changes import as_flags
 STALLED = 0.05  # of the time
 
 
-def stalls(evidence: RunEvidence) -> Finding | None:
+def stalls(evidence: Evidence) -> Finding | None:
     """All observers' stalls in one stage count together, since any may be the one to pause."""
-    metrics, point = evidence.metrics, evidence.point
+    metrics = evidence.metrics
+    observers = evidence.point.observer_names if isinstance(evidence, RunEvidence) else []
     kinds: dict[tuple[str, str], list[Stalls]] = defaultdict(list)
     for each in metrics.stalls:
-        is_observer = point.roles[each.process] == "observer"
+        is_observer = each.process in observers
         kinds["an observer" if is_observer else each.process, each.stage].append(each)
     worst = None
     for (who, stage), own in kinds.items():
-        processes = point.observers if who == "an observer" else 1
+        processes = len(observers) if who == "an observer" else 1
         share = sum(each.share for each in own) / processes
         if share >= STALLED and (worst is None or share > worst[0]):
             worst = share, own[0].process if len(own) == 1 else who, stage, own
@@ -28,7 +29,7 @@ def stalls(evidence: RunEvidence) -> Finding | None:
         return None
     share, who, stage, own = worst
     count, total_s = sum(s.count for s in own), sum(s.count * s.mean_s for s in own)
-    whose = "the observers' time" if point.roles[own[0].process] == "observer" else "its time"
+    whose = "the observers' time" if own[0].process in observers else "its time"
     return Finding(
         "stalls",
         f"{who} stalls in `{stage}`: {count:,} time(s), once in "

@@ -10,25 +10,29 @@ _NOTABLE = 0.1  # of the window
 _MOST_NAMED, _MANY_STEPS = 3, 20
 
 
-def idle_in_span(evidence: RecordingEvidence) -> Finding | None:
+def idle_in_span(evidence: RecordingEvidence, remedy: str = "") -> Finding | None:
     time = evidence.metrics.agent_time
     if not (time and sum(span.share for span in evidence.idle_spans) >= _NOTABLE):
         return None
     busy = "the device is busy" if evidence.device_spans else "batches run"
-    remedy = (
-        "Overlap that work with serving: move it to a process or device of its own, or do it less "
-        "often."
-    )
-    if evidence.idle_spans[0].count >= max(evidence.metrics.batches / 2, _MANY_STEPS):
-        remedy = (
-            f"`{evidence.idle_spans[0].name}` and the model take turns at every step. Make that "
-            "work cheaper or spread it over more cores, or let two groups alternate, so that one "
-            "works while the other is in the model."
-        )
     return Finding(
         "idle_in_span",
         f"No batch runs during {_named(evidence.idle_spans)}, while {busy} for "
-        f"{percent(time.forward)}. {remedy}",
+        f"{percent(time.forward)}. {remedy or _remedy_for_idling(evidence)}",
+    )
+
+
+def _remedy_for_idling(evidence: RecordingEvidence) -> str:
+    span = evidence.idle_spans[0]
+    if span.count >= max(evidence.metrics.batches / 2, _MANY_STEPS):
+        return (
+            f"`{span.name}` and the model take turns at every step. Make that work cheaper or "
+            "spread it over more cores, or let two groups alternate, so that one works while the "
+            "other is in the model."
+        )
+    return (
+        "Overlap that work with serving: move it to a process or device of its own, or do it less "
+        "often."
     )
 
 

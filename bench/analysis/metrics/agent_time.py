@@ -10,6 +10,8 @@ from bench.analysis.read.events import Events
 from bench.analysis.result import AgentTime, IdleSplit
 from bench.store.tables import CLOSE_REASONS
 
+_LONGEST_WAKE_UP_NS = 1_000_000
+
 
 @dataclass(frozen=True)
 class AgentStates:
@@ -28,16 +30,21 @@ def cut_time(events: Events, agent: int) -> AgentStates:
     last_free, free = free[-1], free[:-1]
     # The agent slept for `waited` before each batch. Until the batch's first request was read,
     # that is `no_requests`, and from then on `filling`.
-    waited = np.clip(batches.waited, 0, np.maximum(batches.closed - free, 0))
+    other = events.processes[agent].other_work
+    # Other work interrupts that sleep. It is counted in here, and cut out of the waits below.
+    waited = batches.waited + (other.covered(free, batches.closed) if other else 0)
+    waited = np.clip(waited, 0, np.maximum(batches.closed - free, 0))
     empty = np.clip(first_read - free, 0, waited)
     # A batch that filled was open only until its last request; waking up after that is own work.
     has_filled = (batches.reason >= 0) & (batches.reason != CLOSE_REASONS.index("deadline"))
+    if events.source != "run":  # a batch may also have waited until a client left
+        has_filled &= batches.closed - batches.last_read < _LONGEST_WAKE_UP_NS
     open_until = np.where(has_filled, batches.last_read, batches.closed)
     waits = [
         Intervals(np.maximum(open_until - (waited - empty), free + empty), open_until),
         Intervals(np.append(free, last_free), np.append(free + empty, end)),
     ]
-    if other := events.processes[agent].other_work:
+    if other:
         waits = [wait.without(other) for wait in waits]
     forward = Intervals(batches.forward_start, batches.forward_end)
     if on_device := events.processes[agent].device_work:
@@ -56,8 +63,9 @@ def shares(events: Events, time: AgentStates) -> AgentTime:
     # two waits apart only if it says when requests were received.
     servers = [events.processes[agent] for agent in events.agents]
     is_timed = bool((events.batches.forward_start != events.batches.closed).any())
-    knows_host = events.source == "run" or is_timed or any(each.other_work for each in servers)
-    knows_filling = events.source == "run" or not np.isnan(events.batches.first_read).all()
+    is_exact = events.source != "recording"
+    knows_host = is_exact or is_timed or any(each.other_work for each in servers)
+    knows_filling = is_exact or not np.isnan(events.batches.first_read).all()
     return AgentTime(
         forward=forward,
         host=host if knows_host else None,
@@ -84,7 +92,7 @@ def split_idle_time(
     """`no_requests` and `filling`, each split by what the agent's observers were doing.
 
     An observer with several games is in the first of the states that any of them is in. Emulated
-    workers each count for themselves.
+    workers and a server's clients each count for themselves.
     """
     requests, waits = events.requests, (time.no_requests, time.filling)
     is_own = events.of_batch(events.batches.agent) == agent
@@ -97,12 +105,14 @@ def split_idle_time(
     for _, rows in by_observer(events):
         rows, union = rows[is_own[rows]], Intervals(np.zeros(0), np.zeros(0))
         for state, (starts, ends) in enumerate(states):
-            if events.setup.emulated_workers:
+            if events.has_independent_games:
                 times = [wait.covered(starts[rows], ends[rows]).sum() for wait in waits]
                 so_far[:, state:] += np.array(times)[:, None]
                 continue
             union = union.joined(starts[rows], ends[rows])
             so_far[:, state] += [wait.shared_with(union) for wait in waits]
+    if events.source == "server":
+        so_far += _unexplained(is_own, states, waits)[:, None]
     splits = []
     for wait, own in zip(waits, so_far):
         not_due = max(wait.total - own[-1], 0) if events.setup.rate else 0
@@ -110,3 +120,13 @@ def split_idle_time(
         scale = wait.total / (events.window[1] - events.window[0]) / (weights.sum() or 1)
         splits.append(IdleSplit(*(weights * scale).tolist()))
     return splits
+
+
+def _unexplained(
+    is_own: np.ndarray,
+    states: list[tuple[np.ndarray, np.ndarray]],
+    waits: tuple[Intervals, Intervals],
+) -> np.ndarray:
+    """How much of each wait no client accounts for. Clients are idle then, which is thinking."""
+    known = Intervals.union([Intervals(starts[is_own], ends[is_own]) for starts, ends in states])
+    return np.array([wait.total - wait.shared_with(known) for wait in waits])

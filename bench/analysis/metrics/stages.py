@@ -41,7 +41,7 @@ def find_transit(events: Events) -> Transit:
                 arrived[rows[own][was_held]] = np.minimum(read[own], sent[own] + usual)[was_held]
         if events.source == "recording":
             continue  # a recording does not say what its observers were doing
-        if events.setup.emulated_workers:
+        if events.has_independent_games:
             continue  # one game's thinking does not keep another from its reply
         thinking = Intervals(requests.think_start[rows], sent).covered(left[rows], received)
         if thinking.any():
@@ -75,7 +75,7 @@ def stages(events: Events, transit: Transit) -> Iterator[tuple[str, np.ndarray]]
 
 def left_agent(events: Events) -> np.ndarray:
     """A recording has no stamp for the reply, so its way back starts at the batch's end."""
-    if events.source == "run":
+    if events.source != "recording":
         return events.requests.replied
     ended, received = events.of_batch(events.batches.forward_end), events.requests.received
     # A server may reply inside the batch's span. Then the worker has its answer before that ends,

@@ -93,11 +93,14 @@ def _stalled(events: Events) -> Iterator[tuple[int, str, np.ndarray, np.ndarray]
         rows = is_stalled_forward(own) & ~is_first_call(own, device)
         yield agent, "forward", own.forward_start[rows], own.forward_end[rows]
         stages = {"prepare": (own.closed, own.gathered), "reply": (own.ready, own.done)}
-        if events.served:
+        # In a server, an update or a client that leaves also delays a batch.
+        if events.served and events.source == "run":
             stages["queue"] = (_could_close(events, own), own.closed)
         for stage, (starts, ends) in stages.items():
             rows = _is_far_longer(ends - starts)
             yield agent, stage, starts[rows], ends[rows]
+    if events.source == "server":
+        return  # its clients' pauses are the user's own work
     requests = events.requests
     for observer, own_rows in by_observer(events):
         think_start, sent = requests.think_start[own_rows], requests.sent[own_rows]

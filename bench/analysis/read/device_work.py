@@ -21,6 +21,8 @@ class DeviceWork:
 
 def device_of(server: Recording) -> str | None:
     """None for a process that runs no batch."""
+    if server.server:
+        return server.server.header.device if len(server.server.tables.get("batches", ())) else None
     devices = server.columns.device[server.columns.rows(tables.BATCH)]
     if not len(devices):
         return None
@@ -31,7 +33,8 @@ def other_work(server: Recording) -> Intervals | None:
     """The spans of the serving threads that lie outside their batches."""
     events = server.columns
     batches, spans = events.rows(tables.BATCH), events.rows(tables.SPAN)
-    spans = spans[np.isin(events.thread[spans], events.thread[batches])]
+    if not server.server:  # an agent's only spans are its updates
+        spans = spans[np.isin(events.thread[spans], events.thread[batches])]
     serving = Intervals(events.start[batches], events.end[batches])
     apart = spans[~serving.meets(events.start[spans], events.end[spans])]
     return Intervals(events.start[apart], events.end[apart]) if len(apart) else None

@@ -179,7 +179,7 @@ class Process:
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """How the requests were sent and served. A recording knows none of this."""
+    """How the requests were sent and served. A recording knows little or none of this."""
 
     transport: str | None = None
     served: bool = True  # False if each observer ran the model itself
@@ -198,7 +198,9 @@ class Setup:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Events:
-    source: Literal["run", "recording"]
+    # A `server` is a recording in which `bench.Server` and its clients made every request and
+    # batch, so it has the stamps of a run. A `recording` has those of `bench.timeline`.
+    source: Literal["run", "server", "recording"]
     setup: Setup
     processes: list[Process]
     requests: Requests
@@ -211,6 +213,11 @@ class Events:
     @property
     def served(self) -> bool:
         return self.setup.served
+
+    @property
+    def has_independent_games(self) -> bool:
+        """Whether one game's thinking never delays another game in the same process."""
+        return bool(self.setup.emulated_workers) or self.source == "server"
 
     @cached_property
     def measured(self) -> np.ndarray:

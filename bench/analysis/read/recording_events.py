@@ -1,17 +1,29 @@
 """From recordings to the same `Events` that a run gives."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 
 from bench.analysis.intervals import Intervals
 from bench.analysis.read.device_work import DeviceWork, device_of, other_work, work_on_device_of
-from bench.analysis.read.events import Correction, DeviceInfo, Events, Process, Setup
+from bench.analysis.read.events import (
+    Batches,
+    Correction,
+    DeviceInfo,
+    Events,
+    Process,
+    Requests,
+    Setup,
+)
 from bench.analysis.read.pairing import pair
 from bench.analysis.read.recordings import Recording, Recordings
+from bench.analysis.read.servers import Servers, read_servers
 from bench.analysis.result import Unpaired, Window
 from bench.errors import BadInput
+from bench.plan.settings import Role
 from bench.store import tables
+from bench.store.chunks import ServerSettings
 
 
 @dataclass(frozen=True)
@@ -20,6 +32,7 @@ class RecordedEvents:
     window: Window | None  # None without requests and batches
     unpaired: Unpaired
     device_work: dict[int, list[DeviceWork]]  # by the index of the server whose device it is on
+    servers: Servers = field(default_factory=Servers)
 
 
 def events_of(found: Recordings, skip: int) -> Events:
@@ -28,22 +41,50 @@ def events_of(found: Recordings, skip: int) -> Events:
 
 def read_events(found: Recordings, skip: int) -> RecordedEvents:
     paired = pair(found.processes, skip)
-    if skip and len(paired.requests) and not (paired.requests.episode >= 0).any():
+    servers = read_servers(found, len(paired.batches), skip)
+    has_own_events = len(paired.requests) or len(paired.batches)
+    requests, batches = paired.requests, paired.batches
+    if servers.requests:
+        requests = Requests.join([dict(vars(requests)), *servers.requests])
+    if servers.batches:
+        batches = Batches.join([dict(vars(batches)), *servers.batches])
+    if has_own_events and servers.requests:
+        requests.replied[:] = np.nan  # all requests must be cut into the same stages
+    if skip and len(requests) and not (requests.episode >= 0).any():
         raise BadInput(f"--skip {skip} leaves no request")
     on_devices = [work_on_device_of(each, found.processes) for each in found.processes]
     events = Events(
-        source="recording",
-        setup=Setup(),
+        source="server" if servers.settings and not has_own_events else "recording",
+        setup=_setup(list(servers.settings.values())),
         processes=[_process(*each) for each in zip(found.processes, on_devices)],
-        requests=paired.requests,
-        batches=paired.batches,
+        requests=requests,
+        batches=batches,
         wall_ns=found.wall_ns,
     )
-    window = _window(events, [] if paired.outlives_servers else found.processes)
-    notes = (*found.notes, *_remarks(events, paired.unpaired))
-    events = replace(events, notes=notes, lasts_until=window[1] if window else 0)
-    device_work = {index: on_devices[index] for index in events.agents}
-    return RecordedEvents(events, window[0] if window else None, paired.unpaired, device_work)
+    is_outlived = paired.outlives_servers or servers.are_outlived
+    window, end = _window(events, [] if is_outlived else found.processes) or (None, 0)
+    notes = (*found.notes, *servers.notes, *_remarks(paired.batches, paired.unpaired))
+    return RecordedEvents(
+        events=replace(events, notes=notes, lasts_until=end),
+        window=window,
+        unpaired=Unpaired(
+            requests=paired.unpaired.requests + servers.without_agent,
+            receipts=paired.unpaired.receipts,
+            batch_keys=paired.unpaired.batch_keys + servers.without_client,
+        ),
+        device_work={index: on_devices[index] for index in events.agents},
+        servers=servers,
+    )
+
+
+def _setup(servers: list[ServerSettings]) -> Setup:
+    """A setting in which the servers differ is unknown."""
+    transports, limits = {each.transport for each in servers}, {each.max_batch for each in servers}
+    return Setup(
+        transport=transports.pop() if len(transports) == 1 else None,
+        max_batch=limits.pop() if len(limits) == 1 else None,
+        overlaps=any(each.overlap for each in servers),
+    )
 
 
 def _window(events: Events, processes: list[Recording]) -> tuple[Window, float] | None:
@@ -63,8 +104,8 @@ def _window(events: Events, processes: list[Recording]) -> tuple[Window, float] 
     return Window(start / 1e9, end / 1e9, first, last), end
 
 
-def _remarks(events: Events, unpaired: Unpaired) -> list[str]:
-    notes, batches = [], events.batches
+def _remarks(batches: Batches, unpaired: Unpaired) -> list[str]:
+    notes = []
     if unpaired.requests:
         notes.append(f"{unpaired.requests:,} request(s) match no batch's key, and have no stages.")
     if unpaired.batch_keys:
@@ -88,9 +129,12 @@ def _process(recording: Recording, on_device: list[DeviceWork]) -> Process:
         clock = Correction(
             True, fit.offsets_ns[0], fit.drift, recording.bound_ns, fit.round_trip_ns
         )
+    role: Role | Literal["recorded"] = "recorded"
+    if recording.server:
+        role = "agent" if recording.server.header.settings else "observer"
     return Process(
-        name=recording.name if fit else f"{recording.name} (uncorrected)",
-        role="recorded",
+        name=recording.title,
+        role=role,
         host=recording.header.host,
         device=None if device is None else DeviceInfo(device),
         clock=clock,

@@ -15,7 +15,7 @@ from bench.errors import BadInput
 from bench.host.machine import usable_memory
 from bench.store import chunks, tail
 from bench.store.archive import Archive
-from bench.store.chunks import Chunk, ChunkHeader, RecordedProcess
+from bench.store.chunks import Chunk, ChunkHeader, RecordedProcess, ServerStamps
 from bench.store.sizes import in_units
 
 _MEMORY_FOR_A_BYTE = 3  # the least that the analysis needs for each byte of recordings
@@ -33,6 +33,7 @@ class ProcessFiles:
         self.ending: Ending = "unknown"
         self.is_torn = False
         self.wall_readings: list[tuple[int, int]] = []  # the time of day, and the process's clock
+        self.server_chunks: list[ServerStamps] = []
         self._probes: list[np.ndarray] = []
         self._saved_until: dict[int, int] = {}  # for each block of the tail
 
@@ -48,6 +49,9 @@ class ProcessFiles:
         header = self.header = structs.replace(chunk.header, names=[], details=[])
         self.columns.add(chunk)
         self._probes.append(chunk.tables["probes"].copy())
+        if server := header.server:
+            own = {kind: chunk.tables[kind] for kind in server.table_names}
+            self.server_chunks.append(Archive(server, own))
         if header.flushed_wall_ns:
             self.wall_readings.append((header.flushed_wall_ns, header.flushed_ns))
         if header.from_tail:
@@ -160,11 +164,25 @@ def _read(path: Path, tails: list[Path], advance: Callable[[int], None]) -> Proc
 
 
 def _latest_run(files: list[ProcessFiles], notes: list[str]) -> list[ProcessFiles]:
-    """Leave out the files of an earlier run of the program into the same folder.
+    """Leave out the files of an earlier run of the program into the same folder."""
+    servers = {file: file.header.server for file in files if file.header.server}
+    agents = {server.id: file for file, server in servers.items() if server.settings}
+    # A server's clients belong to the same run as its agent.
+    leaders = {
+        file: agents.get(servers[file].id, file) if file in servers else file for file in files
+    }
+    stale = _stale_paths([file for file in files if leaders[file] is file])
+    current = [file for file in files if leaders[file].path not in stale]
+    if left_out := len(files) - len(current):
+        notes.append(f"{left_out} recording(s) of an earlier run of the program were left out.")
+    return current
 
-    On each host, files that overlap in time are one run. A file is stale if a later run has a
-    process of its name, unless its run probed the newest reference clock, or both runs are children
-    of one process: then it is a worker that was restarted.
+
+def _stale_paths(files: list[ProcessFiles]) -> set[Path]:
+    """On each host, files that overlap in time are one run.
+
+    A file is stale if a later run has a process of the same name. It is a restarted worker, and not
+    stale, if its run probed the newest reference clock or both runs have the same parent process.
     """
     stale: set[Path] = set()
     listeners = [file.header for file in files if file.header.listens]
@@ -183,9 +201,7 @@ def _latest_run(files: list[ProcessFiles], notes: list[str]) -> list[ProcessFile
             is_current |= all(f.header.parent and f.header.parent in last_parents for f in run)
             stale |= {file.path for file in run if names & later and not is_current}
             later |= names
-    if stale:
-        notes.append(f"{len(stale)} recording(s) of an earlier run of the program were left out.")
-    return [file for file in files if file.path not in stale]
+    return stale
 
 
 def _overlapping(files: list[ProcessFiles]) -> list[list[ProcessFiles]]:

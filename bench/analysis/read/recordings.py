@@ -12,6 +12,7 @@ from bench.analysis.progress import OnProgress, unobserved
 from bench.analysis.read.events import rows_by
 from bench.analysis.read.recorded_columns import Recorded, Vocabulary
 from bench.analysis.read.recording_files import Ending, ProcessFiles, read_files
+from bench.analysis.read.server_tables import ServerTables, merge_chunks
 from bench.errors import BadInput
 from bench.store.chunks import Arguments, ChunkHeader
 from bench.store.clock_fit import ClockFit, fit_clock
@@ -38,12 +39,17 @@ class Recording:
     header: ChunkHeader
     columns: Recorded  # by their start
     vocabulary: Vocabulary
+    server: ServerTables | None  # if a `bench.Server` or its clients wrote the file
     dropped: int
     ending: Ending
     fit: ClockFit | None  # None if uncorrected
     placement: ClockFit  # the fit, or else a guess from the time of day
     bound_ns: int
     wall_readings: list[tuple[int, int]]  # the time of day, and its own clock at that moment
+
+    @property
+    def title(self) -> str:
+        return self.name if self.fit else f"{self.name} (uncorrected)"
 
     @property
     def events(self) -> list[Event]:
@@ -111,6 +117,10 @@ def _recording(
     first_kept = max(len(columns["start"]) - header.keep_last, 0) if header.keep_last else 0
     stamps = columns["start"][first_kept:]
     order = first_kept + np.argsort(stamps, kind="stable")
+    server = merge_chunks(file.server_chunks) if file.server_chunks else None
+    file.server_chunks.clear()
+    if server and "requests" in server.tables:
+        stamps = server.tables["requests"]["sent"]
     extent = (int(stamps.min()), int(stamps.max())) if len(stamps) else (header.flushed_ns,) * 2
     del stamps
     is_on_host = np.array_equal(columns["host_start"], columns["start"])
@@ -126,6 +136,7 @@ def _recording(
         header=header,
         columns=Recorded(**columns),
         vocabulary=vocabulary,
+        server=server,
         dropped=max(header.total - len(order), 0),
         ending=file.ending,
         fit=fit,
@@ -155,7 +166,7 @@ def _what_is_missing(processes: list[Recording]) -> list[str]:
         notes.append(
             f"The last events of {names} may be missing: the recording was not stopped, and has no "
             ".tail files. They were not copied or could not be written, or it is that of a "
-            "bench.Server's client, which keeps none."
+            "bench.Server or its clients, which keep none."
         )
     return notes
 

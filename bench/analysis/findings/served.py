@@ -1,0 +1,143 @@
+"""The findings of a `bench.Server`'s recording, with remedies that its owner can follow.
+
+Clients come, go and idle as they like, so no forecast would hold. A remedy rests on the stamps
+alone, and promises no figure.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from bench.analysis.findings import pauses
+from bench.analysis.findings.catalogue import WARNINGS
+from bench.analysis.findings.evidence import RecordingEvidence
+from bench.analysis.findings.recorded_spans import idle_in_span
+from bench.analysis.findings.waste import WAITING_SHARE
+from bench.analysis.metrics.agent_time import cut_time
+from bench.analysis.read.events import Batches, Events
+from bench.analysis.read.servers import Servers
+from bench.analysis.result import Finding, Metrics
+from bench.analysis.units import duration, number, percent
+from bench.store.chunks import ServerSettings
+from bench.store.server_recording import UPDATE_SPAN
+from bench.store.tables import CLOSE_REASONS
+
+_BOTTLENECKS = {"device_bound", "transport_bound", "observer_bound"}
+_ABOUT_CLIENTS = {"transport_bound", "observer_bound"}
+_MOST_UNRECORDED = 0.1  # of the served requests; with more, what clients were doing is unknown
+_MARGIN = 2
+
+
+@dataclass(frozen=True)
+class ServerEvidence:
+    recording: RecordingEvidence
+    events: Events
+    servers: Servers
+
+
+def with_server_findings(found: list[Finding], evidence: ServerEvidence) -> list[Finding]:
+    """`found` is what any recording of these metrics would get."""
+    events, servers, metrics = evidence.events, evidence.servers, evidence.recording.metrics
+    waits = [_waiting_to_fill(events, *each) for each in servers.settings.items()]
+    knows_clients = servers.without_client <= _MOST_UNRECORDED * len(events.requests)
+    # The agent also idles while a batch waits for a client that is not asking.
+    if not knows_clients or (any(waits) and not _mostly_thinks(metrics)):
+        found = [each for each in found if each.code not in _ABOUT_CLIENTS]
+    found = [_with_server_remedy(each, evidence) for each in found]
+    has_bottleneck = any(each.code in _BOTTLENECKS for each in found)
+    own = [
+        None if has_bottleneck else _agent_bound(evidence),
+        *waits,
+        pauses.stalls(evidence.recording),
+    ]
+    return sorted([*found, *filter(None, own)], key=lambda each: each.code in WARNINGS)
+
+
+def _mostly_thinks(metrics: Metrics) -> bool:
+    think, latency = metrics.think_s, metrics.observer_latency
+    return bool(think and latency and think.p50 > latency.p50)
+
+
+def _waiting_to_fill(events: Events, agent: int, settings: ServerSettings) -> Finding | None:
+    batches, requests = events.batches, events.requests
+    is_own = (batches.agent == agent) & events.inside(batches.closed)
+    is_timed_out = is_own & (batches.reason == CLOSE_REASONS.index("deadline"))
+    if not (settings.max_wait_ms and is_timed_out.any()):
+        return None
+    rows = np.flatnonzero(events.measured & (events.of_batch(is_own) == 1))
+    batch, read = requests.batch[rows], requests.read[rows]
+    latency_ns, whose = (requests.received - requests.sent)[rows], "the mean latency"
+    if not len(rows):  # no client's file is here
+        batch, read = np.flatnonzero(is_own), batches.first_read[is_own]
+        latency_ns, whose = batches.ready[batch] - read, "the mean agent latency"
+    # Only the wait for a deadline counts, and not the queue behind a busy device.
+    waits_ns = cut_time(events, agent).filling.covered(read, batches.closed[batch])
+    wait_ns = float((waits_ns * is_timed_out[batch]).mean())
+    shorter_ms = _shorter_wait_ms(batches.take(is_timed_out), wait_ns, settings.max_wait_ms)
+    if wait_ns < WAITING_SHARE * latency_ns.mean() or shorter_ms is None:
+        return None
+    where = f" of {events.processes[agent].name}" if len(events.agents) > 1 else ""
+    return Finding(
+        "waiting_to_fill",
+        f"{percent(is_timed_out.sum() / is_own.sum())} of batches{where} waited out "
+        f"max_wait_ms={settings.max_wait_ms:g}, at a mean size of "
+        f"{number(batches.states[is_own].mean())}. That is about {duration(wait_ns / 1e9)} of "
+        f"{whose} of {duration(latency_ns.mean() / 1e9)}. A batch waits for every connected "
+        f"client, so close() those that stay idle, or try max_wait_ms={shorter_ms:g}.",
+        {"max_wait_ms": shorter_ms},
+    )
+
+
+def _shorter_wait_ms(timed_out: Batches, wait_ns: float, max_wait_ms: float) -> float | None:
+    """None if the wait may be worth what it costs."""
+    # With no wait, a request queues behind one batch at most, which is then clearly cheaper.
+    if wait_ns >= _MARGIN * (timed_out.done - timed_out.closed).mean():
+        return 0
+    # Otherwise only a wait that gathers the same batches is sure to help.
+    needed_ms = _MARGIN * np.percentile(timed_out.last_read - timed_out.first_read, 95) / 1e6
+    rounded_ms = math.ceil(needed_ms * 10) / 10
+    return rounded_ms if _MARGIN * rounded_ms <= max_wait_ms else None
+
+
+def _agent_bound(evidence: ServerEvidence) -> Finding | None:
+    events, metrics = evidence.events, evidence.recording.metrics
+    time = metrics.agent_time
+    if not (time and time.host and events.source == "server"):
+        return None
+    updates = [events.processes[agent].other_work for agent in events.agents]
+    updating_s = sum(each.within(*events.window).total for each in updates if each) / 1e9
+    busy_s = time.host * metrics.window_s * len(updates) - updating_s
+    share = busy_s / metrics.window_s / len(updates)
+    if share <= max(time.forward, time.host - share, 1 - time.forward - time.host):
+        return None
+    served = events.batches.requests[events.inside(events.batches.closed)].sum()
+    return Finding(
+        "agent_bound",
+        "The agent's own work limits the rate: reading, copying and replying take "
+        f"{percent(share)} of its time, {duration(busy_s / served)} a request, and the device "
+        "idles meanwhile. Sending several states in each request would spread that cost: raise "
+        "states_per_request, and call infer.many.",
+    )
+
+
+def _with_server_remedy(finding: Finding, evidence: ServerEvidence) -> Finding:
+    processes, spans = evidence.events.processes, evidence.recording.idle_spans
+    agents = {processes[index].name for index in evidence.servers.settings}
+    if (
+        finding.code == "idle_in_span"
+        and spans[0].name == UPDATE_SPAN
+        and spans[0].process in agents
+    ):
+        remedy = "Serving pauses while new weights are copied in, so call update less often."
+        return idle_in_span(evidence.recording, remedy) or finding
+    uncorrected = [each for each in processes if not each.clock.is_corrected]
+    if finding.code == "clock_uncertain" and {each.role for each in uncorrected} == {"observer"}:
+        return Finding(
+            "clock_uncertain",
+            f"{len(uncorrected):,} client process(es) on other hosts could not probe the server's "
+            "clock, so to_agent and to_observer may be off by any amount. Their sum is exact, as "
+            "is the latency. Clients probe on a second port of the server's host; check that no "
+            "firewall blocks it.",
+        )
+    return finding

@@ -1,0 +1,400 @@
+"""A server's recording and its report, on made-up stamps with known answers."""
+
+import json
+import queue
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import bench
+from bench import timeline
+from bench.analysis.think_source import read_think_times
+from bench.store import chunks, server_recording, tables
+from bench.store.folder import RunFolder
+from bench.store.server_recording import Stamps
+from tests.launching import ROOT, codes, written
+from tests.store.made_up_server import MadeUpServer
+
+STAGES = {
+    "backlog": 0,
+    "to_agent": 1,
+    "queue": 0,
+    "prepare": 1,
+    "forward": 4,
+    "reply": 1,
+    "to_observer": 2,
+    "unread": 0,
+}
+
+
+def result(**how):
+    return bench.load("tl", **how)["benchmark_results"][0]
+
+
+def stages_ms(found, figure="mean"):
+    return {name: round(t[figure] * 1e3, 6) for name, t in found["stages_s"].items() if t}
+
+
+def shares(found, of_ms):
+    return {name: round(share * of_ms, 6) for name, share in found["agent_time"].items()}
+
+
+def finding(found, code):
+    (own,) = (each for each in found["findings"] if each["code"] == code)
+    return own
+
+
+def steady(server, rounds=range(10), slots=(0,), period=20, **how):
+    """A chunk for each round."""
+    for number in rounds:
+        server.batch(dict.fromkeys(slots, number * period), **how)
+        server.hand_over()
+
+
+def one_client(**settings):
+    server = MadeUpServer(**settings)
+    server.join(0, -1, server.process())
+    return server
+
+
+def drop_chunks(pattern, unwanted):
+    (path,) = Path("tl").glob(pattern)
+    data, ends = path.read_bytes(), np.cumsum([0, *(n for _, n in chunks.read_chunks(path))])
+    kept = [data[ends[n] : ends[n + 1]] for n in range(len(ends) - 1) if n not in unwanted]
+    path.write_bytes(b"".join(kept))
+
+
+def test_every_stage_share_and_close_reason_is_exact():
+    server = MadeUpServer()
+    for slot in (0, 1):
+        server.join(slot, -1, server.process())
+    for start in range(0, 200, 20):
+        server.batch({0: start, 1: start + 2}, states=3, reason="full" if start else "all_in")
+    server.close()
+    found = result()
+    assert stages_ms(found) == STAGES | {"queue": 1}
+    assert shares(found, 191) == {"forward": 40, "host": 20, "filling": 20, "no_requests": 111}
+    assert found["close_reasons"] == {"all_in": 1, "full": 9, "deadline": 0}
+    assert found["think_s"]["mean"] == pytest.approx(0.010)
+    assert found["states_per_s"] == pytest.approx(60 / 0.191) and found["mean_batch"] == 6
+    assert (found["resolved"]["transport"], found["resolved"]["max_batch"]) == ("tcp", 8)
+    assert not found["notes"] and not any(found["unpaired"].values())
+
+
+def test_a_run_s_own_stamps_give_the_run_s_figures():
+    sample = ROOT / "tests/samples/0.2.0/run"
+    expected, stamps = written(sample)["benchmark_results"][1], RunFolder(sample).load(1, 0).tables
+    with pytest.MonkeyPatch.context() as patch:  # the recording starts before its stamps
+        patch.setattr("time.perf_counter_ns", lambda: 0)
+        server = MadeUpServer()
+    log = {kind: stamps[f"agent/{kind}"] for kind in ("served", "batches")}
+    server.agent.add(Stamps("cpu", log, [], [(0, 1, 0), (1, 2, 0)]))
+    for slot, name in enumerate(("observer2", "observer3")):
+        process, sends = server.process(), stamps[f"{name}/sends"]
+        for sent, received in zip(sends["sent"], stamps[f"{name}/receipts"]["received"]):
+            process.add(slot, slot + 1, sent, received, 1)
+    server.close()
+    found = result(skip=int((sends["episode"] < 0).sum()))
+    for key in ("requests_per_s", "close_reasons", "agent_time", "agent latency (seconds)"):
+        assert found[key] == pytest.approx(expected[key])
+    assert stages_ms(found) == stages_ms(expected)
+
+
+@given(st.lists(st.sampled_from(["join 0", "join 1", "ask 0", "ask 1", "log", "joins"])))
+def test_each_served_request_gets_its_connection_and_number(steps):
+    """The agent takes its log and then its joins, and may go on serving in between."""
+    numbers, current, served, joins, log = server_recording._RequestNumbers(), {}, [], [], []
+    expected, found = [], []
+    for now, step in enumerate(["join 0", "join 1", *steps, "log", "joins"], 1):
+        if step == "log":
+            log, served = log + served, []
+        elif step == "joins":
+            found += numbers.assign(np.array(log, tables.dtype_of(tables.SERVED)), joins).tolist()
+            log, joins = [], []
+        elif step.startswith("join"):
+            joins.append((int(step[-1]), now, now))
+            current[int(step[-1])] = [now, 0]
+        else:
+            served.append((int(step[-1]), 0, 1, now))
+            expected.append(tuple(current[int(step[-1])]))
+            current[int(step[-1])][1] += 1
+    assert found == expected
+
+
+def test_a_killed_client_s_unrecorded_requests_shift_none_of_its_successor_s():
+    server = one_client()
+    steady(server, range(3))
+    steady(server, range(3, 5), forward=9, unrecorded=[0])
+    server.join(0, 99, server.process())
+    steady(server, range(5, 10))
+    server.close()
+    found = result()
+    assert found["requests"] == 8 and found["batches"] == 10
+    assert stages_ms(found) == stages_ms(found, "p95") == STAGES
+    assert found["think_s"]["p95"] == pytest.approx(0.011)
+    assert found["unpaired"] == {"requests": 0, "receipts": 0, "batch_keys": 2}
+    assert found["notes"][0].startswith("2 of the 10 requests that agent served are in no client")
+
+
+def test_a_client_s_lost_tail_is_noted():
+    server = one_client()
+    steady(server)
+    server.close()
+    drop_chunks("client*", range(7, 11))
+    found = result()
+    assert found["requests"] == found["batches"] == 7 and stages_ms(found) == STAGES
+    assert "last events of client may be missing" in found["notes"][0]
+
+
+def test_a_request_that_its_client_did_not_count_gives_no_wrong_stage():
+    server = one_client()
+    steady(server, range(3))
+    steady(server, [3], unrecorded=[0])
+    steady(server, range(4, 7))
+    server.close()
+    found = result()
+    assert stages_ms(found) == STAGES and found["clock"]["out_of_order"] == 0
+    assert found["unpaired"] == {"requests": 2, "receipts": 0, "batch_keys": 4}
+
+
+@pytest.mark.parametrize("cause", ["a stuck disk", "a lost chunk", "the oldest are dropped"])
+def test_lost_stamps_are_outside_the_window(cause, monkeypatch):
+    def is_full(entry):
+        raise queue.Full
+
+    server = one_client()
+    steady(server, range(2), forward=9)
+    with monkeypatch.context() as patch:
+        if cause == "a stuck disk":
+            patch.setattr(server.agent._backlog, "put_nowait", is_full)
+        server.join(0, 39, server.clients[0])
+        steady(server, range(2, 4), forward=9)
+    steady(server, range(4, 10))
+    server.close()
+    if cause == "a lost chunk":
+        drop_chunks("agent*", [2, 3])
+    if cause == "the oldest are dropped":
+        drop_chunks("agent*", range(4))
+        drop_chunks("client*", range(3))
+    found = result()
+    assert found["requests"] == found["batches"] == 6 and stages_ms(found) == STAGES
+    assert shares(found, 109) == {"forward": 24, "host": 12, "filling": 0, "no_requests": 73}
+    assert "its longest complete part: 6 of 10 batches" in found["notes"][0]
+
+
+def test_a_recording_that_is_still_being_written():
+    server = one_client()
+    steady(server)
+    server.close()
+    drop_chunks("agent*", range(8, 11))
+    (path,) = Path("tl").glob("agent*")
+    path.write_bytes(path.read_bytes()[:-50])
+    found = result()
+    assert found["requests"] == 7 and stages_ms(found) == STAGES
+    assert shares(found, 129)["host"] == 14 and not any(found["unpaired"].values())
+    assert "is torn" in found["notes"][0] and "of agent may be missing" in found["notes"][1]
+
+
+def test_without_the_clients_files_the_agent_s_side_is_reported():
+    server = MadeUpServer()
+    server.join(0, -1)
+    steady(server, wait=10, reason="deadline", period=30)
+    server.close()
+    found = result()
+    assert found["requests_per_s"] is None and found["close_reasons"]["deadline"] == 10
+    assert "10 of the 10 requests" in found["notes"][0] and codes(found) == ["waiting_to_fill"]
+    assert "of the mean agent latency of 15.0 ms" in found["findings"][0]["text"]
+    assert result(skip=4)["batches"] == 6
+
+
+def test_without_the_agent_s_file_the_clients_side_is_reported():
+    server = one_client()
+    steady(server)
+    server.close()
+    next(Path("tl").glob("agent*")).unlink()
+    found = result()
+    assert found["observer latency (seconds)"]["max"] == pytest.approx(0.009)
+    assert not stages_ms(found) and "10 request(s) of a server's clients" in found["notes"][0]
+
+
+@pytest.mark.parametrize("is_probed", [True, False])
+def test_a_remote_client_s_clock_is_corrected(is_probed, monkeypatch):
+    ahead_ns = 10**12
+
+    def probe(*args):
+        if not is_probed:
+            raise TimeoutError
+        return [(server.ns(-0.001) + ahead_ns, server.ns(0), server.ns(0.001) + ahead_ns)]
+
+    server = MadeUpServer(clock_port=1)
+    monkeypatch.setattr(chunks, "clock_host", lambda: "another")
+    monkeypatch.setattr(server_recording, "probe", probe)
+    server.join(0, -1, server.process(("127.0.0.1", 1)), ahead_ns if is_probed else 0)
+    steady(server)
+    server.close()
+    found = result()
+    assert found["requests"] == 10 and not any(found["unpaired"].values())
+    if is_probed:
+        assert stages_ms(found) == STAGES and found["clock"]["offsets_s"]["client"] == 1000
+    else:
+        assert "on a second port" in finding(found, "clock_uncertain")["text"]
+
+
+def test_servers_in_one_folder_keep_their_own_requests_and_settings():
+    waiting = one_client(max_wait_ms=20)
+    prompt = one_client(origin_ns=waiting.origin_ns, max_wait_ms=5, transport="shm")
+    steady(waiting, wait=20, reason="deadline", period=40)
+    steady(prompt, forward=6, period=40)
+    waiting.close(), prompt.close()
+    found = result()
+    assert stages_ms(found) == STAGES | {"queue": 10, "forward": 5}
+    assert [round(a["agent_time"]["filling"] * 389) for a in found["per_agent"]] == [200, 0]
+    text = finding(found, "waiting_to_fill")["text"]
+    assert f"100% of batches of {found['per_agent'][0]['name']} waited out max_wait_ms=20" in text
+    assert found["resolved"]["transport"] is None and not found["notes"]
+
+
+def test_an_earlier_server_is_left_out_with_all_its_clients():
+    earlier = one_client()
+    steady(earlier, forward=9)
+    earlier.close()
+    later = one_client()
+    steady(later)
+    later.close()
+    for server in (later, earlier):  # each has a client whose file is newer than the agent's
+        server.process().add(1, 9, server.ns(500), server.ns(509), 1)
+    found = result()
+    assert found["requests"] == 10 and stages_ms(found) == STAGES
+    assert found["notes"][0].startswith("3 recording(s) of an earlier run")
+
+
+def test_what_one_server_lost_is_outside_every_server_s_window():
+    whole = one_client()
+    lossy = one_client(origin_ns=whole.origin_ns)
+    steady(lossy)
+    lossy.close()
+    drop_chunks("agent*", [3])
+    steady(whole)
+    whole.close()
+    found = result()
+    assert found["requests"] == 12
+    assert shares(found, 109) == {"forward": 24, "host": 12, "filling": 0, "no_requests": 73}
+
+
+@pytest.mark.parametrize("has_batches", [False, True])
+def test_a_folder_may_also_hold_the_user_s_own_recording(has_batches, monkeypatch):
+    timeline.start("learner", "tl")
+    server = one_client()
+    steady(server, wait=10, reason="deadline", period=30)
+    times = iter([server.ns(19), server.ns(29)])
+    monkeypatch.setattr("bench.timeline.recorder.perf_counter_ns", lambda: next(times))
+    with timeline.batch([0]) if has_batches else timeline.span("train"):
+        pass
+    server.close()
+    timeline.stop()
+    found = result()
+    expected = STAGES | {"queue": 10}
+    if has_batches:  # `bench.timeline` has no stamp for the reply
+        expected = {"to_agent": 1, "queue": 10, "prepare": 1, "forward": 4, "to_observer": 3}
+    assert stages_ms(found) == expected and "waiting_to_fill" in codes(found)
+    assert found["batches"] == 10 + has_batches
+
+
+def test_updates_are_spans_in_the_trace_and_every_event_is_listed(command):
+    server = one_client()
+    for start in range(0, 200, 20):
+        server.batch({0: start})
+        server.update(start + 9, start + 19)
+    server.close()
+    assert "call update less often" in " ".join(command("report", "tl").out.split())
+    events = json.loads(Path("tl/trace.json").read_text())["traceEvents"]
+    updates = [(each["dur"], each["args"]) for each in events if each["name"] == "update"]
+    assert updates == [(10_000, {"version": version}) for version in range(1, 11)]
+    (found,) = written("tl")["benchmark_results"]
+    assert shares(found, 199)["host"] == 120 and "agent_bound" not in codes(found)
+    lines = [line.split("\t")[1:] for line in command("report", "tl", "--events").out.splitlines()]
+    assert len(lines) - 1 == sum(each["events"] for each in written("tl")["recordings"]) == 40
+    assert lines[1:5] == [
+        ["client", "-", "request", "slot=0 states=1 duration_us=9000.0"],
+        ["agent", "-", "received", "slot=0"],
+        ["agent", "-", "batch", "requests=1 states=1 duration_us=6000.0"],
+        ["agent", "-", "update", "version=1 duration_us=10000.0"],
+    ]
+
+
+def test_skip_and_think_from_read_a_server_s_recording():
+    server = one_client()
+    steady(server, states=3)
+    server.close()
+    assert result(skip=4)["requests"] == 6
+    assert vars(read_think_times("tl")) == {"think_us": [11_000], "states": [3], "counts": [9]}
+
+
+@pytest.mark.parametrize(
+    ("apart", "forward", "remedy"),
+    [(0.5, 1, 0), (0.5, 10, 1), (3, 6, None), (0.5, 30, None)],
+    ids=["cheap batches", "a shorter wait gathers as many", "requests trickle in", "a small part"],
+)
+def test_a_shorter_wait_is_proposed_only_where_it_must_help(apart, forward, remedy):
+    server = one_client()
+    server.join(1, -1, server.process())
+    period = 15 + forward + 0.1
+    for start in np.arange(10) * period:
+        server.batch({0: start, 1: start + apart}, wait=10, forward=forward, reason="deadline")
+    server.close()
+    found = result()
+    if remedy is None:
+        assert "waiting_to_fill" not in codes(found)
+        return
+    own = finding(found, "waiting_to_fill")
+    assert own["changes"] == {"max_wait_ms": remedy} and "--" not in own["text"]
+    assert f"about 9.75 ms of the mean latency of {14.75 + forward:.1f} ms" in own["text"]
+    assert not {"transport_bound", "observer_bound"} & set(codes(found))
+
+
+def test_waiting_for_a_client_that_then_leaves_is_not_the_agent_s_work():
+    server = one_client()
+    steady(server, wait=8, period=20)
+    server.close()
+    found = result()
+    assert shares(found, 197) == {"forward": 40, "host": 20, "filling": 80, "no_requests": 57}
+    assert found["filling_while"]["thinking"] == pytest.approx(80 / 197) and not found["stalls"]
+
+
+@pytest.mark.parametrize(
+    ("times", "code", "words"),
+    [
+        ({"period": 20, "forward": 14}, "device_bound", "70%"),
+        ({"period": 20, "forward": 1, "reply": 14}, "agent_bound", "15.0 ms a request"),
+        ({"period": 40}, "observer_bound", "31.0 ms a request"),
+        ({"period": 5, "forward": 0.5, "reply": 0.1}, "transport_bound", "1.00 ms there"),
+    ],
+)
+def test_the_bottleneck_is_named(times, code, words):
+    server = one_client()
+    steady(server, **times)
+    server.close()
+    found = result()
+    assert codes(found) == [code, "short_run"] and words in found["findings"][0]["text"]
+
+
+def test_clients_that_each_ask_once_have_no_think_time():
+    server = MadeUpServer()
+    process = server.process()
+    for start in range(0, 400, 40):
+        server.join(0, start - 1, process)
+        server.batch({0: start})
+    server.close()
+    found = result()
+    assert stages_ms(found) == STAGES and found["think_s"] is None
+
+
+def test_a_stall_of_the_model_is_found():
+    server = one_client()
+    steady(server)
+    server.batch({0: 200}, forward=100)
+    server.close()
+    assert "agent stalls in `forward`: 1 time(s)" in finding(result(), "stalls")["text"]
