@@ -2,6 +2,7 @@
 
 import json
 import queue
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,13 @@ from hypothesis import strategies as st
 
 import bench
 from bench import timeline
+from bench.analysis.metrics.summary import summarise
+from bench.analysis.read.events import Correction
+from bench.analysis.read.saved_run import open_run
 from bench.analysis.think_source import read_think_times
-from bench.store import chunks, server_recording, tables
+from bench.store import chunks, codec, server_recording, tables
 from bench.store.folder import RunFolder
+from bench.store.headers import SweepHeader
 from bench.store.server_recording import Stamps
 from tests.launching import ROOT, codes, written
 from tests.store.made_up_server import MadeUpServer
@@ -85,8 +90,11 @@ def test_every_stage_share_and_close_reason_is_exact():
 
 
 def test_a_run_s_own_stamps_give_the_run_s_figures():
-    sample = ROOT / "tests/samples/0.2.0/run"
-    expected, stamps = written(sample)["benchmark_results"][1], RunFolder(sample).load(1, 0).tables
+    run = open_run(RunFolder(ROOT / "tests/samples/0.2.0/run"), SweepHeader)
+    events, stamps = run.read_events(1, 0), run.folder.load(1, 0).tables
+    events.requests.episode[:] = 0  # a recording measures every request
+    unprobed = [replace(process, clock=Correction()) for process in events.processes]
+    expected = codec.to_json(summarise(replace(events, processes=unprobed)))
     with pytest.MonkeyPatch.context() as patch:  # the recording starts before its stamps
         patch.setattr("time.perf_counter_ns", lambda: 0)
         server = MadeUpServer()
@@ -97,7 +105,7 @@ def test_a_run_s_own_stamps_give_the_run_s_figures():
         for sent, received in zip(sends["sent"], stamps[f"{name}/receipts"]["received"]):
             process.add(slot, slot + 1, sent, received, 1)
     server.close()
-    found = result(skip=int((sends["episode"] < 0).sum()))
+    found = result()
     for key in ("requests_per_s", "close_reasons", "agent_time", "agent latency (seconds)"):
         assert found[key] == pytest.approx(expected[key])
     assert stages_ms(found) == stages_ms(expected)
@@ -139,14 +147,20 @@ def test_a_killed_client_s_unrecorded_requests_shift_none_of_its_successor_s():
     assert found["notes"][0].startswith("2 of the 10 requests that agent served are in no client")
 
 
-def test_a_client_s_lost_tail_is_noted():
+@pytest.mark.parametrize(("recorded", "rounds", "unrecorded"), [(7, 7, 0), (2, 10, 8)])
+def test_a_tail_that_a_client_lost_at_the_end_lowers_no_rate(recorded, rounds, unrecorded):
     server = one_client()
-    steady(server)
+    server.join(1, -1, server.process())
+    steady(server, range(recorded), slots=(0, 1))
+    steady(server, range(recorded, 10), slots=(0, 1), unrecorded=[0])
+    server.clients.pop(0).flush(is_last=False)
+    server.update(190, 195)
     server.close()
-    drop_chunks("client*", range(7, 11))
     found = result()
-    assert found["requests"] == found["batches"] == 7 and stages_ms(found) == STAGES
+    assert found["requests"] == recorded + rounds and stages_ms(found) == STAGES
+    assert found["window_s"] == pytest.approx(0.129 if rounds == 7 else 0.195)
     assert "last events of client may be missing" in found["notes"][0]
+    assert found["unpaired"]["batch_keys"] == unrecorded
 
 
 def test_a_request_that_its_client_did_not_count_gives_no_wrong_stage():

@@ -61,8 +61,8 @@ def read_events(found: Recordings, skip: int) -> RecordedEvents:
         batches=batches,
         wall_ns=found.wall_ns,
     )
-    is_outlived = paired.outlives_servers or servers.are_outlived
-    window, end = _window(events, [] if is_outlived else found.processes) or (None, 0)
+    ends_early = paired.outlives_servers or servers.ends_early
+    window, end = _window(events, [] if ends_early else found.processes) or (None, 0)
     notes = (*found.notes, *servers.notes, *_remarks(paired.batches, paired.unpaired))
     return RecordedEvents(
         events=replace(events, notes=notes, lasts_until=end),
