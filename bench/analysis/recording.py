@@ -12,13 +12,13 @@ from bench.analysis.findings.served import ServerEvidence, with_server_findings
 from bench.analysis.metrics.profile import summarise_trace
 from bench.analysis.metrics.spans import find_device_spans, find_idle_spans, summarise_spans
 from bench.analysis.metrics.summary import summarise
-from bench.analysis.program_view import view_of
 from bench.analysis.read.events import Batches, Events, Process, Requests, Setup
 from bench.analysis.read.placed_traces import PlacedTrace, place_alone, place_among
 from bench.analysis.read.recording_events import RecordedEvents, read_events
 from bench.analysis.read.recordings import Recording, Recordings
 from bench.analysis.report import RecordingReport, RecordingSummary, TraceSummary
 from bench.analysis.result import RecordingResult, Unpaired
+from bench.analysis.view import view_of_program
 from bench.store.profiler_trace import ProfilerTrace
 
 _YEAR_9999_S = 253_370_764_800
@@ -41,7 +41,7 @@ def analyse_program(
     for index, each in enumerate(placed):
         results[index] = _with_profile(results[index], index + 1, each)
     processes, profiled = _with_profiles(events.processes if found else [], placed)
-    view = view_of(replace(events, processes=processes), recordings, trace_requests, notes)
+    view = view_of_program(replace(events, processes=processes), recordings, trace_requests, notes)
     results[0] = structs.replace(results[0], notes=notes)
     started_s = min(max(events.wall_ns // 10**9, 0), _YEAR_9999_S)
     return RecordingReport(

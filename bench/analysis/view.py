@@ -1,12 +1,19 @@
-"""The small part of one group's events that the trace and the pictures show."""
+"""The part of a measurement that the trace and the charts show: no more than Perfetto can open."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bench.analysis.metrics.stalls import StallsOf, find_stalls
-from bench.analysis.read.events import Events
+from bench.analysis.read.events import Events, Process, Profiled, Slice
+from bench.analysis.read.recorded_columns import NAMED, ON_DEVICE
+from bench.analysis.read.recordings import Event, Recording
+from bench.analysis.units import duration
+from bench.store import tables
 
+REQUESTS = 100_000  # by default, and as many spans; each request makes a dozen events of the trace
+_PROFILED_A_REQUEST = 2
+_LONGEST = 1000  # spans and profiled events that are shown wherever they lie
 _QUANTILES = np.append(np.linspace(0, 0.99, 100), [0.995, 0.999, 1])
 
 
@@ -34,3 +41,85 @@ class View:
             batch_sizes=np.unique(sizes, return_counts=True),
             stalls=find_stalls(events),
         )
+
+
+def view_of_program(
+    events: Events, recordings: list[Recording], trace_requests: int | None, notes: list[str]
+) -> View:
+    """The first processes of `events` are the recordings. Adds a note if anything is left out."""
+    requests = REQUESTS if trace_requests is None else trace_requests
+    budget = max(requests, REQUESTS)
+    profiles = [each.profiled for each in events.processes if each.profiled]
+    # Where not all can be shown, the part that was profiled is the one to look at.
+    start = min((float(each.start.min()) for each in profiles), default=events.window[0])
+    served = len(events.requests) or len(events.batches)
+    view = View.of("the recording", events, requests, start if served > requests else 0)
+    named = [each.columns.rows(*NAMED) for each in recordings]
+    spans = _choose(
+        [
+            (each.columns.start[rows], each.columns.end[rows])
+            for each, rows in zip(recordings, named)
+        ],
+        budget,
+        start,
+    )
+    profiled = _choose(
+        [(each.start, each.end) for each in profiles], budget * _PROFILED_A_REQUEST, -np.inf
+    )
+    shown_slices = [
+        [_slice(event) for event in each.events_at(rows[chosen])]
+        for each, rows, chosen in zip(recordings, named, spans)
+    ]
+    shown_profiles = {each: each.take(chosen) for each, chosen in zip(profiles, profiled)}
+    processes = [
+        _with_shown_events(
+            process, shown_slices[index] if index < len(recordings) else [], shown_profiles
+        )
+        for index, process in enumerate(events.processes)
+    ]
+    counts = {
+        "requests" if len(events.requests) else "batches": (min(requests, served), served),
+        "spans and marks": (sum(map(len, spans)), sum(map(len, named))),
+        "events of the profiler": (sum(map(len, profiled)), sum(map(len, profiles))),
+    }
+    if cut := [f"{n:,} of the {of:,} {what}" for what, (n, of) in counts.items() if n < of]:
+        enough = requests if len(cut) == 1 and served > requests else budget
+        notes.append(
+            f"So that it opens, the trace shows at most {' and '.join(cut)}, from "
+            f"{duration(max(start, 0) / 1e9)} on. The figures count all. A --trace_requests above "
+            f"{enough:,} shows more."
+        )
+    return replace(view, excerpt=replace(view.excerpt, processes=processes))
+
+
+def _with_shown_events(
+    process: Process, slices: list[Slice], shown: dict[Profiled, Profiled]
+) -> Process:
+    profiled = shown[process.profiled] if process.profiled else None
+    return replace(process, slices=slices, profiled=profiled, other_work=None, device_work=None)
+
+
+def _choose(
+    times: list[tuple[np.ndarray, np.ndarray]], most: int, start: float
+) -> list[np.ndarray]:
+    """Takes each process's starts and ends. Gives its rows among the longest and the first."""
+    sizes = [len(starts) for starts, _ in times]
+    if sum(sizes) <= most:
+        return [np.arange(size) for size in sizes]
+    starts, ends = (np.concatenate(column) for column in zip(*times))
+    # By urgency: the longest, then those from `start` on, then those just before it.
+    urgency = np.where(starts >= start, starts, 2 * starts.max() - starts)
+    urgency[np.argpartition(starts - ends, _LONGEST)[:_LONGEST]] = -np.inf
+    is_chosen = np.zeros(len(starts), bool)
+    is_chosen[np.argpartition(urgency, most)[:most]] = True
+    return [np.flatnonzero(part) for part in np.split(is_chosen, np.cumsum(sizes)[:-1])]
+
+
+def _slice(event: Event) -> Slice:
+    return Slice(
+        track=f"spans on {event.args['device']}" if event.kind in ON_DEVICE else event.thread,
+        name=event.name,
+        start=event.start,
+        end=None if event.kind == tables.MARK else event.end,
+        args=event.args | {"idle": True} if event.kind == tables.IDLE_SPAN else event.args,
+    )

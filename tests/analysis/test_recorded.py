@@ -192,8 +192,8 @@ def test_work_between_all_batches_is_told_to_alternate(at):
 
 
 def test_a_long_recording_s_trace_is_capped_and_its_figures_are_not(at, monkeypatch, command):
-    monkeypatch.setattr("bench.analysis.program_view.REQUESTS", 4)
-    monkeypatch.setattr("bench.analysis.program_view._LONGEST", 1)
+    monkeypatch.setattr("bench.analysis.view.REQUESTS", 4)
+    monkeypatch.setattr("bench.analysis.view._LONGEST", 1)
     monkeypatch.setattr("bench.cli.report.SLOW_BYTES", 0)
     for start in range(0, 500, 10):
         exchange(at, start, ("w", 1))
