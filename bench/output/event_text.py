@@ -24,7 +24,7 @@ _SERVER_EVENTS = {
 
 
 def render_events(found: Recordings, skip: int) -> Iterator[str]:
-    """Columns are set apart by tabs."""
+    """A header, and then a tab-separated line for each event."""
     yield "time_s\tprocess\titeration\tname\targuments"
     lines = [_lines(process, skip) for process in found.processes]
     for process in found.processes:

@@ -96,13 +96,13 @@ def _incomplete(report: SweepReport) -> str:
 
 
 def stand_ins(report: ResultsReport) -> list[str]:
-    """What was not real."""
+    """Sentences that name the simulated devices and emulated workers."""
     lines = [f"Simulated device: {name}." for name in simulated_devices(report.results)]
     return lines + emulation_of(report.results)
 
 
 def conditions(report: ResultsReport) -> list[str]:
-    """What ran."""
+    """Sentences that say what ran: the transport and device, or the recording's window."""
     lines = stand_ins(report)
     if not isinstance(report, SweepReport):
         return lines + span_tables.sources(report)

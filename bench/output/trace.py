@@ -85,7 +85,7 @@ def _group(trace: TraceWriter, view: View) -> Iterator[str]:
 
 
 def _stalls(trace: TraceWriter, view: View) -> Iterator[str]:
-    """Over the whole window, and not only where requests are shown."""
+    """The stalls of the whole window, also where no requests are shown."""
     for each in view.stalls:
         track = trace.track(each.process, f"stalls in {each.stage}")
         for start, end in itertools.islice(zip(each.when.starts, each.when.ends), _MOST_STALLS):

@@ -45,7 +45,7 @@ class Archive(Generic[Header]):
 
 
 def read_archive(source: BinaryIO, kind: type[Header], path: Path, limit: Limit) -> Archive[Header]:
-    """The checksums of an .npz file reveal any damage to its bytes."""
+    """Read and check an archive. The checksums of an .npz file reveal damaged bytes."""
     size = source.seek(0, io.SEEK_END)
     limit.check(path, size)
     try:

@@ -113,7 +113,7 @@ class ChunkHeader(RecordedProcess, frozen=True, kw_only=True):
     details: list[Detail]
     threads: dict[str, str]  # their names, by the id in the table of events
     flushed_wall_ns: Nanoseconds | None = None
-    # The block of the tail that its events came from, and the place where they ended in it.
+    # The block of the tail that its events came from, and the offset at which they ended.
     from_tail: tuple[int, int] | None = None
     is_last: bool | None = None  # None if its writer does not say
     server: ServerHeader | None = None
@@ -143,7 +143,7 @@ class ChunkFile:
         is_last: bool | None = None,
         stamps: ServerStamps | None = None,
     ) -> None:
-        """`total` counts every event so far, kept or not. A failed write changes nothing."""
+        """Write a chunk, or nothing if that fails. `total` counts all events, kept or not."""
         if keep_last := self._process.keep_last:
             events = events[-keep_last:]
         made = make_chunk(events, probes, self._process, total)

@@ -41,7 +41,7 @@ class ClockFit:
 
 
 def fit_clock(probes: np.ndarray, same_host: bool) -> ClockFit:
-    """The reference was read between a probe's two stamps, so half the trip bounds the error."""
+    """Fit a clock to its probes. Half of a probe's round trip bounds its error."""
     trips = probes["received"] - probes["sent"]
     order = np.lexsort((trips, probes["round"]))
     best = order[np.unique(probes["round"][order], return_index=True)[1]]

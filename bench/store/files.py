@@ -22,7 +22,7 @@ def reading(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_atomically(path: Path, content: bytes | str | Iterable[str]) -> None:
-    """After any failure, `path` holds what it held before."""
+    """Replace the file's content. After any failure, `path` is unchanged."""
     parts = [content] if isinstance(content, bytes | str) else content
     data = (part if isinstance(part, bytes) else part.encode(errors="replace") for part in parts)
     with writing_atomically(path) as file:
@@ -31,7 +31,7 @@ def write_atomically(path: Path, content: bytes | str | Iterable[str]) -> None:
 
 @contextlib.contextmanager
 def writing_atomically(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once the block has ended well."""
+    """A file that replaces `path` when the block ends without an error."""
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name[:100]}.{os.getpid()}.tmp")
     try:

@@ -80,7 +80,7 @@ class RunFolder:
             pass  # some network file systems cannot lock a folder, which is no reason not to run
 
     def remove_drafts(self) -> None:
-        """What a process that was killed left half written. Call it with the folder locked."""
+        """Remove the half-written files of a killed process. Call it with the folder locked."""
         for draft in [*self.path.glob(DRAFTS), *self.path.glob(f"raw/{DRAFTS}")]:
             with contextlib.suppress(OSError):
                 draft.unlink()
@@ -97,7 +97,7 @@ class RunFolder:
         write_atomically(self.header_path, codec.encode(header, indent=1))
 
     def read_header(self) -> JsonObject:
-        """Its `command` says which of the types in `headers` the rest has."""
+        """The content of run.json. Its `command` says which type in `headers` it has."""
         if not os.path.exists(self.header_path):
             raise BadInput(f"{self.path} is no run folder: it has no run.json")
         return upgrade.upgrade_header(read_json(self.header_path), lambda i: self.has(i, 0))

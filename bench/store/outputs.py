@@ -19,7 +19,7 @@ _YAML_BYTES = 4 << 20  # more than any that can be read back
 
 @dataclass(frozen=True)
 class Copy:
-    """A second place for report.json. One that the user named is written whatever it holds."""
+    """A second path for report.json. If the user named it, it is always overwritten."""
 
     path: Path
     is_named: bool = True

@@ -17,7 +17,7 @@ BATCHES = (
     "forward_end",
     "ready",  # its replies were in the host's memory
     "done",  # the last of them was sent
-    "waited",  # how long the agent slept, since the batch before, with no batch on the device
+    "waited",  # time asleep with no batch on the device, since the last batch
     "requests",
     "states",
     "padded",  # the rows that the model ran
@@ -25,7 +25,7 @@ BATCHES = (
     "gathered",  # its states were in the buffer
     "submitted",  # the agent had handed it to the device, and was free for other work
     "awaited",  # the agent turned back to it
-    "read_beside",  # how long the agent read requests, since the batch before, while one ran
+    "read_beside",  # time spent reading requests while the device was busy, since the last batch
 )
 CLOSE_REASONS = ("all_in", "full", "deadline")
 # In a server's recording: who sent each row of SERVED, and what a client saw of each request.
@@ -67,7 +67,7 @@ COLUMNS: dict[str, tuple[str, ...]] = {
     "events": EVENTS,
 }
 # For each (table, column) that an earlier release did not write, the value that its files get.
-# A stamp of 0 lies before all others.
+# A stamp of 0 is earlier than any other.
 DEFAULTS: dict[tuple[str, str], int] = {
     ("batches", "gathered"): 0,
     ("batches", "submitted"): 0,
@@ -101,8 +101,8 @@ def holds_all(batches: np.ndarray, served: np.ndarray) -> bool:
 class Log:
     """An append-only table.
 
-    Hot paths call `write(pack(...))`. That keeps no Python objects, so it starts no collection of
-    garbage.
+    Hot paths call `write(pack(...))`, which keeps no Python objects and so triggers no garbage
+    collection.
     """
 
     def __init__(self, columns: tuple[str, ...]) -> None:

@@ -24,7 +24,7 @@ SUFFIX = ".tail"
 # The last item of every event. MessagePack has no separators, so events are found by this.
 END_BYTES = b"\xc4\x06\xff\xfeabtl"
 END = msgspec.Raw(END_BYTES)
-# The place of a byte that is set if the events after this block could not be kept in a file.
+# The offset of a flag that is set if the events after this block could not be kept in a file.
 GAP_FOLLOWS = 4
 _FRAME = struct.Struct("<4s?I")
 _MAGIC = b"abtt"
@@ -49,7 +49,7 @@ class BlockHeader(RecordedProcess, frozen=True, kw_only=True):
 class SavedBlock:
     header: BlockHeader
     data: bytes
-    first_event: int  # a place in `data`
+    first_event: int  # an offset into `data`
     gap_follows: bool
 
 
@@ -87,7 +87,7 @@ def _decode(records: bytes) -> list[BufferedEvent]:
 
 
 def read_block(path: Path) -> SavedBlock | None:
-    """None if it is still empty, or if a program that is running has just removed it."""
+    """The block, or None if it is still empty or a running program has just removed it."""
     try:
         sizes.CHUNK.check(path, path.stat().st_size)
         data = path.read_bytes()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ThinkTimes:
-    """Each place in the lists is one kind of request: of one size, after about one think time."""
+    """Parallel lists, with an entry for each kind of request: a size and a typical think time."""
 
     think_us: list[float]  # the mean of that kind
     states: list[int]

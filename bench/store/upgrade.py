@@ -1,4 +1,4 @@
-"""The one place that knows what older releases wrote, and brings it up to date as it is read.
+"""Check a file's format, and upgrade what older releases wrote as it is read.
 
 A field that was added to a type takes that type's default, and a setting takes the default in the
 table of settings, so neither needs code here.

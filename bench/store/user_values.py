@@ -8,7 +8,7 @@ _LONGEST_TEXT, _MOST_ITEMS, _DEEPEST = 1000, 100, 4
 
 
 def key_text(key: Any) -> str:
-    """Equal for keys that the wire may have changed: a tuple into a list, say."""
+    """A key as text, which is the same after the wire has turned, say, a tuple into a list."""
     if type(key) is int and abs(key) < 2**64:  # the commonest, by a shorter way
         return str(key)
     value = plain(key, limited=False)

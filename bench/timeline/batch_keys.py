@@ -15,7 +15,7 @@ _COPYABLE = {type(iter(each)) for each in _SOURCES}
 
 
 def read_keys(keys: Any, is_temporary: bool) -> tuple[object, ...] | None:
-    """None if they cannot be read harmlessly. A temporary is an object that only we hold."""
+    """The keys, or None if reading them has side effects. A temporary has no other owner."""
     try:
         if is_on_a_gpu(keys):
             return None

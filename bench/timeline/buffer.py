@@ -28,7 +28,7 @@ _NO_ROOM = mmap.mmap(-1, 1)
 class Block:
     def __init__(self, number: int, memory: mmap.mmap, path: Path | None) -> None:
         self.number, self.memory, self.path, self.size = number, memory, path, len(memory)
-        self.saved = memory.tell()  # the events before this place are in chunks
+        self.saved = memory.tell()  # the events before this offset are in chunks
 
     def unsaved(self) -> bytes:
         last = self.memory.rfind(tail.END_BYTES, self.saved, self.memory.tell())
@@ -54,11 +54,11 @@ class Buffer:
         self.dropped = 0
 
     def writing_function(self) -> Callable[[bytes], int]:
-        """The quick way. It is for the current block, and raises ValueError if that is full."""
+        """The fast path: the current block's `write`, which raises ValueError if it is full."""
         return (self.current.memory if self.current else _NO_ROOM).write
 
     def add(self, data: bytes) -> None:
-        """The slow way, which makes room."""
+        """The slow path, which adds a block if the current one is full."""
         with contextlib.suppress(ValueError):
             self.writing_function()(data)
             return
@@ -69,7 +69,7 @@ class Buffer:
             self.current.note_gap()
 
     def grow(self, first_event: bytes = b"") -> bool:
-        """False if there is not even memory for another block."""
+        """Add a block, in a file or else in memory. Returns False if neither is possible."""
         number, before = next(self._numbers), self.current
         header = tail.encode_header(
             tail.BlockHeader(
@@ -108,7 +108,7 @@ class Buffer:
             return None
 
     def retire(self, block: Block) -> None:
-        """For a sealed block, all of whose events are in chunks."""
+        """Remove a sealed block, once all its events are in chunks."""
         self.blocks.remove(block)
         block.memory.close()
         if block.path:
@@ -122,7 +122,7 @@ class Buffer:
 
 
 def _mapped(path: Path, header: bytes, size: int) -> mmap.mmap:
-    """The space is reserved first: touching a hole in a file on a full disk ends the process."""
+    """Map a new file. Its space is reserved, since touching a hole on a full disk is fatal."""
     if not path.parent.is_dir():
         path.parent.mkdir(parents=True, exist_ok=True)
     try:

@@ -1,4 +1,4 @@
-"""Time spans by CUDA events. The user's thread only records them; the flusher reads them later."""
+"""Time spans by CUDA events. The user's thread only records them; the writer reads them later."""
 
 import contextlib
 import ctypes
@@ -106,7 +106,7 @@ class CudaSpans:
 
 
 def _private_stream(device: Any) -> Any:
-    """None if there is no way to make one. Torch's are from a pool, and may be the user's too."""
+    """A new stream, or None. Torch's own come from a pool that the user's code shares."""
     runtime = "hip" if torch.version.hip else "cuda"
     create = getattr(ctypes.CDLL(None), f"{runtime}StreamCreateWithFlags", None)
     handle = ctypes.c_void_p()

@@ -39,7 +39,7 @@ class Prober:
         self._is_finished = False
 
     def keep_probing(self, after_first: Callable[[], None]) -> None:
-        """The reference may start later than we do."""
+        """Probe until `finish`. At first it retries quickly, since the reference may start late."""
         impatient_s = time.monotonic() + _PATIENCE_S
         while not self._is_finished:
             has_answered = self._probe()

@@ -23,7 +23,7 @@ _log = logging.getLogger("actorbench")
 
 
 class Writer:
-    """Whatever goes wrong here gives one warning, and never reaches the user's code."""
+    """Writes one process's recording. An error gives one warning, and is never raised."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Writer:
             self._order(is_last=True)
 
     def begin_on_device(self, device: str) -> object:
-        """None if the device cannot be timed."""
+        """Start timing a span on the device. Returns None if it cannot be timed."""
         if "cuda" in self._warned:
             return None
         try:
@@ -138,7 +138,7 @@ class Writer:
                 answer.put(None)
 
     def _write(self, is_last: bool) -> None:
-        """After a failure, the events stay in their blocks for the next try."""
+        """Move the buffered events into chunks. After a failure, they stay for the next try."""
         for block in list(self.buffer.blocks):
             is_finished = is_last or block is not self.buffer.current
             if is_finished:

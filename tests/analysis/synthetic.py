@@ -53,7 +53,7 @@ def lockstep(
         ready=ended,
         done=replied,
         waited=closed - np.append(0, replied[:-1]),
-        read_beside=np.zeros(rounds),
+        read_during_forward=np.zeros(rounds),
         requests=count,
         states=count,
         padded=count,

@@ -81,7 +81,7 @@ def beside_forward(events: Events, agent: int, time: AgentStates) -> float | Non
     batches = events.batches.take(events.batches.agent == agent)
     work = Intervals(batches.closed, np.minimum(batches.submitted, batches.forward_start))
     work = work.joined(batches.ready, batches.done)
-    reading = float(batches.read_beside[events.inside(batches.closed)].sum())
+    reading = float(batches.read_during_forward[events.inside(batches.closed)].sum())
     beside = min(time.forward.shared_with(work) + reading, time.forward.total)
     return beside / (events.window[1] - events.window[0])
 

@@ -48,7 +48,7 @@ def gpu_use(events: Events, process: Process) -> GpuUse | None:
 
 
 def _lagging_mean(events: Events, process: Process, counter: str) -> float | None:
-    """Leaves out the samples that still describe the time before the load. None if that is all."""
+    """The mean of the samples that describe the load alone, or None if there are none."""
     if counter not in process.counters:
         return None
     at, values = process.counters[counter]

@@ -60,7 +60,7 @@ def stages(events: Events, transit: Transit) -> Iterator[tuple[str, np.ndarray]]
     yield "to_agent", transit.arrived - requests.sent if events.served else nothing
     closed, started = events.of_batch(batches.closed), events.of_batch(batches.forward_start)
     if events.setup.overlaps:  # waiting for the batch before is queueing, wherever the states lie
-        closed += events.of_batch(_behind_the_last(batches))
+        closed += events.of_batch(_wait_for_device(batches))
     yield "queue", closed - (transit.arrived if events.served else requests.sent)
     # A recorded batch on the host is all `forward`.
     yield "prepare", nothing if recorded and not np.nansum(started - closed) else started - closed
@@ -74,7 +74,7 @@ def stages(events: Events, transit: Transit) -> Iterator[tuple[str, np.ndarray]]
 
 
 def left_agent(events: Events) -> np.ndarray:
-    """A recording has no stamp for the reply, so its way back starts at the batch's end."""
+    """When each reply was sent. `bench.timeline` has no such stamp, so the batch's end is used."""
     if events.source != "recording":
         return events.requests.replied
     ended, received = events.of_batch(events.batches.forward_end), events.requests.received
@@ -86,7 +86,7 @@ def left_agent(events: Events) -> np.ndarray:
     return np.where(ended - received > error, np.maximum(received, started), ended)
 
 
-def _behind_the_last(batches: Batches) -> np.ndarray:
+def _wait_for_device(batches: Batches) -> np.ndarray:
     """How long each batch, once gathered, waited for the device to finish the one before."""
     is_first = np.diff(batches.agent, prepend=-1) != 0
     free = np.where(is_first, batches.gathered, np.roll(batches.forward_end, 1))

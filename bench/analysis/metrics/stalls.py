@@ -23,7 +23,7 @@ class StallsOf:
 
 
 def find_stalls(events: Events) -> list[StallsOf]:
-    """A recording has none: its gaps are the user's own work, which its spans explain."""
+    """Each process's stalls, by stage. In the user's own code, spans explain the gaps instead."""
     if events.source == "recording":
         return []
     found = []
@@ -73,7 +73,7 @@ def is_first_call(batches: Batches, device: DeviceInfo) -> np.ndarray:
 
 
 def is_stalled_forward(batches: Batches) -> np.ndarray:
-    """A batch is held against those of about its size."""
+    """For each batch, whether its forward took far longer than others of about its size."""
     lengths, kinds = batches.forward_end - batches.forward_start, np.frexp(batches.padded)[1]
     is_stalled = np.zeros(len(batches), bool)
     for kind in np.unique(kinds):

@@ -114,7 +114,7 @@ def _emulation(events: Events) -> Emulation | None:
 
 
 def _stages_and_clocks(events: Events, transit: Transit) -> tuple[Stages, Clocks]:
-    """Together, because a stage that is negative is the sign of a clock's error."""
+    """The stages' times and the clocks' errors. A negative stage reveals such an error."""
     bounds = np.array([each.clock.bound_ns for each in events.processes])
     # A stage between two processes may be wrong by both their bounds.
     allowed = bounds[events.requests.observer] + max(bounds[list(events.agents)], default=0)

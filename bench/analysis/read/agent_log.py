@@ -30,6 +30,7 @@ class AgentLog:
         }
         for name in _HAND_OVER_STAMPS:  # 0 where they were not recorded
             part[name] = np.maximum(correct(table[name]), part["closed"])
+        part["read_during_forward"] = part.pop("read_beside")
         firsts = np.cumsum(table["requests"]) - table["requests"]
         part["first_read"] = correct(np.minimum.reduceat(self.served["read"], firsts))
         part["last_read"] = correct(np.maximum.reduceat(self.served["read"], firsts))

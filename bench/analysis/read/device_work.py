@@ -20,7 +20,7 @@ class DeviceWork:
 
 
 def device_of(server: Recording) -> str | None:
-    """None for a process that runs no batch."""
+    """The device that a process runs its batches on, or None if it runs none."""
     if server.server:
         return server.server.header.device if len(server.server.tables.get("batches", ())) else None
     devices = server.columns.device[server.columns.rows(tables.BATCH)]

@@ -33,13 +33,13 @@ class Columns:
         return len(next(iter(vars(self).values())))
 
     def take(self, rows: np.ndarray) -> Self:
-        """The result may share memory with this one."""
+        """Those rows. The result may share memory with this object."""
         wanted = _as_slice(rows) if rows.dtype == bool else rows
         return type(self)(**{name: column[wanted] for name, column in vars(self).items()})
 
     @classmethod
     def join(cls, parts: list[Part]) -> Self:
-        """Empties `parts` as it goes, to halve the peak of memory."""
+        """Concatenate the parts. They are emptied meanwhile, which halves the peak memory."""
         names = [row.name for row in fields(cls)]  # type: ignore[arg-type]
         if not parts:
             return cls(**{name: np.zeros(0, int) for name in names})
@@ -47,7 +47,7 @@ class Columns:
 
 
 def _as_slice(mask: np.ndarray) -> np.ndarray | slice:
-    """Rows that lie side by side, as most do, need no copy."""
+    """A slice if the mask's rows are adjacent, as they usually are, so nothing is copied."""
     first, count = int(mask.argmax()) if len(mask) else 0, np.count_nonzero(mask)
     return slice(first, first + count) if mask[first : first + count].all() else mask
 
@@ -76,7 +76,7 @@ class Requests(Columns):
 
 @dataclass(frozen=True, eq=False)
 class Batches(Columns):
-    """Each agent's are in the order run."""
+    """The batches of all agents. Each agent's are adjacent, and in the order in which they ran."""
 
     agent: np.ndarray  # index into the processes
     first_read: np.ndarray
@@ -90,7 +90,7 @@ class Batches(Columns):
     ready: np.ndarray
     done: np.ndarray
     waited: np.ndarray
-    read_beside: np.ndarray
+    read_during_forward: np.ndarray
     requests: np.ndarray
     states: np.ndarray
     padded: np.ndarray

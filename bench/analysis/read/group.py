@@ -33,7 +33,7 @@ Group = Archive[GroupHeader]
 
 
 def read_group(group: Group, point: Point, path: Path) -> Events:
-    """Empties the group's tables as it goes, to save memory. `path` is for error messages."""
+    """The group's events. Its tables are emptied to save memory. `path` is for messages."""
     _check_complete(group, point, path)
     header = group.header
     processes = []
@@ -127,11 +127,11 @@ def _join(
         batches.append(log.batch_columns())
         # A slot holds one request at a time, so its nth send is its nth row at the agent.
         by_slot, taken = np.argsort(served["slot"], kind="stable"), 0
-        for place, name in enumerate(point.observers_of(number) if point.served else [agent]):
+        for position, name in enumerate(point.observers_of(number) if point.served else [agent]):
             part = _observed(group, name, correct[name], path)
             rows = by_slot[taken : taken + len(part["game"])]
             taken += len(part["game"])
-            if not np.array_equal(served["slot"][rows], place * point.in_flight + part["game"]):
+            if not np.array_equal(served["slot"][rows], position * point.in_flight + part["game"]):
                 raise Damaged(path, f"{name} sent other requests than {agent} served")
             part["observer"] = np.full(len(rows), index_of[name], np.int32)
             requests.append(part | log.request_columns(rows))

@@ -27,8 +27,9 @@ class Matcher:
     def match(self, outer: Keyed, inner: Keyed) -> np.ndarray:
         """For each outer interval, the inner row that starts in it, or -1. No row is used twice.
 
-        A key's nth goes with its nth if all of them fit that way. Otherwise some are missing, and
-        each goes with the one that it is in. Either way, only a clock's error lets it lie outside.
+        A key's nth row is paired with its nth interval, if all of that key's pairs then fit.
+        Otherwise some events are missing, and each row is paired with the interval that contains
+        it. A row may miss its interval by the clocks' error at most.
         """
         matched = np.full(len(outer), -1)
         if not (len(outer) and len(inner)):
@@ -40,29 +41,29 @@ class Matcher:
         is_outer = order < len(outer)
         outers, inners = order[is_outer], order[~is_outer] - len(outer)
         outer_group, inner_group = group[is_outer], group[~is_outer]
-        before = np.cumsum(is_outer)[~is_outer] - 1  # the place in `outers` of the last to start
+        before = np.cumsum(is_outer)[~is_outer] - 1  # the index in `outers` of the last to start
         del keys, order, group, is_outer
 
-        def distance(places: np.ndarray, trust_counts: bool = False) -> np.ndarray:
+        def distance(indexes: np.ndarray, trust_counts: bool = False) -> np.ndarray:
             """How far each inner row is from that outer one; infinite if that cannot be its own."""
-            exists = (places >= 0) & (places < len(outers))
-            places = places.clip(0, len(outers) - 1)
-            rows, times = outers[places], inner.start[inners]
+            exists = (indexes >= 0) & (indexes < len(outers))
+            indexes = indexes.clip(0, len(outers) - 1)
+            rows, times = outers[indexes], inner.start[inners]
             apart = np.maximum(outer.start[rows] - times, times - outer.end[rows]).clip(0)
             slack = self._slack(outer.process[rows], inner.process[inners], trust_counts)
-            fits = exists & (outer_group[places] == inner_group) & (apart <= slack)
+            fits = exists & (outer_group[indexes] == inner_group) & (apart <= slack)
             return np.where(fits, apart, np.inf)
 
         earlier, later = distance(before), distance(before + 1)
-        places, apart = before + (later < earlier), np.minimum(earlier, later)
+        indexes, apart = before + (later < earlier), np.minimum(earlier, later)
         if self._is_whole:
-            nth, is_even = _nth_places(outer_group, inner_group)
+            nth, is_even = _nth_indexes(outer_group, inner_group)
             misfits = np.isinf(distance(nth, trust_counts=True))
             is_nth = is_even & ~np.isin(inner_group, inner_group[misfits])
-            places[is_nth], apart[is_nth] = nth[is_nth], 0
+            indexes[is_nth], apart[is_nth] = nth[is_nth], 0
         # Of several rows for one interval, the nearest wins, and then the first.
         best = np.argsort(apart, kind="stable")[: np.isfinite(apart).sum()]
-        taken, firsts = np.unique(places[best], return_index=True)
+        taken, firsts = np.unique(indexes[best], return_index=True)
         matched[outers[taken]] = inners[best[firsts]]
         return matched
 
@@ -74,7 +75,7 @@ class Matcher:
         return np.where(self._clock[one] == self._clock[other], 0, slack)
 
 
-def _nth_places(outer_group: np.ndarray, inner_group: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _nth_indexes(outer_group: np.ndarray, inner_group: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each inner row, the outer one of its rank, and whether its key has as many of each."""
     size = max(outer_group[-1], inner_group[-1]) + 1
     outer_counts, inner_counts = (

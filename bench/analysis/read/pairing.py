@@ -1,4 +1,4 @@
-"""Link recorded requests, receipts and batches by their keys."""
+"""Link the requests, receipts and batches of `bench.timeline` by their keys."""
 
 import heapq
 import math
@@ -24,7 +24,7 @@ class Paired:
 
 def pair(processes: list[Recording], skip: int) -> Paired:
     requests, sends = _requests(processes, skip)
-    # With requests, they alone start the window, and need their batches whatever is skipped.
+    # If there are requests, `--skip` applies only to them, since each still needs its batch.
     batches, members, batch_of = _batches(processes, 0 if len(requests) else skip)
     start, end = _recorded_by_all(processes)
     requests.episode[(requests.sent < start) | (requests.sent > end)] = -1
@@ -60,7 +60,7 @@ def pair(processes: list[Recording], skip: int) -> Paired:
 
 
 def _recorded_by_all(processes: list[Recording]) -> tuple[float, float]:
-    """Where a process dropped its events, or a server was killed, nothing can be measured."""
+    """The time that can be measured: after any dropped events, and while a server recorded."""
     start, ends = -math.inf, []
     for process in processes:
         events = process.columns
@@ -73,7 +73,7 @@ def _recorded_by_all(processes: list[Recording]) -> tuple[float, float]:
 
 
 def _receipts(processes: list[Recording]) -> Keyed:
-    """Each lasts until the next of its key."""
+    """All receipts, each as an interval that lasts until the next receipt of its key."""
     parts = []
     for index, process in enumerate(processes):
         events = process.columns
@@ -125,7 +125,7 @@ def _requests(processes: list[Recording], skip: int) -> tuple[Requests, Keyed]:
 def _games(
     thread: np.ndarray, sent: np.ndarray, received: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each request's track, of which a thread has one for each in flight, and its think's start."""
+    """Each request's track, and when its thinking began. Overlapping requests get two tracks."""
     game, think_start, games = np.zeros(len(sent), int), np.full(len(sent), np.nan), 0
     for _, rows in rows_by(thread):
         overlaps = np.flatnonzero(sent[rows[1:]] < received[rows[:-1]])
@@ -170,7 +170,7 @@ def _batches(processes: list[Recording], skip: int) -> tuple[Batches, Keyed, np.
         gathered=closed,
         submitted=closed,
         awaited=closed,
-        read_beside=np.broadcast_to(0.0, len(agent)),
+        read_during_forward=np.broadcast_to(0.0, len(agent)),
         forward_start=start,
         forward_end=end,
         ready=done,
@@ -187,7 +187,7 @@ def _batches(processes: list[Recording], skip: int) -> tuple[Batches, Keyed, np.
 
 
 def _where_it_ran(events: Recorded, batches: np.ndarray) -> np.ndarray:
-    """For each of these rows, the row with its time on the device, or else itself."""
+    """For each batch's row, the row with the device's own times, or else the same row."""
     on_device = events.rows(tables.DEVICE_BATCH)
     _, ours, theirs = np.intersect1d(
         events.start[batches], events.host_start[on_device], return_indices=True

@@ -19,13 +19,13 @@ class PlacedTrace:
 
 
 def place_alone(trace: ProfilerTrace, wall_ns: int) -> PlacedTrace:
-    """On a clock that starts at that time of day."""
+    """Put the trace on a clock that starts at that time of day."""
     ahead_ns = float(trace.wall_ns - wall_ns)
     return PlacedTrace(trace, Profiled.of(trace.table, trace.names, lambda t: t + ahead_ns), None)
 
 
 def place_among(trace: ProfilerTrace, found: Recordings) -> PlacedTrace:
-    """The profiler stamps with the time of day, which each recording reads beside its own clock."""
+    """Align by the time of day, which the profiler stamps with and each recording samples."""
     hosts = {each.header.host for each in found.processes}
     on_host = [p for p in found.processes if trace.host not in hosts or p.header.host == trace.host]
     overlapping = [each for each in on_host if _time_apart(trace, each) <= 0]
@@ -54,7 +54,7 @@ def place_among(trace: ProfilerTrace, found: Recordings) -> PlacedTrace:
 
 
 def _time_apart(trace: ProfilerTrace, recording: Recording) -> int:
-    """Negative if the two overlap."""
+    """The gap between the two, in nanoseconds. It is negative if they overlap."""
     header, (wall_ns, own_ns) = recording.header, recording.wall_readings[-1]
     ended_ns = wall_ns + header.flushed_ns - own_ns
     trace_ended_ns = trace.wall_ns + int(trace.table["end"].max())

@@ -63,7 +63,7 @@ def read_events(found: Recordings, skip: int) -> RecordedEvents:
     )
     ends_early = paired.outlives_servers or servers.ends_early
     window, end = _window(events, [] if ends_early else found.processes) or (None, 0)
-    notes = (*found.notes, *servers.notes, *_remarks(paired.batches, paired.unpaired))
+    notes = (*found.notes, *servers.notes, *_notes_on_pairing(paired.batches, paired.unpaired))
     return RecordedEvents(
         events=replace(events, notes=notes, lasts_until=end),
         window=window,
@@ -88,7 +88,7 @@ def _setup(servers: list[ServerSettings]) -> Setup:
 
 
 def _window(events: Events, processes: list[Recording]) -> tuple[Window, float] | None:
-    """Work that follows the last batch, such as training, belongs to the round that it ends."""
+    """The window and its end, extended over work after the last batch, such as training."""
     start, end = events.window
     if end <= start:
         return None
@@ -104,14 +104,20 @@ def _window(events: Events, processes: list[Recording]) -> tuple[Window, float] 
     return Window(start / 1e9, end / 1e9, first, last), end
 
 
-def _remarks(batches: Batches, unpaired: Unpaired) -> list[str]:
+def _notes_on_pairing(batches: Batches, unpaired: Unpaired) -> list[str]:
     notes = []
     if unpaired.requests:
-        notes.append(f"{unpaired.requests:,} request(s) match no batch's key, and have no stages.")
+        notes.append(
+            f"{unpaired.requests:,} request(s) match no batch, and have no stages. Does the server "
+            "pass the same keys to `timeline.batch`?"
+        )
     if unpaired.batch_keys:
-        notes.append(f"{unpaired.batch_keys:,} key(s) of batches lie in no request of that key.")
+        notes.append(
+            f"{unpaired.batch_keys:,} batched key(s) match no recorded request. Does every worker "
+            "call `timeline.start`?"
+        )
     if unpaired.receipts:
-        notes.append(f"{unpaired.receipts:,} receipt(s) are followed by no batch of their own.")
+        notes.append(f"{unpaired.receipts:,} key(s) of `timeline.received` match no later batch.")
     if unsized := int((batches.states == 0).sum()):
         notes.append(f"{unsized:,} batch(es) have neither keys nor `states=`, and count as empty.")
     if len(batches) and np.isnan(batches.first_read).all():

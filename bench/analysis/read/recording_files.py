@@ -24,7 +24,7 @@ Ending = Literal["stopped", "killed", "cut_short", "unknown"]
 
 
 class ProcessFiles:
-    """All that one process left, of which there is at least one chunk."""
+    """What has been read of one process's chunks and tail."""
 
     header: ChunkHeader  # the newest, without its names and details
 
@@ -109,7 +109,7 @@ def read_files(folders: list[Path], notes: list[str], progress: OnProgress) -> l
 
 
 def _check_size(folders: list[Path], files: list[Path]) -> None:
-    """A recording may grow without end, so only the machine's memory limits it."""
+    """Refuse recordings whose analysis would not fit into this machine's memory."""
     size, most = sum(map(size_of, files)), usable_memory() // _MEMORY_FOR_A_BYTE
     if size > most:
         raise BadInput(
@@ -120,7 +120,7 @@ def _check_size(folders: list[Path], files: list[Path]) -> None:
 
 
 def size_of(path: Path) -> int:
-    """Of a file, or of a folder's recordings. What cannot be read is reported when it is read."""
+    """The bytes of a file, or of a folder's recordings; 0 on an error, which reading reports."""
     try:
         if path.is_dir():
             return sum(each.stat().st_size for each in path.rglob(f"*{chunks.SUFFIX}"))
@@ -205,7 +205,7 @@ def _stale_paths(files: list[ProcessFiles]) -> set[Path]:
 
 
 def _overlapping(files: list[ProcessFiles]) -> list[list[ProcessFiles]]:
-    """`files` are in the order of their start."""
+    """Group files, given in the order of their start, into runs that overlap in time."""
     runs: list[list[ProcessFiles]] = []
     until_ns = 0
     for file in files:

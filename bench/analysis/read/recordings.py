@@ -59,9 +59,9 @@ class Recording:
         for first in range(0, len(rows), _UNPACKED_AT_ONCE):
             own = self.columns.take(rows[first : first + _UNPACKED_AT_ONCE])
             events: dict[int, Event] = {}
-            for chunk, places in rows_by(own.chunk):
-                events |= zip(places.tolist(), self._unpack(chunk, own.take(places)))
-            yield from (events[place] for place in range(len(own)))
+            for chunk, indexes in rows_by(own.chunk):
+                events |= zip(indexes.tolist(), self._unpack(chunk, own.take(indexes)))
+            yield from (events[index] for index in range(len(own)))
 
     def _unpack(self, chunk: int, rows: Recorded) -> Iterator[Event]:
         names, all_args, all_keys = self.vocabulary.texts_of(chunk)
@@ -164,15 +164,15 @@ def _what_is_missing(processes: list[Recording]) -> list[str]:
         )
     if names := named("cut_short"):
         notes.append(
-            f"The last events of {names} may be missing: the recording was not stopped, and has no "
-            ".tail files. They were not copied or could not be written, or it is that of a "
-            "bench.Server or its clients, which keep none."
+            f"The last events of {names} may be missing: the process was killed, is still "
+            "running, or could not write. `bench.timeline` keeps such events in .tail files, so "
+            "copy those too. A bench.Server and its clients write none."
         )
     return notes
 
 
 def _fit_clocks(files: list[ProcessFiles]) -> list[ClockFit | None]:
-    """A process without probes of its own shares its host's clock."""
+    """Each process's fit: from its own probes, or else from another process on its host."""
     homes = {file.header.clock_host for file in files if file.header.listens}
     if len(homes) > 1:
         raise BadInput("processes on several hosts used `listen`; only one can be the reference")

@@ -22,7 +22,7 @@ class SavedRun(Generic[Header]):
     plan: Plan
 
     def missing(self) -> list[GroupId]:
-        """The points take turns, so that slow changes of a machine touch them all alike."""
+        """The groups still to measure. Points take turns, so that drift affects them all alike."""
         options = self.plan.options
         passes = (
             [*range(options.repeats), PROFILE_PASS] if options.profile else range(options.repeats)
