@@ -282,6 +282,7 @@ def test_the_self_play_example(command):
         assert dump.stderr.read() == b"" and dump.wait() == 0
 
 
+@pytest.mark.soak
 def test_the_pipeline_example(command):
     launch("tl", launcher=[sys.executable, ROOT / "examples/recorded_pipeline.py"])
     done = command("report", "tl", "--skip", 3)
