@@ -78,7 +78,8 @@ def spoil(path, data):
 
 def fresh(kind):
     shutil.rmtree("copy", ignore_errors=True)
-    return shutil.copytree(SAMPLES / "format1" / kind, Path("copy"))
+    folder = "format2" if kind == "server" else "format1"
+    return shutil.copytree(SAMPLES / folder / kind, Path("copy"))
 
 
 def test_a_newer_format_and_a_cut_file_are_named():
@@ -93,7 +94,7 @@ def test_a_newer_format_and_a_cut_file_are_named():
 
 
 @FUZZ
-@given(st.sampled_from(["run", "recording", "killed_recording", "forward"]), st.data())
+@given(st.sampled_from(["run", "recording", "killed_recording", "forward", "server"]), st.data())
 def test_damaged_bytes_give_a_report_or_a_clear_error(kind, data):
     paths = [path for path in fresh(kind).rglob("*.*") if path.name != "report.json"]
     path = data.draw(st.sampled_from(sorted(paths)))

@@ -412,3 +412,24 @@ def test_a_stall_of_the_model_is_found():
     server.batch({0: 200}, forward=100)
     server.close()
     assert "agent stalls in `forward`: 1 time(s)" in finding(result(), "stalls")["text"]
+
+
+def test_a_newer_format_is_refused(monkeypatch):
+    monkeypatch.setattr(chunks, "SERVER_FORMAT", 3)
+    one_client().close()
+    with pytest.raises(bench.BadInput, match="has format 3, newer than our 2"):
+        result()
+
+
+def test_batches_that_contradict_their_requests_are_damage():
+    server = one_client()
+    server.batch({0: 0})
+    server.served *= 2
+    server.close()
+    with pytest.raises(bench.BadInput, match=r"is damaged.*do not hold the requests"):
+        result()
+
+
+def test_a_server_that_served_nothing_has_an_empty_report():
+    one_client().close()
+    assert result()["requests"] == result()["batches"] == 0
