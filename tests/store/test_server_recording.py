@@ -220,6 +220,7 @@ def test_without_the_clients_files_the_agent_s_side_is_reported():
     found = result()
     assert found["requests_per_s"] is None and found["close_reasons"]["deadline"] == 10
     assert "10 of the 10 requests" in found["notes"][0] and codes(found) == ["waiting_to_fill"]
+    assert found["findings"][0]["changes"] == {"max_wait_ms": 0}  # lone requests cannot be split
     assert "of the mean agent latency of 15.0 ms" in found["findings"][0]["text"]
     assert result(skip=4)["batches"] == 6
 
@@ -348,11 +349,11 @@ def test_skip_and_think_from_read_a_server_s_recording():
 
 
 @pytest.mark.parametrize(
-    ("apart", "forward", "remedy"),
-    [(0.5, 1, 0), (0.5, 10, 1), (3, 6, None), (0.5, 30, None)],
-    ids=["cheap batches", "a shorter wait gathers as many", "requests trickle in", "a small part"],
+    ("apart", "forward", "changes"),
+    [(0.5, 1, {"max_wait_ms": 0}), (0.5, 10, {}), (6, 6, None), (0.5, 30, None)],
+    ids=["cheap batches", "costly batches", "requests trickle in", "a small part"],
 )
-def test_a_shorter_wait_is_proposed_only_where_it_must_help(apart, forward, remedy):
+def test_no_wait_is_proposed_only_where_it_must_help(apart, forward, changes):
     server = one_client()
     server.join(1, -1, server.process())
     period = 15 + forward + 0.1
@@ -360,11 +361,11 @@ def test_a_shorter_wait_is_proposed_only_where_it_must_help(apart, forward, reme
         server.batch({0: start, 1: start + apart}, wait=10, forward=forward, reason="deadline")
     server.close()
     found = result()
-    if remedy is None:
+    if changes is None:
         assert "waiting_to_fill" not in codes(found)
         return
     own = finding(found, "waiting_to_fill")
-    assert own["changes"] == {"max_wait_ms": remedy} and "--" not in own["text"]
+    assert own["changes"] == changes and "--" not in own["text"] and "close()" in own["text"]
     assert f"about 9.75 ms of the mean latency of {14.75 + forward:.1f} ms" in own["text"]
     assert not {"transport_bound", "observer_bound"} & set(codes(found))
 

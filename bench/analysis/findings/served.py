@@ -4,7 +4,6 @@ Clients come, go and idle as they like, so no forecast would hold. A remedy rest
 alone, and promises no figure.
 """
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +26,7 @@ _BOTTLENECKS = {"device_bound", "transport_bound", "observer_bound"}
 _ABOUT_CLIENTS = {"transport_bound", "observer_bound"}
 _MOST_UNRECORDED = 0.1  # of the served requests; with more, what clients were doing is unknown
 _MARGIN = 2
+_LONE_REQUESTS = 1.05  # batches with fewer on average have nothing to split
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,8 @@ def with_server_findings(found: list[Finding], evidence: ServerEvidence) -> list
         found = [each for each in found if each.code not in _ABOUT_CLIENTS]
     found = [_with_server_remedy(each, evidence) for each in found]
     has_bottleneck = any(each.code in _BOTTLENECKS for each in found)
-    own = [
-        None if has_bottleneck else _agent_bound(evidence),
-        *waits,
-        pauses.stalls(evidence.recording),
-    ]
-    return sorted([*found, *filter(None, own)], key=lambda each: each.code in WARNINGS)
+    own = [None if has_bottleneck else _agent_bound(evidence), pauses.stalls(evidence.recording)]
+    return sorted(filter(None, [*waits, *found, *own]), key=lambda each: each.code in WARNINGS)
 
 
 def _mostly_thinks(metrics: Metrics) -> bool:
@@ -74,9 +70,15 @@ def _waiting_to_fill(events: Events, agent: int, settings: ServerSettings) -> Fi
     # Only the wait for a deadline counts, and not the queue behind a busy device.
     waits_ns = cut_time(events, agent).filling.covered(read, batches.closed[batch])
     wait_ns = float((waits_ns * is_timed_out[batch]).mean())
-    shorter_ms = _shorter_wait_ms(batches.take(is_timed_out), wait_ns, settings.max_wait_ms)
-    if wait_ns < WAITING_SHARE * latency_ns.mean() or shorter_ms is None:
+    timed_out = batches.take(is_timed_out)
+    is_better_without = _is_better_without_waiting(timed_out, wait_ns)
+    # Where requests keep arriving until the deadline, the wait may be worth what it costs.
+    is_in_vain = np.median(timed_out.closed - timed_out.last_read) >= settings.max_wait_ms * 1e6 / 2
+    if wait_ns < WAITING_SHARE * latency_ns.mean() or not (is_better_without or is_in_vain):
         return None
+    remedy = "close() those that stay idle. A shorter wait could split these costly batches"
+    if is_better_without:
+        remedy = "close() those that stay idle, or try max_wait_ms=0"
     where = f" of {events.processes[agent].name}" if len(events.agents) > 1 else ""
     return Finding(
         "waiting_to_fill",
@@ -84,20 +86,15 @@ def _waiting_to_fill(events: Events, agent: int, settings: ServerSettings) -> Fi
         f"max_wait_ms={settings.max_wait_ms:g}, at a mean size of "
         f"{number(batches.states[is_own].mean())}. That is about {duration(wait_ns / 1e9)} of "
         f"{whose} of {duration(latency_ns.mean() / 1e9)}. A batch waits for every connected "
-        f"client, so close() those that stay idle, or try max_wait_ms={shorter_ms:g}.",
-        {"max_wait_ms": shorter_ms},
+        f"client, so {remedy}.",
+        {"max_wait_ms": 0} if is_better_without else {},
     )
 
 
-def _shorter_wait_ms(timed_out: Batches, wait_ns: float, max_wait_ms: float) -> float | None:
-    """None if the wait may be worth what it costs."""
-    # With no wait, a request queues behind one batch at most, which is then clearly cheaper.
-    if wait_ns >= _MARGIN * (timed_out.done - timed_out.closed).mean():
-        return 0
-    # Otherwise only a wait that gathers the same batches is sure to help.
-    needed_ms = _MARGIN * np.percentile(timed_out.last_read - timed_out.first_read, 95) / 1e6
-    rounded_ms = math.ceil(needed_ms * 10) / 10
-    return rounded_ms if _MARGIN * rounded_ms <= max_wait_ms else None
+def _is_better_without_waiting(timed_out: Batches, wait_ns: float) -> bool:
+    """With no wait, clients may split into groups, so that a request queues behind one batch."""
+    batch_ns = (timed_out.done - timed_out.closed).mean()
+    return bool(wait_ns >= _MARGIN * batch_ns or timed_out.requests.mean() < _LONE_REQUESTS)
 
 
 def _agent_bound(evidence: ServerEvidence) -> Finding | None:
