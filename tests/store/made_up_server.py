@@ -1,6 +1,7 @@
 """A server whose every stamp is made up, and which records through the real recorders."""
 
 import json
+import os
 import secrets
 from time import perf_counter_ns
 
@@ -24,7 +25,9 @@ class MadeUpServer:
 
     def __init__(self, clock_port=None, origin_ns=None, **settings):
         text = json.dumps(SETTINGS | settings)
-        self.record = RecordingSettings("tl", secrets.token_hex(8), 4, text, clock_port)
+        self.record = RecordingSettings(
+            os.path.abspath("tl"), secrets.token_hex(8), 4, text, clock_port
+        )
         self.agent, self.clients = AgentRecorder(self.record), []
         self.origin_ns = origin_ns or perf_counter_ns() + 10**9
         self.served, self.batches, self.updates, self.joins = [], [], [], []
