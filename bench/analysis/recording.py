@@ -8,16 +8,17 @@ from msgspec import structs
 from bench.analysis.findings.catalogue import find
 from bench.analysis.findings.evidence import RecordingEvidence
 from bench.analysis.findings.profiled import find_in_trace
+from bench.analysis.findings.served import ServerEvidence, with_server_findings
 from bench.analysis.metrics.profile import summarise_trace
 from bench.analysis.metrics.spans import find_device_spans, find_idle_spans, summarise_spans
 from bench.analysis.metrics.summary import summarise
-from bench.analysis.program_view import view_of
 from bench.analysis.read.events import Batches, Events, Process, Requests, Setup
 from bench.analysis.read.placed_traces import PlacedTrace, place_alone, place_among
 from bench.analysis.read.recording_events import RecordedEvents, read_events
 from bench.analysis.read.recordings import Recording, Recordings
 from bench.analysis.report import RecordingReport, RecordingSummary, TraceSummary
 from bench.analysis.result import RecordingResult, Unpaired
+from bench.analysis.view import view_of_program
 from bench.store.profiler_trace import ProfilerTrace
 
 _YEAR_9999_S = 253_370_764_800
@@ -40,7 +41,7 @@ def analyse_program(
     for index, each in enumerate(placed):
         results[index] = _with_profile(results[index], index + 1, each)
     processes, profiled = _with_profiles(events.processes if found else [], placed)
-    view = view_of(replace(events, processes=processes), recordings, trace_requests, notes)
+    view = view_of_program(replace(events, processes=processes), recordings, trace_requests, notes)
     results[0] = structs.replace(results[0], notes=notes)
     started_s = min(max(events.wall_ns // 10**9, 0), _YEAR_9999_S)
     return RecordingReport(
@@ -81,6 +82,12 @@ def _process_of(trace: ProfilerTrace) -> Process:
 def _result(recorded: RecordedEvents, recordings: list[Recording]) -> RecordingResult:
     metrics = summarise(recorded.events)
     idle_spans, device_spans = find_idle_spans(recorded, recordings), find_device_spans(recorded)
+    evidence = RecordingEvidence(metrics, idle_spans, device_spans)
+    findings = find(evidence)
+    if recorded.servers.settings:
+        findings = with_server_findings(
+            findings, ServerEvidence(evidence, recorded.events, recorded.servers)
+        )
     return RecordingResult(
         **structs.asdict(metrics),
         point=1,
@@ -90,7 +97,7 @@ def _result(recorded: RecordedEvents, recordings: list[Recording]) -> RecordingR
         device_spans=device_spans,
         window=recorded.window,
         unpaired=recorded.unpaired,
-        findings=find(RecordingEvidence(metrics, idle_spans, device_spans)),
+        findings=findings,
     )
 
 
@@ -127,7 +134,7 @@ def _summary(recording: Recording) -> RecordingSummary:
         host=recording.header.host,
         pid=recording.header.pid,
         name=recording.name,
-        events=len(recording.columns),
+        events=len(recording.columns) + (recording.server.events if recording.server else 0),
         dropped=recording.dropped,
         clock="corrected" if recording.fit else "uncorrected",
         ending=recording.ending,

@@ -2,8 +2,11 @@
 
 import contextlib
 import io
+import multiprocessing
 import os
 import re
+import secrets
+import socket
 import struct
 import threading
 import time
@@ -13,14 +16,16 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
+import psutil
 from msgspec import Meta, Struct, structs
 
 from bench.errors import BadInput, Damaged, RunFailed
+from bench.host.clock import clock_host
 from bench.store import sizes, tables
 from bench.store.archive import Archive, read_archive
 from bench.store.files import write_atomically
 from bench.store.headers import Nanoseconds
-from bench.store.upgrade import FORMAT
+from bench.store.upgrade import FORMAT, SERVER_FORMAT
 from bench.store.user_values import key_text, plain
 
 SUFFIX = ".timeline"
@@ -48,9 +53,56 @@ class RecordedProcess(Struct, frozen=True, kw_only=True):
         return f"{re.sub(r'[^A-Za-z0-9_-]', '_', self.name)[:60]}-{self.pid}-{self.id}"
 
 
+def describe_this_process(name: str, listens: bool, keep_last: int | None) -> RecordedProcess:
+    parent = None
+    if process := multiprocessing.parent_process():
+        with contextlib.suppress(psutil.Error):
+            parent = f"{process.pid}/{psutil.Process(process.pid).create_time()}"
+    return RecordedProcess(
+        id=secrets.token_hex(4),
+        name=name,
+        host=socket.gethostname(),
+        clock_host=clock_host(),
+        pid=os.getpid(),
+        listens=listens,
+        keep_last=keep_last,
+        started_ns=time.perf_counter_ns(),
+        started_wall_ns=time.time_ns(),
+        parent=parent,
+        visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
+    )
+
+
 class Detail(Struct, frozen=True, omit_defaults=True, gc=False):
     args: Arguments | None = None
     keys: tuple[str, ...] = ()  # a batch's
+
+
+class ServerSettings(Struct, frozen=True):
+    """The settings of a `bench.Server` that its report needs."""
+
+    transport: str
+    batch: bool
+    max_batch: int
+    max_wait_ms: Annotated[float, Meta(ge=0)]
+    overlap: bool
+    states_per_request: int
+
+
+class ServerHeader(Struct, frozen=True, omit_defaults=True):
+    """Marks a chunk of a server's recording. A client's has only the id."""
+
+    id: str
+    settings: ServerSettings | None = None
+    device: str = ""
+    batches_before: Annotated[int, Meta(ge=0)] = 0  # run before this chunk's, whether saved or not
+
+    @property
+    def table_names(self) -> tuple[str, ...]:
+        return tables.OF_AN_AGENT if self.settings else tables.OF_A_CLIENT
+
+
+ServerStamps = Archive[ServerHeader]
 
 
 class ChunkHeader(RecordedProcess, frozen=True, kw_only=True):
@@ -61,9 +113,10 @@ class ChunkHeader(RecordedProcess, frozen=True, kw_only=True):
     details: list[Detail]
     threads: dict[str, str]  # their names, by the id in the table of events
     flushed_wall_ns: Nanoseconds | None = None
-    # The block of the tail that its events came from, and the place where they ended in it.
+    # The block of the tail that its events came from, and the offset at which they ended.
     from_tail: tuple[int, int] | None = None
     is_last: bool | None = None  # None if its writer does not say
+    server: ServerHeader | None = None
 
 
 Chunk = Archive[ChunkHeader]
@@ -88,13 +141,16 @@ class ChunkFile:
         total: int,
         from_tail: tuple[int, int] | None = None,
         is_last: bool | None = None,
+        stamps: ServerStamps | None = None,
     ) -> None:
-        """`total` counts every event so far, kept or not. A failed write changes nothing."""
+        """Write a chunk, or nothing if that fails. `total` counts all events, kept or not."""
         if keep_last := self._process.keep_last:
             events = events[-keep_last:]
         made = make_chunk(events, probes, self._process, total)
         header = structs.replace(made.header, from_tail=from_tail, is_last=is_last)
-        body = Archive(header, made.tables).encode()
+        if stamps:
+            header = structs.replace(header, format=SERVER_FORMAT, server=stamps.header)
+        body = Archive(header, made.tables | (stamps.tables if stamps else {})).encode()
         chunk = _FRAME.pack(_MAGIC, len(body)) + body
         self._path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -152,6 +208,12 @@ def _decode(data: bytes, path: Path) -> Chunk:
     is_named = (events["name"] >= 0) & (events["name"] < len(header.names))
     if not is_named.all() or (events["detail"] >= len(header.details)).any():
         raise Damaged(path, "an event refers to a name or a detail that its chunk lacks")
+    if header.server:
+        chunk.require(list(header.server.table_names), path)
+    if header.server and header.server.settings:
+        served, senders, batches = (chunk.tables[kind] for kind in tables.OF_AN_AGENT)
+        if not tables.holds_all(batches, served) or len(senders) != len(served):
+            raise Damaged(path, "its batches do not hold the requests that it served")
     return chunk
 
 

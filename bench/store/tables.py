@@ -17,7 +17,7 @@ BATCHES = (
     "forward_end",
     "ready",  # its replies were in the host's memory
     "done",  # the last of them was sent
-    "waited",  # how long the agent slept, since the batch before, with no batch on the device
+    "waited",  # time asleep with no batch on the device, since the last batch
     "requests",
     "states",
     "padded",  # the rows that the model ran
@@ -25,9 +25,14 @@ BATCHES = (
     "gathered",  # its states were in the buffer
     "submitted",  # the agent had handed it to the device, and was free for other work
     "awaited",  # the agent turned back to it
-    "read_beside",  # how long the agent read requests, since the batch before, while one ran
+    "read_beside",  # time spent reading requests while the device was busy, since the last batch
 )
 CLOSE_REASONS = ("all_in", "full", "deadline")
+# In a server's recording: who sent each row of SERVED, and what a client saw of each request.
+# `number` counts a connection's requests from 0.
+SENDERS = ("connection", "number")
+REQUESTS = ("slot", "connection", "number", "sent", "received", "states")
+OF_AN_AGENT, OF_A_CLIENT = ("served", "senders", "batches"), ("requests",)
 PROBES = ("round", "sent", "reference", "received")
 # Running totals. `used` includes child processes, but not `spun`, which RPC's threads spin away.
 # `idle` is that of the host's cores, or -1 in the files of release 0.1.0.
@@ -51,6 +56,8 @@ COLUMNS: dict[str, tuple[str, ...]] = {
     "timers": TIMERS,
     "served": SERVED,
     "batches": BATCHES,
+    "senders": SENDERS,
+    "requests": REQUESTS,
     "probes": PROBES,
     "cpu": CPU,
     "gpu": GPU,
@@ -60,7 +67,7 @@ COLUMNS: dict[str, tuple[str, ...]] = {
     "events": EVENTS,
 }
 # For each (table, column) that an earlier release did not write, the value that its files get.
-# A stamp of 0 lies before all others.
+# A stamp of 0 is earlier than any other.
 DEFAULTS: dict[tuple[str, str], int] = {
     ("batches", "gathered"): 0,
     ("batches", "submitted"): 0,
@@ -82,11 +89,20 @@ def dtype_of(columns: tuple[str, ...]) -> np.dtype:
     return np.dtype([(name, "<i8") for name in columns])
 
 
+def empty(kind: str) -> np.ndarray:
+    return np.zeros(0, dtype_of(COLUMNS[kind]))
+
+
+def holds_all(batches: np.ndarray, served: np.ndarray) -> bool:
+    """Whether the batches hold exactly the served requests, and none is empty."""
+    return bool(batches["requests"].sum() == len(served) and (batches["requests"] > 0).all())
+
+
 class Log:
     """An append-only table.
 
-    Hot paths call `write(pack(...))`. That keeps no Python objects, so it starts no collection of
-    garbage.
+    Hot paths call `write(pack(...))`, which keeps no Python objects and so triggers no garbage
+    collection.
     """
 
     def __init__(self, columns: tuple[str, ...]) -> None:

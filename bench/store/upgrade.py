@@ -1,4 +1,4 @@
-"""The one place that knows what older releases wrote, and brings it up to date as it is read.
+"""Check a file's format, and upgrade what older releases wrote as it is read.
 
 A field that was added to a type takes that type's default, and a setting takes the default in the
 table of settings, so neither needs code here.
@@ -14,14 +14,15 @@ from bench.store import tables
 from bench.store.codec import JsonObject
 
 FORMAT = 1
+SERVER_FORMAT = 2  # of the chunks of a server's recording
 
 
-def check_format(content: JsonObject, path: Path) -> None:
+def check_format(content: JsonObject, path: Path, newest: int = FORMAT) -> None:
     found = content.get("format")
     if not isinstance(found, int) or found < 1:
         raise Damaged(path, "it names no format version")
-    if found > FORMAT:
-        raise BadInput(f"{path} has format {found}, newer than our {FORMAT}; upgrade actorbench")
+    if found > newest:
+        raise BadInput(f"{path} has format {found}, newer than our {newest}; upgrade actorbench")
 
 
 def upgrade_header(header: JsonObject, has_results: Callable[[int], bool]) -> JsonObject:

@@ -14,7 +14,6 @@ from typing import Any
 
 from bench.host.streams import printable_line
 from bench.store import chunks, tail
-from bench.store.recorded_process import describe_this_process
 from bench.timeline.buffer import Block, Buffer
 from bench.timeline.reference_clock import Prober, listen_at, parse_address
 
@@ -24,7 +23,7 @@ _log = logging.getLogger("actorbench")
 
 
 class Writer:
-    """Whatever goes wrong here gives one warning, and never reaches the user's code."""
+    """Writes one process's recording. An error gives one warning, and is never raised."""
 
     def __init__(
         self,
@@ -42,7 +41,7 @@ class Writer:
         reference = parse_address("connect", connect, self.warn)
         self._server = listen_at(own_address, self.warn) if own_address else None
         self._prober = Prober(reference, self.warn) if reference else None
-        process = describe_this_process(name, self._server is not None, self._keep_last)
+        process = chunks.describe_this_process(name, self._server is not None, self._keep_last)
         self._file = chunks.ChunkFile(folder, process)
         self.buffer = Buffer(folder, process, self._warn_of_disk)
         if not is_inherited:  # a forked child that records nothing leaves no file
@@ -80,7 +79,7 @@ class Writer:
             self._order(is_last=True)
 
     def begin_on_device(self, device: str) -> object:
-        """None if the device cannot be timed."""
+        """Start timing a span on the device. Returns None if it cannot be timed."""
         if "cuda" in self._warned:
             return None
         try:
@@ -139,7 +138,7 @@ class Writer:
                 answer.put(None)
 
     def _write(self, is_last: bool) -> None:
-        """After a failure, the events stay in their blocks for the next try."""
+        """Move the buffered events into chunks. After a failure, they stay for the next try."""
         for block in list(self.buffer.blocks):
             is_finished = is_last or block is not self.buffer.current
             if is_finished:

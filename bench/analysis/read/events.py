@@ -16,6 +16,7 @@ from bench.store.chunks import Arguments
 from bench.store.headers import CutShort
 
 Counter = tuple[np.ndarray, np.ndarray]  # times, and the value that holds from each until the next
+Part = dict[str, np.ndarray]  # some rows of a `Columns`, by column
 CPU_COUNTER = "CPU (cores)"
 # For each column of the GPU's table, its counter's title and the factor to that unit.
 GPU_COUNTERS = {
@@ -32,13 +33,13 @@ class Columns:
         return len(next(iter(vars(self).values())))
 
     def take(self, rows: np.ndarray) -> Self:
-        """The result may share memory with this one."""
+        """Those rows. The result may share memory with this object."""
         wanted = _as_slice(rows) if rows.dtype == bool else rows
         return type(self)(**{name: column[wanted] for name, column in vars(self).items()})
 
     @classmethod
-    def join(cls, parts: list[dict[str, np.ndarray]]) -> Self:
-        """Empties `parts` as it goes, to halve the peak of memory."""
+    def join(cls, parts: list[Part]) -> Self:
+        """Concatenate the parts. They are emptied meanwhile, which halves the peak memory."""
         names = [row.name for row in fields(cls)]  # type: ignore[arg-type]
         if not parts:
             return cls(**{name: np.zeros(0, int) for name in names})
@@ -46,7 +47,7 @@ class Columns:
 
 
 def _as_slice(mask: np.ndarray) -> np.ndarray | slice:
-    """Rows that lie side by side, as most do, need no copy."""
+    """A slice if the mask's rows are adjacent, as they usually are, so nothing is copied."""
     first, count = int(mask.argmax()) if len(mask) else 0, np.count_nonzero(mask)
     return slice(first, first + count) if mask[first : first + count].all() else mask
 
@@ -75,7 +76,7 @@ class Requests(Columns):
 
 @dataclass(frozen=True, eq=False)
 class Batches(Columns):
-    """Each agent's are in the order run."""
+    """The batches of all agents. Each agent's are adjacent, and in the order in which they ran."""
 
     agent: np.ndarray  # index into the processes
     first_read: np.ndarray
@@ -89,7 +90,7 @@ class Batches(Columns):
     ready: np.ndarray
     done: np.ndarray
     waited: np.ndarray
-    read_beside: np.ndarray
+    read_during_forward: np.ndarray
     requests: np.ndarray
     states: np.ndarray
     padded: np.ndarray
@@ -178,7 +179,7 @@ class Process:
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """How the requests were sent and served. A recording knows none of this."""
+    """How the requests were sent and served. A recording knows little or none of this."""
 
     transport: str | None = None
     served: bool = True  # False if each observer ran the model itself
@@ -197,7 +198,9 @@ class Setup:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Events:
-    source: Literal["run", "recording"]
+    # A `server` is a recording in which `bench.Server` and its clients made every request and
+    # batch, so it has the stamps of a run. A `recording` has those of `bench.timeline`.
+    source: Literal["run", "server", "recording"]
     setup: Setup
     processes: list[Process]
     requests: Requests
@@ -210,6 +213,11 @@ class Events:
     @property
     def served(self) -> bool:
         return self.setup.served
+
+    @property
+    def has_independent_games(self) -> bool:
+        """Whether one game's thinking never delays another game in the same process."""
+        return bool(self.setup.emulated_workers) or self.source == "server"
 
     @cached_property
     def measured(self) -> np.ndarray:

@@ -12,6 +12,7 @@ from bench.analysis.progress import OnProgress, unobserved
 from bench.analysis.read.events import rows_by
 from bench.analysis.read.recorded_columns import Recorded, Vocabulary
 from bench.analysis.read.recording_files import Ending, ProcessFiles, read_files
+from bench.analysis.read.server_tables import ServerTables, merge_chunks
 from bench.errors import BadInput
 from bench.store.chunks import Arguments, ChunkHeader
 from bench.store.clock_fit import ClockFit, fit_clock
@@ -38,12 +39,17 @@ class Recording:
     header: ChunkHeader
     columns: Recorded  # by their start
     vocabulary: Vocabulary
+    server: ServerTables | None  # if a `bench.Server` or its clients wrote the file
     dropped: int
     ending: Ending
     fit: ClockFit | None  # None if uncorrected
     placement: ClockFit  # the fit, or else a guess from the time of day
     bound_ns: int
     wall_readings: list[tuple[int, int]]  # the time of day, and its own clock at that moment
+
+    @property
+    def title(self) -> str:
+        return self.name if self.fit else f"{self.name} (uncorrected)"
 
     @property
     def events(self) -> list[Event]:
@@ -53,9 +59,9 @@ class Recording:
         for first in range(0, len(rows), _UNPACKED_AT_ONCE):
             own = self.columns.take(rows[first : first + _UNPACKED_AT_ONCE])
             events: dict[int, Event] = {}
-            for chunk, places in rows_by(own.chunk):
-                events |= zip(places.tolist(), self._unpack(chunk, own.take(places)))
-            yield from (events[place] for place in range(len(own)))
+            for chunk, indexes in rows_by(own.chunk):
+                events |= zip(indexes.tolist(), self._unpack(chunk, own.take(indexes)))
+            yield from (events[index] for index in range(len(own)))
 
     def _unpack(self, chunk: int, rows: Recorded) -> Iterator[Event]:
         names, all_args, all_keys = self.vocabulary.texts_of(chunk)
@@ -111,6 +117,10 @@ def _recording(
     first_kept = max(len(columns["start"]) - header.keep_last, 0) if header.keep_last else 0
     stamps = columns["start"][first_kept:]
     order = first_kept + np.argsort(stamps, kind="stable")
+    server = merge_chunks(file.server_chunks) if file.server_chunks else None
+    file.server_chunks.clear()
+    if server and "requests" in server.tables:
+        stamps = server.tables["requests"]["sent"]
     extent = (int(stamps.min()), int(stamps.max())) if len(stamps) else (header.flushed_ns,) * 2
     del stamps
     is_on_host = np.array_equal(columns["host_start"], columns["start"])
@@ -126,6 +136,7 @@ def _recording(
         header=header,
         columns=Recorded(**columns),
         vocabulary=vocabulary,
+        server=server,
         dropped=max(header.total - len(order), 0),
         ending=file.ending,
         fit=fit,
@@ -153,15 +164,15 @@ def _what_is_missing(processes: list[Recording]) -> list[str]:
         )
     if names := named("cut_short"):
         notes.append(
-            f"The last events of {names} may be missing: the recording was not stopped, and has no "
-            ".tail files. They were not copied or could not be written, or it is that of a "
-            "bench.Server's client, which keeps none."
+            f"The last events of {names} may be missing: the process was killed, is still "
+            "running, or could not write. `bench.timeline` keeps such events in .tail files, so "
+            "copy those too. A bench.Server and its clients write none."
         )
     return notes
 
 
 def _fit_clocks(files: list[ProcessFiles]) -> list[ClockFit | None]:
-    """A process without probes of its own shares its host's clock."""
+    """Each process's fit: from its own probes, or else from another process on its host."""
     homes = {file.header.clock_host for file in files if file.header.listens}
     if len(homes) > 1:
         raise BadInput("processes on several hosts used `listen`; only one can be the reference")
