@@ -11,9 +11,40 @@ from bench.plan.changes import as_flags
 from bench.plan.settings import SETTINGS
 
 _FIGURES = ("requests", "window_s", "requests_per_s", "states_per_s", "mean_batch")
-# New columns go last, so that a script which counts columns keeps working.
-_LAST_SETTINGS = ("overlap", "compile", "model_method", "think_from")
-_NEWEST_SETTINGS = ("eval_mode", "check")
+# These keep their columns, and any other setting goes last, so a script may count columns.
+_FIRST_SETTINGS = (
+    "world_size",
+    "observers",
+    "agents",
+    "transport",
+    "batch",
+    "max_batch",
+    "max_wait_ms",
+    "model",
+    "state_size",
+    "state_dtype",
+    "nlayers",
+    "out_features",
+    "width",
+    "device",
+    "precision",
+    "cuda_graphs",
+    "threads",
+    "think_ms",
+    "think",
+    "in_flight",
+    "states_per_request",
+    "rate",
+    "arrivals",
+    "env",
+    "worker",
+    "episodes",
+    "steps",
+    "duration_s",
+    "warmup_s",
+    "seed",
+)
+_LATER_SETTINGS = ("overlap", "compile", "model_method", "think_from")
 
 
 def render_csv(report: ResultsReport) -> str:
@@ -27,11 +58,7 @@ def render_csv(report: ResultsReport) -> str:
 
 def _row(result: Result) -> dict[str, object]:
     row: dict[str, object] = {"point": result.point}
-    row |= result.values_of(
-        name
-        for name, each in SETTINGS.items()
-        if each.sweeps and name not in (*_LAST_SETTINGS, *_NEWEST_SETTINGS)
-    )
+    row |= result.values_of(_FIRST_SETTINGS)
     row |= {name: getattr(result, name) for name in _FIGURES}
     for who, latency in (("observer", result.observer_latency), ("agent", result.agent_latency)):
         row |= {f"{who}_p{p}_s": latency and getattr(latency, f"p{p}") for p in PERCENTILES}
@@ -47,9 +74,9 @@ def _row(result: Result) -> dict[str, object]:
         "observer_max_s": result.observer_latency and result.observer_latency.max,
         "changes": as_flags(result.findings[0].changes) if result.findings else "",
         "warnings": " ".join(result.warnings),
-        **result.values_of(_LAST_SETTINGS),
+        **result.values_of(_LATER_SETTINGS),
         "emulated": " ".join(emulation_of([result])),
-        **result.values_of(_NEWEST_SETTINGS),
+        **result.values_of(name for name, each in SETTINGS.items() if each.sweeps),
     }
 
 
