@@ -140,7 +140,4 @@ def _record_in(record: str | os.PathLike[str] | None, plan: ServerPlan) -> Recor
     spec = plan.engine
     settings = {name: getattr(spec.server, name) for name in ("transport", *names_of(BATCHING))}
     settings |= {"states_per_request": spec.most_states, "max_batch": spec.batch_limit}
-    prefix = f"{secrets.token_hex(2)}/"
-    return RecordingSettings(
-        os.path.abspath(record), prefix, spec.most_states, json.dumps(settings)
-    )
+    return RecordingSettings(os.path.abspath(record), secrets.token_hex(8), json.dumps(settings))

@@ -38,8 +38,7 @@ class RecordingSettings:
     """Where and how a server and its clients record."""
 
     folder: str
-    prefix: str  # the server's random id, so that several servers can share the folder
-    most_states: int  # in a request
+    server_id: str  # random, so that several servers can share the folder
     settings: str  # a `ServerSettings` as JSON
     clock_port: int | None = None  # where a client on another host can probe the agent's clock
 
@@ -116,7 +115,7 @@ class AgentRecorder:
     """Writes in a thread of its own, so that a stuck disk loses stamps and delays nobody."""
 
     def __init__(self, record: RecordingSettings) -> None:
-        self._id = record.prefix
+        self._id = record.server_id
         self._settings = msgspec.json.decode(record.settings, type=ServerSettings)
         self._file = _RecordingFile("agent", record.folder, listens=record.clock_port is not None)
         self._numbers, self._batches, self._device = _RequestNumbers(), 0, ""
@@ -160,7 +159,7 @@ class RequestRecorder:
     """For all clients in one process. They do the writing themselves, so it needs no thread."""
 
     def __init__(self, record: RecordingSettings, clock_address: tuple[str, int] | None) -> None:
-        self._header, self._clock_address = ServerHeader(record.prefix), clock_address
+        self._header, self._clock_address = ServerHeader(record.server_id), clock_address
         self._file = _RecordingFile("client", record.folder)
         self._requests = tables.Log(tables.REQUESTS)
         self._latest: dict[int, tuple[int, int]] = {}  # by slot: its connection, and last number

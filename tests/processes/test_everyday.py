@@ -1,4 +1,5 @@
 import contextlib
+import json
 import resource
 import socket
 from pathlib import Path
@@ -141,8 +142,10 @@ class TestWithoutRpc:
         return supervisor_without_rpc
 
     def transports(self):
-        results = written("run")["benchmark_results"]
-        return {(each["transport"], each["resolved"]["transport"]) for each in results}
+        """Each as the run's settings name it, and as it ran."""
+        points = json.loads(Path("run/run.json").read_text())["points"]
+        ran = [each["resolved"]["transport"] for each in written("run")["benchmark_results"]]
+        return set(zip((point["transport"] for point in points), ran, strict=True))
 
     def test_the_default_is_shm(self, measuring_command):
         err = measuring_command("--observers", 2, *QUICK, "--run_dir", "run").err

@@ -26,7 +26,7 @@ class MadeUpServer:
     def __init__(self, clock_port=None, origin_ns=None, **settings):
         text = json.dumps(SETTINGS | settings)
         self.record = RecordingSettings(
-            os.path.abspath("tl"), secrets.token_hex(8), 4, text, clock_port
+            os.path.abspath("tl"), secrets.token_hex(8), text, clock_port
         )
         self.agent, self.clients = AgentRecorder(self.record), []
         self.origin_ns = origin_ns or perf_counter_ns() + 10**9
