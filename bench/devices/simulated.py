@@ -1,6 +1,7 @@
 """A device that only takes time: it waits for a cost curve's figure, and answers zeros."""
 
 import time
+from collections.abc import Callable
 
 from bench.devices.protocol import BufferPair, Device
 from bench.host.clock import Clock
@@ -13,16 +14,28 @@ _SLEEP_ERROR_NS = 200_000
 
 
 class SimulatedDevice(Device):
-    """Runs one batch at a time. A ticket holds its batch's start and end times."""
+    """Runs one batch at a time. A ticket holds its batch's start and end times.
+
+    The device spins for the last `sleep_error_ns` of each wait, so that it is not late.
+    """
 
     name = "sim"
 
     def __init__(
-        self, curve: Curve, signature: Signature, capacity: int, clock: Clock, pairs: int = 1
+        self,
+        curve: Curve,
+        signature: Signature,
+        capacity: int,
+        clock: Clock,
+        pairs: int = 1,
+        *,
+        sleep: Callable[[float], None] = time.sleep,
+        sleep_error_ns: int = _SLEEP_ERROR_NS,
     ) -> None:
         self.description, self.signature = curve.name, signature
         self.on_ready = lambda: None
         self._curve, self._clock = curve, clock
+        self._sleep, self._sleep_error_ns = sleep, sleep_error_ns
         zeros = memoryview(bytes(capacity * signature.reply.nbytes))
         self.buffers = [
             BufferPair(memoryview(bytearray(capacity * signature.state.nbytes)), zeros)
@@ -42,7 +55,7 @@ class SimulatedDevice(Device):
         return self._clock() >= ticket[1]
 
     def patience_ns(self, ticket: Stamps) -> int:
-        return max(ticket[1] - self._clock() - _SLEEP_ERROR_NS, 0)
+        return max(ticket[1] - self._clock() - self._sleep_error_ns, 0)
 
     def wait(self, ticket: Stamps) -> Stamps:
         self._wait_until(ticket[1])
@@ -51,4 +64,4 @@ class SimulatedDevice(Device):
     def _wait_until(self, until_ns: int) -> None:
         while (now_ns := self._clock()) < until_ns:
             # Even a sleep of zero releases the GIL, as CUDA's synchronise does while it spins.
-            time.sleep(max(until_ns - now_ns - _SLEEP_ERROR_NS, 0) / 1e9)
+            self._sleep(max(until_ns - now_ns - self._sleep_error_ns, 0) / 1e9)
