@@ -59,6 +59,16 @@ def measure(supervisor):
 
 
 @pytest.fixture
+def virtual(monkeypatch):
+    """With this fixture, every group is measured on a virtual clock, and starts no process."""
+    from tests.virtual.machine import VirtualMachine
+
+    machine = VirtualMachine()
+    monkeypatch.setattr("bench.processes.supervisor.groups.measure_group", machine.measure_group)
+    return machine
+
+
+@pytest.fixture
 def command(capsys, monkeypatch):
     """Runs a command that starts no process, and returns what it printed.
 

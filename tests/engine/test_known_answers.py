@@ -1,0 +1,65 @@
+"""Whole points on the virtual clock, whose figures follow from arithmetic or from theory."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.launching import codes, sim
+
+pytestmark = pytest.mark.usefixtures("virtual")
+SECOND = ("--duration_s", 1, "--warmup_s", 0.1)
+
+
+def stages_ms(result):
+    return {name: round(stage["mean"] * 1e3, 6) for name, stage in result["stages_s"].items()}
+
+
+def test_each_stage_takes_what_it_was_given(measure, virtual):
+    virtual.transit_us["tcp"], virtual.reply_us = 400, 200
+    flags = ("--transport", "tcp", "--observers", 1, "--think_ms", 4, "--device", sim(".", 5))
+    (result,) = measure(*flags, *SECOND).results()
+    assert stages_ms(result) == {
+        **dict.fromkeys(("backlog", "queue", "prepare", "unread"), 0),
+        **{"to_agent": 0.4, "forward": 5, "reply": 0.2, "to_observer": 0.4},
+    }
+    assert result["observer latency (seconds)"]["max"] == 0.006
+    # The window runs from the first of 100 sends to the last reply, so it lacks one think.
+    assert (result["requests"], result["window_s"]) == (100, 0.996)
+
+
+def test_unbatched_requests_queue_behind_each_other_on_every_transport(measure, virtual):
+    flags = ("--transport", "shm,tcp,rpc_shm,rpc_tcp", "--observers", 4, "--batch", False)
+    done = measure(*flags, "--device", sim(".", 5), *SECOND)
+    for result, transit_ms in zip(done.results(), (0, 0.1, 1, 1), strict=True):
+        assert result["requests_per_s"] == pytest.approx(200, abs=1)
+        assert stages_ms(result)["queue"] == 15 - transit_ms
+        assert result["agent_time"]["forward"] == pytest.approx(1)
+        assert codes(result)[0] == "device_bound" and result["findings"][0]["changes"]["batch"]
+    assert "- device_bound (points 1-4;" in done.out
+
+
+def test_a_second_agent_doubles_the_rate(measure):
+    flags = ("--transport", "shm", "--observers", 4, "--batch", False, "--device", sim(".", 5))
+    one, two = measure(*flags, "--agents", "1,2", *SECOND).results()
+    assert [stages_ms(result)["queue"] for result in (one, two)] == [15, 5]
+    assert two["requests_per_s"] == pytest.approx(400, abs=2)
+
+
+def test_a_light_open_loop_waits_out_a_short_wait_and_is_not_overloaded(measure):
+    load = ("--observers", 2, "--rate", 100, "--arrivals", "even", "--max_wait_ms", 0.2)
+    (result,) = measure(*load, "--transport", "shm", "--device", sim(".", 1), *SECOND).results()
+    assert result["observer latency (seconds)"]["p95"] == 0.0012 and result["requests"] == 100
+    assert "keeps_up" in codes(result) and "overloaded" not in codes(result)
+
+
+@pytest.mark.parametrize(
+    ("rate", "mean_batch", "latency_ms"),
+    [(695, 1.71, 3.146), (2086, 5.63, 4.225), (3477, 13.13, 5.902), (4868, 30.63, 9.818)],
+)
+def test_the_engine_is_the_batching_queue_of_theory(rate, mean_batch, latency_ms, measure):
+    """Inoue, arXiv 1912.06322: Poisson arrivals, and a batch of b costs 0.1438 b + 1.8874 ms."""
+    Path("line.yaml").write_text("name: V100\nforward_us: {1: 2031.2, 1024: 149138.6}")
+    flags = ("--transport", "shm", "--device", "sim:line.yaml", "--max_wait_ms", 0)
+    (result,) = measure(*flags, "--observers", 4, "--rate", rate, "--duration_s", 12).results()
+    assert result["mean_batch"] == pytest.approx(mean_batch, rel=0.02)
+    assert sum(stages_ms(result).values()) == pytest.approx(latency_ms, rel=0.02)

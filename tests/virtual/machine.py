@@ -1,0 +1,261 @@
+"""Measure a group on a virtual clock, and save an ordinary raw file whose stamps are exact.
+
+The serving loop, batcher, pipeline, simulated device, local client, fleet and request log are the
+product's. Every process has a core of its own. No model, worker or environment is run: a model
+costs what its curve says, and an observer thinks for `--think_ms`.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from bench.devices.simulated import SimulatedDevice
+from bench.engine.batcher import Batcher
+from bench.engine.log import BatchLog
+from bench.engine.loop import LoopControl, serve
+from bench.engine.timing import Timer, with_steps
+from bench.store import tables
+from bench.store.archive import Archive
+from bench.store.curve import Curve
+from bench.store.headers import GroupHeader, ProcessHeader
+from bench.wire.layout import Layout, Signature
+from bench.wire.slots import Slots
+from bench.workload.arrivals import Schedule
+from bench.workload.fleet import Fleet
+from bench.workload.local_client import LocalClient
+from bench.workload.request_log import RequestLog
+from bench.workload.thinking import Thinking
+from tests.virtual.clock import VirtualClock
+from tests.virtual.transport import MemoryClient, MemoryServer
+
+_STATE = Layout.of(np.zeros(1, np.float32))
+_SIGNATURE = Signature(_STATE, _STATE, None)
+_LONGEST_POLL_NS = 20_000_000
+
+
+@dataclass
+class VirtualMachine:
+    """A test may set any of these before it measures."""
+
+    # One way, for each transport.
+    transit_us: dict = field(default_factory=lambda: {"shm": 0, "tcp": 50, "rpc": 500})
+    reply_us: float = 0  # the agent's own work for each reply
+    # What the model costs on any device that is not `sim:FILE`.
+    cpu: Curve = field(default_factory=lambda: Curve("a virtual CPU", [1], [1000]))
+    # What to multiply a batch's cost by, from the point, the repeat and the batch's number.
+    slowdown: object = field(default=lambda point, repeat, batch: 1)
+
+    def measure_group(self, supervisor, job, options, folder, group):
+        folder.save(*group, _Group(self, job, group.repeat).measure())
+
+
+class _SlowedCurve:
+    def __init__(self, curve, slowdown):
+        self.name, self.host_cost_us = curve.name, curve.host_cost_us
+        self._curve, self._slowdown, self._batches = curve, slowdown, 0
+
+    def cost_us(self, size):
+        self._batches += 1
+        return self._curve.cost_us(size) * self._slowdown(self._batches)
+
+
+class _Model:
+    """The device of the nth agent, or with `local` of the nth observer."""
+
+    def __init__(self, machine, job, repeat, index, clock):
+        point = self._point = job.point
+        curve = job.curves.get(point.device_of(index))
+        self._is_simulated, self._finds_steps = curve is not None, job.finds_steps
+        self.log, self._capacity = BatchLog(), point.batch_limit(index)
+        self.device = SimulatedDevice(
+            _SlowedCurve(curve or machine.cpu, partial(machine.slowdown, point, repeat)),
+            _SIGNATURE,
+            self._capacity,
+            clock,
+            pairs=2 if point.overlap else 1,
+            sleep=clock.sleep,
+            sleep_error_ns=0,
+        )
+        self.slots = Slots(
+            observers=len(point.observers_of(index)) if point.served else 1,
+            games=point.in_flight,
+            state_bytes=_STATE.nbytes,
+            reply_bytes=_STATE.nbytes,
+            most_states=point.states_per_request,
+            fewest_states=point.fewest_states,
+        )
+        name = "sim" if curve else "cpu"
+        self.header = {"device": name, "device_description": self.device.description}
+        self.tables = {}
+
+    def finish(self):
+        self.tables = self.log.tables(self.device.padded)
+        if self._is_simulated:
+            return
+        fewest = self._point.fewest_states
+        sizes = list(range(fewest, self._capacity + 1, fewest))
+        timer = Timer(self.device, lambda: None)
+        costs = timer.costs(sizes)
+        if self._finds_steps:
+            costs = with_steps(costs, sizes, timer.model_ns)
+        self.tables["costs"] = np.array(costs, tables.dtype_of(tables.COSTS))
+
+
+class _Observer:
+    def __init__(self, job, index, repeat, client, clock):
+        point = self._point = job.point
+        self._index, self._client, self._clock = index, client, clock
+        self.is_finished = self.should_stop = False
+        self.never_sent, self.tables = 0, {}
+        self._log = RequestLog(point, job.profile, lambda: setattr(self, "is_finished", True))
+        self._rng = np.random.default_rng([point.seed, index, repeat])
+        self._thinking = Thinking(point, job.think_times, self._rng)
+
+    def run(self):
+        point = self._point
+        self._log.begin(self._clock())
+        if point.is_emulated:
+            self._play_fleet()
+        elif point.rate:
+            self._open_loop()
+        else:
+            self._closed_loop()
+        self.tables |= self._log.tables()
+
+    def _play_fleet(self):
+        states = bytes(self._point.states_per_request * _STATE.nbytes)
+        fleet = Fleet(
+            self._client, self._log, self._clock, lambda *_: states, self._thinking, _STATE.nbytes
+        )
+        fleet.play(self._point.in_flight, False, lambda: self.should_stop)
+        self.tables = fleet.tables()
+
+    def _closed_loop(self):
+        playing = self._point.in_flight
+        for game in range(playing):
+            self._think_and_send(game)
+        while playing:
+            for game in self._client.poll(None):
+                self._log.received(game, self._clock())
+                if self.should_stop:
+                    playing -= 1
+                else:
+                    self._think_and_send(game)
+
+    def _open_loop(self):
+        point, clock = self._point, self._clock
+        per_s, phase = point.rate / point.observers, self._index / point.observers
+        schedule = Schedule(point.arrivals, per_s, clock(), phase, self._rng)
+        free = list(range(point.in_flight))
+        while not self.should_stop:
+            if free and schedule.next_ns <= clock():
+                self._think_and_send(free.pop(), late_ns=clock() - schedule.next_ns)
+                schedule.advance()
+                continue
+            self._log.passed(clock())
+            free += self._receive(schedule.next_ns - clock() if free else _LONGEST_POLL_NS)
+        self.never_sent = schedule.count_due(clock())
+        while len(free) < point.in_flight:
+            free += self._receive(None)
+
+    def _receive(self, timeout_ns):
+        games = self._client.poll(timeout_ns and min(timeout_ns, _LONGEST_POLL_NS))
+        for game in games:
+            self._log.received(game, self._clock())
+        return games
+
+    def _think_and_send(self, game, late_ns=0):
+        think_start, (think_ns, states) = self._clock(), next(self._thinking.turns)
+        if think_ns:
+            self._clock.sleep_ns(think_ns)
+        sent = self._clock()
+        self._client.send(game, bytes(states * _STATE.nbytes))
+        self._client.flush()
+        self._log.sent(game, think_start, sent - late_ns, sent)
+
+
+class _Group:
+    def __init__(self, machine, job, repeat):
+        self._job, self._repeat = job, repeat
+        self._transit_ns = round(machine.transit_us.get(job.transport[:3], 0) * 1e3)
+        self._reply_ns = round(machine.reply_us * 1e3)
+        self._clock, self._control = VirtualClock(), LoopControl()
+        self._models = {
+            name: _Model(machine, job, repeat, index, self._clock)
+            for index, name in enumerate(job.point.model_runners)
+        }
+        self._batchers, self._agent_tasks = [], []
+
+    def measure(self):
+        point, clock = self._job.point, self._clock
+        servers = [self._start_agent(*each) for each in enumerate(point.agent_names)]
+        observers = {
+            name: _Observer(self._job, i, self._repeat, self._client(i, name, servers), clock)
+            for i, name in enumerate(point.observer_names)
+        }
+        phases = [("load", clock())]
+        tasks = [clock.start(observer.run) for observer in observers.values()]
+        for observer in observers.values():
+            clock.run_until(lambda observer=observer: observer.is_finished)
+        phases.append(("stop", clock()))
+        for batcher in self._batchers:
+            batcher.max_wait_ns = 0
+        for observer in observers.values():
+            observer.should_stop = True
+        self._join(tasks)
+        self._control.should_stop = True
+        self._join(self._agent_tasks)
+        self._join([clock.start(model.finish) for model in self._models.values()])
+        return self._archive(observers, [*phases, ("end", clock())])
+
+    def _start_agent(self, index, name):
+        point, model = self._job.point, self._models[name]
+        server = MemoryServer(model.slots, self._clock, self._transit_ns, self._reply_ns)
+        batcher = Batcher(
+            server.table,
+            max_states=point.batch_limit(index),
+            max_wait_ns=round(point.max_wait_ms * 1e6),
+            batch=point.batch,
+        )
+        parts = server, batcher, model.device, model.log, self._clock, self._control
+        self._batchers.append(batcher)
+        self._agent_tasks.append(self._clock.start(serve, *parts))
+        return server
+
+    def _client(self, index, name, servers):
+        point = self._job.point
+        if servers:
+            return MemoryClient(servers[index % point.agents], index // point.agents)
+        assert not point.rate, "the local client would sleep on the real clock"
+        model, requests = self._models[name], point.batch_limit() // point.states_per_request
+        return LocalClient(model.slots, requests, model.device, model.log, self._clock)
+
+    def _join(self, tasks):
+        for task in tasks:
+            self._clock.run_until(lambda task=task: task.dead)
+
+    def _archive(self, observers, phases):
+        host = {"host": "virtual", "system": "Linux", "cpu": "a virtual CPU", "cores": 1024}
+        at_ns, transit_ns = phases[0][1], self._transit_ns
+        probe = 0, at_ns - transit_ns, at_ns, at_ns + transit_ns
+        probes = np.array([probe], tables.dtype_of(tables.PROBES))
+        headers, found = {}, {}
+        for name in self._job.point.roles:
+            header = {}
+            own = {kind: tables.Log(tables.COLUMNS[kind]).table() for kind in ("cpu", "gpu")}
+            if model := self._models.get(name):
+                header, own = model.header, own | model.tables
+            if observer := observers.get(name):
+                header, own = header | {"never_sent": observer.never_sent}, own | observer.tables
+            headers[name] = ProcessHeader(**host, clock_host="virtual", **header)
+            found |= {f"{name}/{kind}": table for kind, table in (own | {"probes": probes}).items()}
+        header = GroupHeader(
+            wall_ns=0,
+            phases=phases,
+            transport=self._job.transport,
+            processes=headers,
+            spare_ranks=0,
+            store=("127.0.0.1", 0),
+        )
+        return Archive(header, found)
