@@ -1,31 +1,33 @@
-"""Play a run's own think times and costs through the batching rules, under other settings.
+"""Play a run's own think times and costs through the engine's batcher, under other settings.
 
-It knows nothing of cores, so it serves to compare settings, and is no forecast of a rate.
+A replay knows nothing of cores, so it can compare settings but cannot predict a rate.
 """
 
+import functools
 import heapq
 import itertools
 import random
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from bench.analysis.metrics.workload import Team
+from bench.engine.batcher import Batch, Batcher
 from bench.plan.settings import Point
+from bench.wire.slots import Slots, SlotTable
 
-_MOST_SLOTS = 128  # past this, several of an observer's games are played as one
+_MOST_SLOTS = 128  # past this, several of an observer's games are played as one bundle
 _REQUESTS_AN_OBSERVER, _FEWEST_BATCHES, _MOST_REQUESTS = 200, 40, 6000
-# When it arrives, its observer, its states, and when it was due.
-_Request = tuple[float, int, int, float]
 
 
 @dataclass(frozen=True)
 class Overheads:
-    """In microseconds."""
+    """What a request costs besides the model, in microseconds."""
 
-    there: float
-    back: float
-    host_a_batch: float
-    host_a_request: float
+    to_agent: float
+    to_observer: float
+    host_per_batch: float
+    host_per_request: float
 
 
 @dataclass(frozen=True)
@@ -37,17 +39,28 @@ class Replayed:
     batches_per_s: float
 
 
+class _Played(NamedTuple):
+    """One batch."""
+
+    done_us: float
+    requests: int
+    forward_us: float
+    host_us: float
+
+
 class _Replay:
+    """Times are in microseconds, except for the batcher's, whose names end in `_ns`."""
+
     def __init__(self, team: Team, point: Point, agent: int, overheads: Overheads) -> None:
-        self.team, self.point, self.overheads = team, point, overheads
-        self.observers = len(point.observers_of(agent))
-        self.limit = point.batch_limit(agent)
+        self.point, self.overheads = point, overheads
+        self.forward_us = functools.cache(team.curve.cost_us)
+        self.launch_us = functools.cache(team.curve.host_cost_us)
+        self.observers, limit = len(point.observers_of(agent)), point.batch_limit(agent)
         most_games = max(_MOST_SLOTS // self.observers, 1)
         # Requests are bundled only while a batch still holds many bundles.
-        most_bundled = max(self.limit // point.states_per_request // 16, 1)
+        most_bundled = max(limit // point.states_per_request // 16, 1)
         self.bundle = min(-(-point.in_flight // most_games), most_bundled) if point.batch else 1
         self.games = min(max(point.in_flight // self.bundle, 1), _MOST_SLOTS * 4)
-        self.slots = self.observers * self.games
         # Where some emulated workers are left out, the others ask that much more often.
         self.share_played = self.games * self.bundle / point.in_flight
         self.thinks = [
@@ -58,103 +71,124 @@ class _Replay:
             deque(itertools.islice(think, 37 * index), 0)
         self.sizes = itertools.cycle(team.request_states)
         self.free_at = [0.0] * self.observers  # an observer thinks about one game at a time
-        self.coming: list[_Request] = []  # a heap
-        self.random, self.due_at = random.Random(0), [0.0] * self.observers
+        self.random, self.last_due = random.Random(0), [0.0] * self.observers
 
-    def send(self, observer: int, replied_at: float, part: float = 1) -> None:
-        """The game whose reply leaves the agent then sends its next request.
+        sizes = [point.fewest_states, point.states_per_request, *team.request_states]
+        most, fewest = max(sizes) * self.bundle, min(sizes) * self.bundle
+        self.table = SlotTable(Slots(self.observers, self.games, 1, 1, most, fewest))
+        self.batcher = Batcher(
+            self.table,
+            max_states=max(limit, most),
+            max_wait_ns=round(point.max_wait_ms * 1e6),
+            batch=point.batch,
+        )
+        self.due = [0.0] * self.table.slots.count  # when each slot's latency began
+        self.coming: list[tuple[int, int]] = []  # a heap of each request's `read_ns` and slot
+
+    def send(self, slot: int, replied_at: float, part: float = 1) -> None:
+        """The slot's reply leaves the agent at `replied_at`, and its game sends the next request.
 
         An emulated worker starts with only a `part` of its thinking before it.
         """
-        point = self.point
-        start = max(replied_at + self.overheads.back, self.free_at[observer])
-        waited = 0.0
+        point, observer = self.point, slot // self.games
+        start = max(replied_at + self.overheads.to_observer, self.free_at[observer])
+        backlog = 0.0
         if point.rate:
-            gap = 1e6 * point.observers / point.rate
-            if point.arrivals == "poisson":
-                gap *= self.random.gammavariate(self.bundle, 1) / self.bundle
-            elif not self.due_at[observer]:
-                gap *= (observer + 1) / self.observers
-            self.due_at[observer] += gap * self.bundle
-            waited, start = max(start - self.due_at[observer], 0), max(start, self.due_at[observer])
+            due = self._next_due(observer, point.rate)
+            backlog, start = max(start - due, 0), max(start, due)
         if point.is_emulated:
             sent = start + next(self.thinks[observer]) * part * self.share_played
         else:
             sent = self.free_at[observer] = start + next(self.thinks[observer]) * self.bundle
-        request = (
-            sent + self.overheads.there,
-            observer,
-            next(self.sizes) * self.bundle,
-            sent - waited,
-        )
-        heapq.heappush(self.coming, request)
+        read_ns = self.table.read_ns[slot] = round((sent + self.overheads.to_agent) * 1e3)
+        self.table.sizes[slot], self.due[slot] = next(self.sizes) * self.bundle, sent - backlog
+        heapq.heappush(self.coming, (read_ns, slot))
 
-    def close(
-        self, now: float, running: int, running_until: float, lead: float
-    ) -> tuple[float, list[_Request]]:
-        """When the next batch closes, if the agent is free from `now` on, and its requests."""
-        coming, point = self.coming, self.point
-        batch = [heapq.heappop(coming)]
-        now, states = max(now, batch[0][0]), batch[0][2]
-        deadline = max(batch[0][0] + point.max_wait_ms * 1e3, now, running_until - lead)
-        while point.batch and coming and states + point.fewest_states * self.bundle <= self.limit:
-            if len(batch) == self.slots - running and now < running_until:
-                break  # all are in that are not on the device
-            if coming[0][0] > deadline:
-                return deadline, batch
-            now = max(now, coming[0][0])
-            if states + coming[0][2] > self.limit:
-                break
-            batch.append(heapq.heappop(coming))
-            states += batch[-1][2]
-        return now, batch
+    def _next_due(self, observer: int, rate: float) -> float:
+        gap = 1e6 * self.point.observers / rate
+        if self.point.arrivals == "poisson":
+            gap *= self.random.gammavariate(self.bundle, 1) / self.bundle
+        elif not self.last_due[observer]:
+            gap *= (observer + 1) / self.observers
+        self.last_due[observer] += gap * self.bundle
+        return self.last_due[observer]
+
+    def close(self, now: float, running: int, ends_at: float, lead: float) -> tuple[float, Batch]:
+        """The next batch and when it closes, if the agent is free from `now` on.
+
+        The device holds `running` requests until `ends_at`. It needs the next batch `lead` earlier.
+        """
+        batcher, coming = self.batcher, self.coming
+        now_ns, end_ns, needed_ns = (round(t * 1e3) for t in (now, ends_at, ends_at - lead))
+        arrived: list[int] = []
+        while True:
+            if running and now_ns >= end_ns:
+                batcher.release(running)
+                running = 0
+            while coming and coming[0][0] <= now_ns:
+                arrived.append(heapq.heappop(coming)[1])
+            batcher.add(arrived)
+            if batch := batcher.close(now_ns, needed_ns):
+                batcher.release(running)  # answered before yet another batch can close
+                return now_ns / 1e3, batch
+            if len(coming) == len(self.due):  # no request is waiting
+                now_ns, arrived = coming[0][0], []
+            else:
+                now_ns, arrived = self._poll(now_ns, *batcher.wait(now_ns, needed_ns))
+
+    def _poll(self, now_ns: int, timeout_ns: int, enough: int) -> tuple[int, list[int]]:
+        """Sleep until `enough` requests have arrived. Returns the time then, and their slots."""
+        coming, until_ns, arrived = self.coming, now_ns + timeout_ns, list[int]()
+        while coming and coming[0][0] <= until_ns:
+            read_ns, slot = heapq.heappop(coming)
+            arrived.append(slot)
+            if len(arrived) == enough:
+                return read_ns, arrived
+        return until_ns, arrived
 
     def play(self) -> Replayed:
-        curve, overheads, overlap = self.team.curve, self.overheads, self.point.overlap
-        for _, observer in itertools.product(range(self.games), range(self.observers)):
-            self.send(observer, 0, self.random.random() if self.point.is_emulated else 1)
+        overheads, overlap = self.overheads, self.point.overlap
+        for game, observer in itertools.product(range(self.games), range(self.observers)):
+            part = self.random.random() if self.point.is_emulated else 1
+            self.send(observer * self.games + game, 0, part)
         wanted = min(
-            max(_REQUESTS_AN_OBSERVER * self.observers, 12 * self.slots, 800), _MOST_REQUESTS
+            max(_REQUESTS_AN_OBSERVER * self.observers, 12 * len(self.due), 800), _MOST_REQUESTS
         )
-        # For each batch: when it ended, its requests, and its time in the model and in the agent.
-        batches: list[tuple[float, int, float, float]] = []
+        batches: list[_Played] = []
         latencies: list[float] = []
         agent_free = device_free = last_done = host = launch = 0.0
         running = 0
         while len(latencies) < wanted or len(batches) < _FEWEST_BATCHES:
             lead = host / 2 + launch
-            closed, batch = self.close(agent_free, running, device_free if overlap else 0, lead)
-            states = sum([request[2] for request in batch])
-            host = overheads.host_a_batch + overheads.host_a_request * len(batch) * self.bundle
-            cost, launch = curve.cost_us(states), curve.host_cost_us(states)
-            device_free = max(closed + host / 2, device_free) + cost
-            done = device_free + host / 2
-            for place, (_, observer, _, due) in enumerate(batch, 1):
-                replied = device_free + host / 2 * place / len(batch)
-                received = replied + overheads.back
+            closed, (slots, states, _) = self.close(agent_free, running, device_free, lead)
+            running = len(slots)
+            host = overheads.host_per_batch + overheads.host_per_request * running * self.bundle
+            forward, launch = self.forward_us(states), self.launch_us(states)
+            device_free = max(closed + host / 2, device_free) + forward
+            for place, slot in enumerate(slots, 1):
+                replied = device_free + host / 2 * place / running
+                received = replied + overheads.to_observer
                 if not self.point.rate:  # the observer may be thinking about another game
-                    received = max(received, self.free_at[observer])
-                latencies.append(received - due)
-                self.send(observer, replied)
+                    received = max(received, self.free_at[slot // self.games])
+                latencies.append(received - self.due[slot])
+                self.send(slot, replied)
+            done = device_free + host / 2
             agent_free = max(closed + host + launch, last_done) if overlap else done
-            last_done, running = done, len(batch) if overlap else 0
-            batches.append((done, len(batch), cost, host))
+            last_done = done
+            batches.append(_Played(done, running, forward, host))
         return self._summarise(batches, latencies)
 
-    def _summarise(
-        self, batches: list[tuple[float, int, float, float]], latencies: list[float]
-    ) -> Replayed:
+    def _summarise(self, batches: list[_Played], latencies: list[float]) -> Replayed:
         """Leaves out the first fifth, in which all games start together."""
-        first = len(batches) // 5
-        length = batches[-1][0] - batches[first][0]
-        _, requests, forward, host = map(sum, zip(*batches[first + 1 :]))
-        kept = sorted(latencies[-int(requests) :])
+        first, *kept = batches[len(batches) // 5 :]
+        length = kept[-1].done_us - first.done_us
+        requests = sum(batch.requests for batch in kept)
         return Replayed(
             requests_per_s=requests * self.bundle / length * 1e6,
-            p95_us=kept[len(kept) * 95 // 100],
-            forward_share=forward / length,
-            host_share=host / length,
-            batches_per_s=(len(batches) - first - 1) / length * 1e6,
+            p95_us=sorted(latencies[-requests:])[requests * 95 // 100],
+            forward_share=sum(batch.forward_us for batch in kept) / length,
+            host_share=sum(batch.host_us for batch in kept) / length,
+            batches_per_s=len(kept) / length * 1e6,
         )
 
 
