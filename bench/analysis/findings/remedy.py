@@ -26,10 +26,9 @@ class Remedy:
     is_of_the_server: bool = True
 
     def sentence(self) -> str:
-        effect = f"about {self.gain.rate:.1f} times the rate"
-        if self.gain.rate < WORTH:
-            effect = f"a p95 about {1 - 1 / self.gain.p95:.0%} lower at the same rate"
-        text = f"Try {as_flags(self.changes)}, which should give {effect}."
+        """Gives no figure: a forecast can rank settings, but its gain was never measured."""
+        effect = "raise the rate" if self.gain.rate >= WORTH else "lower p95 at the same rate"
+        text = f"Try {as_flags(self.changes)}, which should {effect}."
         if self.is_of_the_server:
             return text
         return f"No setting of the server would raise the rate much. {text}"
