@@ -88,7 +88,7 @@ class _Replay:
     def send(self, slot: int, replied_at: float, part: float = 1) -> None:
         """The slot's reply leaves the agent at `replied_at`, and its game sends the next request.
 
-        An emulated worker starts with only a `part` of its thinking before it.
+        Of an emulated worker's thinking, only that `part` is left.
         """
         point, observer = self.point, slot // self.games
         start = max(replied_at + self.overheads.to_observer, self.free_at[observer])
@@ -149,7 +149,8 @@ class _Replay:
     def play(self) -> Replayed:
         overheads, overlap = self.overheads, self.point.overlap
         for game, observer in itertools.product(range(self.games), range(self.observers)):
-            part = self.random.random() if self.point.is_emulated else 1
+            # Emulated workers start evenly spread over their thinking, as a fleet's do.
+            part = (game + (observer + 0.5) / self.observers) / self.games
             self.send(observer * self.games + game, 0, part)
         wanted = min(
             max(_REQUESTS_AN_OBSERVER * self.observers, 12 * len(self.due), 800), _MOST_REQUESTS
