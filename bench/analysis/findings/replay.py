@@ -119,7 +119,10 @@ class _Replay:
         The device holds `running` requests until `ends_at`. It needs the next batch `lead` earlier.
         """
         batcher, coming = self.batcher, self.coming
-        now_ns, end_ns, needed_ns = (round(t * 1e3) for t in (now, ends_at, ends_at - lead))
+        now_ns, end_ns = round(now * 1e3), round(ends_at * 1e3)
+        needed_ns = end_ns - round(lead * 1e3)
+        if len(coming) == len(self.due):  # no request is waiting
+            now_ns = max(now_ns, coming[0][0])
         arrived: list[int] = []
         while True:
             if running and now_ns >= end_ns:
@@ -131,10 +134,7 @@ class _Replay:
             if batch := batcher.close(now_ns, needed_ns):
                 batcher.release(running)  # answered before yet another batch can close
                 return now_ns / 1e3, batch
-            if len(coming) == len(self.due):  # no request is waiting
-                now_ns, arrived = coming[0][0], []
-            else:
-                now_ns, arrived = self._poll(now_ns, *batcher.wait(now_ns, needed_ns))
+            now_ns, arrived = self._poll(now_ns, *batcher.wait(now_ns, needed_ns))
 
     def _poll(self, now_ns: int, timeout_ns: int, enough: int) -> tuple[int, list[int]]:
         """Sleep until `enough` requests have arrived. Returns the time then, and their slots."""
