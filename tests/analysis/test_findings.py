@@ -10,7 +10,6 @@ from bench.analysis.metrics.profile import summarise_profile
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.metrics.workload import describe_teams
 from bench.analysis.result import AgentTime, CpuUse, OpenLoop
-from bench.plan.changes import as_flags
 from bench.plan.settings import Point
 from bench.store import tables
 from bench.store.curve import Curve
@@ -131,35 +130,44 @@ def test_each_code_is_provoked_and_spared(code, provoked, spared):
     assert code in found(**provoked) and code not in found(**spared)
 
 
-BASE = ("--observers", 3, "--duration_s", 0.5, "--warmup_s", 0.1)
+BASE = ("--observers", 3, "--duration_s", 1, "--warmup_s", 0.1)
 
 
 @pytest.mark.parametrize(
-    ("code", "words"),
+    ("code", "words", "figures"),
     [
-        ("agent_bound", "--model noop --transport tcp --state_size 1 --in_flight 64 --batch False"),
-        ("transport_bound", "--model noop --transport rpc_tcp"),
-        ("observer_bound", "--model noop --think_ms 20 --think sleep --transport tcp"),
+        # The model takes 0.1 ms, and each reply 0.01 ms.
+        ("device_bound", "--transport shm", "agent's time: 77%, on batches of 3.00"),
+        ("agent_bound", "--transport shm --in_flight 30", "90% of its time, 10.0 us a request"),
+        ("transport_bound", "--transport rpc", "500 us there and 500 us back"),
+        ("observer_bound", "--transport shm --think_ms 20", "would gain at most 0.5%"),
     ],
 )
-def test_real_processes_provoke_each_limit(code, words, measure):
-    """The findings are the median repeat's. A five-millisecond device provokes device_bound."""
-    done = measure(*BASE, "--repeats", 3, *words.split())
-    assert codes(done.results()[0])[0] == code and f"- {code}: " in done.out
+def test_each_limit_comes_first_with_its_figures(code, words, figures, measure, virtual):
+    virtual.reply_us = 10
+    done = measure(*BASE, "--device", sim(".", 0.1), *words.split())
+    first = done.results()[0]["findings"][0]
+    assert first["code"] == code and figures in first["text"] and f"- {code}: " in done.out
 
 
-def test_following_a_remedy_helps_a_simulated_device(tmp_path, measure):
-    words = ["--device", sim(tmp_path, 3), "--transport", "tcp", "--max_batch", 12, *BASE]
-    before = measure(*words)
-    findings = before.results()[0]["findings"]
-    (finding,) = (each for each in findings if each["code"] == "batch_cannot_fill")
-    flags = as_flags(finding["changes"])
-    # 4 games each fill the batch. Where transit is slow, more are worth having to hide it.
-    assert finding["changes"]["in_flight"] >= 4 and flags in finding["text"]
-    after = measure(*words, *flags.split(), "--run_dir", "after")
-    assert np.median(after.group().batches.states) == 12
-    assert "batch_cannot_fill" not in codes(after.results()[0])
-    assert after.typical_states_per_s() > 2 * before.typical_states_per_s()
+def test_real_processes_show_rpc_as_the_limit_of_a_free_model(measure):
+    """The findings are the median repeat's."""
+    flags = ("--observers", 3, "--model", "noop", "--transport", "rpc_tcp", "--repeats", 3)
+    done = measure(*flags, "--duration_s", 0.5, "--warmup_s", 0.1)
+    assert codes(done.results()[0])[0] == "transport_bound" and "- transport_bound: " in done.out
+
+
+def test_following_a_remedy_fills_the_batch(measure, virtual):
+    """A round takes 3 ms on the device and 0.1 ms in transit, whatever the batch."""
+    words = ["--device", sim(".", 3), "--transport", "tcp", "--max_batch", 12, *BASE]
+    (before,) = measure(*words).results()
+    (finding,) = (each for each in before["findings"] if each["code"] == "batch_cannot_fill")
+    assert finding["changes"] == {"in_flight": 4}
+    assert finding["text"].endswith("Try --in_flight 4, which should raise the rate.")
+    (after,) = measure(*words, "--in_flight", 4, "--run_dir", "after").results()
+    assert after["mean_batch"] == 12 and "batch_cannot_fill" not in codes(after)
+    rates = [result["requests_per_s"] for result in (before, after)]
+    assert rates == pytest.approx([3 / 0.0031, 12 / 0.0031], rel=0.004)
 
 
 def test_the_gain_of_a_faster_device_is_its_share_of_the_rest():

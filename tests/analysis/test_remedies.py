@@ -18,7 +18,7 @@ from bench.plan.settings import Options, Point
 from bench.plan.sweep import make_plan
 from bench.store.curve import Curve
 from tests.analysis.synthetic import lockstep
-from tests.launching import USERS, codes, sim
+from tests.launching import codes, sim
 
 FREE = Overheads(0, 0, 0, 0)
 FLAT = Curve("flat", [1, 1024], [1000, 1000])
@@ -131,7 +131,7 @@ def test_a_change_must_be_one_and_be_accepted():
     assert changes.apply(worker, {"observers": 3}) == replace(worker, observers=3, world_size=5)
 
 
-def test_each_point_of_a_sweep_gets_its_own_valid_remedy(measure, tmp_path):
+def test_each_point_of_a_sweep_gets_its_own_valid_remedy(measure, virtual, tmp_path):
     done = measure(
         *("--observers", "2,4", "--max_batch", "1,4", "--transport", "shm", "--state_size", 4),
         *("--device", sim(tmp_path, 3), "--duration_s", 0.25, "--warmup_s", 0.05),
@@ -140,12 +140,8 @@ def test_each_point_of_a_sweep_gets_its_own_valid_remedy(measure, tmp_path):
         first = done.results()[point - 1]["findings"][0]
         assert first["changes"]["max_batch"] == max_batch
         assert f"{first['code']} (point {point})" in done.out
-    best = max(done.results(), key=lambda result: result["states_per_s"])
-    assert done.report()["best_point"] == best["point"]
-    assert (
-        "Best: point {point} (observers={observers} max_batch={max_batch})".format(**best)
-        in done.out
-    )
+    assert done.report()["best_point"] == 4
+    assert "Best: point 4 (observers=4 max_batch=4)" in done.out
     for result in done.results():
         point, proposed = point_of(observers=result["observers"], max_batch=result["max_batch"]), {}
         for finding in result["findings"]:
@@ -153,16 +149,19 @@ def test_each_point_of_a_sweep_gets_its_own_valid_remedy(measure, tmp_path):
             assert all(proposed.setdefault(k, v) == v for k, v in finding["changes"].items())
 
 
-def test_stalls_are_measured_and_marked_in_the_trace(measure):
-    flags = ("--observers", 2, "--transport", "shm", "--duration_s", 0.8, "--warmup_s", 0.05)
-    done = measure("--model", f"{USERS}:stalling", *flags)
+def test_stalls_are_measured_and_marked_in_the_trace(measure, virtual):
+    """Three of 1,000 batches take 100 ms, and the others 1 ms."""
+    virtual.slowdown = lambda point, repeat, batch: 100 if batch in (200, 500, 800) else 1
+    flags = ("--observers", 2, "--transport", "shm", "--warmup_s", 0)
+    done = measure("--device", sim(".", 1), *flags)
     (result,) = done.results()
-    worst = result["stalls"][0]
+    (worst,) = result["stalls"]
     assert (worst["process"], worst["stage"]) == ("agent", "forward") and "stalls" in codes(result)
-    assert 0.05 < worst["mean_s"] < 0.13 and result["observer latency (seconds)"]["max"] >= 0.1
+    assert (worst["count"], worst["mean_s"]) == (3, pytest.approx(0.1))
+    assert result["window_s"] == 1.297 and result["observer latency (seconds)"]["max"] == 0.1
     done.write_files()
     events = json.loads(Path("run/trace.json").read_text())["traceEvents"]
-    assert sum(event["name"] == "stall in forward" for event in events) == worst["count"]
+    assert sum(event["name"] == "stall in forward" for event in events) == 3
 
 
 def test_a_curve_of_another_model_is_named_in_every_output(measure, command):
