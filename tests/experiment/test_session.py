@@ -16,7 +16,7 @@ from tests.sessions import open_supervisor
 FLAGS = {"observers": "1", "steps": "5", "episodes": "1", "warmup_s": "0", "run_dir": "run"}
 
 
-def test_a_script_chooses_each_point_from_the_last(supervisor, tmp_path):
+def test_a_script_chooses_each_point_from_the_last(supervisor, virtual, tmp_path):
     session = run.begin(supervisor, FLAGS | {"transport": "shm"})
     first = session.measure(session.run.plan.points[0])
     added = replace(first.settings, steps=first.requests * 2, device=sim(tmp_path, 1))
@@ -32,12 +32,12 @@ def test_a_script_chooses_each_point_from_the_last(supervisor, tmp_path):
     assert bench.load("run") == content
 
 
-def test_a_point_that_is_named_twice_is_measured_twice(supervisor):
+def test_a_point_that_is_named_twice_is_measured_twice(supervisor, virtual):
     session = run.begin(supervisor, FLAGS | {"transport": "shm,shm"})
     assert [session.measure(point).point for point in session.run.plan.points] == [1, 2]
 
 
-def test_advise_records_that_it_left_out_graphs(supervisor, monkeypatch):
+def test_advise_records_that_it_left_out_graphs(supervisor, virtual, monkeypatch):
     monkeypatch.setattr(advise.preflight, "on_cuda", lambda *args: True)
     monkeypatch.setattr("bench.experiment.session.check_plan", lambda *args: None)
     session, tried = advise.begin(supervisor, FLAGS | {"repeats": "1"}), []

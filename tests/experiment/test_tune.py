@@ -1,9 +1,8 @@
-"""`tune` with real processes, on simulated devices whose best setting is known."""
+"""`tune` from end to end, on simulated devices whose best setting is known."""
 
 import json
 import signal
 from pathlib import Path
-from statistics import geometric_mean
 
 import pytest
 
@@ -13,22 +12,27 @@ from tests.launching import Launch, launch_run, sim, torchrun, until, written
 TINY = ["--model", "noop", "--state_size", 4, "--duration_s", 0.25, "--warmup_s", 0.05]
 
 
-def test_it_finds_a_step_and_leaves_a_config_that_works_elsewhere(measuring_command, monkeypatch):
+def test_it_finds_a_step_and_leaves_a_config_that_works_elsewhere(
+    measuring_command, virtual, monkeypatch
+):
+    """The start runs 10 states in 20 ms, and 1 ms of transit. The best runs 8 in 5 ms."""
     Path("gpu.yaml").write_text("name: step\nforward_us: {1: 5000, 8: 5000, 9: 20000, 64: 20000}")
     load = ["--device", "sim:gpu.yaml", "--observers", 2, "--in_flight", 5, "--overlap", False]
     load += ["--max_wait_ms", 50]  # so that only the batch's limit can avoid the step
+    load += ["--duration_s", 5]
     shown = measuring_command("tune", *TINY, *load, "--trials", 4, "--repeats", 2, "--run_dir", "t")
     report = written("t")
     tuned, results = report["tune"], report["benchmark_results"]
     assert tuned["met"] and report["complete"] and tuned["trials"] <= 4
-    assert tuned["best"]["max_batch"] in (7, 8) and not tuned["best"]["overlap"]
+    assert tuned["best"]["max_batch"] == 8 and not tuned["best"]["overlap"]
     assert [result["transport"] for result in results[:2]] == ["rpc", "shm"]
     fresh = results[report["best_point"] - 1]
     assert fresh["point"] > tuned["trials"] and fresh["states_per_s"] == tuned["states_per_s"]
     start = results[tuned["finals"][0]["point"] - 1]
     assert [each["stages_s"]["forward"]["p50"] for each in (start, fresh)] == [0.02, 0.005]
-    old, new = (each["per_repeat"]["states_per_s"]["values"] for each in (start, fresh))
-    assert tuned["gain"] == pytest.approx(geometric_mean(new) / geometric_mean(old))
+    rates = [each["states_per_s"] for each in (start, fresh)]
+    assert rates == pytest.approx([10 / 0.021, 8 / 0.005], rel=0.005)
+    assert tuned["gain"] == pytest.approx(3.36, rel=0.005)
     assert "trial 2 of at most 4" in shown.err and tuned["best_flags"] in shown.out
     assert 'with bench.Server(config="t/best.yaml") as server:' in shown.out
     assert len(shown.out.splitlines()) < 50
@@ -49,7 +53,24 @@ def test_it_finds_a_step_and_leaves_a_config_that_works_elsewhere(measuring_comm
         assert server.client()([0] * 4) is not None
 
 
-def test_a_budget_that_nothing_keeps_exits_3_with_the_cause(measuring_command, tmp_path):
+def test_a_lucky_trial_s_rate_is_not_reported(measuring_command, virtual):
+    """The first run with 2 games is twice as fast as any later one."""
+    runs = []
+
+    def slowdown(point, repeat, batch):
+        runs.extend([point.in_flight] * (batch == 1))
+        return 0.5 if point.in_flight == 2 and runs.count(2) == 1 else 1
+
+    virtual.slowdown = slowdown
+    flags = [*TINY, "--duration_s", 5, "--device", sim(".", 10), "--observers", 1, "--json"]
+    flags += ["--transport", "shm", "--max_batch", 2, "--max_wait_ms", 1, "--overlap", False]
+    report = json.loads(measuring_command("tune", *flags, "--in_flight", "1,2").out)
+    lucky = report["benchmark_results"][1]["per_repeat"]["states_per_s"]["values"][0]
+    figures = lucky, report["tune"]["states_per_s"], report["tune"]["gain"]
+    assert figures == pytest.approx((400, 200, 2), rel=0.005)
+
+
+def test_a_budget_that_nothing_keeps_exits_3_with_the_cause(measuring_command, virtual, tmp_path):
     flags = [*TINY, "--device", sim(tmp_path, 5), "--observers", 1, "--transport", "shm"]
     out = measuring_command(
         "tune", *flags, "--p99_ms", 2, "--repeats", 2, "--trials", 1, code=3
@@ -75,7 +96,8 @@ def test_a_setting_that_the_model_cannot_run_with_is_left_out(measuring_command)
     assert json.loads(shown.out)["tune"]["best"]["in_flight"] == 1
 
 
-def test_an_interrupted_search_keeps_its_trials_and_can_go_on(measuring_command, tmp_path):
+def test_an_interrupted_search_keeps_its_trials_and_can_go_on(measuring_command, virtual, tmp_path):
+    """The launch has real processes, and the rest of the search runs on the virtual clock."""
     flags = [*TINY, "--device", sim(tmp_path, 1), "--observers", 2, "--repeats", 1]
     with Launch("tune", *flags, "--trials", 2, "--run_dir", "run") as launch:
         until(lambda: "trial 2" in launch.err)

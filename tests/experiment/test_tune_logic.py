@@ -1,89 +1,110 @@
-"""What `tune` tries next and what it concludes, on made-up results."""
+"""What `tune` tries next, on the virtual clock, and what it concludes from made-up results."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+from msgspec import structs
 
-from bench.analysis.metrics.workload import Team
+from bench.analysis.metrics.repeats import spread_of
+from bench.analysis.metrics.summary import summarise
+from bench.analysis.result import Finding, Latencies, PerRepeat, PointResult
 from bench.analysis.verdicts.budget import Budget
 from bench.analysis.verdicts.tuned import Search, judge
 from bench.engine.timing import with_steps
+from bench.experiment import run
 from bench.experiment.tune.chooser import Chooser
 from bench.experiment.tune.predictor import Trial
 from bench.experiment.tune.script import _safer
+from bench.plan.curve import curve_to_yaml
 from bench.plan.search_space import Space
 from bench.plan.sweep import make_plan
 from bench.store.curve import Curve
-from tests.experiment.made_up import replayed, result_of
+from tests.analysis.synthetic import lockstep
 
 STEPPED = Curve("stepped", [1, 32, 33, 64], [3500, 3800, 6200, 7500])
 LINE = Curve("line", [1, 1024], [2031.2, 149138.6])
+FREE = ("max_batch", "max_wait_ms", "overlap")
 
 
-def space_of(**flags):
-    flags = {"transport": "shm", "repeats": 5, **flags}
-    plan = make_plan({name: str(value) for name, value in flags.items()})
-    return Space(plan.points, plan.swept, ("max_batch", "max_wait_ms", "overlap"), plan.options)
+def texts_of(flags):
+    return {name: str(value) for name, value in {"transport": "shm", "repeats": 5, **flags}.items()}
 
 
-def search(space, budget, curve, most, factor=lambda point: 1, think_us=0):
-    """Returns the best trial's result, and all the trials' points."""
-    chooser, trials, team = Chooser(space, budget), [], Team(curve, [[think_us]], [1], 2000, 4)
-    while len(trials) < most and (point := chooser.next_point(trials)):
-        trials.append(Trial(replayed(len(trials) + 1, point, team, factor(point)), [team]))
-    points = [trial.point for trial in trials]
-    assert len(set(points)) == len(points)
-    return max((trial.result for trial in trials), key=budget.rank), points
+def space_of(plan):
+    return Space(plan.points, plan.swept, FREE, plan.options)
 
 
-def test_the_curve_leads_straight_to_the_size_before_a_step():
-    best, points = search(space_of(observers=3, in_flight=13), Budget(), STEPPED, most=3)
-    assert points[0].max_batch is None and best.settings.batch_limit() == 32
+class Trials:
+    """A chooser whose trials the engine measures."""
+
+    def __init__(self, supervisor, curve, budget, **flags):
+        Path("curve.yaml").write_text(curve_to_yaml(curve))
+        shared = {"device": "sim:curve.yaml", "duration_s": 1, "warmup_s": 0.05}
+        self._session = run.begin(supervisor, texts_of(shared | flags))
+        self.space, self._budget = space_of(self._session.run.plan), budget
+        self.chooser, self.made = Chooser(self.space, budget), []
+
+    def measure(self, point):
+        assert point not in self.points()
+        result = self._session.measure(point)
+        self.made.append(Trial(result, self._session.teams(result.point - 1)))
+
+    def search(self, most):
+        """Returns the best trial's result."""
+        while len(self.made) < most and (point := self.chooser.next_point(self.made)):
+            self.measure(point)
+        return max((trial.result for trial in self.made), key=self._budget.rank)
+
+    def points(self):
+        return [trial.point for trial in self.made]
 
 
-def test_it_finds_the_highest_load_within_the_budget():
-    """At 4,000 requests/s the p95 is about 9 ms, at 5,000 over 13, and 8,000 is too many."""
-    space = space_of(observers=2, rate="1000,2000,4000,5000,8000")
-    best, _ = search(space, Budget(p95_ms=11), LINE, most=6)
-    assert best.settings.rate == 4000 and best.observer_latency.p95 <= 0.011
+def test_the_curve_leads_straight_to_the_size_before_a_step(supervisor, virtual):
+    trials = Trials(supervisor, STEPPED, Budget(), observers=3, in_flight=13)
+    best = trials.search(most=3)
+    assert trials.points()[0].max_batch is None and best.settings.batch_limit() == 32
+    assert best.states_per_s == pytest.approx(32 / 0.0038, rel=0.01)
 
 
-def test_trials_overrule_a_forecast_that_is_wrong():
-    space = space_of(observers=4, in_flight=4, threads="1,2,4")
+def test_it_finds_the_highest_load_within_the_budget(supervisor, virtual):
+    """In theory (arXiv 1912.06322), the mean latency is 5.9 ms at 3,477 and 9.8 ms at 4,868."""
+    rates = "695,2086,3477,4868,8000"
+    best = Trials(supervisor, LINE, Budget(p95_ms=9.8), observers=2, rate=rates).search(most=6)
+    assert best.settings.rate == 3477 and best.observer_latency.p95 <= 0.0098
 
-    def factor(point):  # the forecast knows nothing of threads, and likes overlap here
-        return {1: 1, 2: 1.8, 4: 0.7}[point.threads] * (0.6 if point.overlap else 1)
 
-    best, _ = search(space, Budget(), LINE, most=8, factor=factor, think_us=300)
+def test_trials_overrule_a_forecast_that_is_wrong(supervisor, virtual):
+    def slowdown(point, repeat, batch):  # the forecast knows nothing of either
+        return {1: 1, 2: 0.55, 4: 1.4}[point.threads] * (1.7 if point.overlap else 1)
+
+    virtual.slowdown = slowdown
+    load = {"observers": 4, "in_flight": 4, "think_ms": 0.3}
+    best = Trials(supervisor, LINE, Budget(), **load, threads="1,2,4").search(most=8)
     assert (best.settings.threads, best.settings.overlap) == (2, False)
 
 
-def test_one_unlucky_trial_does_not_rule_out_a_load():
-    space = space_of(observers=2, think="parallel", think_ms=10, in_flight="32,256,512")
-    team = Team(Curve("small", [1, 64], [300, 900]), [[10_000]], [1], 2000, 4)
-    trials = []
-    for games, limit, hiccup in [(32, 64, 1), (256, 32, 1), (256, 512, 1), (512, 128, 3.5)]:
+def test_one_unlucky_trial_does_not_rule_out_a_load(supervisor, virtual):
+    load = {"observers": 2, "think": "parallel", "think_ms": 10, "in_flight": "32,256,512"}
+    small = Curve("small", [1, 64], [300, 900])
+    trials = Trials(supervisor, small, Budget(p95_ms=5), **load, duration_s=0.25)
+    virtual.slowdown = lambda point, repeat, batch: (
+        4 if len(trials.made) == 3 and 100 <= batch < 120 else 1
+    )
+    for games, limit in [(32, 64), (256, 32), (256, 512), (512, 128)]:
         changes = {"in_flight": games, "max_batch": limit, "max_wait_ms": 0.0, "overlap": True}
-        point = space.moved(space.given[0], changes)
-        trials.append(Trial(replayed(len(trials) + 1, point, team, hiccup=hiccup), [team]))
-    assert trials[-1].result.observer_latency.p95 > 0.005
-    chooser = Chooser(space, Budget(p95_ms=5))
-    while len(trials) < 8 and (point := chooser.next_point(trials)):
-        trials.append(Trial(replayed(len(trials) + 1, point, team), [team]))
-    assert 512 in [trial.point.in_flight for trial in trials[4:]]
+        trials.measure(trials.space.moved(trials.space.given[0], changes))
+    assert trials.made[-1].result.observer_latency.p95 > 0.005
+    assert trials.search(most=8).settings.in_flight == 512
 
 
-def test_a_setting_that_failed_rules_out_its_like():
-    space, team = space_of(observers=3, in_flight=13), Team(STEPPED, [[0]], [1], 2000, 4)
-    chooser, trials = Chooser(space, Budget()), []
-    for number in range(1, 6):
-        if point := chooser.next_point(trials):
-            assert not (trials and point.overlap)
-            trials.append(Trial(replayed(number, point, team), [team]))
-        if number == 1:
-            chooser.next_point(trials)
-            chooser.rule_out(replace(point, overlap=True), ran_out_of_memory=False)
-    assert len(trials) > 1
+def test_a_setting_that_failed_rules_out_its_like(supervisor, virtual):
+    trials = Trials(supervisor, STEPPED, Budget(), observers=3, in_flight=13)
+    trials.search(most=1)
+    trials.chooser.next_point(trials.made)
+    trials.chooser.rule_out(replace(trials.points()[0], overlap=True), ran_out_of_memory=False)
+    trials.search(most=5)
+    assert len(trials.made) > 1 and not any(point.overlap for point in trials.points())
 
 
 def test_a_real_model_s_step_is_found_between_the_sizes_timed():
@@ -94,7 +115,35 @@ def test_a_real_model_s_step_is_found_between_the_sizes_timed():
     assert [size for size, _ in costs] == [1, 32, 44, 45, 64]
 
 
-SPACE = space_of(in_flight="1,2,4")
+METRICS = summarise(lockstep(forward=1000, there=5, back=5))
+
+
+def result_of(number, point, rates, p95s_ms, codes=(), **figures):
+    """One rate and one p95 for each repeat."""
+    rate, p95 = spread_of(rates), spread_of(ms / 1e3 for ms in p95s_ms)
+    own = {
+        "requests_per_s": rate.median,
+        "states_per_s": rate.median,
+        "observer_latency": Latencies(*[p95.median] * 6),
+    }
+    return PointResult(
+        **structs.asdict(METRICS) | own | figures,
+        point=number,
+        settings=point,
+        notes=[],
+        profile=None,
+        findings=[Finding(code, f"The text of {code}.") for code in codes],
+        per_repeat=PerRepeat(
+            requests_per_s=rate,
+            states_per_s=rate,
+            observer_p95_s=p95,
+            observer_p99_s=p95,
+            stage_means_s={},
+        ),
+    )
+
+
+SPACE = space_of(make_plan(texts_of({"in_flight": "1,2,4"})))
 START, SAFE, FAST = SPACE.given
 TRIALS = [
     result_of(1, START, [100], [2]),
