@@ -1,14 +1,14 @@
 import json
-import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from bench.plan.curve import read_curve
+from bench.store.curve import Curve
 from tests.launching import NO_RPC, QUICK, USERS, Launch, launch, sim, site, written
 
-# advise stops at 3 repeats, unless a stall of the machine has left the verdict open.
-SHORT = ("--repeats", 12, "--duration_s", 0.2, "--warmup_s", 0.05, "--run_dir", "run")
+SHORT = ("--duration_s", 0.5, "--warmup_s", 0.05, "--run_dir", "run")
 
 
 def test_forward_ends_its_table_where_memory_does_and_its_curve_replays(measuring_command, measure):
@@ -59,15 +59,50 @@ def test_forward_needs_no_rpc(tmp_path):
     assert len(done.report()["forward"]["rows"]) == 1
 
 
-def test_advise_says_server_for_a_costly_model_and_runs_only_what_a_worker_allows(
-    tmp_path, measure
+def advice_of(measure, *flags):
+    """The advice, and each row's states/s."""
+    advice = measure("advise", *SHORT, *flags).report()["advice"]
+    return advice, {row["setup"]: row["states_per_s"] for row in advice["rows"]}
+
+
+def test_advise_says_server_for_a_costly_model(measure, virtual):
+    """Two workers think for 2 ms. A batch takes 10 ms on their CPUs, and 3 ms on the device."""
+    virtual.cpu = Curve("slow", [1], [10_000])
+    flags = ("--observers", 2, "--think_ms", 2, "--device", sim(".", 3), "--duration_s", 4)
+    advice, rates = advice_of(measure, *flags)
+    expected = {
+        "in each worker (cpu)": 2 / 0.012,
+        "in each worker (cpu), 16 games": 32 / 0.042,
+        "in one process (cpu), 2 games": 2 / 0.014,
+        "rpc server, wait 10 ms": 2 / 0.006,
+        "shm server, wait 10 ms": 2 / 0.005,
+        "shm server, overlap": 1 / 0.003,
+        "shm server, no wait, 16 games": 2 / 0.002,
+    }
+    assert {setup: rates[setup] for setup in expected} == pytest.approx(expected, rel=0.01)
+    assert advice["verdict"] == "server" and "runs at 2.40 times the rate" in advice["text"]
+    assert advice["ceiling_states_per_s"] == pytest.approx(1000, rel=0.001)
+    assert "--transport shm --max_wait_ms 0" in advice["best_flags"]
+    assert max(row["repeats"] for row in advice["rows"]) == 3  # the fewest that can settle it
+
+
+@pytest.mark.parametrize(("cpu_ms", "verdict"), [(2.85, "local"), (3, "tie"), (3.15, "server")])
+def test_advise_s_verdict_turns_where_the_two_devices_cost_the_same(
+    cpu_ms, verdict, measure, virtual
 ):
+    virtual.cpu = Curve("cpu", [1], [cpu_ms * 1000])
+    virtual.slowdown = lambda point, repeat, batch: (1, 1.01, 0.99)[repeat % 3]
+    advice, _ = advice_of(measure, "--observers", 2, "--device", sim(".", 3), "--repeats", 3)
+    assert advice["verdict"] == verdict
+
+
+def test_advise_with_real_workers_runs_only_what_they_allow(tmp_path, measure):
     done = measure(
-        *("advise", "--model", f"{USERS}:burning", "--model_args", '{"ms": 30}', *SHORT),
-        *("--worker", f"{USERS}:chatty_worker", "--observers", 2, "--device", sim(tmp_path, 3)),
+        *("advise", *SHORT, "--duration_s", 0.2, "--repeats", 1, "--device", sim(tmp_path, 3)),
+        *("--worker", f"{USERS}:chatty_worker", "--observers", 2),
     )
     advice = done.report()["advice"]
-    assert advice["verdict"] == "server" and "simulated flat 3 ms" in advice["text"]
+    assert "simulated flat 3 ms" in advice["text"]
     assert {row["change"] for row in advice["rows"]} == {"nothing", "add a server"}
     assert 100 < advice["ceiling_states_per_s"] <= 1000  # two workers that each sleep 2 ms
     assert "could not check" in advice["assumed"] and done.report()["complete"]
@@ -90,19 +125,34 @@ def timed(measure, folder, ms, repeats):
     measure(*flags, *device, "--repeats", repeats, "--run_dir", folder)
 
 
-def test_compare_finds_a_slower_device_and_names_its_stage(measure, command):
-    timed(measure, "old", 1, repeats=10)  # each is short, so a stall weighs more
-    timed(measure, "new", 10, repeats=4)
+def test_compare_finds_a_slower_device_and_names_its_stage(measure, virtual, command):
+    virtual.slowdown = lambda point, repeat, batch: (1, 1.01, 0.99)[repeat]
+    timed(measure, "old", 5, repeats=3)
+    timed(measure, "new", 5.75, repeats=3)
     command("report", "new")
     worse = command("compare", "old", "new/report.json", "--markdown", "--run_dir", "c", code=1)
     assert worse.out.startswith("**Regression**")
-    assert re.search(r"`forward` grew from \d\.\d\d ms to 1\d\.\d ms", worse.out)
-    assert "flat 1 ms -> flat 10 ms" in worse.out and "|:--" in worse.out
+    assert "throughput changed by -13% and p95 by +15%" in worse.out
+    assert "`forward` grew from 5.00 ms to 5.75 ms" in worse.out
+    assert "flat 5 ms -> flat 5.75 ms" in worse.out and "|:--" in worse.out
     assert json.loads(command("report", "c", "--json").out) == written("c")
     assert command("compare", "new", "old").out.startswith("No regression")
     for repeat in sorted(Path("old/raw").iterdir())[1:]:
         repeat.unlink()
     assert command("compare", "old", "new", code=3).out.startswith("Inconclusive")
+
+
+@pytest.mark.parametrize(
+    ("slower", "noise", "code"),
+    [(1, 0.02, 0), (1.08, 0.002, 0), (1.1, 0.002, 3), (1.12, 0.002, 1), (1.12, 0.1, 3)],
+)
+def test_compare_s_verdict_turns_at_the_tolerance(slower, noise, code, measure, virtual, command):
+    """The default tolerance is 10%. Both sides have the same five factors of noise."""
+    factors = np.exp(noise * np.array([0, 1, -1, 2, -2]))
+    virtual.slowdown = lambda point, repeat, batch: factors[repeat]
+    timed(measure, "old", 5, repeats=5)
+    timed(measure, "new", 5 * slower, repeats=5)
+    command("compare", "old", "new", code=code)
 
 
 @pytest.mark.soak
