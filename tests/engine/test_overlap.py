@@ -50,16 +50,19 @@ def test_every_game_gets_its_own_answer(measure):
     assert [result["clock"]["out_of_order"] for result in done.results()] == [0, 0, 0]
 
 
-def test_waiting_for_the_device_is_queueing_and_the_trace_shows_both_batches(measure, tmp_path):
-    flags = ("--transport", "rpc_tcp,tcp,shm", "--observers", 2, "--device", sim(tmp_path, 10))
+def test_waiting_for_the_device_is_queueing_and_the_trace_shows_both_batches(measure, virtual):
+    """A round is two batches of 10 ms. All of it is queueing, but for one batch and the transit."""
+    virtual.reply_us = 100
+    flags = ("--transport", "rpc_tcp,tcp,shm", "--observers", 2, "--device", sim(".", 10))
     done = measure(*flags, *TIMED, "--overlap")
-    for index, result in enumerate(done.results()):
+    for index, (result, transit_ms) in enumerate(zip(done.results(), (1, 0.1, 0), strict=True)):
         times = {name: stage["p50"] * 1000 for name, stage in result["stages_s"].items()}
-        assert times["forward"] == pytest.approx(10) and 3 < times["queue"] < 10
-        assert times["prepare"] < 1 and times["reply"] < 2 and result["mean_batch"] == 1
+        own = [times[name] for name in ("queue", "prepare", "forward", "reply")]
+        assert own == pytest.approx([9.9 - transit_ms, 0, 10, 0.1]) and result["mean_batch"] == 1
         assert done.typical_states_per_s(index) == pytest.approx(100)  # the device never waits
+        assert result["agent_time"]["forward"] == pytest.approx(1)
         assert sum(result["agent_time"].values()) == pytest.approx(1)
-        assert 0 < result["host_beside_forward"] < result["agent_time"]["forward"]
+        assert result["host_beside_forward"] == pytest.approx(0.1 / 10, rel=0.02)
     done.write_files()
     events = json.loads(Path("run/trace.json").read_text())["traceEvents"]
     tracks = {event["args"]["name"] for event in events if event["name"] == "thread_name"}
@@ -69,6 +72,7 @@ def test_waiting_for_the_device_is_queueing_and_the_trace_shows_both_batches(mea
 
 
 def test_a_finished_batch_does_not_wait_for_the_next_to_fill(measure, tmp_path):
+    """With real transports, since each must end its sleep in time for the running batch."""
     done = measure(
         *("--transport", "rpc_tcp,tcp,shm", "--device", f"{sim(tmp_path, 5)}", "--overlap", *TIMED),
         *("--observers", 1, "--in_flight", 3, "--max_batch", 2, "--max_wait_ms", 500),
@@ -78,23 +82,24 @@ def test_a_finished_batch_does_not_wait_for_the_next_to_fill(measure, tmp_path):
         assert result["stages_s"]["reply"]["p50"] < 0.003
 
 
-def test_a_batch_closes_as_late_as_keeps_the_device_fed(measure, tmp_path):
+def test_a_batch_closes_as_late_as_keeps_the_device_fed(measure, virtual):
     """Closed at once, every other batch would hold a single request."""
     done = measure(
-        *("--transport", "shm", "--device", sim(tmp_path, 20), "--overlap", *TIMED),
+        *("--transport", "shm", "--device", sim(".", 20), "--overlap", *TIMED),
         *("--observers", 1, "--rate", 500, "--arrivals", "even", "--max_wait_ms", 0),
     )
     batches = done.group().batches
-    assert np.median(batches.forward_start[1:] - batches.forward_end[:-1]) < 2e6
-    assert np.median(batches.states) > 8
-    assert np.median(batches.forward_start - batches.closed) < 6e6  # and not a whole batch's 20 ms
+    steady = batches.take(done.group().inside(batches.closed))
+    assert set(steady.forward_start[1:] - steady.forward_end[:-1]) == {0}
+    assert set(steady.states[:-1]) == {10}  # the load ends during the last
+    assert set(steady.forward_start[:-1] - steady.closed[:-1]) == {100_000}  # to wake up in
 
 
-def test_launching_does_not_overlap(measure):
+def test_launching_does_not_overlap(measure, virtual):
     device = curve("forward_us: {1: 10000}\nhost_us: {1: 8000}")
     done = measure("--transport", "shm", "--observers", 2, "--device", device, "--overlap", *TIMED)
     batches = done.group().batches
-    assert (batches.submitted - batches.gathered).min() >= 8e6
+    assert set(batches.submitted - batches.gathered) == {8e6}
 
 
 def test_a_curve_s_host_time_is_interpolated_and_survives_saving():

@@ -22,26 +22,38 @@ from tests.analysis.synthetic import lockstep
 from tests.launching import ROOT, sim
 
 SMALL = ["--model", "noop", "--state_size", 4, "--max_wait_ms", 0, "--warmup_s", 0.1]
-FLEET = [*SMALL, "--observers", 2, "--in_flight", 20, "--duration_s", 0.6]
+FLEET = [*SMALL, "--observers", 2, "--in_flight", 20]
 
 
-def test_each_game_thinks_on_its_own_timer(measure, tmp_path):
-    flags = ["--think", "parallel", "--think_ms", 50, "--device", sim(tmp_path, 1)]
+def test_each_game_thinks_on_its_own_timer(measure, virtual):
+    """40 workers each think for 50 ms, and then wait for a device that is free at once."""
+    flags = ["--think", "parallel", "--think_ms", 50, "--device", sim(".", 0.001)]
+    measured = measure(*FLEET, *flags, "--duration_s", 5, "--transport", "shm,tcp,rpc")
+    for index, (result, transit_ms) in enumerate(zip(measured.results(), (0, 0.1, 1), strict=True)):
+        assert result["requests_per_s"] == pytest.approx(40_000 / (50.001 + transit_ms), rel=0.001)
+        assert result["emulation"]["workers"] == 40 and result["emulation"]["late_s"]["p95"] == 0
+        group = measured.group(index)
+        thought = group.requests.sent - group.requests.think_start
+        assert set(thought[group.requests.episode >= 0]) == {50e6}
+        due, _ = group.processes[-1].timers
+        assert np.diff(due[:20]) == pytest.approx(2.5e6, abs=1), "they start out of step"
+
+
+def test_real_timers_are_never_early_on_any_transport(measure):
+    flags = ["--think", "parallel", "--think_ms", 50, "--device", sim(".", 1), "--duration_s", 0.4]
     measured = measure(*FLEET, *flags, "--transport", "shm,tcp,rpc")
     for index, result in enumerate(measured.results()):
-        # Games that slept one after another would reach 40 requests/s.
-        assert 100 < result["requests_per_s"] < 40 / 0.051 * 1.05
-        assert result["emulation"]["workers"] == 40
         requests = measured.group(index).requests
         thought = (requests.sent - requests.think_start)[requests.episode >= 0]
-        assert thought.min() >= 50e6
-        due, _ = measured.group(index).processes[-1].timers
-        assert np.ptp(due[:20]) > 40e6, "they start out of step"
+        # Games that slept one after another would take 20 times as long.
+        assert thought.min() >= 50e6 and np.median(thought) < 100e6
+        assert result["requests_per_s"] < 40 / 0.051 * 1.05
 
 
 def test_every_output_says_that_they_are_emulated(measuring_command):
     flags = ["--think", "parallel", "--think_ms", 5, "--env", "CartPole-v1", "--model", "mlp"]
-    out = measuring_command(*FLEET, *flags, "--transport", "shm", "--run_dir", "run").out
+    flags += ["--duration_s", 0.2, "--transport", "shm"]
+    out = measuring_command(*FLEET, *flags, "--run_dir", "run").out
     said = "The 40 workers are emulated"
     assert said in out and "leaves out" in out
     for name in ("report.json", "report.html", "trace.json"):
