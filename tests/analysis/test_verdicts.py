@@ -21,6 +21,7 @@ from bench.plan.alternatives import alternatives
 from bench.plan.curve import read_curve
 from bench.plan.settings import Options, Point
 from bench.plan.sweep import make_plan
+from bench.store.curve import Curve
 from bench.store.headers import Versions
 from tests.analysis.synthetic import lockstep
 
@@ -242,7 +243,16 @@ def test_markdown_keeps_users_text_as_text():
 
 
 def test_the_published_curve_needs_more_than_eight_blocking_workers():
-    curve = replace(read_curve("rtx3090"), forward_us=[80, 81, 91, 94, 88, 340])
+    """A state costs 88 / 256 us at batch 256, and under half of that, 162 / 1,024, at the last."""
+    curve = read_curve("rtx3090")
     found = forward.judge(curve, Point())
-    assert (found.levels_off_at, found.supply, found.supply_reaches_it) == (256, 8, False)
-    assert forward.judge(curve, Point(in_flight=32)).supply_reaches_it
+    assert (found.levels_off_at, found.still_growing) == (1024, True)
+    assert (found.supply, found.supply_reaches_it) == (8, False) and "128 games" in found.text
+    assert not forward.judge(curve, Point(in_flight=127)).supply_reaches_it
+    assert forward.judge(curve, Point(in_flight=128)).supply_reaches_it
+
+
+def test_a_curve_levels_off_where_a_state_costs_a_quarter_more_than_the_least():
+    curve = Curve("made up", [1, 16, 256, 1024], [80, 90, 320, 1024])
+    found = forward.judge(curve, Point(in_flight=32))
+    assert (found.levels_off_at, found.still_growing, found.supply_reaches_it) == (256, False, True)
