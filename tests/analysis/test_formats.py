@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 import bench
 from bench.analysis.load import load, load_report
-from bench.analysis.read import recording_events
 from bench.errors import BadInput, Damaged
 from bench.experiment import resume
 from bench.output.publish import render_text, write_files
@@ -45,16 +44,30 @@ def without_prose(value):
     return {key: without_prose(item) for key, item in value.items() if key not in changing}
 
 
+def add_the_last_train(saved):
+    """That sample's window ended with the last reply. Now it ends with the `train` that follows."""
+    added_s = 0.002055427
+    kept = saved["window_s"] / (saved["window_s"] + added_s)
+    saved["window_s"] += added_s
+    (agent,), (train,) = saved["per_agent"], saved["idle_spans"]
+    for figures in (saved, agent):
+        for shares in (figures["agent_time"], figures["no_requests_while"]):
+            shares |= {name: share * kept for name, share in shares.items()}
+        figures["agent_time"]["host"] += 1 - kept
+        figures["states_per_s"] *= kept
+    saved["requests_per_s"] *= kept
+    train["share"] = train["share"] * kept + 1 - kept
+    saved["quarters_per_s"] = [replies * 4 / saved["window_s"] for replies in (1, 2, 2, 1)]
+
+
 @pytest.mark.parametrize(
     "sample", sorted(SAMPLES.glob("*/*")), ids=lambda p: f"{p.parent.name}-{p.name}"
 )
-def test_every_sample_opens_whole(sample, monkeypatch):
-    if sample == SAMPLES / "format1/recording":
-        # Its figures are of a window that ended with the last reply, before the last `train`.
-        window = recording_events._window
-        monkeypatch.setattr(recording_events, "_window", lambda events, _: window(events, []))
+def test_every_sample_opens_whole(sample):
     shutil.copytree(sample, "copy")
     expected = without_prose(json.loads((sample / "report.json").read_text()))
+    if sample == SAMPLES / "format1/recording":
+        add_the_last_train(*expected["benchmark_results"])
     report = load([Path("copy")])
     assert write_files(report, Path("copy")) and render_text(report)
     assert holds(written("copy"), expected)
