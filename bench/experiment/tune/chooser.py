@@ -1,21 +1,20 @@
 """Choose the next trial: the setting that is expected to improve most on the best so far."""
 
-import math
 from collections.abc import Callable
 
 from bench.analysis.verdicts.budget import P95_WEIGHT, Budget
 from bench.experiment.tune.predictor import Prediction, Predictor, Trial, known_curve, latency_of
-from bench.experiment.tune.regression import Belief
+from bench.experiment.tune.regression import Normal
 from bench.plan.search_space import Space
 from bench.plan.settings import Point
 
-Promise = Callable[[Point], float]
-_LEADERS = 2  # the trials from which the search for the next sets out
-_LEAST_PROMISE = 0.004  # as a share of the rate; with less, the search ends
+Improvement = Callable[[Point], float]  # what a trial of a point is expected to gain
+_LEADERS = 2  # how many of the best trials the search for the next one starts from
+_LEAST_IMPROVEMENT = 0.004  # as a share of the rate; with less, the search ends
 # How far off a prediction may be for a value that no trial had, and for a new combination of them.
-_NEW_VALUE, _NEW_COMBINATION = 0.3, 0.1
+_NEW_VALUE_STD, _NEW_COMBINATION_STD = 0.3, 0.1
 # The chance that a predicted latency is far off, and the logarithm of how far.
-_FAR_OFF_CHANCE, _FAR_OFF = 0.25, 0.6
+_OUTLIER_CHANCE, _OUTLIER_STD = 0.25, 0.6
 
 
 class Chooser:
@@ -25,7 +24,7 @@ class Chooser:
         self._ruled_out: list[Callable[[Point], bool]] = []
 
     def rule_out(self, failed: Point, ran_out_of_memory: bool) -> None:
-        """The model cannot run with that setting, nor with others that share its likely cause."""
+        """Never choose that failed point again, nor others that share its likely cause."""
         is_new = {
             name: all(getattr(trial.point, name) != getattr(failed, name) for trial in self._trials)
             for name in ("cuda_graphs", "overlap", *self._space.listed)
@@ -42,7 +41,7 @@ class Chooser:
             self._ruled_out.append(lambda point: point == failed)
 
     def next_point(self, trials: list[Trial]) -> Point | None:
-        """None if nothing is worth a trial."""
+        """The point to try next, or None if no point is worth a trial."""
         if not trials:
             return self._space.given[0]
         self._trials = trials
@@ -51,43 +50,43 @@ class Chooser:
         best = ranked[0]
         if len(trials) == 1 and (second := self._second(best)):
             return second
-        promise, least = self._promise_beside(best)
+        improvement, least = self._improvement_over(best)
         starts = [trial.point for trial in ranked[:_LEADERS]]
         starts += filter(None, (self._advised(trial) for trial in ranked[:_LEADERS]))
         # Another load may need other batches, so each is a start of its own.
         for name in self._space.listed:
             starts += self._space.along(best.point, name, None)
-        found = [self._climb(start, promise) for start in dict.fromkeys(starts)]
-        chosen = max(found, key=promise)
-        return chosen if promise(chosen) >= least else None
+        found = [self._hill_climb(start, improvement) for start in dict.fromkeys(starts)]
+        chosen = max(found, key=improvement)
+        return chosen if improvement(chosen) >= least else None
 
     def _second(self, first: Trial) -> Point | None:
         """What the findings advise, on the other transport if there is one."""
         point = self._advised(first) or first.point
         if "transport" in self._space.listed and point.transport == first.point.transport:
             point = next(iter(self._space.along(point, "transport", None)), point)
-        return point if self._is_open(point) else None
+        return point if self._is_candidate(point) else None
 
     def _advised(self, trial: Trial) -> Point | None:
         changes = next((each.changes for each in trial.result.findings if each.changes), {})
         return self._space.moved(trial.point, dict(changes))
 
-    def _is_open(self, point: Point) -> bool:
+    def _is_candidate(self, point: Point) -> bool:
         is_tried = any(trial.point == point for trial in self._trials)
         return not is_tried and not any(rule(point) for rule in self._ruled_out)
 
-    def _climb(self, point: Point, promise: Promise) -> Point:
-        """Change one setting at a time, for as long as that promises more."""
+    def _hill_climb(self, point: Point, improvement: Improvement) -> Point:
+        """Change one setting at a time, while that raises the expected improvement."""
         curve = known_curve(point, self._trials) or known_curve(self._trials[0].point, self._trials)
         for _ in range(3):
             before = point
             for name in self._space.free:
-                point = max([point, *self._space.along(point, name, curve)], key=promise)
+                point = max([point, *self._space.along(point, name, curve)], key=improvement)
             if point == before:
                 break
         return point
 
-    def _promise_beside(self, best: Trial) -> tuple[Promise, float]:
+    def _improvement_over(self, best: Trial) -> tuple[Improvement, float]:
         """What a trial of each point is expected to gain, and the least that is worth one."""
         budget, known = self._budget, dict[Point, float]()
         is_kept = budget.seems_kept(best.result)
@@ -96,25 +95,25 @@ class Chooser:
 
         def gain(point: Point, predicted: Prediction) -> float:
             in_budget = self._chance_in_budget(point, predicted.latency)
-            excess = _merit(predicted).expected_excess(to_beat)
+            excess = _merit(predicted).expected_improvement(to_beat)
             if is_kept:
                 return in_budget * excess
             # Any setting that keeps the budget is a gain. Failing that, so is one that is nearer.
-            speed = Belief(-predicted.latency.mean, predicted.latency.spread)
-            nearer = speed.expected_excess(-latency_of(best.result, budget))
+            speed = Normal(-predicted.latency.mean, predicted.latency.std)
+            nearer = speed.expected_improvement(-latency_of(best.result, budget))
             return in_budget * (1 + excess) + min(nearer, 1) / 10
 
-        def promise(point: Point) -> float:
-            if point not in known and self._is_open(point):
+        def improvement(point: Point) -> float:
+            if point not in known and self._is_candidate(point):
                 predicted = self._predict(point, best.point)
                 known[point] = predicted.steady_chance * gain(point, predicted)
             return known.get(point, -1)
 
         # Open loops that keep up differ only in their p95, which counts for little in a merit.
         is_a_tie_break = is_kept and best.point.rate
-        return promise, _LEAST_PROMISE * (10 * P95_WEIGHT if is_a_tie_break else 1)
+        return improvement, _LEAST_IMPROVEMENT * (10 * P95_WEIGHT if is_a_tie_break else 1)
 
-    def _chance_in_budget(self, point: Point, latency: Belief) -> float:
+    def _chance_in_budget(self, point: Point, latency: Normal) -> float:
         """One hiccup can double a trial's p95, so a load is not given up after one miss."""
         if not self._budget.limits_s:
             return 1
@@ -122,9 +121,9 @@ class Chooser:
             _load_of(trial.point) == _load_of(point) and not self._budget.seems_kept(trial.result)
             for trial in self._trials
         )
-        doubt = _FAR_OFF_CHANCE / max(misses, 1) ** 2
-        far_off = Belief(latency.mean, math.hypot(latency.spread, _FAR_OFF))
-        return (1 - doubt) * latency.chance_below(0) + doubt * far_off.chance_below(0)
+        outlier_chance = _OUTLIER_CHANCE / max(misses, 1) ** 2
+        outlier = latency.widened(_OUTLIER_STD)
+        return (1 - outlier_chance) * latency.cdf(0) + outlier_chance * outlier.cdf(0)
 
     def _predict(self, point: Point, like: Point) -> Prediction:
         predicted = self._predictor.predict(point, like)
@@ -134,12 +133,11 @@ class Chooser:
             all(getattr(trial.point, name) != getattr(point, name) for trial in self._trials)
             for name in (*self._space.listed, "cuda_graphs")
         )
-        more = _NEW_VALUE if is_new else _NEW_COMBINATION
-        rate, latency = predicted.rate, predicted.latency
+        uncertainty = _NEW_VALUE_STD if is_new else _NEW_COMBINATION_STD
         return Prediction(
-            rate=Belief(rate.mean, math.hypot(rate.spread, 0 if point.rate else more)),
-            latency=Belief(latency.mean, math.hypot(latency.spread, more)),
-            steady_chance=max(predicted.steady_chance, more),
+            rate=predicted.rate.widened(0 if point.rate else uncertainty),
+            latency=predicted.latency.widened(uncertainty),
+            steady_chance=max(predicted.steady_chance, uncertainty),
         )
 
 
@@ -147,7 +145,6 @@ def _load_of(point: Point) -> float:
     return point.rate or point.observers * point.in_flight
 
 
-def _merit(predicted: Prediction) -> Belief:
+def _merit(predicted: Prediction) -> Normal:
     rate, latency = predicted.rate, predicted.latency
-    spread = math.hypot(rate.spread, P95_WEIGHT * latency.spread)
-    return Belief(rate.mean - P95_WEIGHT * latency.mean, spread)
+    return Normal(rate.mean - P95_WEIGHT * latency.mean, rate.std).widened(P95_WEIGHT * latency.std)

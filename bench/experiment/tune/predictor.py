@@ -12,14 +12,14 @@ from bench.analysis.findings.forecast import Forecast, Forecaster
 from bench.analysis.metrics.workload import Team
 from bench.analysis.result import PointResult
 from bench.analysis.verdicts.budget import Budget
-from bench.experiment.tune.regression import Belief, Doubt, Errors, Observed
+from bench.experiment.tune.regression import GaussianProcess, Kernel, Normal, Observation
 from bench.plan.settings import Point, Tag, names_of
 from bench.store.curve import Curve
 
 _FORESEEN = names_of(Tag.FORECAST)
-_RATE = Doubt(everywhere=0.3, nearby=0.15, noise=0.03)  # of its logarithm
-_LATENCY = Doubt(everywhere=0.5, nearby=0.3, noise=0.1)  # of its logarithm
-_STEADY = Doubt(everywhere=0.2, nearby=0.7, noise=0.2)  # of 1 for a load that is served, else -1
+_RATE = Kernel(bias_std=0.3, rbf_std=0.15, noise_std=0.03)  # of its logarithm
+_LATENCY = Kernel(bias_std=0.5, rbf_std=0.3, noise_std=0.1)  # of its logarithm
+_STEADY = Kernel(bias_std=0.2, rbf_std=0.7, noise_std=0.2)  # of 1 if a load is served, else -1
 _DISTURBED = 0.1  # how much a trial counts if other programs ran beside it
 _KEEPS_UP = 0.95  # of the offered rate
 
@@ -36,19 +36,19 @@ class Trial:
 
 @dataclass(frozen=True)
 class Prediction:
-    rate: Belief  # the logarithm of states/s
-    latency: Belief  # the logarithm of the share of the budget used, or without one of the p95
+    rate: Normal  # the logarithm of states/s
+    latency: Normal  # the logarithm of the share of the budget used, or without one of the p95
     steady_chance: float
 
 
-def unforeseen(point: Point) -> tuple[tuple[str, object], ...]:
-    """Equal within a family."""
+def family_of(point: Point) -> tuple[tuple[str, object], ...]:
+    """The settings whose effect a forecast cannot foresee. Trials that share them are a family."""
     return tuple((name, value) for name, value in asdict(point).items() if name not in _FORESEEN)
 
 
 def cost_settings(point: Point) -> tuple[tuple[str, object], ...]:
     """Equal for points that share a cost curve."""
-    return unforeseen(replace(point, transport="rpc" if point.served else "local"))
+    return family_of(replace(point, transport="rpc" if point.served else "local"))
 
 
 def latency_of(result: PointResult, budget: Budget) -> float:
@@ -63,35 +63,35 @@ class Predictor:
 
     def learn(self, trials: list[Trial]) -> None:
         self._families = {}
-        for key in dict.fromkeys(unforeseen(trial.point) for trial in trials):
-            own = [trial for trial in trials if unforeseen(trial.point) == key]
+        for key in dict.fromkeys(family_of(trial.point) for trial in trials):
+            own = [trial for trial in trials if family_of(trial.point) == key]
             anchor = self._anchor_of(own)
             forecaster = self._forecaster(anchor, _widest(anchor.point, trials))
             self._families[key] = _Family(own, anchor, forecaster, self._budget)
 
     def knows(self, point: Point) -> bool:
-        return unforeseen(point) in self._families
+        return family_of(point) in self._families
 
     def predict(self, point: Point, like: Point) -> Prediction:
-        """If no trial is of the point's family, it is taken to be like that of `like`."""
+        """A point whose family has no trial yet is predicted from the family of `like`."""
         if self.knows(point):
-            return self._families[unforeseen(point)].predict(point)
-        stand_in = replace(like, **{name: getattr(point, name) for name in _FORESEEN})
+            return self._families[family_of(point)].predict(point)
+        substitute = replace(like, **{name: getattr(point, name) for name in _FORESEEN})
         if point.served and like.served:
-            stand_in = replace(stand_in, transport=point.transport)
-        is_sound = (
+            substitute = replace(substitute, transport=point.transport)
+        is_comparable = (
             point.agents == like.agents and point.states_per_request == like.states_per_request
         )
-        return self._families[unforeseen(like)].predict(stand_in if is_sound else like)
+        return self._families[family_of(like)].predict(substitute if is_comparable else like)
 
     def _anchor_of(self, family: list[Trial]) -> Trial:
         """The trial whose overheads are replayed: the first that came near the highest rate.
 
-        A request costs more under a light load, and a trial that drowned in its load shows nothing.
+        A request costs more under a light load, and an overloaded trial shows no steady cost.
         """
-        sound = [t for t in family if t.teams and self._budget.is_steady(t.result)] or family
-        highest = max(trial.result.states_per_s for trial in sound)
-        return next(trial for trial in sound if trial.result.states_per_s >= highest / 2)
+        steady = [t for t in family if t.teams and self._budget.is_steady(t.result)] or family
+        highest = max(trial.result.states_per_s for trial in steady)
+        return next(trial for trial in steady if trial.result.states_per_s >= highest / 2)
 
     def _forecaster(self, anchor: Trial, widest: Trial | None) -> Forecaster | None:
         if not (anchor.teams and anchor.point.served and widest):
@@ -123,13 +123,13 @@ def _scaled(curve: Curve, size: int, cost_us: float) -> Curve:
     return replace(curve, forward_us=[cost * factor for cost in curve.forward_us])
 
 
-def _doubt_of_the_rate(result: PointResult) -> Doubt:
+def _rate_kernel(result: PointResult) -> Kernel:
     """If workers mostly think, a wrong forecast of the server changes their rate little."""
     if not result.settings.waits_for_each_reply:
         return _RATE
     latency_s = sum(result.stages_s.means().values())
     share = max(latency_s / (latency_s + result.think_s.mean), 0.25)
-    return replace(_RATE, nearby=_RATE.nearby * share)
+    return replace(_RATE, rbf_std=_RATE.rbf_std * share)
 
 
 class _Family:
@@ -150,27 +150,26 @@ class _Family:
             features, rate, latency, steady = self._expect(result.settings)
             is_steady = budget.is_steady(result)
             weight = result.repeats * (_DISTURBED if result.finding("machine_busy") else 1)
-            steadiness.append(Observed(features, (1 if is_steady else -1) - steady, weight))
-            rates.append(Observed(features, math.log(result.states_per_s) - rate, weight))
+            steadiness.append(Observation(features, (1 if is_steady else -1) - steady, weight))
+            rates.append(Observation(features, math.log(result.states_per_s) - rate, weight))
             if is_steady and steady > 0:  # an overloaded latency depends only on the run's length
-                latencies.append(Observed(features, latency_of(result, budget) - latency, weight))
-        self._rates, self._latencies = (
-            Errors(rates, _doubt_of_the_rate(anchor.result)),
-            Errors(latencies, _LATENCY),
-        )
-        self._steadiness = Errors(steadiness, _STEADY)
+                error = latency_of(result, budget) - latency
+                latencies.append(Observation(features, error, weight))
+        self._rates = GaussianProcess(rates, _rate_kernel(anchor.result))
+        self._latencies = GaussianProcess(latencies, _LATENCY)
+        self._steadiness = GaussianProcess(steadiness, _STEADY)
         self._can_be_unsteady = bool(
             anchor.point.rate or (budget.limits_s and anchor.point.is_emulated)
         )
 
     def predict(self, point: Point) -> Prediction:
         features, rate, latency, steady = self._expect(point)
-        unsteady_chance = self._steadiness.correct(steady, features).chance_below(0)
-        rate_belief = self._rates.correct(rate, features)
-        if point.rate:  # it serves all or fails
-            rate_belief = Belief(math.log(point.rate * self._states_a_request()), 0)
+        unsteady_chance = self._steadiness.correct(steady, features).cdf(0)
+        log_rate = self._rates.correct(rate, features)
+        if point.rate:  # an open loop is either served in full or overloaded
+            log_rate = Normal(math.log(point.rate * self._states_a_request()), 0)
         return Prediction(
-            rate=rate_belief,
+            rate=log_rate,
             latency=self._latencies.correct(latency, features),
             steady_chance=1 - unsteady_chance if self._can_be_unsteady else 1,
         )

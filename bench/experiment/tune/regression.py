@@ -2,66 +2,65 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 
 @dataclass(frozen=True)
-class Belief:
-    """A normal distribution."""
-
+class Normal:
     mean: float
-    spread: float
+    std: float
 
-    def chance_below(self, limit: float) -> float:
-        return _normal_share((limit - self.mean) / self.spread)
+    def cdf(self, value: float) -> float:
+        return math.erfc((self.mean - value) / self.std / math.sqrt(2)) / 2
 
-    def expected_excess(self, over: float) -> float:
-        """The mean of how far it lies above `over`, counting as 0 where it does not."""
-        gap = (self.mean - over) / self.spread
+    def expected_improvement(self, best: float) -> float:
+        """The mean of max(value - best, 0)."""
+        gap = (self.mean - best) / self.std
         density = math.exp(-gap * gap / 2) / math.sqrt(2 * math.pi)
-        return self.spread * (gap * _normal_share(gap) + density)
+        return self.std * (gap * Normal(0, 1).cdf(gap) + density)
 
-
-def _normal_share(below: float) -> float:
-    return math.erfc(-below / math.sqrt(2)) / 2
-
-
-@dataclass(frozen=True)
-class Doubt:
-    """The usual size of a forecast's errors, by their kind."""
-
-    everywhere: float
-    nearby: float  # shared by settings whose features are within about 1 of each other
-    noise: float  # of one measurement
+    def widened(self, std: float) -> "Normal":
+        """With a further, independent error of that size."""
+        return replace(self, std=math.hypot(self.std, std))
 
 
 @dataclass(frozen=True)
-class Observed:
+class Kernel:
+    """The usual size of each kind of error in a forecast."""
+
+    bias_std: float  # shared by all settings
+    rbf_std: float  # shared by settings whose features are within about 1 of each other
+    noise_std: float  # of one measurement
+
+
+@dataclass(frozen=True)
+class Observation:
     features: Sequence[float]
     error: float  # what was measured, less the forecast
     weight: float  # 1 for a single measurement
 
 
-class Errors:
-    def __init__(self, observed: list[Observed], doubt: Doubt) -> None:
-        self._doubt, self._places = doubt, np.array([each.features for each in observed])
-        self._errors = np.array([each.error for each in observed])
-        if observed:
-            shared = np.array([self._covariance(place) for place in self._places])
-            noise = np.diag([doubt.noise**2 / each.weight for each in observed])
-            self._inverse = np.linalg.inv(shared + noise)
+class GaussianProcess:
+    def __init__(self, observations: list[Observation], kernel: Kernel) -> None:
+        self._kernel, self._features = kernel, np.array([each.features for each in observations])
+        self._errors = np.array([each.error for each in observations])
+        if observations:
+            covariance = np.array([self._covariance(row) for row in self._features])
+            noise = np.diag([kernel.noise_std**2 / each.weight for each in observations])
+            self._inverse = np.linalg.inv(covariance + noise)
 
-    def correct(self, forecast: float, features: Sequence[float]) -> Belief:
-        variance = self._doubt.everywhere**2 + self._doubt.nearby**2
+    def correct(self, forecast: float, features: Sequence[float]) -> Normal:
+        """The forecast plus the posterior of its error."""
+        variance = self._kernel.bias_std**2 + self._kernel.rbf_std**2
         if not len(self._errors):
-            return Belief(forecast, math.sqrt(variance))
-        shared = self._covariance(np.array(features))
-        weights = self._inverse @ shared
-        left = max(variance - weights @ shared, 1e-12)
-        return Belief(forecast + float(weights @ self._errors), math.sqrt(left))
+            return Normal(forecast, math.sqrt(variance))
+        covariance = self._covariance(np.array(features))
+        weights = self._inverse @ covariance
+        variance = max(variance - weights @ covariance, 1e-12)
+        return Normal(forecast + float(weights @ self._errors), math.sqrt(variance))
 
-    def _covariance(self, place: np.ndarray) -> np.ndarray:
-        closeness = np.exp(-((self._places - place) ** 2).sum(1) / 2)
-        return np.asarray(self._doubt.everywhere**2 + self._doubt.nearby**2 * closeness)
+    def _covariance(self, features: np.ndarray) -> np.ndarray:
+        rbf = np.exp(-((self._features - features) ** 2).sum(1) / 2)
+        return np.asarray(self._kernel.bias_std**2 + self._kernel.rbf_std**2 * rbf)

@@ -28,7 +28,7 @@ from bench.store.headers import SweepDetails, Tuning
 
 # One run may be lucky or unlucky. So the best 3 trials get a second, and the best 2 a third.
 _CONTENDERS_BY_RUN = {2: 3, 3: 2}
-_IN_THE_RUNNING = 0.15  # how far below the best's rate, or above the budget, a trial may be
+_CONTENDER_MARGIN = 0.15  # how far below the best's rate, or above the budget, a trial may be
 _NO_DIFFERENCE = 0.02
 _MOST_CANDIDATES = 3  # that are measured afresh, if one after another misses the budget
 
@@ -66,7 +66,7 @@ def begin(supervisor: Supervisor, flags: Flags, wanted: Tuning) -> Session:
 
 
 def _without_aot(plan: Plan) -> Plan:
-    """If nothing else is listed, the plan stays, and is refused."""
+    """Drop the `aot` points. A plan that has no others is kept, so that its check refuses it."""
     others = tuple(point for point in plan.points if point.compile != "aot")
     if others:
         Progress().warn(f"leaving out a setting: {rules.lacks_toolkit('the GPU host')}")
@@ -81,7 +81,7 @@ def script(session: Session) -> None:
     session.progress.expect(tuning.trials + sum(_CONTENDERS_BY_RUN.values()) + 2 * repeats)
     if not tuning.finals:
         _make_trials(session, tuning.trials)
-        _play_off(session)
+        _repeat_contenders(session)
     _confirm(session, repeats)
     if session.run.plan.options.profile:
         best = replace(_search(session), is_finished=True).best()
@@ -111,7 +111,7 @@ def _make_trials(session: Session, most: int) -> None:
         finds_steps = all(point.batch_limit() > each.batch_limit() for each in alike)
         title = f"trial {index + 1} of at most {most + index - len(trials)}"
         try:
-            _tell(session, session.measure_again(index, title, finds_steps))
+            _show_progress(session, session.measure_again(index, title, finds_steps))
         except FAILURES_OF_A_SETTING as error:
             if not trials:
                 raise
@@ -121,17 +121,17 @@ def _make_trials(session: Session, most: int) -> None:
             chooser.rule_out(point, ran_out_of_memory=isinstance(error, OutOfMemory))
 
 
-def _play_off(session: Session) -> None:
+def _repeat_contenders(session: Session) -> None:
     for runs, count in _CONTENDERS_BY_RUN.items():
         contenders = _contenders(_search(session))[:count]
         for result in contenders if _is_a_contest(contenders, runs) else []:
             if result.repeats < runs:
                 title = f"trial {result.point} again"
-                _tell(session, session.measure_again(result.point - 1, title))
+                _show_progress(session, session.measure_again(result.point - 1, title))
 
 
 def _is_a_contest(contenders: list[PointResult], runs: int) -> bool:
-    """Not if two runs of each have shown that it makes no difference which one wins."""
+    """Whether the contenders need that many runs. A third is only for those that still differ."""
     merits = [merit(each) for each in contenders]
     return len(merits) > 1 and (runs == 2 or max(merits) - min(merits) > _NO_DIFFERENCE)
 
@@ -139,13 +139,13 @@ def _is_a_contest(contenders: list[PointResult], runs: int) -> bool:
 def _contenders(search: Search) -> list[PointResult]:
     """The best trial, and those that another run might show to be better."""
     budget, best = search.budget, max(search.trials, key=search.budget.rank)
-    most_use = max(budget.use(best), 1) * (1 + _IN_THE_RUNNING)
+    most_use = max(budget.use(best), 1) * (1 + _CONTENDER_MARGIN)
     near = [
         each for each in search.trials if budget.is_steady(each) and budget.use(each) <= most_use
     ]
     near.sort(key=merit if budget.seems_kept(best) else budget.rank, reverse=True)
     if budget.seems_kept(best):
-        near = [each for each in near if merit(each) >= merit(best) - _IN_THE_RUNNING]
+        near = [each for each in near if merit(each) >= merit(best) - _CONTENDER_MARGIN]
     return [best, *(each for each in near if each is not best)]
 
 
@@ -162,7 +162,9 @@ def _confirm(session: Session, repeats: int) -> None:
             for index in dict.fromkeys((finals[-1], finals[0])):
                 if not session.run.folder.has(index, repeat):
                     who = "the starting setting" if index == finals[0] else "the best setting"
-                    _tell(session, session.measure_again(index, f"{who}, {repeat + 1}/{repeats}"))
+                    _show_progress(
+                        session, session.measure_again(index, f"{who}, {repeat + 1}/{repeats}")
+                    )
             search = _search(session)
             if not search.budget.may_be_kept(search.finals[-1], repeats) and _safer(search):
                 break
@@ -195,6 +197,6 @@ def _add_finals(session: Session, points: list[Point]) -> None:
         session.add(point, structs.replace(tuning, finals=finals))
 
 
-def _tell(session: Session, result: PointResult) -> None:
+def _show_progress(session: Session, result: PointResult) -> None:
     rate, p95 = result.per_repeat.states_per_s.values, result.per_repeat.observer_p95_s.values
     session.progress.detail(f"{number(rate[-1])} states/s, p95 {duration(p95[-1])}")
