@@ -10,7 +10,7 @@ from bench.analysis.findings.notes import cut_short, extrapolated, remarks_on_th
 from bench.analysis.metrics import repeats
 from bench.analysis.metrics.profile import summarise_profile
 from bench.analysis.metrics.summary import summarise
-from bench.analysis.metrics.workload import Team, describe_teams
+from bench.analysis.metrics.workload import Workload, describe_workloads
 from bench.analysis.profile_result import Profile
 from bench.analysis.read.best_file import place_best
 from bench.analysis.read.saved_run import SavedRun
@@ -38,7 +38,7 @@ class _Repeat:
     metrics: Metrics
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
-    teams: list[Team]
+    workloads: list[Workload]
 
 
 class SweepAnalysis:
@@ -72,7 +72,7 @@ class SweepAnalysis:
             metrics=metrics,
             point=point,
             profile=profile,
-            teams=each[repeats.middle_of(all_metrics)].teams,
+            teams=each[repeats.middle_of(all_metrics)].workloads,
             rates=per_repeat.requests_per_s.values,
             options=run.plan.options,
             swept=run.plan.swept,
@@ -127,16 +127,16 @@ class SweepAnalysis:
         sweep = replace(sweep, complete=search.is_finished)
         if not search.trials:
             return TuneReport(**vars(sweep), tuned=None)
-        teams = self.teams(run, search.best().point - 1)
+        workloads = self.workloads(run, search.best().point - 1)
         path = place_best(run, search.best(), search.trials)
         # If the user has changed best.yaml, the server's code spells the settings out.
         config = str(path) if path.parent == run.folder.path else None
-        tuned = judge(search, teams[0].curve if teams else None, config)
+        tuned = judge(search, workloads[0].curve if workloads else None, config)
         return TuneReport(**vars(sweep), tuned=tuned, best_path=path)
 
-    def teams(self, run: Sweep, index: int) -> list[Team]:
+    def workloads(self, run: Sweep, index: int) -> list[Workload]:
         """What the point's first repeat shows of its workload and its model's cost."""
-        return self._repeat(run, _groups_of(run, index)[0], is_shown=True).teams
+        return self._repeat(run, _groups_of(run, index)[0], is_shown=True).workloads
 
     def results(self, run: Sweep) -> list[PointResult]:
         """Of the points that have been measured."""
@@ -150,7 +150,7 @@ class SweepAnalysis:
                 summarise(events),
                 events.notes,
                 events.warnings,
-                describe_teams(events, _curves_of(run, group.point)),
+                describe_workloads(events, _curves_of(run, group.point)),
             )
             if is_shown:
                 self._views[group] = View.of("", events, _requests_shown(run))

@@ -10,7 +10,7 @@ from typing import TypeVar
 from msgspec import structs
 
 from bench.analysis.load import SWEEP_REPORTS
-from bench.analysis.metrics.workload import Team
+from bench.analysis.metrics.workload import Workload
 from bench.analysis.read.saved_run import SavedRun
 from bench.analysis.report import Report
 from bench.analysis.result import PointResult
@@ -117,8 +117,8 @@ class Session:
         """The result of every measured point, including those from before a resume."""
         return self._supervisor.while_watching(lambda: self._analysis.results(self.run))
 
-    def teams(self, index: int) -> list[Team]:
-        return self._analysis.teams(self.run, index)
+    def workloads(self, index: int) -> list[Workload]:
+        return self._analysis.workloads(self.run, index)
 
     def while_watching(self, work: Callable[[], T]) -> T:
         """Run a script's own long work, while still handling signals and failures."""

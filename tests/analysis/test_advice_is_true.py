@@ -46,7 +46,7 @@ def test_a_replay_gives_the_engine_s_rate_and_p95(words, overlap, supervisor):
     session = session_of(supervisor, f"{words} --transport tcp --overlap {overlap}", 3)
     (point,) = session.run.plan.points
     result = session.measure(point)
-    played = replay(session.teams(0)[0], point, 0, Overheads(50, 50, 0, 0))
+    played = replay(session.workloads(0)[0], point, 0, Overheads(50, 50, 0, 0))
     # A fleet's batches may take seconds to settle, which is longer than a replay lasts.
     tolerance = 0.05 if point.is_emulated else 0.015
     assert played.requests_per_s == pytest.approx(result.requests_per_s, rel=tolerance)

@@ -8,7 +8,7 @@ from bench.analysis.findings.catalogue import find
 from bench.analysis.findings.evidence import RunEvidence
 from bench.analysis.metrics.profile import summarise_profile
 from bench.analysis.metrics.summary import summarise
-from bench.analysis.metrics.workload import describe_teams
+from bench.analysis.metrics.workload import describe_workloads
 from bench.analysis.result import AgentTime, CpuUse, OpenLoop
 from bench.plan.settings import Point
 from bench.store import tables
@@ -25,8 +25,10 @@ PLAIN = summarise(lockstep(rounds=20))
 def found(result=None, point=POINT, profile=None, replayed=False, curve=None, rates=(), **stamps):
     events = lockstep(**stamps)
     metrics = structs.replace(summarise(events), **(result or {}))
-    teams = describe_teams(events, [curve]) if replayed else []
-    return [each.code for each in find(RunEvidence(metrics, point, profile, teams, list(rates)))]
+    workloads = describe_workloads(events, [curve]) if replayed else []
+    return [
+        each.code for each in find(RunEvidence(metrics, point, profile, workloads, list(rates)))
+    ]
 
 
 def cpu(used, others=None):

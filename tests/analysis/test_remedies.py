@@ -11,7 +11,7 @@ from bench.analysis.findings.catalogue import find
 from bench.analysis.findings.evidence import RunEvidence
 from bench.analysis.findings.replay import Overheads, replay
 from bench.analysis.metrics.summary import summarise
-from bench.analysis.metrics.workload import Team
+from bench.analysis.metrics.workload import Workload
 from bench.analysis.result import AgentTime, CpuUse, FirstCalls, IdleSplit, OpenLoop
 from bench.plan import changes
 from bench.plan.settings import Options, Point
@@ -31,8 +31,8 @@ def point_of(**flags):
     return make_plan({name: str(value) for name, value in flags.items()}).points[0]
 
 
-def team_of(curve, *thinks):
-    return Team(curve, [list(think) for think in thinks or [[0]]], [1], 2000, 4)
+def workload_of(curve, *thinks):
+    return Workload(curve, [list(think) for think in thinks or [[0]]], [1], 2000, 4)
 
 
 @pytest.mark.parametrize(
@@ -41,58 +41,62 @@ def team_of(curve, *thinks):
 )
 def test_a_replay_gives_the_rates_that_arithmetic_does(flags, rate):
     """Without a wait, the first lone batch splits the observers up for good."""
-    team, point = team_of(LINEAR, [1000], [1001]), point_of(observers=2, **flags)
-    assert replay(team, point, 0, FREE).requests_per_s == pytest.approx(rate, rel=0.02)
+    workload, point = workload_of(LINEAR, [1000], [1001]), point_of(observers=2, **flags)
+    assert replay(workload, point, 0, FREE).requests_per_s == pytest.approx(rate, rel=0.02)
 
 
 def test_a_replay_gives_a_known_queue_s_batches():
     """Inoue, arXiv 1912.06322: the exact mean batch at this rate is 5.63."""
-    team = team_of(Curve("V100", [1, 1024], [2031.2, 149138.6]))
-    played = replay(team, point_of(rate=2086, max_wait_ms=0, observers=4, in_flight=32), 0, FREE)
+    workload = workload_of(Curve("V100", [1, 1024], [2031.2, 149138.6]))
+    played = replay(
+        workload, point_of(rate=2086, max_wait_ms=0, observers=4, in_flight=32), 0, FREE
+    )
     assert played.requests_per_s / played.batches_per_s == pytest.approx(5.63, rel=0.15)
 
 
 def test_a_replay_lets_emulated_workers_think_at_once():
     point = point_of(observers=2, in_flight=24, think="parallel", max_wait_ms=0)
-    played = replay(team_of(FLAT, [10_000]), point, 0, FREE)
+    played = replay(workload_of(FLAT, [10_000]), point, 0, FREE)
     assert played.requests_per_s == pytest.approx(48 / 0.0115, rel=0.07)
 
 
 @pytest.mark.parametrize("max_batch", [16, 2048])
 def test_a_replay_of_only_some_of_a_fleet_gives_the_rate_of_all(max_batch):
     point = point_of(observers=1, in_flight=2048, think="parallel", max_batch=max_batch)
-    played = replay(team_of(FLAT, [1e6]), point, 0, FREE)
+    played = replay(workload_of(FLAT, [1e6]), point, 0, FREE)
     assert played.requests_per_s == pytest.approx(2048, rel=0.1)
 
 
-def evidence_of(point, team, think=0, **figures):
+def evidence_of(point, workload, think=0, **figures):
     metrics = summarise(lockstep(think=think, forward=1000, there=5, back=5))
-    return RunEvidence(structs.replace(metrics, **figures), point, teams=[team])
+    return RunEvidence(structs.replace(metrics, **figures), point, teams=[workload])
 
 
 @pytest.mark.parametrize(
-    ("flags", "team", "expected"),
+    ("flags", "workload", "expected"),
     [
-        ({"batch": False}, team_of(FLAT), {"batch": True}),
-        ({"max_batch": 2}, team_of(FLAT), {"max_batch": 8}),
-        ({"observers": 3, "in_flight": 11}, team_of(STEPPED), {"max_batch": 32}),
-        ({"observers": 3, "in_flight": 11, "max_batch": 32}, team_of(STEPPED), None),
-        ({}, team_of(LINEAR), None),
-        ({}, team_of(FLAT), {"in_flight": 16}),
-        ({"worker": "w.py:w"}, team_of(FLAT), {"observers": 16}),
-        ({"rate": 200}, team_of(FLAT), {"max_wait_ms": 0}),
-        ({"rate": 200, "max_wait_ms": 0}, team_of(FLAT), None),
+        ({"batch": False}, workload_of(FLAT), {"batch": True}),
+        ({"max_batch": 2}, workload_of(FLAT), {"max_batch": 8}),
+        ({"observers": 3, "in_flight": 11}, workload_of(STEPPED), {"max_batch": 32}),
+        ({"observers": 3, "in_flight": 11, "max_batch": 32}, workload_of(STEPPED), None),
+        ({}, workload_of(LINEAR), None),
+        ({}, workload_of(FLAT), {"in_flight": 16}),
+        ({"worker": "w.py:w"}, workload_of(FLAT), {"observers": 16}),
+        ({"rate": 200}, workload_of(FLAT), {"max_wait_ms": 0}),
+        ({"rate": 200, "max_wait_ms": 0}, workload_of(FLAT), None),
     ],
 )
-def test_the_server_s_settings_come_first_and_nothing_is_proposed_in_vain(flags, team, expected):
-    remedy = evidence_of(point_of(**flags), team).remedy
+def test_the_server_s_settings_come_first_and_nothing_is_proposed_in_vain(
+    flags, workload, expected
+):
+    remedy = evidence_of(point_of(**flags), workload).remedy
     assert (remedy and remedy.changes) == expected
 
 
 def test_a_heavier_load_is_proposed_only_for_a_gain_that_is_worth_its_latency():
     """4 games each fill the batch. 16 would only hide the transit, at four times the latency."""
     metrics = summarise(lockstep(forward=1000, there=50, back=50))
-    evidence = RunEvidence(metrics, point_of(observers=4, max_batch=16), teams=[team_of(FLAT)])
+    evidence = RunEvidence(metrics, point_of(observers=4, max_batch=16), teams=[workload_of(FLAT)])
     filled, flooded = (evidence.adviser.weigh({"in_flight": games}) for games in (4, 16))
     assert 1.05 < flooded.rate / filled.rate < 1.2
     assert evidence.remedy.changes == {"in_flight": 4}
@@ -100,26 +104,31 @@ def test_a_heavier_load_is_proposed_only_for_a_gain_that_is_worth_its_latency():
 
 def test_pauses_are_blamed_on_the_wait_and_not_on_too_few_observers():
     pausing = [30] * 63 + [50_000]
-    team = team_of(Curve("quick", [1], [100]), *(pausing[n:] + pausing[:n] for n in (0, 9, 30, 50)))
+    workload = workload_of(
+        Curve("quick", [1], [100]), *(pausing[n:] + pausing[:n] for n in (0, 9, 30, 50))
+    )
     waiting = {
         "agent_time": AgentTime(0.02, 0.02, 0.9, 0.06),
         "filling_while": IdleSplit(0.9, 0, 0, 0),
     }
-    first = find(evidence_of(point_of(observers=4), team, **waiting))[0]
+    first = find(evidence_of(point_of(observers=4), workload, **waiting))[0]
     assert (first.code, first.changes) == ("slow_observer", {"max_wait_ms": 0})
 
 
 def test_more_observers_are_not_proposed_for_cores_that_are_full():
-    point, team = point_of(observers=4, think_ms=9), team_of(Curve("quick", [1], [10]), [9000])
+    point, workload = (
+        point_of(observers=4, think_ms=9),
+        workload_of(Curve("quick", [1], [10]), [9000]),
+    )
     for each, expected in ((0.01, {"observers": 8}), (0.5, None)):
         use = CpuUse(host="h", cores=2, used=4 * each, processes=dict.fromkeys(point.ranks, each))
-        remedy = evidence_of(point, team, 9000, cpu=use, requests_per_s=444.0).remedy
+        remedy = evidence_of(point, workload, 9000, cpu=use, requests_per_s=444.0).remedy
         assert (remedy and remedy.changes) == expected
 
 
 def test_first_calls_come_before_any_forecast():
     calls = FirstCalls(count=3, time_s=0.9, warmed_up_to=5)
-    first, *others = find(evidence_of(point_of(), team_of(FLAT), first_calls=calls))
+    first, *others = find(evidence_of(point_of(), workload_of(FLAT), first_calls=calls))
     assert (first.code, first.changes) == ("first_calls", {"max_batch": 5})
     assert not any(each.changes for each in others)
 
@@ -180,6 +189,8 @@ def test_a_curve_of_another_model_is_named_in_every_output(measure, command):
 def test_an_overload_is_named_even_when_another_cause_comes_first():
     load = OpenLoop(offered_per_s=1e5, achieved_per_s=4000, never_sent=9, quarters_p50_s=[1] * 4)
     cpu = CpuUse(host="h", cores=2, used=1, processes={})
-    evidence = evidence_of(point_of(rate=1e5, threads=4), team_of(FLAT), open_loop=load, cpu=cpu)
+    evidence = evidence_of(
+        point_of(rate=1e5, threads=4), workload_of(FLAT), open_loop=load, cpu=cpu
+    )
     first, second, *_ = find(evidence)
     assert (first.code, second.code, second.changes) == ("too_many_threads", "overloaded", {})

@@ -48,7 +48,7 @@ class Trials:
     def measure(self, point):
         assert point not in self.points()
         result = self._session.measure(point)
-        self.made.append(Trial(result, self._session.teams(result.point - 1)))
+        self.made.append(Trial(result, self._session.workloads(result.point - 1)))
 
     def search(self, most):
         """Returns the best trial's result."""

@@ -105,8 +105,8 @@ def _slow_observer(evidence: RunEvidence) -> str | None:
     point = evidence.point
     thinks = {
         name: think
-        for agent, team in enumerate(evidence.teams)
-        for name, think in zip(point.observers_of(agent), team.think_us)
+        for agent, workload in enumerate(evidence.teams)
+        for name, think in zip(point.observers_of(agent), workload.think_us)
     }
     means = {name: fmean(think) for name, think in thinks.items()}
     slowest = max(means, key=means.__getitem__)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from bench.analysis.findings.remedy import Adviser, Remedy
-from bench.analysis.metrics.workload import Team
+from bench.analysis.metrics.workload import Workload
 from bench.analysis.profile_result import Profile
 from bench.analysis.result import Changes, Finding, IdleSpan, Metrics, SpanShare
 from bench.plan.settings import Options, Point
@@ -17,7 +17,7 @@ class RunEvidence:
     metrics: Metrics
     point: Point
     profile: Profile | None = None
-    teams: list[Team] = field(default_factory=list)
+    teams: list[Workload] = field(default_factory=list)
     rates: list[float] = field(default_factory=list)  # of the repeats
     options: Options = field(default_factory=Options)
     swept: tuple[str, ...] = ()

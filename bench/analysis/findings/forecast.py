@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from bench.analysis.findings.replay import Overheads, replay
-from bench.analysis.metrics.workload import Team
+from bench.analysis.metrics.workload import Workload
 from bench.analysis.result import Changes, Metrics
 from bench.plan.changes import apply
 from bench.plan.settings import Point
@@ -15,7 +15,7 @@ _REQUESTS_A_BATCH_COSTS = 2  # the agent's work for a batch as such, in its work
 _USABLE = 0.9  # of the cores; beyond that, processes wait for them too often
 _SIMULATED_SPIN_US = 200  # the end of its wait, for which a simulated device uses a core
 _THREAD_US = 100  # what handing a batch to the CPU's model thread and back costs
-_MOST_TEAMS = 4
+_MOST_AGENTS = 4
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Forecast:
 class Forecaster:
     """For a point with a server."""
 
-    def __init__(self, metrics: Metrics, point: Point, teams: list[Team]) -> None:
-        self._metrics, self._point, self._teams = metrics, point, teams
+    def __init__(self, metrics: Metrics, point: Point, workloads: list[Workload]) -> None:
+        self._metrics, self._point, self._workloads = metrics, point, workloads
         self._forecasts: dict[Point, Forecast] = {}
 
     def gain(self, changes: Changes) -> Gain:
@@ -54,12 +54,12 @@ class Forecaster:
 
     def forecast(self, point: Point) -> Forecast:
         if point not in self._forecasts:
-            teams = self._teams[:_MOST_TEAMS]
+            workloads = self._workloads[:_MOST_AGENTS]
             played = [
-                replay(team, point, agent, self._overheads(agent, point))
-                for agent, team in enumerate(teams)
+                replay(workload, point, agent, self._overheads(agent, point))
+                for agent, workload in enumerate(workloads)
             ]
-            scale = len(self._teams) / len(teams)
+            scale = len(self._workloads) / len(workloads)
             rate = scale * sum(each.requests_per_s for each in played)
             cores = self._observer_cpu_s(point) * rate + scale * sum(
                 self._agent_cores(agent, each.forward_share, each.batches_per_s, each.host_share)
@@ -85,9 +85,10 @@ class Forecaster:
         return max(share - sum(each.share for each in stalls), share / 10)
 
     def _overheads(self, agent: int, point: Point) -> Overheads:
-        metrics, team, factor = self._metrics, self._teams[agent], self._transport_factor(point)
-        host_us = self._host_share(agent) * metrics.window_s * 1e6 / team.batches
-        each_us = host_us / (team.mean_requests + _REQUESTS_A_BATCH_COSTS)
+        metrics, workload = self._metrics, self._workloads[agent]
+        factor = self._transport_factor(point)
+        host_us = self._host_share(agent) * metrics.window_s * 1e6 / workload.batches
+        each_us = host_us / (workload.mean_requests + _REQUESTS_A_BATCH_COSTS)
         batch_us = each_us * _REQUESTS_A_BATCH_COSTS
         stages = metrics.stages_s.known()
         there, back = (max(stages[name].p50, 0) * 1e6 for name in ("to_agent", "to_observer"))
@@ -114,7 +115,7 @@ class Forecaster:
         cores = sum(metrics.cpu.processes.get(name) or 0 for name in self._point.observer_names)
         whole_s = cores / metrics.requests_per_s
         only_sleeps = point.think != "spin" and not (point.worker or point.env)
-        host_s = sum(map(self._host_share, range(len(self._teams)))) / metrics.requests_per_s
+        host_s = sum(map(self._host_share, range(len(self._workloads)))) / metrics.requests_per_s
         # Thinking may not use the CPU, so the transport is taken to cost at least the agent's part.
         transport_s = whole_s if only_sleeps else max(whole_s - metrics.think_s.mean, host_s)
         transport_s = min(transport_s, whole_s)

@@ -59,7 +59,7 @@ def headroom(evidence: RunEvidence) -> str:
     """A server that takes what is waiting is almost always busy, so busy is not yet full."""
     if not (evidence.teams and evidence.metrics.states_per_s):
         return ""
-    curves = [team.curve for team in evidence.teams]
+    curves = [workload.curve for workload in evidence.teams]
     sizes = [min(each.sizes, key=each.state_cost_us) for each in curves]
     most = sum(1e6 / each.state_cost_us(size) for size, each in zip(sizes, curves))
     times = most / evidence.metrics.states_per_s

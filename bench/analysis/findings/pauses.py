@@ -45,7 +45,7 @@ def first_calls(evidence: RunEvidence) -> Finding | None:
     if not calls or calls.time_s < STALLED * window_s or not evidence.teams:
         return None
     # A first call that costs what any other does is no cause of anything.
-    usual_s = max(team.curve.cost_us(evidence.point.batch_limit()) for team in evidence.teams) / 1e6
+    usual_s = max(each.curve.cost_us(evidence.point.batch_limit()) for each in evidence.teams) / 1e6
     if calls.time_s < 2 * calls.count * usual_s:
         return None
     text = (

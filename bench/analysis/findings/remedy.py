@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bench.analysis.findings.forecast import Forecaster, Gain
-from bench.analysis.metrics.workload import Team
+from bench.analysis.metrics.workload import Workload
 from bench.analysis.result import Changes, Metrics
 from bench.plan.changes import apply, as_flags, is_valid
 from bench.plan.settings import Options, Point
@@ -49,13 +49,13 @@ class Adviser:
         metrics: Metrics,
         point: Point,
         options: Options,
-        teams: list[Team],
+        workloads: list[Workload],
         swept: tuple[str, ...],
     ) -> None:
         self._metrics, self._point, self._options = metrics, point, options
-        self._teams, self._swept = teams, swept
-        self.can_forecast = point.served and bool(teams) and metrics.batches >= _FEWEST_BATCHES
-        self._forecaster = Forecaster(metrics, point, teams)
+        self._workloads, self._swept = workloads, swept
+        self.can_forecast = point.served and bool(workloads) and metrics.batches >= _FEWEST_BATCHES
+        self._forecaster = Forecaster(metrics, point, workloads)
 
     def accepts(self, changes: Changes) -> bool:
         if not is_valid(self._point, changes, self._options):
@@ -126,7 +126,7 @@ class Adviser:
 
     def _batch_limits(self, point: Point) -> list[int]:
         """All, half and a quarter of what can be in flight, and where the device is cheapest."""
-        supply, unit, curve = point.supply(), point.states_per_request, self._teams[0].curve
+        supply, unit, curve = point.supply(), point.states_per_request, self._workloads[0].curve
         sizes = [supply, supply // 2, supply // 4]
         if known := [size for size in curve.sizes if size < supply]:
             sizes.append(min(known, key=curve.state_cost_us))

@@ -11,7 +11,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bench.analysis.metrics.workload import Team
+from bench.analysis.metrics.workload import Workload
 from bench.engine.batcher import Batch, Batcher
 from bench.plan.settings import Point
 from bench.wire.slots import Slots, SlotTable
@@ -51,10 +51,10 @@ class _Played(NamedTuple):
 class _Replay:
     """Times are in microseconds, except for the batcher's, whose names end in `_ns`."""
 
-    def __init__(self, team: Team, point: Point, agent: int, overheads: Overheads) -> None:
+    def __init__(self, workload: Workload, point: Point, agent: int, overheads: Overheads) -> None:
         self.point, self.overheads = point, overheads
-        self.forward_us = functools.cache(team.curve.cost_us)
-        self.launch_us = functools.cache(team.curve.host_cost_us)
+        self.forward_us = functools.cache(workload.curve.cost_us)
+        self.launch_us = functools.cache(workload.curve.host_cost_us)
         self.observers, limit = len(point.observers_of(agent)), point.batch_limit(agent)
         most_games = max(_MOST_SLOTS // self.observers, 1)
         # Requests are bundled only while a batch still holds many bundles.
@@ -64,16 +64,16 @@ class _Replay:
         # Where some emulated workers are left out, the others ask that much more often.
         self.share_played = self.games * self.bundle / point.in_flight
         self.thinks = [
-            itertools.cycle(team.think_us[index % len(team.think_us)])
+            itertools.cycle(workload.think_us[index % len(workload.think_us)])
             for index in range(self.observers)
         ]
         for index, think in enumerate(self.thinks):  # added observers must not pause in step
             deque(itertools.islice(think, 37 * index), 0)
-        self.sizes = itertools.cycle(team.request_states)
+        self.sizes = itertools.cycle(workload.request_states)
         self.free_at = [0.0] * self.observers  # an observer thinks about one game at a time
         self.random, self.last_due = random.Random(0), [0.0] * self.observers
 
-        sizes = [point.fewest_states, point.states_per_request, *team.request_states]
+        sizes = [point.fewest_states, point.states_per_request, *workload.request_states]
         most, fewest = max(sizes) * self.bundle, min(sizes) * self.bundle
         self.table = SlotTable(Slots(self.observers, self.games, 1, 1, most, fewest))
         self.batcher = Batcher(
@@ -193,5 +193,5 @@ class _Replay:
         )
 
 
-def replay(team: Team, point: Point, agent: int, overheads: Overheads) -> Replayed:
-    return _Replay(team, point, agent, overheads).play()
+def replay(workload: Workload, point: Point, agent: int, overheads: Overheads) -> Replayed:
+    return _Replay(workload, point, agent, overheads).play()

@@ -13,8 +13,8 @@ _THINK_SAMPLES, _SIZE_SAMPLES = 128, 31
 
 
 @dataclass(frozen=True)
-class Team:
-    """One device and the observers that use it."""
+class Workload:
+    """What one device costs, and what its observers ask of it."""
 
     curve: Curve
     think_us: list[list[float]]  # for each observer, times that are typical of it
@@ -23,12 +23,12 @@ class Team:
     mean_requests: float  # in a batch
 
 
-def describe_teams(events: Events, curves: list[Curve | None]) -> list[Team]:
+def describe_workloads(events: Events, curves: list[Curve | None]) -> list[Workload]:
     """`curves` has an entry for each device, which is None unless it is simulated.
 
     Returns none if a device ran no batch in the window.
     """
-    requests, teams = events.requests, []
+    requests, workloads = events.requests, []
     agent_of = events.of_batch(events.batches.agent)
     rows_of = [rows[events.inside(requests.sent[rows])] for _, rows in by_observer(events)]
     rng = np.random.default_rng(0)
@@ -41,15 +41,15 @@ def describe_teams(events: Events, curves: list[Curve | None]) -> list[Team]:
             return []
         thinks = [(requests.sent[rows] - requests.think_start[rows]) / 1e3 for rows in own]
         sizes = _typical(requests.states[np.concatenate(own)], _SIZE_SAMPLES, rng)
-        team = Team(
+        workload = Workload(
             curve=curve or _measured_curve(batches.take(is_usual), device),
             think_us=[_typical(think, _THINK_SAMPLES, rng) for think in thinks],
             request_states=[round(size) for size in sizes],
             batches=int(is_inside.sum()),
             mean_requests=float(batches.requests[is_inside].mean()),
         )
-        teams.append(team)
-    return teams
+        workloads.append(workload)
+    return workloads
 
 
 def _typical(values: np.ndarray, count: int, rng: np.random.Generator) -> list[float]:

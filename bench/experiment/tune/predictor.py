@@ -9,7 +9,7 @@ import math
 from dataclasses import asdict, dataclass, replace
 
 from bench.analysis.findings.forecast import Forecast, Forecaster
-from bench.analysis.metrics.workload import Team
+from bench.analysis.metrics.workload import Workload
 from bench.analysis.result import PointResult
 from bench.analysis.verdicts.budget import Budget
 from bench.experiment.tune.regression import GaussianProcess, Kernel, Normal, Observation
@@ -27,7 +27,7 @@ _KEEPS_UP = 0.95  # of the offered rate
 @dataclass(frozen=True)
 class Trial:
     result: PointResult
-    teams: list[Team]
+    workloads: list[Workload]
 
     @property
     def point(self) -> Point:
@@ -89,33 +89,33 @@ class Predictor:
 
         A request costs more under a light load, and an overloaded trial shows no steady cost.
         """
-        steady = [t for t in family if t.teams and self._budget.is_steady(t.result)] or family
+        steady = [t for t in family if t.workloads and self._budget.is_steady(t.result)] or family
         highest = max(trial.result.states_per_s for trial in steady)
         return next(trial for trial in steady if trial.result.states_per_s >= highest / 2)
 
     def _forecaster(self, anchor: Trial, widest: Trial | None) -> Forecaster | None:
-        if not (anchor.teams and anchor.point.served and widest):
+        if not (anchor.workloads and anchor.point.served and widest):
             return None
         key = anchor.result.point, widest.result.point
         if key not in self._forecasters:
             batch = round(anchor.result.mean_batch or 1)
-            teams = [
-                replace(team, curve=_scaled(wide.curve, batch, team.curve.cost_us(batch)))
-                for team, wide in zip(anchor.teams, widest.teams)
+            workloads = [
+                replace(workload, curve=_scaled(wide.curve, batch, workload.curve.cost_us(batch)))
+                for workload, wide in zip(anchor.workloads, widest.workloads)
             ]
-            self._forecasters[key] = Forecaster(anchor.result, anchor.point, teams)
+            self._forecasters[key] = Forecaster(anchor.result, anchor.point, workloads)
         return self._forecasters[key]
 
 
 def known_curve(point: Point, trials: list[Trial]) -> Curve | None:
     widest = _widest(point, trials)
-    return widest.teams[0].curve if widest else None
+    return widest.workloads[0].curve if widest else None
 
 
 def _widest(point: Point, trials: list[Trial]) -> Trial | None:
     """The trial that shows the most of the point's cost curve."""
-    alike = [t for t in trials if t.teams and cost_settings(t.point) == cost_settings(point)]
-    return max(alike, key=lambda trial: trial.teams[0].curve.sizes[-1], default=None)
+    alike = [t for t in trials if t.workloads and cost_settings(t.point) == cost_settings(point)]
+    return max(alike, key=lambda trial: trial.workloads[0].curve.sizes[-1], default=None)
 
 
 def _scaled(curve: Curve, size: int, cost_us: float) -> Curve:

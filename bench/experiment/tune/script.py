@@ -101,7 +101,7 @@ def _make_trials(session: Session, most: int) -> None:
     search = _search(session)
     chooser = Chooser(search.space, search.budget)
     while len(results := _search(session).trials) < most:
-        trials = [Trial(result, session.teams(result.point - 1)) for result in results]
+        trials = [Trial(result, session.workloads(result.point - 1)) for result in results]
         point = session.while_watching(partial(chooser.next_point, trials))
         if point is None:
             return
