@@ -24,7 +24,7 @@ from bench.analysis.load import load_report
 from bench.analysis.report import SweepReport
 from bench.analysis.result import PointResult
 from bench.analysis.units import duration, number
-from bench.analysis.verdicts.budget import Budget
+from bench.analysis.verdicts.ranking import Budget
 from bench.cli import flags
 from bench.experiment import run
 from bench.experiment.session import Session

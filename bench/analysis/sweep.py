@@ -6,7 +6,12 @@ from msgspec import structs
 
 from bench.analysis.findings.catalogue import find
 from bench.analysis.findings.evidence import RunEvidence
-from bench.analysis.findings.notes import cut_short, extrapolated, remarks_on_the_model
+from bench.analysis.findings.notes import (
+    cut_short,
+    extrapolated,
+    remarks_on_the_model,
+    wrong_curves,
+)
 from bench.analysis.metrics import repeats
 from bench.analysis.metrics.profile import summarise_profile
 from bench.analysis.metrics.summary import summarise
@@ -17,8 +22,7 @@ from bench.analysis.read.saved_run import SavedRun
 from bench.analysis.report import AdviceReport, SweepReport, TuneReport
 from bench.analysis.result import Metrics, PointResult
 from bench.analysis.verdicts.advice import Question, advise, still_to_measure
-from bench.analysis.verdicts.budget import Budget
-from bench.analysis.verdicts.curves import mismatches
+from bench.analysis.verdicts.ranking import Budget
 from bench.analysis.verdicts.tuned import Search, judge
 from bench.analysis.view import View
 from bench.errors import Damaged
@@ -78,7 +82,7 @@ class SweepAnalysis:
             swept=run.plan.swept,
             is_tuned=index in (run.header.extra.tuning or Tuning()).finals,
         )
-        wrong_curves = mismatches(curves, metrics.resolved)
+        mismatches = wrong_curves(curves, metrics.resolved)
         return PointResult(
             **structs.asdict(metrics),
             point=index + 1,
@@ -87,10 +91,10 @@ class SweepAnalysis:
             per_repeat=per_repeat,
             profile=profile,
             findings=find(evidence),
-            has_wrong_curve=bool(wrong_curves),
+            has_wrong_curve=bool(mismatches),
             warnings=(
                 *dict.fromkeys(warning for repeat in each for warning in repeat.warnings),
-                *wrong_curves,
+                *mismatches,
                 *cut_short(index + 1, point, all_metrics),
             ),
         )

@@ -13,7 +13,7 @@ from bench.analysis.report import (
     TuneReport,
 )
 from bench.analysis.result import emulation_of
-from bench.analysis.verdicts.best import best_of
+from bench.analysis.verdicts.ranking import best_of
 from bench.host.network import DEFAULT_PORT
 from bench.store import codec
 from bench.store.codec import JsonObject

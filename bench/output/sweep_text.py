@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from bench.analysis.report import RecordingReport, ResultsReport, SweepReport, TuneReport
 from bench.analysis.result import Finding, Result, emulation_of, simulated_devices, warnings_of
 from bench.analysis.units import duration, number
-from bench.analysis.verdicts.best import best_of
+from bench.analysis.verdicts.ranking import best_of
 from bench.output import span_tables, sweep_tables
 from bench.output.table import Table, paragraph
 

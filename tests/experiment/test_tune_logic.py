@@ -9,7 +9,7 @@ from msgspec import structs
 from bench.analysis.metrics.repeats import spread_of
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.result import Finding, Latencies, PerRepeat, PointResult
-from bench.analysis.verdicts.budget import Budget
+from bench.analysis.verdicts.ranking import Budget
 from bench.analysis.verdicts.tuned import Search, judge
 from bench.engine.timing import with_steps
 from bench.experiment import run

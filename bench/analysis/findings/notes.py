@@ -1,6 +1,8 @@
-"""Remarks on a point that are no finding: they name no cause, and propose no change."""
+"""Notes and warnings about a point. Unlike findings, they propose no change of its settings."""
 
-from bench.analysis.result import Metrics
+import re
+
+from bench.analysis.result import Metrics, Resolved
 from bench.analysis.units import duration, percent
 from bench.plan import limits
 from bench.plan.settings import Point
@@ -67,3 +69,35 @@ def remarks_on_the_model(point: Point, repeats: list[Metrics]) -> list[str]:
     if point.compile != "none" and resolved.simulated:
         notes.append("--compile changes nothing on a simulated device; its curve sets the cost.")
     return notes
+
+
+def wrong_curves(curves: list[Curve], ran: Resolved) -> tuple[str, ...]:
+    """A warning for each curve that is known to be another model's."""
+    warnings = []
+    for curve in curves:
+        compared = [
+            ("states of", _shapes(curve.state), _shapes(ran.state)),
+            ("replies of", _shapes(curve.reply), _shapes(ran.reply)),
+            ("parameters:", _count(curve.parameters), _count(ran.parameters)),
+        ]
+        differences = [
+            f"{what} {theirs} against {ours}"
+            for what, theirs, ours in compared
+            if theirs and ours and theirs != ours
+        ]
+        if differences:
+            warnings.append(
+                f"The curve of {curve.name} is another model's ({'; '.join(differences)} here), so "
+                "these figures do not describe this model on that device."
+            )
+    return tuple(dict.fromkeys(warnings))
+
+
+def _shapes(layout: str | None) -> str:
+    """Without names and dtypes, which change little of a model's cost."""
+    found = re.findall(r"\[[\d, ]*\]", layout or "")
+    return ", ".join("[" + ", ".join(re.findall(r"\d+", shape)) + "]" for shape in found)
+
+
+def _count(parameters: int | None) -> str:
+    return "" if parameters is None else f"{parameters:,}"

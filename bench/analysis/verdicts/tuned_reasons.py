@@ -3,7 +3,7 @@
 from bench.analysis.findings.catalogue import WARNINGS
 from bench.analysis.result import PointResult
 from bench.analysis.units import duration, number, percent
-from bench.analysis.verdicts.budget import Budget
+from bench.analysis.verdicts.ranking import Budget
 from bench.plan.search_space import Space
 from bench.plan.values import to_text
 from bench.store.curve import Curve

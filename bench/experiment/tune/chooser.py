@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from bench.analysis.verdicts.budget import P95_WEIGHT, Budget
+from bench.analysis.verdicts.ranking import P95_WEIGHT, Budget
 from bench.experiment.tune.predictor import Prediction, Predictor, Trial, known_curve, latency_of
 from bench.experiment.tune.regression import Normal
 from bench.plan.search_space import Space

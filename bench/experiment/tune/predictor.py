@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from bench.analysis.findings.forecast import Forecast, Forecaster
 from bench.analysis.metrics.workload import Workload
 from bench.analysis.result import PointResult
-from bench.analysis.verdicts.budget import Budget
+from bench.analysis.verdicts.ranking import Budget
 from bench.experiment.tune.regression import GaussianProcess, Kernel, Normal, Observation
 from bench.plan.settings import Point, Tag, names_of
 from bench.store.curve import Curve

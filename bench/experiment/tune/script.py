@@ -8,7 +8,7 @@ from msgspec import structs
 from bench.analysis.result import PointResult
 from bench.analysis.sweep import search_of
 from bench.analysis.units import duration, number
-from bench.analysis.verdicts.budget import merit
+from bench.analysis.verdicts.ranking import merit
 from bench.analysis.verdicts.tuned import Search
 from bench.errors import FAILURES_OF_A_SETTING, BadInput, OutOfMemory
 from bench.experiment import launch

@@ -1,4 +1,4 @@
-"""A latency budget: whether a result keeps it, and which of two results is the better."""
+"""Rank results, under a latency budget or without one."""
 
 import math
 from dataclasses import dataclass
@@ -73,3 +73,18 @@ def merit(result: PointResult) -> float:
     if offered:  # what it achieved differs from that only by chance
         rate = offered * result.states_per_s / result.requests_per_s
     return math.log(rate) - P95_WEIGHT * math.log(result.observer_latency.p95)
+
+
+def best_of(results: list[PointResult]) -> PointResult:
+    """A sweep's best point: the most states/s, or at one offered load, the lowest p95."""
+
+    def keeps_up(result: PointResult) -> bool:
+        return result.open_loop is not None and not result.finding("overloaded")
+
+    steady = [result for result in results if keeps_up(result) or not result.open_loop] or results
+    fastest = max(steady, key=lambda result: result.states_per_s)
+    if not keeps_up(fastest):
+        return fastest
+    load = ("rate", "states_per_request")
+    equals = [r for r in steady if r.values_of(load) == fastest.values_of(load)]
+    return min(equals, key=lambda result: result.observer_latency.p95)
