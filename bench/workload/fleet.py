@@ -19,7 +19,7 @@ from bench.workload.thinking import Thinking
 _GAME_BITS = limits.SLOTS.bit_length()
 _GAME_MASK = (1 << _GAME_BITS) - 1
 _LONGEST_POLL_NS = 20_000_000
-_LONGEST_BURST_NS = 100_000  # of sending, before the agent is told and its replies are taken up
+_LONGEST_BURST_NS = 100_000  # of sending, before the client flushes and reads replies
 
 
 class Fleet:
@@ -35,11 +35,11 @@ class Fleet:
         self._client, self._log, self._clock = client, log, clock
         self._next_states, self._thinking, self._state_bytes = next_states, thinking, state_bytes
         self._timer_log = array("q")  # for each request, when it was due and when it was sent
-        self.idle_turns = 0  # in which every game was thinking, which is no hang
+        self.idle_turns = 0  # with every game thinking; the watchdog counts them as progress
         self.is_polling = False
 
     def play(self, games: int, needs_replies: bool, should_stop: Callable[[], bool]) -> None:
-        """Returns once it should stop and every request has its reply."""
+        """Send each game's request when its timer ends, until told to stop and all are answered."""
         client, log, clock, turns = self._client, self._log, self._clock, self._thinking.turns
         next_states, state_bytes = self._next_states, self._state_bytes
         send, log_sent, log_received = client.send, log.sent, log.received

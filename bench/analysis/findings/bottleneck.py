@@ -8,7 +8,7 @@ from bench.analysis.findings.without_server import limit_without_server
 from bench.analysis.result import Finding, Metrics
 from bench.analysis.units import duration, number, percent
 
-_PART = 0.12  # of the agent's time; less is no cause
+_NOTABLE = 0.12  # of the agent's time; a smaller share is never named as a cause
 _SLOWER = 3  # times the others' thinking
 _LITTLE = 0.2  # latency, as a share of the thinking
 _SEND_SEVERAL = "Sending several states in each request would spread that cost."
@@ -54,7 +54,7 @@ def _thinking_fills_the_cores(metrics: Metrics) -> bool:
 
 
 def _rounds_are_mostly_thinking(evidence: Evidence) -> Finding | None:
-    """A server that takes what is waiting looks busy even then."""
+    """Workers that think far longer than they wait are the limit, however busy the server looks."""
     if not isinstance(evidence, RunEvidence) or not evidence.metrics.think_s:
         return None
     point, think_s = evidence.point, evidence.metrics.think_s.mean
@@ -71,7 +71,7 @@ def _rounds_are_mostly_thinking(evidence: Evidence) -> Finding | None:
 
 
 def _caused_by_waiting(evidence: RunEvidence, thinking: float) -> Finding | None:
-    """Idle time that looks like the observers' doing, but that a batch which waits less ends."""
+    """Idle time that the observers seem to cause, but that closing batches sooner would end."""
     metrics, point, remedy = evidence.metrics, evidence.point, evidence.remedy
     time, changes = metrics.agent_time, remedy.changes if remedy else {}
     is_sooner = (
@@ -79,16 +79,16 @@ def _caused_by_waiting(evidence: RunEvidence, thinking: float) -> Finding | None
         or changes.get("overlap") is True
         or int(changes.get("max_batch", point.batch_limit())) < point.batch_limit()
     )
-    if not (is_sooner and point.batch and time and metrics.think_s) or thinking < _PART:
+    if not (is_sooner and point.batch and time and metrics.think_s) or thinking < _NOTABLE:
         return None
-    if (time.filling or 0) >= _PART and (who := _slow_observer(evidence)):
+    if (time.filling or 0) >= _NOTABLE and (who := _slow_observer(evidence)):
         return evidence.with_remedy(
             "slow_observer",
             f"Batches wait for a slow observer: {who}. For {percent(time.filling)} of its time the "
             f"agent holds the others' requests, for up to --max_wait_ms {point.max_wait_ms:g}, "
             "and the device idles.",
         )
-    if time.forward < _PART:
+    if time.forward < _NOTABLE:
         return None
     forward_s = metrics.stages_s.means()["forward"]
     return evidence.with_remedy(

@@ -9,7 +9,7 @@ from bench.analysis.findings.evidence import Evidence, RecordingEvidence, RunEvi
 from bench.analysis.findings.load import is_overloaded, keeps_up, overloaded
 from bench.analysis.result import Finding
 
-# These say how far the figures can be trusted. The others say what the figures mean.
+# Findings that say how far the figures can be trusted. The others say what the figures mean.
 WARNINGS = {
     "gpu_not_traced",
     "cpu_saturated",
@@ -55,7 +55,7 @@ def _bottleneck(evidence: Evidence) -> Finding | None:
 
 
 _DISTORTING = {"too_many_threads", "first_calls"}
-_STILL_TRUE = WARNINGS - _DISTORTING - {"stalls"}  # those would be their effect
+_STILL_TRUE = WARNINGS - _DISTORTING - {"stalls"}  # a distortion shows up as stalls
 _OF_THE_MACHINE = (validity.machine_busy, validity.cpu_saturated)
 _FOR_A_RUN: list[Callable[[RunEvidence], Finding | None]] = [
     waste.too_many_threads,

@@ -1,4 +1,4 @@
-"""The findings that the processes which emulate workers could not keep time."""
+"""Findings about emulated workers whose timers ran late."""
 
 from bench.analysis.findings.evidence import RunEvidence
 from bench.analysis.result import Changes, Finding
@@ -40,7 +40,7 @@ def emulation_late(evidence: RunEvidence) -> Finding | None:
 
 
 def emulation_uneven(evidence: RunEvidence) -> Finding | None:
-    """The load was right, but a process that sends late also takes its replies up late."""
+    """Timers that are late now and then leave the rate right, but inflate the latency."""
     emulation, latency = evidence.metrics.emulation, evidence.metrics.observer_latency
     late = emulation.late_s if emulation else None
     if not (late and latency and late.p95 >= max(_SHORTEST_LATE_S, latency.p95 / 2)):

@@ -29,7 +29,7 @@ class RunEvidence:
 
     @cached_property
     def remedy(self) -> Remedy | None:
-        """There is one for the whole point, so that no two findings contradict each other."""
+        """The point's one remedy, so that no two findings contradict each other."""
         return None if self.is_tuned else self.adviser.best()
 
     def may_propose(self, changes: Changes) -> bool:

@@ -1,4 +1,4 @@
-"""What another setting would do to a point's rate and p95, reckoned from the run itself."""
+"""What another setting would do to a point's rate and p95, estimated from the run itself."""
 
 from dataclasses import dataclass
 
@@ -8,19 +8,19 @@ from bench.analysis.result import Changes, Metrics
 from bench.plan.changes import apply
 from bench.plan.settings import Point
 
-# Roughly what a request costs over each transport, beside RPC. These are a little below the ratios
-# of the rates in docs/performance.md, which include the model's time.
+# Roughly what a request costs over each transport, relative to RPC. These are a little below the
+# ratios of the rates in docs/performance.md. They only rank settings, and no text quotes them.
 _TRANSPORT_COST = {"rpc": 1.0, "tcp": 0.14, "shm": 0.09}
-_REQUESTS_A_BATCH_COSTS = 2  # the agent's work for a batch as such, in its work for one request
-_USABLE = 0.9  # of the cores; beyond that, processes wait for them too often
+_BATCH_OVERHEAD = 2  # the agent's fixed work for a batch, as a multiple of its work for a request
+USABLE_SHARE = 0.9  # of the cores; beyond that, processes wait for them too often
 _SIMULATED_SPIN_US = 200  # the end of its wait, for which a simulated device uses a core
 _THREAD_US = 100  # what handing a batch to the CPU's model thread and back costs
-_MOST_AGENTS = 4
+_MOST_AGENTS = 4  # that are replayed; any others are taken to be like them
 
 
 @dataclass(frozen=True)
 class Gain:
-    """Above 1 is better, for both."""
+    """The new rate over the old, and the old p95 over the new. Above 1 is better."""
 
     rate: float
     p95: float
@@ -28,15 +28,15 @@ class Gain:
 
 @dataclass(frozen=True)
 class Forecast:
-    """Without the jitter of a real machine."""
+    """What a replay predicts, without the jitter of a real machine."""
 
     requests_per_s: float
     p95_us: float
-    requests_a_batch: float
+    requests_per_batch: float
 
 
 class Forecaster:
-    """For a point with a server."""
+    """Predicts other settings from one measured point, which must have a server."""
 
     def __init__(self, metrics: Metrics, point: Point, workloads: list[Workload]) -> None:
         self._metrics, self._point, self._workloads = metrics, point, workloads
@@ -69,7 +69,7 @@ class Forecaster:
             self._forecasts[point] = Forecast(
                 requests_per_s=rate / slowing,
                 p95_us=max(each.p95_us for each in played) * slowing,
-                requests_a_batch=played[0].requests_per_s / played[0].batches_per_s,
+                requests_per_batch=played[0].requests_per_s / played[0].batches_per_s,
             )
         return self._forecasts[point]
 
@@ -78,7 +78,7 @@ class Forecaster:
         return new / old
 
     def _host_share(self, agent: int) -> float:
-        """The agent's own work, without its stalls."""
+        """The share of the agent's time that its own work takes, without its stalls."""
         own = (self._metrics.per_agent or [])[agent]
         stalls = [s for s in self._metrics.stalls if s.process == own.name and s.stage != "forward"]
         share = (own.agent_time.host or 0) + (own.host_beside_forward or 0)
@@ -88,8 +88,8 @@ class Forecaster:
         metrics, workload = self._metrics, self._workloads[agent]
         factor = self._transport_factor(point)
         host_us = self._host_share(agent) * metrics.window_s * 1e6 / workload.batches
-        each_us = host_us / (workload.mean_requests + _REQUESTS_A_BATCH_COSTS)
-        batch_us = each_us * _REQUESTS_A_BATCH_COSTS
+        each_us = host_us / (workload.mean_requests + _BATCH_OVERHEAD)
+        batch_us = each_us * _BATCH_OVERHEAD
         stages = metrics.stages_s.known()
         there, back = (max(stages[name].p50, 0) * 1e6 for name in ("to_agent", "to_observer"))
         # The agent's work is only part of what RPC costs, so it shrinks less than transit does.
@@ -108,7 +108,7 @@ class Forecaster:
         return host + forward * (self._point.threads if self._device(agent) == "cpu" else 1)
 
     def _observer_cpu_s(self, point: Point) -> float:
-        """For one request: its thinking, as far as that uses a core, and its transport."""
+        """An observer's CPU time for one request: its transport, and thinking that uses a core."""
         metrics = self._metrics
         if not (metrics.cpu and metrics.requests_per_s and metrics.think_s):
             return 0
@@ -126,5 +126,5 @@ class Forecaster:
         if not cpu:
             return float("inf")
         # With several hosts, each is taken to be like the fullest.
-        free = max(_USABLE * cpu.cores - (cpu.others or 0), cpu.used, 0.1)
+        free = max(USABLE_SHARE * cpu.cores - (cpu.others or 0), cpu.used, 0.1)
         return free * len(self._metrics.resolved.hosts)

@@ -56,7 +56,7 @@ def keeps_up(evidence: RunEvidence) -> Finding | None:
 
 
 def headroom(evidence: RunEvidence) -> str:
-    """A server that takes what is waiting is almost always busy, so busy is not yet full."""
+    """A sentence on how much more the device could run. A busy device may be far from full."""
     if not (evidence.teams and evidence.metrics.states_per_s):
         return ""
     curves = [workload.curve for workload in evidence.teams]

@@ -26,7 +26,7 @@ class Remedy:
     is_of_the_server: bool = True
 
     def sentence(self) -> str:
-        """Gives no figure: a forecast can rank settings, but its gain was never measured."""
+        """What to try. A forecast only ranks settings, so the sentence gives no figure."""
         effect = "raise the rate" if self.gain.rate >= WORTH else "lower p95 at the same rate"
         text = f"Try {as_flags(self.changes)}, which should {effect}."
         if self.is_of_the_server:
@@ -34,8 +34,8 @@ class Remedy:
         return f"No setting of the server would raise the rate much. {text}"
 
 
-def worth_of(gain: Gain) -> float:
-    """One figure for both aims. A higher rate counts before a lower p95."""
+def score_of(gain: Gain) -> float:
+    """A score for ranking changes. A higher rate counts before a lower p95."""
     if gain.rate >= WORTH:
         return gain.rate * _RATE_COUNTS
     return gain.p95 if gain.rate >= _SAME_RATE else 0
@@ -71,16 +71,16 @@ class Adviser:
         if not self.can_forecast:
             return None
         chosen: Changes = {}
-        worth = 1.0
+        score = 1.0
         # One change after another, for as long as each adds enough to those before it.
         for _ in range(_MOST_CHANGES):
             steps = self._server_changes(chosen)
-            step, step_worth = self._best_of(steps, chosen, worth * WORTH, _CLEARLY_BETTER)
+            step, step_score = self._best_of(steps, chosen, score * WORTH, _CLEARLY_BETTER)
             if not step:
                 break
-            chosen, worth = chosen | step, step_worth
+            chosen, score = chosen | step, step_score
         of_the_server = Remedy(chosen, self._forecaster.gain(chosen)) if chosen else None
-        if self._point.rate or worth >= _HIGHER_RATE:
+        if self._point.rate or score >= _HIGHER_RATE:
             return of_the_server
         # Observers that ask as fast as they can are after a higher rate, more than a lower p95.
         # Each further step multiplies their latency, so it must be worth as much as the first.
@@ -88,7 +88,7 @@ class Adviser:
         return Remedy(load, self._forecaster.gain(load), False) if load else of_the_server
 
     def more_observers(self) -> Changes:
-        """Named as the sweep names them, since the two flags cannot be given together."""
+        """Twice the observers, as `world_size` if the sweep has that flag: the two cannot mix."""
         point = self._point
         if "world_size" in self._swept:
             return {"world_size": point.world_size + point.observers}
@@ -97,17 +97,20 @@ class Adviser:
     def _best_of(
         self, steps: Iterator[Changes], chosen: Changes, least: float, lead: float
     ) -> tuple[Changes, float]:
-        """A later step must be `lead` times as good as an earlier one to replace it."""
+        """The best step to add to `chosen`, and its score, which must reach `least`.
+
+        A later step must be `lead` times as good as an earlier one to replace it.
+        """
         best: Changes = {}
-        best_worth = 0.0
+        best_score = 0.0
         for step in steps:
             gain = None if step.keys() & chosen.keys() else self.weigh(chosen | step)
-            if gain and worth_of(gain) >= max(least, best_worth * lead):
-                best, best_worth = step, worth_of(gain)
-        return best, best_worth
+            if gain and score_of(gain) >= max(least, best_score * lead):
+                best, best_score = step, score_of(gain)
+        return best, best_score
 
     def _server_changes(self, chosen: Changes) -> Iterator[Changes]:
-        """The simplest and surest first."""
+        """Changes of the server to try, the simplest and surest first."""
         point = apply(self._point, chosen)
         yield {"batch": True}
         if len(self._metrics.resolved.hosts) == 1:
@@ -134,7 +137,7 @@ class Adviser:
         return [size for size in whole if size != point.batch_limit()]
 
     def _load_changes(self) -> Iterator[Changes]:
-        """The lightest first."""
+        """Heavier loads to try, the lightest first."""
         if self._point.is_emulated:  # more games are more workers, and need no more processes
             yield {"in_flight": self._point.in_flight * 2}
             return

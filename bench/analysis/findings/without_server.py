@@ -1,7 +1,7 @@
 """What limits a point whose observers each run the model themselves."""
 
 from bench.analysis.findings.evidence import RunEvidence
-from bench.analysis.findings.forecast import Gain
+from bench.analysis.findings.forecast import USABLE_SHARE, Gain
 from bench.analysis.findings.remedy import WORTH, Remedy
 from bench.analysis.result import Finding
 from bench.analysis.units import duration, percent
@@ -13,8 +13,8 @@ def limit_without_server(evidence: RunEvidence) -> Finding:
     metrics = evidence.metrics
     assert metrics.mean_batch and metrics.requests_per_s and metrics.states_per_s
     assert metrics.stages_s.forward and metrics.think_s
-    requests_a_batch = metrics.mean_batch * metrics.requests_per_s / metrics.states_per_s
-    model_s, think_s = metrics.stages_s.forward.mean / requests_a_batch, metrics.think_s.mean
+    requests_per_batch = metrics.mean_batch * metrics.requests_per_s / metrics.states_per_s
+    model_s, think_s = metrics.stages_s.forward.mean / requests_per_batch, metrics.think_s.mean
     thinking = f"{duration(think_s)} of" if think_s else "no"
     both = f"a request costs {duration(model_s)} in the model and {thinking} thinking"
     code, text = "device_bound", f"The model limits the rate: {both}."
@@ -40,7 +40,7 @@ def limit_without_server(evidence: RunEvidence) -> Finding:
 
 
 def _more_games(evidence: RunEvidence, model_s: float, think_s: float) -> Remedy | None:
-    """Each observer then batches its own games."""
+    """More games in flight, which each observer runs as a batch of its own."""
     point, batch = evidence.point, round(evidence.metrics.mean_batch or 1)
     if point.rate or not evidence.teams:
         return None
@@ -54,5 +54,5 @@ def _more_observers(evidence: RunEvidence) -> Remedy | None:
     cpu = evidence.metrics.cpu
     if not (cpu and cpu.used) or evidence.point.rate or evidence.metrics.resolved.on_cuda:
         return None
-    gain = min((0.9 * cpu.cores - (cpu.others or 0)) / cpu.used, 2)
+    gain = min((USABLE_SHARE * cpu.cores - (cpu.others or 0)) / cpu.used, 2)
     return Remedy(evidence.adviser.more_observers(), Gain(gain, 0))

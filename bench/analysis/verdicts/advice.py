@@ -28,7 +28,7 @@ class Question:
 
 
 class TableAdvice(Struct, frozen=True, kw_only=True):
-    """For one number of observers."""
+    """The advice for one number of observers."""
 
     observers: int
     verdict: Verdict  # for the workers as they are, with and without a server
@@ -74,8 +74,8 @@ def rows_of(question: Question, table: Sequence[int], results: list[PointResult]
 
 
 def still_to_measure(question: Question, results: list[PointResult]) -> list[int]:
-    """The indexes of the points that need a repeat, or another. None do, once all is settled."""
-    repeats = {r.point - 1: len(r.per_repeat.states_per_s.values) for r in results}
+    """The indexes of the points that need one more repeat. Empty once the advice is settled."""
+    repeats = {result.point - 1: result.repeats for result in results}
     wanted = [index for table in question.tables for index in table if index not in repeats]
     for table in question.tables:
         if rows := rows_of(question, table, results):

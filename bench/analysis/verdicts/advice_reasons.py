@@ -78,7 +78,7 @@ def assumed(rows: Rows, ceiling_per_s: float | None, unchecked_curves: list[str]
 def break_even(rows: Rows) -> tuple[float, float]:
     """The longest that a device may take for a batch if a server is to pay, and that batch's size.
 
-    It is reckoned from servers that fill their batches, where the device's time adds to the rest.
+    The limit comes from servers that fill their batches, where the device's time adds to the rest.
     """
     base_rate = rows.by_point[rows.baseline.point].states_per_s
 

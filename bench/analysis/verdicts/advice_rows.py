@@ -8,7 +8,7 @@ from bench.analysis.result import PointResult
 from bench.analysis.statistics import ratio
 
 FEWEST_REPEATS = 3
-_OUT_OF_THE_RUNNING = 2  # times slower than the best of its kind
+_CLEAR_GAP = 2  # times slower than the best of its kind
 
 
 class Row(Struct, frozen=True, kw_only=True):
@@ -53,10 +53,10 @@ class Rows:
             best = rows[self.best_of(kind).point]
             if best.point != self.baseline.point and not best.is_settled:
                 wanted |= {best.point, self.baseline.point}
-            if kind is self.servers and best.ratio >= _OUT_OF_THE_RUNNING:
+            if kind is self.servers and best.ratio >= _CLEAR_GAP:
                 continue  # a server pays, whichever of them is the best
             for row in (rows[result.point] for result in kind):
-                if row.repeats < 2 and row.ratio * _OUT_OF_THE_RUNNING > best.ratio:
+                if row.repeats < 2 and row.ratio * _CLEAR_GAP > best.ratio:
                     wanted.add(row.point)
         if rows[self.baseline.point].repeats < FEWEST_REPEATS:
             wanted.add(self.baseline.point)

@@ -25,7 +25,7 @@ _DISTURBED = {
 
 
 class Change(Struct, frozen=True, kw_only=True):
-    """Of one metric at one point."""
+    """How one metric changed at one point."""
 
     old: float
     new: float

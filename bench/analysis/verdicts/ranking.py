@@ -18,7 +18,7 @@ class Budget:
 
     @property
     def limits_s(self) -> dict[str, float]:
-        """By percentile. Empty without a budget."""
+        """The limit for each percentile. Empty without a budget."""
         given = {"p95": self.p95_ms, "p99": self.p99_ms}
         return {name: limit_ms / 1e3 for name, limit_ms in given.items() if limit_ms}
 
@@ -26,7 +26,7 @@ class Budget:
         return " and ".join(f"{name} {duration(limit)}" for name, limit in self.limits_s.items())
 
     def use(self, result: PointResult) -> float:
-        """The share of the budget that its latency takes. Above 1 is too slow."""
+        """The share of the budget that the result's latency takes. Above 1 is too slow."""
         latency, limits = result.observer_latency, self.limits_s
         return max((getattr(latency, name) / limits[name] for name in limits), default=0)
 
@@ -43,7 +43,7 @@ class Budget:
         return len(slow)
 
     def is_steady(self, result: PointResult) -> bool:
-        """Whether it served the load that was asked for, without which its latency says nothing."""
+        """Whether the load that was asked for was served. If not, the latency says nothing."""
         if result.finding("overloaded"):
             return False
         return not (self.limits_s and result.finding("emulation_late"))
@@ -52,7 +52,7 @@ class Budget:
         return self.is_steady(result) and self.use(result) <= 1
 
     def may_be_kept(self, result: PointResult, repeats: int) -> bool:
-        """Whether few enough have missed it so far, of as many repeats as there will be."""
+        """Whether the misses so far are few enough for that many repeats in all."""
         return self.misses(result) <= repeats // _ONE_MISS_IN
 
     def is_kept(self, result: PointResult, repeats: int) -> bool:
@@ -60,7 +60,7 @@ class Budget:
         return is_whole and self.seems_kept(result) and self.may_be_kept(result, repeats)
 
     def rank(self, result: PointResult) -> tuple[bool, bool, float]:
-        """Higher is better. Of those that miss the budget, the nearest comes first."""
+        """A sort key; higher is better. Of results that miss the budget, the nearest is best."""
         if self.seems_kept(result):
             return True, True, merit(result)
         nearness = -self.use(result) if self.limits_s else math.log(result.states_per_s)

@@ -68,7 +68,7 @@ class Search:
         return self.budget.is_kept(final, self.space.options.repeats)
 
     def best(self) -> PointResult:
-        """Fresh repeats decide. Until they are done, the best trial stands in."""
+        """The best of the fresh repeats, or until those are done, the best trial."""
         if not (self.is_finished and self.finals):
             return max(self.trials, key=self.budget.rank)
         if kept := [final for final in self.finals if self.is_kept(final)]:
@@ -82,7 +82,7 @@ class Search:
 
 
 def judge(search: Search, curve: Curve | None = None, config: str | None = None) -> Tuned:
-    """It needs one trial. `curve` is the cost of the best setting's model, `config` its file."""
+    """Judge a search of at least one trial. `curve` and `config` are the best setting's."""
     best, latency = search.best(), search.best().observer_latency
     met = search.is_finished and search.is_kept(best)
     start = search.finals[0] if search.is_finished and search.finals else None

@@ -167,14 +167,14 @@ class _Family:
         unsteady_chance = self._steadiness.correct(steady, features).cdf(0)
         log_rate = self._rates.correct(rate, features)
         if point.rate:  # an open loop is either served in full or overloaded
-            log_rate = Normal(math.log(point.rate * self._states_a_request()), 0)
+            log_rate = Normal(math.log(point.rate * self._states_per_request()), 0)
         return Prediction(
             rate=log_rate,
             latency=self._latencies.correct(latency, features),
             steady_chance=1 - unsteady_chance if self._can_be_unsteady else 1,
         )
 
-    def _states_a_request(self) -> float:
+    def _states_per_request(self) -> float:
         return self._anchor.states_per_s / self._anchor.requests_per_s
 
     def _forecast(self, point: Point) -> Forecast:
@@ -191,7 +191,7 @@ class _Family:
         # Settings that batch alike are near each other, however differently they are written.
         # Each divisor is the difference at which two settings stop being similar.
         features = [
-            math.log(forecast.requests_a_batch) / 0.7,
+            math.log(forecast.requests_per_batch) / 0.7,
             latency,
             point.overlap / 0.6,
             math.log(point.rate or point.in_flight) / 1.5,
@@ -200,5 +200,5 @@ class _Family:
             math.log(point.batch_limit()) / 5,
         ]
         keeps_up = forecast.requests_per_s >= _KEEPS_UP * (point.rate or 0)
-        rate = math.log(forecast.requests_per_s * self._states_a_request())
+        rate = math.log(forecast.requests_per_s * self._states_per_request())
         return features, rate, latency, 1 if keeps_up else -1
