@@ -147,8 +147,8 @@ def test_each_point_of_a_sweep_gets_its_own_valid_remedy(measure, virtual, tmp_p
     )
     for point, max_batch in ((1, 2), (3, 4)):
         first = done.results()[point - 1]["findings"][0]
-        assert first["changes"]["max_batch"] == max_batch
-        assert f"{first['code']} (point {point})" in done.out
+        assert first["changes"] == {"max_batch": max_batch}
+        assert f"device_bound (point {point})" in done.out
     assert done.report()["best_point"] == 4
     assert "Best: point 4 (observers=4 max_batch=4)" in done.out
     for result in done.results():
