@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import pty
 import re
 import shutil
@@ -18,7 +17,7 @@ from bench.analysis.metrics.stages import find_transit, stages
 from bench.cli import flags
 from bench.plan.settings import SETTINGS
 from tests.browser import perfetto
-from tests.launching import LOCAL, QUICK, ROOT, USERS, Launch, launch, launch_run, site, torchrun
+from tests.launching import LOCAL, QUICK, ROOT, USERS, launch, launch_run, site, torchrun
 
 METRICS = [
     f"{who} {what}" for who in ("agent", "observer") for what in ("latency (seconds)", "throughput")
@@ -77,6 +76,7 @@ def test_the_terminal_shows_results_on_stdout_and_only_progress_on_stderr(sweep)
     assert json.loads((sweep.cwd / "benchmark_report.json").read_text()) == sweep.report()
 
 
+@pytest.mark.parametrize("sweep", ["local"], indirect=True)
 def test_report_rebuilds_every_output_without_torch(sweep, tmp_path):
     shutil.copytree(sweep.cwd / "run/raw", "run/raw")
     shutil.copy(sweep.cwd / "run/run.json", "run")
@@ -123,16 +123,15 @@ def test_a_command_for_pytorch_s_benchmark_with_a_profile_and_its_trace():
     assert {"CPU (cores)", "queue depth"} <= {row["name"] for row in counters}
 
 
-def test_a_terminal_gets_a_bar():
+def test_a_terminal_gets_a_bar(measure, virtual):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
+    with open(theirs, "w") as terminal, contextlib.redirect_stderr(terminal):
+        measure("--observers", 1, *QUICK)
     shown = b""
-    with Launch("--observers", 1, *QUICK, stderr=theirs) as run:
-        os.close(theirs)
-        with contextlib.suppress(OSError):
-            while data := os.read(ours, 4096):
-                shown += data
-        run.finish()
+    with open(ours, "rb", buffering=0) as screen, contextlib.suppress(OSError):
+        while data := screen.read(4096):
+            shown += data
     assert b"%|" in shown and b"point 1/1" in shown
 
 

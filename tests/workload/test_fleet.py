@@ -63,7 +63,7 @@ def test_every_output_says_that_they_are_emulated(measuring_command):
     assert said in measuring_command("compare", "run", "run", code=3).out
 
 
-def test_think_from_draws_a_worker_s_sizes_and_pauses(measuring_command):
+def test_think_from_draws_a_worker_s_sizes_and_pauses(measuring_command, request):
     Path("w.py").write_text(
         "import time\n"
         "def play(infer, *, rank, seed):\n"
@@ -75,6 +75,8 @@ def test_think_from_draws_a_worker_s_sizes_and_pauses(measuring_command):
     real = ["--worker", "w.py:play", "--states_per_request", 8, "--observers", 1]
     shared = [*SMALL, "--transport", "shm", "--duration_s", 0.6]
     measuring_command(*shared, *real, "--run_dir", "real")
+    request.getfixturevalue("virtual")
+    shared += ["--duration_s", 3]
     drawn = ["--think_from", "real", "--observers", 1, "--in_flight", 20, "--run_dir", "drawn"]
     report = json.loads(measuring_command(*shared, *drawn, "--json").out)
     (result,) = report["benchmark_results"]
