@@ -11,7 +11,12 @@ from bench.cli import flags
 from bench.experiment import run
 
 pytestmark = pytest.mark.usefixtures("virtual")
-SIMULATED = [name for name, words in SETUPS.items() if "sim:" in words and "--worker" not in words]
+# The others are about what a virtual machine lacks: real models, workers, bytes and few cores.
+SIMULATED = [
+    *("unbatched_device", "small_limit", "past_a_step", "full_device", "no_wait", "taking_turns"),
+    *("games", "few_sleepers", "rpc_thinking", "light_load", "light_load_rpc", "keeps_up"),
+    *("overloaded", "hopeless"),
+]
 
 
 def session_of(supervisor, words, duration_s):
