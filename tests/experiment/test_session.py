@@ -77,11 +77,11 @@ def test_heartbeats_go_on_during_a_long_analysis(monkeypatch, many_files):
 
 def test_other_ranks_take_the_timeout_from_wherever_rank_0_does():
     Path("c.yaml").write_text("timeout_s: 300")
-    assert other_ranks.timeout_of({}, None) == 60
-    assert other_ranks.timeout_of({"config": "c.yaml"}, None) == 300
-    assert other_ranks.timeout_of({"config": "c.yaml", "timeout_s": "5"}, None) == 5
-    assert other_ranks.timeout_of({"config": "on_another_host.yaml"}, None) == 600
+    assert other_ranks._timeout_of({}, None) == 60
+    assert other_ranks._timeout_of({"config": "c.yaml"}, None) == 300
+    assert other_ranks._timeout_of({"config": "c.yaml", "timeout_s": "5"}, None) == 5
+    assert other_ranks._timeout_of({"config": "on_another_host.yaml"}, None) == 600
     Path("run").mkdir()
     header = (ROOT / "tests/samples/format1/run/run.json").read_text()
     Path("run/run.json").write_text(header.replace('"timeout_s": 60.0', '"timeout_s": 90.0'))
-    assert other_ranks.timeout_of({}, "run") == 90
+    assert other_ranks._timeout_of({}, "run") == 90
