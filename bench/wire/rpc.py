@@ -3,7 +3,7 @@
 import functools
 import queue
 from collections import deque
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.distributed import rpc
@@ -14,7 +14,22 @@ from bench.wire.handshake import Address
 from bench.wire.layout import Buffer
 from bench.wire.slots import Slots, SlotTable
 
+T = TypeVar("T")
 _server: "RpcServer"
+
+
+def _get(items: queue.SimpleQueue[T], timeout_ns: int | None) -> T:
+    """`items.get`, for a queue with one reader.
+
+    In CPython 3.11, the first `get` to find the queue empty works its timeout out again. If that
+    has passed by then, it waits for ever. So the first one here never blocks.
+    """
+    if timeout_ns is None:
+        return items.get()
+    try:
+        return items.get_nowait()
+    except queue.Empty:
+        return items.get(timeout=timeout_ns / 1e9)
 
 
 @rpc.functions.async_execution
@@ -57,7 +72,7 @@ class RpcServer:
             if len(arrived) < enough:
                 before = self._clock()
                 try:  # noqa: SIM105
-                    self._wake_ups.get(timeout=timeout_ns / 1e9)
+                    _get(self._wake_ups, timeout_ns)
                 except queue.Empty:
                     pass
                 self.waited_ns += self._clock() - before
@@ -107,7 +122,7 @@ class RpcClient:
                     self._replies[0] = only.wait()
                     return [0]
                 self._watch(0, only)
-            done = [self._done.get(timeout=None if timeout_ns is None else timeout_ns / 1e9)]
+            done = [_get(self._done, timeout_ns)]
             done += [self._done.get() for _ in range(self._done.qsize())]
             for game, future in done:
                 self._replies[game] = future.value()
