@@ -10,7 +10,7 @@ from bench.experiment import advise, other_ranks, run
 from bench.output.report_json import to_content
 from bench.plan.settings import Options
 from bench.processes.supervisor import connections
-from tests.launching import ROOT, sim
+from tests.launching import sim
 from tests.sessions import open_supervisor
 
 FLAGS = {"observers": "1", "steps": "5", "episodes": "1", "warmup_s": "0", "run_dir": "run"}
@@ -75,13 +75,11 @@ def test_heartbeats_go_on_during_a_long_analysis(monkeypatch, many_files):
         assert supervisor.inspect(Options(), [])
 
 
-def test_other_ranks_take_the_timeout_from_wherever_rank_0_does():
+def test_other_ranks_take_the_timeout_from_wherever_rank_0_does(measure, virtual):
     Path("c.yaml").write_text("timeout_s: 300")
     assert other_ranks._timeout_of({}, None) == 60
     assert other_ranks._timeout_of({"config": "c.yaml"}, None) == 300
     assert other_ranks._timeout_of({"config": "c.yaml", "timeout_s": "5"}, None) == 5
     assert other_ranks._timeout_of({"config": "on_another_host.yaml"}, None) == 600
-    Path("run").mkdir()
-    header = (ROOT / "tests/samples/format1/run/run.json").read_text()
-    Path("run/run.json").write_text(header.replace('"timeout_s": 60.0', '"timeout_s": 90.0'))
+    measure("--observers", 1, "--steps", 5, "--timeout_s", 90)
     assert other_ranks._timeout_of({}, "run") == 90
