@@ -6,19 +6,23 @@ from msgspec import structs
 
 from bench.analysis.findings.catalogue import find
 from bench.analysis.findings.evidence import RunEvidence
-from bench.analysis.findings.notes import cut_short, extrapolated, remarks_on_the_model
+from bench.analysis.findings.notes import (
+    cut_short,
+    extrapolated,
+    remarks_on_the_model,
+    wrong_curves,
+)
 from bench.analysis.metrics import repeats
 from bench.analysis.metrics.profile import summarise_profile
 from bench.analysis.metrics.summary import summarise
-from bench.analysis.metrics.workload import Team, describe_teams
+from bench.analysis.metrics.workload import Workload, describe_workloads
 from bench.analysis.profile_result import Profile
 from bench.analysis.read.best_file import place_best
 from bench.analysis.read.saved_run import SavedRun
 from bench.analysis.report import AdviceReport, SweepReport, TuneReport
 from bench.analysis.result import Metrics, PointResult
 from bench.analysis.verdicts.advice import Question, advise, still_to_measure
-from bench.analysis.verdicts.budget import Budget
-from bench.analysis.verdicts.curves import mismatches
+from bench.analysis.verdicts.ranking import Budget
 from bench.analysis.verdicts.tuned import Search, judge
 from bench.analysis.view import View
 from bench.errors import Damaged
@@ -38,7 +42,7 @@ class _Repeat:
     metrics: Metrics
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
-    teams: list[Team]
+    workloads: list[Workload]
 
 
 class SweepAnalysis:
@@ -72,13 +76,13 @@ class SweepAnalysis:
             metrics=metrics,
             point=point,
             profile=profile,
-            teams=each[repeats.middle_of(all_metrics)].teams,
+            teams=each[repeats.middle_of(all_metrics)].workloads,
             rates=per_repeat.requests_per_s.values,
             options=run.plan.options,
             swept=run.plan.swept,
             is_tuned=index in (run.header.extra.tuning or Tuning()).finals,
         )
-        wrong_curves = mismatches(curves, metrics.resolved)
+        mismatches = wrong_curves(curves, metrics.resolved)
         return PointResult(
             **structs.asdict(metrics),
             point=index + 1,
@@ -87,10 +91,10 @@ class SweepAnalysis:
             per_repeat=per_repeat,
             profile=profile,
             findings=find(evidence),
-            has_wrong_curve=bool(wrong_curves),
+            has_wrong_curve=bool(mismatches),
             warnings=(
                 *dict.fromkeys(warning for repeat in each for warning in repeat.warnings),
-                *wrong_curves,
+                *mismatches,
                 *cut_short(index + 1, point, all_metrics),
             ),
         )
@@ -127,16 +131,16 @@ class SweepAnalysis:
         sweep = replace(sweep, complete=search.is_finished)
         if not search.trials:
             return TuneReport(**vars(sweep), tuned=None)
-        teams = self.teams(run, search.best().point - 1)
+        workloads = self.workloads(run, search.best().point - 1)
         path = place_best(run, search.best(), search.trials)
         # If the user has changed best.yaml, the server's code spells the settings out.
         config = str(path) if path.parent == run.folder.path else None
-        tuned = judge(search, teams[0].curve if teams else None, config)
+        tuned = judge(search, workloads[0].curve if workloads else None, config)
         return TuneReport(**vars(sweep), tuned=tuned, best_path=path)
 
-    def teams(self, run: Sweep, index: int) -> list[Team]:
+    def workloads(self, run: Sweep, index: int) -> list[Workload]:
         """What the point's first repeat shows of its workload and its model's cost."""
-        return self._repeat(run, _groups_of(run, index)[0], is_shown=True).teams
+        return self._repeat(run, _groups_of(run, index)[0], is_shown=True).workloads
 
     def results(self, run: Sweep) -> list[PointResult]:
         """Of the points that have been measured."""
@@ -150,7 +154,7 @@ class SweepAnalysis:
                 summarise(events),
                 events.notes,
                 events.warnings,
-                describe_teams(events, _curves_of(run, group.point)),
+                describe_workloads(events, _curves_of(run, group.point)),
             )
             if is_shown:
                 self._views[group] = View.of("", events, _requests_shown(run))

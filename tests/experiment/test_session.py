@@ -10,13 +10,13 @@ from bench.experiment import advise, other_ranks, run
 from bench.output.report_json import to_content
 from bench.plan.settings import Options
 from bench.processes.supervisor import connections
-from tests.launching import ROOT, sim
+from tests.launching import sim
 from tests.sessions import open_supervisor
 
 FLAGS = {"observers": "1", "steps": "5", "episodes": "1", "warmup_s": "0", "run_dir": "run"}
 
 
-def test_a_script_chooses_each_point_from_the_last(supervisor, tmp_path):
+def test_a_script_chooses_each_point_from_the_last(supervisor, virtual, tmp_path):
     session = run.begin(supervisor, FLAGS | {"transport": "shm"})
     first = session.measure(session.run.plan.points[0])
     added = replace(first.settings, steps=first.requests * 2, device=sim(tmp_path, 1))
@@ -32,12 +32,12 @@ def test_a_script_chooses_each_point_from_the_last(supervisor, tmp_path):
     assert bench.load("run") == content
 
 
-def test_a_point_that_is_named_twice_is_measured_twice(supervisor):
+def test_a_point_that_is_named_twice_is_measured_twice(supervisor, virtual):
     session = run.begin(supervisor, FLAGS | {"transport": "shm,shm"})
     assert [session.measure(point).point for point in session.run.plan.points] == [1, 2]
 
 
-def test_advise_records_that_it_left_out_graphs(supervisor, monkeypatch):
+def test_advise_records_that_it_left_out_graphs(supervisor, virtual, monkeypatch):
     monkeypatch.setattr(advise.preflight, "on_cuda", lambda *args: True)
     monkeypatch.setattr("bench.experiment.session.check_plan", lambda *args: None)
     session, tried = advise.begin(supervisor, FLAGS | {"repeats": "1"}), []
@@ -75,13 +75,11 @@ def test_heartbeats_go_on_during_a_long_analysis(monkeypatch, many_files):
         assert supervisor.inspect(Options(), [])
 
 
-def test_other_ranks_take_the_timeout_from_wherever_rank_0_does():
+def test_other_ranks_take_the_timeout_from_wherever_rank_0_does(measure, virtual):
     Path("c.yaml").write_text("timeout_s: 300")
-    assert other_ranks.timeout_of({}, None) == 60
-    assert other_ranks.timeout_of({"config": "c.yaml"}, None) == 300
-    assert other_ranks.timeout_of({"config": "c.yaml", "timeout_s": "5"}, None) == 5
-    assert other_ranks.timeout_of({"config": "on_another_host.yaml"}, None) == 600
-    Path("run").mkdir()
-    header = (ROOT / "tests/samples/format1/run/run.json").read_text()
-    Path("run/run.json").write_text(header.replace('"timeout_s": 60.0', '"timeout_s": 90.0'))
-    assert other_ranks.timeout_of({}, "run") == 90
+    assert other_ranks._timeout_of({}, None) == 60
+    assert other_ranks._timeout_of({"config": "c.yaml"}, None) == 300
+    assert other_ranks._timeout_of({"config": "c.yaml", "timeout_s": "5"}, None) == 5
+    assert other_ranks._timeout_of({"config": "on_another_host.yaml"}, None) == 600
+    measure("--observers", 1, "--steps", 5, "--timeout_s", 90)
+    assert other_ranks._timeout_of({}, "run") == 90

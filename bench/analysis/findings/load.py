@@ -56,10 +56,10 @@ def keeps_up(evidence: RunEvidence) -> Finding | None:
 
 
 def headroom(evidence: RunEvidence) -> str:
-    """A server that takes what is waiting is almost always busy, so busy is not yet full."""
+    """A sentence on how much more the device could run. A busy device may be far from full."""
     if not (evidence.teams and evidence.metrics.states_per_s):
         return ""
-    curves = [team.curve for team in evidence.teams]
+    curves = [workload.curve for workload in evidence.teams]
     sizes = [min(each.sizes, key=each.state_cost_us) for each in curves]
     most = sum(1e6 / each.state_cost_us(size) for size, each in zip(sizes, curves))
     times = most / evidence.metrics.states_per_s

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bench.analysis.findings.forecast import Forecaster, Gain
-from bench.analysis.metrics.workload import Team
+from bench.analysis.metrics.workload import Workload
 from bench.analysis.result import Changes, Metrics
 from bench.plan.changes import apply, as_flags, is_valid
 from bench.plan.settings import Options, Point
@@ -26,17 +26,16 @@ class Remedy:
     is_of_the_server: bool = True
 
     def sentence(self) -> str:
-        effect = f"about {self.gain.rate:.1f} times the rate"
-        if self.gain.rate < WORTH:
-            effect = f"a p95 about {1 - 1 / self.gain.p95:.0%} lower at the same rate"
-        text = f"Try {as_flags(self.changes)}, which should give {effect}."
+        """What to try. A forecast only ranks settings, so the sentence gives no figure."""
+        effect = "raise the rate" if self.gain.rate >= WORTH else "lower p95 at the same rate"
+        text = f"Try {as_flags(self.changes)}, which should {effect}."
         if self.is_of_the_server:
             return text
         return f"No setting of the server would raise the rate much. {text}"
 
 
-def worth_of(gain: Gain) -> float:
-    """One figure for both aims. A higher rate counts before a lower p95."""
+def score_of(gain: Gain) -> float:
+    """A score for ranking changes. A higher rate counts before a lower p95."""
     if gain.rate >= WORTH:
         return gain.rate * _RATE_COUNTS
     return gain.p95 if gain.rate >= _SAME_RATE else 0
@@ -50,13 +49,13 @@ class Adviser:
         metrics: Metrics,
         point: Point,
         options: Options,
-        teams: list[Team],
+        workloads: list[Workload],
         swept: tuple[str, ...],
     ) -> None:
         self._metrics, self._point, self._options = metrics, point, options
-        self._teams, self._swept = teams, swept
-        self.can_forecast = point.served and bool(teams) and metrics.batches >= _FEWEST_BATCHES
-        self._forecaster = Forecaster(metrics, point, teams)
+        self._workloads, self._swept = workloads, swept
+        self.can_forecast = point.served and bool(workloads) and metrics.batches >= _FEWEST_BATCHES
+        self._forecaster = Forecaster(metrics, point, workloads)
 
     def accepts(self, changes: Changes) -> bool:
         if not is_valid(self._point, changes, self._options):
@@ -72,16 +71,16 @@ class Adviser:
         if not self.can_forecast:
             return None
         chosen: Changes = {}
-        worth = 1.0
+        score = 1.0
         # One change after another, for as long as each adds enough to those before it.
         for _ in range(_MOST_CHANGES):
             steps = self._server_changes(chosen)
-            step, step_worth = self._best_of(steps, chosen, worth * WORTH, _CLEARLY_BETTER)
+            step, step_score = self._best_of(steps, chosen, score * WORTH, _CLEARLY_BETTER)
             if not step:
                 break
-            chosen, worth = chosen | step, step_worth
+            chosen, score = chosen | step, step_score
         of_the_server = Remedy(chosen, self._forecaster.gain(chosen)) if chosen else None
-        if self._point.rate or worth >= _HIGHER_RATE:
+        if self._point.rate or score >= _HIGHER_RATE:
             return of_the_server
         # Observers that ask as fast as they can are after a higher rate, more than a lower p95.
         # Each further step multiplies their latency, so it must be worth as much as the first.
@@ -89,7 +88,7 @@ class Adviser:
         return Remedy(load, self._forecaster.gain(load), False) if load else of_the_server
 
     def more_observers(self) -> Changes:
-        """Named as the sweep names them, since the two flags cannot be given together."""
+        """Twice the observers, as `world_size` if the sweep has that flag: the two cannot mix."""
         point = self._point
         if "world_size" in self._swept:
             return {"world_size": point.world_size + point.observers}
@@ -98,17 +97,20 @@ class Adviser:
     def _best_of(
         self, steps: Iterator[Changes], chosen: Changes, least: float, lead: float
     ) -> tuple[Changes, float]:
-        """A later step must be `lead` times as good as an earlier one to replace it."""
+        """The best step to add to `chosen`, and its score, which must reach `least`.
+
+        A later step must be `lead` times as good as an earlier one to replace it.
+        """
         best: Changes = {}
-        best_worth = 0.0
+        best_score = 0.0
         for step in steps:
             gain = None if step.keys() & chosen.keys() else self.weigh(chosen | step)
-            if gain and worth_of(gain) >= max(least, best_worth * lead):
-                best, best_worth = step, worth_of(gain)
-        return best, best_worth
+            if gain and score_of(gain) >= max(least, best_score * lead):
+                best, best_score = step, score_of(gain)
+        return best, best_score
 
     def _server_changes(self, chosen: Changes) -> Iterator[Changes]:
-        """The simplest and surest first."""
+        """Changes of the server to try, the simplest and surest first."""
         point = apply(self._point, chosen)
         yield {"batch": True}
         if len(self._metrics.resolved.hosts) == 1:
@@ -127,7 +129,7 @@ class Adviser:
 
     def _batch_limits(self, point: Point) -> list[int]:
         """All, half and a quarter of what can be in flight, and where the device is cheapest."""
-        supply, unit, curve = point.supply(), point.states_per_request, self._teams[0].curve
+        supply, unit, curve = point.supply(), point.states_per_request, self._workloads[0].curve
         sizes = [supply, supply // 2, supply // 4]
         if known := [size for size in curve.sizes if size < supply]:
             sizes.append(min(known, key=curve.state_cost_us))
@@ -135,7 +137,7 @@ class Adviser:
         return [size for size in whole if size != point.batch_limit()]
 
     def _load_changes(self) -> Iterator[Changes]:
-        """The lightest first."""
+        """Heavier loads to try, the lightest first."""
         if self._point.is_emulated:  # more games are more workers, and need no more processes
             yield {"in_flight": self._point.in_flight * 2}
             return
