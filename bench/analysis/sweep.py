@@ -76,7 +76,7 @@ class SweepAnalysis:
             metrics=metrics,
             point=point,
             profile=profile,
-            teams=each[repeats.middle_of(all_metrics)].workloads,
+            workloads=each[repeats.middle_of(all_metrics)].workloads,
             rates=per_repeat.requests_per_s.values,
             options=run.plan.options,
             swept=run.plan.swept,

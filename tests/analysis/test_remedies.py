@@ -69,7 +69,7 @@ def test_a_replay_of_only_some_of_a_fleet_gives_the_rate_of_all(max_batch):
 
 def evidence_of(point, workload, think=0, **figures):
     metrics = summarise(lockstep(think=think, forward=1000, there=5, back=5))
-    return RunEvidence(structs.replace(metrics, **figures), point, teams=[workload])
+    return RunEvidence(structs.replace(metrics, **figures), point, workloads=[workload])
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,9 @@ def test_the_server_s_settings_come_first_and_nothing_is_proposed_in_vain(
 def test_a_heavier_load_is_proposed_only_for_a_gain_that_is_worth_its_latency():
     """4 games each fill the batch. 16 would only hide the transit, at four times the latency."""
     metrics = summarise(lockstep(forward=1000, there=50, back=50))
-    evidence = RunEvidence(metrics, point_of(observers=4, max_batch=16), teams=[workload_of(FLAT)])
+    evidence = RunEvidence(
+        metrics, point_of(observers=4, max_batch=16), workloads=[workload_of(FLAT)]
+    )
     filled, flooded = (evidence.adviser.weigh({"in_flight": games}) for games in (4, 16))
     assert 1.05 < flooded.rate / filled.rate < 1.2
     assert evidence.remedy.changes == {"in_flight": 4}

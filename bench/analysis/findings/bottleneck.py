@@ -105,7 +105,7 @@ def _slow_observer(evidence: RunEvidence) -> str | None:
     point = evidence.point
     thinks = {
         name: think
-        for agent, workload in enumerate(evidence.teams)
+        for agent, workload in enumerate(evidence.workloads)
         for name, think in zip(point.observers_of(agent), workload.think_us)
     }
     means = {name: fmean(think) for name, think in thinks.items()}

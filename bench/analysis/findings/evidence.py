@@ -17,7 +17,7 @@ class RunEvidence:
     metrics: Metrics
     point: Point
     profile: Profile | None = None
-    teams: list[Workload] = field(default_factory=list)
+    workloads: list[Workload] = field(default_factory=list)
     rates: list[float] = field(default_factory=list)  # of the repeats
     options: Options = field(default_factory=Options)
     swept: tuple[str, ...] = ()
@@ -25,7 +25,7 @@ class RunEvidence:
 
     @cached_property
     def adviser(self) -> Adviser:
-        return Adviser(self.metrics, self.point, self.options, self.teams, self.swept)
+        return Adviser(self.metrics, self.point, self.options, self.workloads, self.swept)
 
     @cached_property
     def remedy(self) -> Remedy | None:

@@ -42,10 +42,12 @@ def stalls(evidence: Evidence) -> Finding | None:
 
 def first_calls(evidence: RunEvidence) -> Finding | None:
     calls, window_s = evidence.metrics.first_calls, evidence.metrics.window_s
-    if not calls or calls.time_s < STALLED * window_s or not evidence.teams:
+    if not calls or calls.time_s < STALLED * window_s or not evidence.workloads:
         return None
     # A first call that costs what any other does is no cause of anything.
-    usual_s = max(each.curve.cost_us(evidence.point.batch_limit()) for each in evidence.teams) / 1e6
+    usual_s = (
+        max(each.curve.cost_us(evidence.point.batch_limit()) for each in evidence.workloads) / 1e6
+    )
     if calls.time_s < 2 * calls.count * usual_s:
         return None
     text = (

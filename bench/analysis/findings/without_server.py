@@ -42,9 +42,9 @@ def limit_without_server(evidence: RunEvidence) -> Finding:
 def _more_games(evidence: RunEvidence, model_s: float, think_s: float) -> Remedy | None:
     """More games in flight, which each observer runs as a batch of its own."""
     point, batch = evidence.point, round(evidence.metrics.mean_batch or 1)
-    if point.rate or not evidence.teams:
+    if point.rate or not evidence.workloads:
         return None
-    curve = evidence.teams[0].curve
+    curve = evidence.workloads[0].curve
     cheaper = curve.cost_us(batch * _MORE_GAMES) / _MORE_GAMES / curve.cost_us(batch)
     gain = (model_s + think_s) / (model_s * cheaper + think_s)
     return Remedy({"in_flight": point.in_flight * _MORE_GAMES}, Gain(gain, 0))
