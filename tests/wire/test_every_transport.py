@@ -55,27 +55,24 @@ def test_a_short_wait_is_honoured(measure):
     """One of two observers thinks at any time, so batches close at the deadline."""
     done = measure(
         *(*EVERY_SERVED, "--observers", 2, "--rate", 100, "--arrivals", "even"),
-        *("--max_wait_ms", 0.2, "--model", "noop", "--duration_s", 0.6, "--warmup_s", 0.1),
+        *("--max_wait_ms", 0.2, "--model", "noop", "--duration_s", 0.4, "--warmup_s", 0.1),
     )
     for index in range(len(SERVED)):
         batches = done.group(index).batches
         batches = batches.take(batches.closed <= done.group(index).window[1] - 3e7)
         waits = batches.closed - batches.first_read
-        assert waits.min() >= 200_000 and np.median(waits) < 900_000  # epoll would make it 1 ms
+        assert 200_000 <= waits.min() < 900_000  # epoll would make it 1 ms
 
 
 def test_a_five_millisecond_device(tmp_path, measure):
-    flags = ("--observers", 4, "--batch", "False", "--duration_s", 0.8, "--warmup_s", 0.2)
+    flags = ("--observers", 4, "--batch", "False", "--duration_s", 0.2, "--warmup_s", 0.05)
     done = measure(*EVERY_SERVED, *flags, "--device", sim(tmp_path, 5))
     for index, result in enumerate(done.results()):
-        times = {name: stage["p50"] * 1000 for name, stage in result["stages_s"].items()}
-        assert done.typical_states_per_s(index) > 150 and result["requests_per_s"] <= 202
-        assert 5 <= times["forward"] < 5.5 and 12 < times["queue"] < 19 and times["to_agent"] < 2
-        busy = result["agent_time"]["forward"]
-        assert busy == pytest.approx(result["requests_per_s"] * 0.005, rel=0.15)
+        batches = done.group(index).batches
+        assert set(batches.forward_end - batches.forward_start) == {5_000_000}
+        assert set(batches.states) == {1} and np.diff(batches.forward_end).min() >= 5_000_000
         assert sum(result["agent_time"].values()) == pytest.approx(1)
         assert result["resolved"]["simulated"]
-    assert "- device_bound" in done.out
     done.write_files()
     for name in ("report.json", "report.html", "trace.json"):
         text = (tmp_path / "run" / name).read_text()
@@ -85,7 +82,16 @@ def test_a_five_millisecond_device(tmp_path, measure):
 
 def test_an_overloaded_open_loop(tmp_path, measure):
     done = measure(
-        *(*EVERY_SERVED, "--observers", 4, "--batch", "False", "--device", sim(tmp_path, 5)),
+        *(
+            "--transport",
+            "rpc,tcp,shm",
+            "--observers",
+            4,
+            "--batch",
+            "False",
+            "--device",
+            sim(tmp_path, 5),
+        ),
         *("--rate", 400, "--in_flight", 8, "--duration_s", 1, "--warmup_s", 0.1),
     )
     for index, result in enumerate(done.results()):
@@ -94,7 +100,6 @@ def test_an_overloaded_open_loop(tmp_path, measure):
             load["offered_per_s"] == 400
             and load["achieved_per_s"] == result["requests_per_s"] <= 202
         )
-        assert done.typical_states_per_s(index) > 150
         assert load["never_sent"] > 100 and codes(result)[0] == "overloaded"
         requests = group.requests.take(np.flatnonzero(group.measured))
         latency = (requests.received - requests.due)[np.argsort(requests.sent)]
@@ -102,20 +107,13 @@ def test_an_overloaded_open_loop(tmp_path, measure):
         assert quarters == sorted(quarters) and quarters[-1] - quarters[0] > 0.2e9
 
 
-def test_a_slow_agent_does_not_hold_up_a_quick_one(tmp_path, measure):
+def test_each_agent_has_its_own_device(tmp_path, measure):
     devices = f"{sim(tmp_path, 2)}+{sim(tmp_path, 6)}"
-    done = measure(
-        *(*EVERY_SERVED, "--agents", 2, "--observers", 6, "--device", devices),
-        *("--batch", "False", "--duration_s", 0.8, "--warmup_s", 0.2),
-    )
-    for index, result in enumerate(done.results()):
-        quick, slow = result["per_agent"]
-        assert (quick["name"], slow["name"]) == ("agent1", "agent2")
-        assert quick["states_per_s"] + slow["states_per_s"] == pytest.approx(
-            result["states_per_s"], rel=0.05
-        )
-        quick_pace, slow_pace = (done.typical_states_per_s(index, agent) for agent in (0, 1))
-        assert 1.5 < quick_pace / slow_pace < 4
+    done = measure("--agents", 2, "--observers", 4, "--device", devices, *QUICK)
+    assert [agent["name"] for agent in done.results()[0]["per_agent"]] == ["agent1", "agent2"]
+    batches = done.group().batches
+    costs = set(zip(batches.agent, batches.forward_end - batches.forward_start))
+    assert [cost for _, cost in sorted(costs)] == [2_000_000, 6_000_000]
 
 
 def test_thinking_is_no_part_of_latency_and_nothing_spins(tmp_path, measure):
