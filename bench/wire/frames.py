@@ -15,6 +15,9 @@ HEADER_DTYPE = np.dtype(
 )
 OK, FAILED = 0, 1  # a frame that says FAILED holds `count` bytes of text
 LONGEST_READ = 1 << 20
+# A client's requests wait for `flush` up to this many bytes. Past that, sending them together saves
+# little beside the copying.
+LONGEST_HOLD = 1 << 16
 FEWEST_FOR_NUMPY = 8  # below this many frames, a loop is faster
 _LONGEST_TEXT = 8000
 _HEADER_BYTES, _unpack = HEADER.size, HEADER.unpack_from

@@ -1,13 +1,12 @@
 """A client's end of `shm`."""
 
 import os
-from collections.abc import Callable
 from time import monotonic_ns
-from typing import Any
 
 from bench.errors import PeerLost
 from bench.host.semaphore import REORDERS_WRITES, Semaphore, memory_barrier
 from bench.host.waiting import readable
+from bench.wire.frames import FEWEST_FOR_NUMPY, LONGEST_HOLD
 from bench.wire.handshake import Joined, Refused, read_reason
 from bench.wire.layout import Buffer
 from bench.wire.shm_memory import SLOT_HEADER, Memory, lower_flags
@@ -39,7 +38,12 @@ class ShmClient:
             self._statuses,
         ) = (memory.headers[name][own].data for name in SLOT_HEADER.names or ())
         self._semaphore = Semaphore(memory.semaphores[1 + self.index])
-        self.flush: Callable[[], Any] = Semaphore(memory.semaphores[0]).post
+        self._post = Semaphore(memory.semaphores[0]).post
+        self._all_numbers, self._all_sent_ns = (
+            memory.headers[own][n] for n in ("number", "sent_ns")
+        )
+        self._held: list[int] = []  # games whose states are in place, but not yet announced
+        self._most_held = max(LONGEST_HOLD // slots.request_bytes, 1) if slots.games > 1 else 1
         self._wait, self._has_one_game = self._semaphore.wait, slots.games == 1
         self._is_plain = slots.has_one_size and not REORDERS_WRITES
 
@@ -49,11 +53,14 @@ class ShmClient:
         else:
             self._states[game][: len(states)] = states
             self._counts[game] = len(states) // self._slots.state_bytes
-        self._numbers[game] += 1
-        self._sent_ns[game] = monotonic_ns() + self._behind_ns
-        if REORDERS_WRITES:
-            memory_barrier()
-        self._asked[game] = 1
+        self._held.append(game)
+        if len(self._held) == self._most_held:
+            self._announce()
+
+    def flush(self) -> None:
+        if self._held:
+            self._announce()
+        self._post()
 
     def poll(self, timeout_ns: int | None) -> list[int]:
         if timeout_ns is not None:
@@ -85,11 +92,30 @@ class ShmClient:
             self._asked[0] = 1
         else:
             self.send(0, states)
-        self.flush()
+        self._post()
         if self._wait() or self._answered_numbers[0] != self._numbers[0]:
             while not self.poll(None):
                 pass
         return self._replies[0] if self._is_plain else self.reply(0), self._versions[0]
+
+    def _announce(self) -> None:
+        """Write the headers of the held requests, and then raise their flags."""
+        held, now_ns = self._held, monotonic_ns() + self._behind_ns
+        self._held, numbers, sent_ns, asked = [], self._numbers, self._sent_ns, self._asked
+        if is_all := len(held) == len(asked) >= FEWEST_FOR_NUMPY:
+            self._all_numbers += 1
+            self._all_sent_ns.fill(now_ns)
+        else:
+            for game in held:
+                numbers[game] += 1
+                sent_ns[game] = now_ns
+        if REORDERS_WRITES:
+            memory_barrier()
+        if is_all:
+            asked[:] = b"\1" * len(asked)
+        else:
+            for game in held:
+                asked[game] = 1
 
     def close(self) -> None:
         """Also drops every view of the memory, which a traceback that holds us would keep."""

@@ -14,11 +14,12 @@ from bench.host.semaphore import REORDERS_WRITES, Semaphore, memory_barrier
 from bench.wire.frames import FAILED, broken_rule
 from bench.wire.handshake import Listener
 from bench.wire.shm_memory import SLOT_HEADER, Memory, lower_flags
-from bench.wire.slots import FEWEST_FOR_NUMPY, Slots, SlotTable
+from bench.wire.slots import Slots, SlotTable
 from bench.wire.socket_server import SocketServer, closed_by_client, invalid_request
 
 _SOCKET_CHECK_NS = 50_000_000  # how often a busy agent looks for clients that came or died
 _BRIEF_NS = 200_000
+_FEWEST_FOR_NUMPY = 40  # below this many requests, a plain loop is faster
 
 
 class ShmServer(SocketServer):
@@ -31,7 +32,7 @@ class ShmServer(SocketServer):
         self._slots, self._clock, self._has_one_size = slots, clock, slots.has_one_size
         self._semaphore, *others = (Semaphore(row, is_new=True) for row in memory.semaphores)
         self._post_to = [semaphore.post for semaphore in others]
-        self._replies = memory.replies.reshape(-1).data
+        self._replies, self._reply_stride = memory.replies.reshape(-1).data, slots.answer_bytes
         self._asked, self._answered = memory.asked.data, memory.answered.data
         self._columns = {name: memory.headers[name] for name in SLOT_HEADER.names or ()}
         self._numbers, self._counts, self._sent_ns, self._answered_numbers, self._versions, _ = (
@@ -50,7 +51,7 @@ class ShmServer(SocketServer):
         if REORDERS_WRITES:
             memory_barrier()
         slots = None
-        if len(flags) >= FEWEST_FOR_NUMPY and flags.count(1) >= FEWEST_FOR_NUMPY:
+        if len(flags) >= _FEWEST_FOR_NUMPY and flags.count(1) >= _FEWEST_FOR_NUMPY:
             slots = self._take_many(flags, now_ns, ahead_ns)
         slots = slots or self._take(flags, now_ns, ahead_ns)
         if now_ns >= self._check_at_ns or (timeout_ns and not slots):
@@ -62,8 +63,10 @@ class ShmServer(SocketServer):
         self._semaphore.post()
 
     def reply(self, slots: list[int], replies: memoryview) -> list[int]:
-        self._copy_replies(slots, replies)
-        self._write_headers(slots)
+        if len(slots) >= _FEWEST_FOR_NUMPY and len(replies) == len(slots) * self._reply_stride:
+            self._write_many(slots, replies)
+        else:
+            self._write(slots, replies)
         clock, games, post_to = self._clock, self._slots.games, self._post_to
         stamps: list[int] = []
         if games == 1:  # the post alone says which slot is meant
@@ -168,35 +171,42 @@ class ShmServer(SocketServer):
         slots: list[int] = found[order].tolist()
         return slots
 
-    def _write_headers(self, slots: list[int]) -> None:
-        due, answered_numbers, version = self._due, self._answered_numbers, self.version
-        if version:
-            for slot in slots:
-                self._versions[slot] = version
-        if len(slots) < FEWEST_FOR_NUMPY:
-            for slot in slots:
-                answered_numbers[slot] = number = -due[slot]
-                due[slot] = number + 1
-            return
-        is_range = slots[-1] + 1 - slots[0] == len(slots)
-        which = slice(slots[0], slots[-1] + 1) if is_range else np.array(slots)
-        self._columns["answered_number"][which] = numbers = -self._due_array[which]
-        self._due_array[which] = numbers + 1
-
-    def _copy_replies(self, slots: list[int], replies: memoryview) -> None:
-        stride, first = self._slots.answer_bytes, slots[0]
+    def _write(self, slots: list[int], replies: memoryview) -> None:
+        """Put the replies and their headers into the slots."""
+        stride, first = self._reply_stride, slots[0]
         if len(replies) == (slots[-1] + 1 - first) * stride:  # full slots, side by side
             self._replies[first * stride : first * stride + len(replies)] = replies
-        elif len(slots) >= FEWEST_FOR_NUMPY and len(replies) == len(slots) * stride:
-            self._memory.replies[slots] = np.ndarray((len(slots), stride), np.uint8, replies)
         else:
             start, sizes, reply_bytes = 0, self.table.sizes, self._slots.reply_bytes
             for slot in slots:
-                length = sizes[slot] * reply_bytes
-                self._replies[slot * stride : slot * stride + length] = replies[
-                    start : start + length
-                ]
-                start += length
+                end = start + sizes[slot] * reply_bytes
+                self._replies[slot * stride : slot * stride + end - start] = replies[start:end]
+                start = end
+        due, answered_numbers, versions, version = (
+            self._due,
+            self._answered_numbers,
+            self._versions,
+            self.version,
+        )
+        for slot in slots:
+            answered_numbers[slot] = number = -due[slot]
+            due[slot] = number + 1
+            if version:
+                versions[slot] = version
+
+    def _write_many(self, slots: list[int], replies: memoryview) -> None:
+        """Like `_write`, for many replies of the greatest length."""
+        is_range = slots[-1] + 1 - slots[0] == len(slots)
+        which = (
+            slice(slots[0], slots[-1] + 1) if is_range else np.fromiter(slots, np.intp, len(slots))
+        )
+        self._memory.replies[which] = np.ndarray(
+            (len(slots), self._reply_stride), np.uint8, replies
+        )
+        self._columns["answered_number"][which] = numbers = -self._due_array[which]
+        self._due_array[which] = numbers + 1
+        if self.version:
+            self._columns["version"][which] = self.version
 
     def _drop(self, index: int, rule: str | None) -> None:
         """Tell the client why. It can still write to its slots, so it has them until it closes."""

@@ -6,13 +6,19 @@ import numpy as np
 
 from bench.errors import PeerLost
 from bench.host.waiting import precise_waiter
-from bench.wire.frames import HEADER, LONGEST_READ, OK, BadFrame, FrameReader, PeerGaveUp
+from bench.wire.frames import (
+    HEADER,
+    LONGEST_HOLD,
+    LONGEST_READ,
+    OK,
+    BadFrame,
+    FrameReader,
+    PeerGaveUp,
+)
 from bench.wire.handshake import Joined, lost_agent, set_tcp_options
 from bench.wire.layout import Buffer
 from bench.wire.slots import Slots
 
-# Requests wait for `flush` up to this many bytes. More would cost more to copy than a send does.
-_LONGEST_HOLD = 1 << 16
 _pack, _HEADER_BYTES = HEADER.pack, HEADER.size
 
 
@@ -32,7 +38,7 @@ class TcpClient:
         )
         self._read_bytes = min(self._reader.most_in_flight, LONGEST_READ)
         self._held = bytearray()
-        self._longest_hold = _LONGEST_HOLD if slots.games > 1 else 0
+        self._longest_hold = LONGEST_HOLD if slots.games > 1 else 0
 
     def send(self, game: int, states: bytes) -> None:
         self._due[game] = number = 1 - self._due[game]
