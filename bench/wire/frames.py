@@ -13,6 +13,7 @@ HEADER = struct.Struct("<IIQII")
 HEADER_DTYPE = np.dtype(
     [("game", "<u4"), ("count", "<u4"), ("number", "<u8"), ("version", "<u4"), ("status", "<u4")]
 )
+ECHOED_BYTES = 16  # a reply repeats its request's game, count and number
 OK, FAILED = 0, 1  # a frame that says FAILED holds `count` bytes of text
 LONGEST_READ = 1 << 20
 # A client's requests wait for `flush` up to this many bytes. Past that, sending them together saves

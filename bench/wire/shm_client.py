@@ -1,7 +1,9 @@
 """A client's end of `shm`."""
 
 import os
+from collections.abc import Callable
 from time import monotonic_ns
+from typing import Any
 
 from bench.errors import PeerLost
 from bench.host.semaphore import REORDERS_WRITES, Semaphore, memory_barrier
@@ -44,6 +46,8 @@ class ShmClient:
         )
         self._held: list[int] = []  # games whose states are in place, but not yet announced
         self._most_held = max(LONGEST_HOLD // slots.request_bytes, 1) if slots.games > 1 else 1
+        self._announces_at_once = self._most_held == 1 and not REORDERS_WRITES
+        self.flush: Callable[[], Any] = self._post if self._announces_at_once else self._flush
         self._wait, self._has_one_game = self._semaphore.wait, slots.games == 1
         self._is_plain = slots.has_one_size and not REORDERS_WRITES
 
@@ -53,11 +57,16 @@ class ShmClient:
         else:
             self._states[game][: len(states)] = states
             self._counts[game] = len(states) // self._slots.state_bytes
-        self._held.append(game)
-        if len(self._held) == self._most_held:
-            self._announce()
+        if self._announces_at_once:
+            self._numbers[game] += 1
+            self._sent_ns[game] = monotonic_ns() + self._behind_ns
+            self._asked[game] = 1
+        else:
+            self._held.append(game)
+            if len(self._held) == self._most_held:
+                self._announce()
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
         if self._held:
             self._announce()
         self._post()

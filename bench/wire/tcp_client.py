@@ -7,6 +7,7 @@ import numpy as np
 from bench.errors import PeerLost
 from bench.host.waiting import precise_waiter
 from bench.wire.frames import (
+    ECHOED_BYTES,
     HEADER,
     LONGEST_HOLD,
     LONGEST_READ,
@@ -37,17 +38,22 @@ class TcpClient:
             due.data,
         )
         self._read_bytes = min(self._reader.most_in_flight, LONGEST_READ)
-        self._held = bytearray()
-        self._longest_hold = LONGEST_HOLD if slots.games > 1 else 0
+        self._held, self._full_frame = bytearray(), _HEADER_BYTES + slots.answer_bytes
+        self._numbers = [0] * slots.games  # of each game's last request
+        # With one game, nothing is held, and one read nearly always brings the whole reply.
+        self._has_one_game, self._echo, self._lone_frame = slots.games == 1, b"", b""
 
     def send(self, game: int, states: bytes) -> None:
-        self._due[game] = number = 1 - self._due[game]
+        self._numbers[game] = number = self._numbers[game] + 1
         header = _pack(game, len(states) // self._state_bytes, number, 0, OK)
-        if len(self._held) + len(states) < self._longest_hold:
-            self._held += header
-            self._held += states
-            return
-        if self._held:
+        if self._has_one_game:
+            self._echo = header[:ECHOED_BYTES]
+        else:
+            self._due[game] = number
+            if len(self._held) + len(states) < LONGEST_HOLD:
+                self._held += header
+                self._held += states
+                return
             self.flush()
         try:
             written = os.writev(self._fd, (header, states))
@@ -68,10 +74,17 @@ class TcpClient:
         if timeout_ns is not None and not self._wait_precisely(timeout_ns):
             return []
         try:
-            if data := self._sock.recv(self._read_bytes):
-                return self._reader.feed(data)
+            data = self._sock.recv(self._read_bytes)
         except OSError as error:
             raise lost_agent(error) from None
+        if self._has_one_game:
+            if len(data) == self._full_frame and data.startswith(self._echo):
+                self._lone_frame = data
+                return [0]
+            self._lone_frame, self._due[0] = b"", self._numbers[0]
+        try:
+            if data:
+                return self._reader.feed(data)
         except PeerGaveUp as reason:
             raise PeerLost(str(reason)) from None
         except BadFrame as error:
@@ -79,6 +92,8 @@ class TcpClient:
         raise PeerLost("the agent closed its connection")
 
     def reply(self, game: int) -> Buffer:
+        if self._lone_frame:
+            return self._lone_frame[_HEADER_BYTES:]
         return self._replies[game][: self._counts[game] * self._reply_bytes]
 
     def exchange(self, states: bytes) -> tuple[Buffer, int]:
@@ -86,6 +101,8 @@ class TcpClient:
         self.send(0, states)
         while not self.poll(None):
             pass
+        if frame := self._lone_frame:
+            return frame[_HEADER_BYTES:], HEADER.unpack_from(frame)[3]
         return self.reply(0), self._reader.version
 
     def close(self) -> None:

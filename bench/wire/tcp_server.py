@@ -102,8 +102,13 @@ class TcpServer(SocketServer):
         """All of a client's replies go in one send."""
         clock, by_index, games = self._clock, self._by_index, self._slots.games
         stamps: list[int] = []
-        if games == 1:
-            for slot, frame in zip(slots, self._frames(slots, replies)):
+        if games == 1:  # what `_frames` would do; with cold caches, even a call counts
+            sizes, due, version = self.table.sizes, self._due, self.version
+            start, reply_bytes = 0, self._slots.reply_bytes
+            for slot in slots:
+                count, number = sizes[slot], -due[slot]
+                end, due[slot] = start + count * reply_bytes, number + 1
+                frame, start = _pack(0, count, number, version, OK) + replies[start:end], end
                 stamps.append(clock())
                 self._send(by_index[slot], frame)
             return stamps

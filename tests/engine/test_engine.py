@@ -70,25 +70,19 @@ class Running:
         return found
 
 
-def request(client, game, states):
-    """With the next number, even if the last has had no reply."""
-    if isinstance(client, TcpClient):
-        client._due[game] = -abs(client._due[game])
-    client.send(game, states)
-
-
 def misbehave(client, games, rng):
     game, states = rng.randrange(games), bytes(8 * rng.randint(1, MOST))
     kind = rng.choice(["request", "request", "burst", "header", "header"])
     if kind != "header":  # with no regard for a request that is under way
         for each in range(games) if kind == "burst" else [game]:
-            request(client, each, states)
+            client.send(each, states)
     elif isinstance(client, TcpClient):
-        fields = [game, 1, abs(client._due[game]) + 1, 0, OK]
+        fields = [game, 1, client._numbers[game] + 1, 0, OK]
         fields[rng.randrange(5)] = rng.choice(ODD_VALUES) % 2**32
         client._sock.send((HEADER.pack(*fields) + states)[: rng.choice([None, 5, 26])])
     else:
         client.send(game, states)
+        client._announce()
         rng.choice([client._numbers, client._counts, client._sent_ns])[game] = rng.choice(
             ODD_VALUES
         )
@@ -128,7 +122,7 @@ def test_a_second_request_on_a_busy_slot_is_refused_with_the_reason(transport):
     with Running(transport, max_wait_ms=50_000) as running:
         offender, idle = running.client(), running.client()
         for _ in range(2):
-            request(offender, 0, bytes(8))
+            offender.send(0, bytes(8))
             offender.flush()
             until(lambda: running.transport._due[offender.index] < 0)
         with pytest.raises(PeerLost, match="number 2 came out of turn"):
