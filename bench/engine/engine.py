@@ -12,9 +12,8 @@ import torch
 from bench.devices.protocol import Device
 from bench.engine.activity import RUNNING_THE_MODEL, Activity
 from bench.engine.batcher import Batcher
-from bench.engine.log import BatchLog
+from bench.engine.log import BatchLog, Recent
 from bench.engine.loop import LoopControl, serve
-from bench.engine.recent import Recent
 from bench.host.clock import Clock
 from bench.plan.engine import EngineSpec
 from bench.store.server_recording import Stamps

@@ -15,7 +15,7 @@ _MOST_NAMED = 3
 
 @dataclass(frozen=True)
 class Entry:
-    """One tensor's place in the file of memory that the two share."""
+    """Where one tensor lies in the memory file that the owner and the agent share."""
 
     shape: tuple[int, ...]
     dtype: str

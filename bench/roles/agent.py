@@ -8,7 +8,7 @@ from bench.engine.model_runner import ModelRunner
 from bench.host.clock import Clock
 from bench.roles.job import Endpoint, Job
 from bench.roles.member import Member
-from bench.wire.choose import open_server
+from bench.wire.transport import open_server
 
 
 class Agent(Member):

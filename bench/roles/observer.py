@@ -22,9 +22,8 @@ from bench.roles.job import Endpoint, Job
 from bench.roles.member import Member
 from bench.store.tables import Tables
 from bench.store.think_times import ThinkTimes
-from bench.wire.choose import open_client
 from bench.wire.layout import Buffer
-from bench.wire.transport import ClientEnd
+from bench.wire.transport import ClientEnd, open_client
 from bench.workload.arrivals import Schedule
 from bench.workload.fleet import Fleet
 from bench.workload.games import after_thinking, open_games

@@ -1,10 +1,15 @@
-"""The two ends of a transport. They know slots and bytes, and nothing of what the bytes mean."""
+"""The two ends of a transport, by its name. They know slots and bytes, and not what those mean."""
 
 from typing import Protocol
 
-from bench.wire.handshake import Address
+from bench.host.clock import Clock
+from bench.wire.handshake import Address, Listener, join
 from bench.wire.layout import Buffer
-from bench.wire.slots import SlotTable
+from bench.wire.shm_client import ShmClient
+from bench.wire.shm_server import ShmServer
+from bench.wire.slots import Slots, SlotTable
+from bench.wire.tcp_client import TcpClient
+from bench.wire.tcp_server import TcpServer
 
 
 class AgentEnd(Protocol):
@@ -49,3 +54,23 @@ class ClientEnd(Protocol):
         """Valid until that game's next `send`."""
 
     def close(self) -> None: ...
+
+
+def open_server(transport: str, host: str, slots: Slots, clock: Clock) -> AgentEnd:
+    if transport == "tcp":
+        return TcpServer(Listener.on_port(host), slots, clock)
+    if transport == "shm":
+        return ShmServer(Listener.on_this_host(), slots, clock)
+    from bench.wire.rpc import RpcServer
+
+    return RpcServer(slots, clock)
+
+
+def open_client(transport: str, address: Address, observer: int, slots: Slots) -> ClientEnd:
+    if transport == "tcp":
+        return TcpClient(join(address, observer, None), slots)
+    if transport == "shm":
+        return ShmClient(join(address, observer, None), slots)
+    from bench.wire.rpc import RpcClient
+
+    return RpcClient(address, observer, slots)

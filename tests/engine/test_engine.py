@@ -18,13 +18,13 @@ from bench.engine.log import BatchLog
 from bench.errors import PeerLost, RunFailed
 from bench.plan.engine import engine_spec
 from bench.plan.sweep import make_plan
-from bench.wire.choose import open_server
 from bench.wire.frames import HEADER, OK
 from bench.wire.handshake import ANY_INDEX, HELLO, Full, join
 from bench.wire.layout import Layout, Signature
 from bench.wire.shm_client import ShmClient
 from bench.wire.slots import Slots
 from bench.wire.tcp_client import TcpClient
+from bench.wire.transport import open_server
 from tests.launching import until
 
 NUMBER = Layout.of(np.int64(0))

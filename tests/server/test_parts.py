@@ -12,8 +12,7 @@ import torch
 from bench.devices.protocol import Model, run_batch
 from bench.engine import device_setup
 from bench.engine.activity import SetUp
-from bench.engine.log import BatchLog
-from bench.engine.recent import Recent
+from bench.engine.log import BatchLog, Recent
 from bench.engine.staging import stage
 from bench.engine.weights import Weights, check_updates_arrive
 from bench.errors import BadInput

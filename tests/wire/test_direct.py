@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bench.errors import PeerLost
-from bench.wire.choose import open_client, open_server
 from bench.wire.frames import HEADER
 from bench.wire.handshake import HELLO, Address, join
 from bench.wire.slots import Slots
+from bench.wire.transport import open_client, open_server
 from tests.launching import ROOT
 
 SLOTS = Slots(observers=2, games=2, state_bytes=4, reply_bytes=4 << 20, most_states=1)
@@ -103,7 +103,7 @@ def test_descriptors_from_1024_up(many_files, pair):
 
 
 def test_a_client_imports_no_torch():
-    code = "import sys, bench.wire.choose; sys.exit('torch' in sys.modules)"
+    code = "import sys, bench.wire.transport; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 
