@@ -22,6 +22,8 @@ BATCH = torch.export.Dim("batch")
 
 def save(name, is_fixed=False, states=STATES):
     net = users_models.net()
+    if name in ("traced.pt", "scripted.pt") and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     if name == "traced.pt":
         torch.jit.trace(net, STATES).save(name)
     elif name == "scripted.pt":

@@ -94,6 +94,8 @@ def test_every_kind_of_torch_model_takes_its_own_state_dict(kind):
         torch.save(net, "net.pt")
         agent, state = Agent("net.pt"), EXAMPLE
     elif kind == "script":
+        if not hasattr(torch.jit, "script"):
+            pytest.skip("this torch has no TorchScript")
         agent, state = Agent(torch.jit.script(net)), EXAMPLE
     else:
         agent, state = Agent(lambda: (Assorted(), EXAMPLE), None), EXAMPLE
