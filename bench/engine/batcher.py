@@ -3,7 +3,7 @@
 from bench.store.tables import CLOSE_REASONS
 from bench.wire.slots import SlotTable
 
-ALL_IN, FULL, DEADLINE = (CLOSE_REASONS.index(name) for name in ("all_in", "full", "deadline"))
+ALL_IN, FULL, DEADLINE, CLIENT_LEFT = range(len(CLOSE_REASONS))
 IDLE_WAIT_NS = 20_000_000
 # An empty batch can sleep for `max_wait_ns` without being woken by its first request, which cannot
 # be overdue before then. For a wait shorter than this, so many wake-ups would amount to spinning.
@@ -42,7 +42,7 @@ class Batcher:
         self._room = max_states - slots.fewest_states  # up to here, one more request may fit
         self._off_device = slots.count if joined is None else joined
         self._waiting: list[int] = []  # oldest first
-        self._states = 0
+        self._states, self._all_in_reason = 0, ALL_IN
 
     def add(self, slots: list[int]) -> None:
         self._waiting += slots
@@ -59,9 +59,9 @@ class Batcher:
             return None
         if count > self._most_requests or states > self._most_states:
             count, states = self._what_fits()
-            reason = FULL
+            reason, self._all_in_reason = FULL, ALL_IN
         elif count == self._off_device:
-            reason = ALL_IN
+            reason, self._all_in_reason = self._all_in_reason, ALL_IN
         elif count == self._most_requests or states > self._room:
             reason = FULL
         elif now_ns >= self._read_ns[waiting[0]] + self.max_wait_ns and now_ns >= not_before_ns:
@@ -88,6 +88,8 @@ class Batcher:
         if slot in self._waiting:
             self._waiting.remove(slot)
             self._states -= self._sizes[slot]
+        elif self._waiting and len(self._waiting) == self._off_device:
+            self._all_in_reason = CLIENT_LEFT
 
     def wait(self, now_ns: int, not_before_ns: int = 0) -> tuple[int, int]:
         """Returns how long to sleep, and how many new requests should wake us early."""

@@ -27,7 +27,8 @@ BATCHES = (
     "awaited",  # the agent turned back to it
     "read_beside",  # time spent reading requests while the device was busy, since the last batch
 )
-CLOSE_REASONS = ("all_in", "full", "deadline")
+# `client_left` is a kind of `all_in`: the last client that the batch waited for has left.
+CLOSE_REASONS = ("all_in", "full", "deadline", "client_left")
 # In a server's recording: who sent each row of SERVED, and what a client saw of each request.
 # `number` counts a connection's requests from 0.
 SENDERS = ("connection", "number")

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.engine.batcher import ALL_IN, DEADLINE, FULL, Batcher
+from bench.engine.batcher import ALL_IN, CLIENT_LEFT, DEADLINE, FULL, Batcher
 from bench.wire.slots import Slots, SlotTable
 
 MS = 1_000_000
@@ -119,4 +119,4 @@ def test_all_in_counts_those_that_have_joined():
     batcher.leave(1)  # with its request
     assert batcher.close(0) is None
     batcher.leave(3)
-    assert batcher.close(0) == ([0, 2], 2, ALL_IN)
+    assert batcher.close(0) == ([0, 2], 2, CLIENT_LEFT)

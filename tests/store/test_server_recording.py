@@ -372,11 +372,19 @@ def test_no_wait_is_proposed_only_where_it_must_help(apart, forward, changes):
 
 def test_waiting_for_a_client_that_then_leaves_is_not_the_agent_s_work():
     server = one_client()
-    steady(server, wait=8, period=20)
+    steady(server, wait=8, period=20, reason="client_left")
     server.close()
     found = result()
     assert shares(found, 197) == {"forward": 40, "host": 20, "filling": 80, "no_requests": 57}
     assert found["filling_while"]["thinking"] == pytest.approx(80 / 197) and not found["stalls"]
+    assert found["close_reasons"] == {"all_in": 10, "full": 0, "deadline": 0}
+
+
+def test_an_agent_that_wakes_late_does_not_blame_its_clients():
+    server = one_client()
+    steady(server, wait=8, period=20)
+    server.close()
+    assert shares(result(), 197) == {"forward": 40, "host": 100, "filling": 0, "no_requests": 57}
 
 
 @pytest.mark.parametrize(

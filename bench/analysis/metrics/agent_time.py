@@ -10,8 +10,6 @@ from bench.analysis.read.events import Events
 from bench.analysis.result import AgentTime, IdleSplit
 from bench.store.tables import CLOSE_REASONS
 
-_LONGEST_WAKE_UP_NS = 1_000_000
-
 
 @dataclass(frozen=True)
 class AgentStates:
@@ -36,9 +34,7 @@ def cut_time(events: Events, agent: int) -> AgentStates:
     waited = np.clip(waited, 0, np.maximum(batches.closed - free, 0))
     empty = np.clip(first_read - free, 0, waited)
     # A batch that filled was open only until its last request; waking up after that is own work.
-    has_filled = (batches.reason >= 0) & (batches.reason != CLOSE_REASONS.index("deadline"))
-    if events.source != "run":  # a batch may also have waited until a client left
-        has_filled &= batches.closed - batches.last_read < _LONGEST_WAKE_UP_NS
+    has_filled = np.isin(batches.reason, [CLOSE_REASONS.index(name) for name in ("all_in", "full")])
     open_until = np.where(has_filled, batches.last_read, batches.closed)
     waits = [
         Intervals(np.maximum(open_until - (waited - empty), free + empty), open_until),

@@ -83,6 +83,7 @@ def summarise(events: Events) -> Metrics:
 
 def _close_reasons(batches: Batches) -> CloseReasons | None:
     counts = {name: int((batches.reason == i).sum()) for i, name in enumerate(CLOSE_REASONS)}
+    counts["all_in"] += counts.pop("client_left")
     return CloseReasons(**counts) if any(counts.values()) else None
 
 
