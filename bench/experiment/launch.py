@@ -71,18 +71,22 @@ def inspect_hosts(supervisor: Supervisor, plan: Plan, cwd: str | None = None) ->
     return supervisor.inspect(plan.options, preflight.files_of(plan.points), cwd)
 
 
+def lacking_rpc(plan: Plan, hosts: list[Host]) -> Host | None:
+    """A host on which the plan needs torch RPC, and which has none."""
+    sizes = [point.world_size for point in plan.points if point.transport.startswith("rpc")]
+    return next((host for host in hosts[: max(sizes, default=0)] if host.rpc_problem), None)
+
+
 def without_missing_rpc(plan: Plan, hosts: list[Host]) -> Plan:
     """On a torch without RPC, the default is a direct transport, and a sweep leaves RPC out."""
-    largest = max(plan.points, key=lambda point: point.world_size)
-    lacking = next((host for host in hosts[: largest.world_size] if host.rpc_problem), None)
-    others = tuple(point for point in plan.points if not point.transport.startswith("rpc"))
-    if not lacking or others == plan.points:
+    if not (lacking := lacking_rpc(plan, hosts)):
         return plan
     cause = f"host {lacking.name}: {lacking.rpc_problem}"
     if "transport" not in plan.named:
-        direct = preflight.direct_transport(largest, hosts)
+        direct = preflight.direct_transport(max(plan.points, key=lambda p: p.world_size), hosts)
         Progress().say(f"note: {cause}, so the default transport is {direct}")
         return replace(plan, points=tuple(replace(each, transport=direct) for each in plan.points))
+    others = tuple(point for point in plan.points if not point.transport.startswith("rpc"))
     if others:
         Progress().warn(f"{cause}, so its transports are left out")
     return replace(plan, points=others or plan.points)

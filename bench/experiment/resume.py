@@ -47,8 +47,13 @@ def _reopen(supervisor: Supervisor, saved: Sweep, flags: Flags) -> Session:
         copy = Copy(Path(saved.plan.options.output_file_path), is_named)
         copy.check_writable()
     hosts = launch.inspect_hosts(supervisor, saved.plan, saved.header.cwd)
-    check_plan(supervisor, saved.plan, saved.header.extra.wire, hosts)
     _check_same_machine(saved, hosts)
+    if launch.lacking_rpc(saved.plan, hosts):
+        raise BadInput(
+            f"{saved.folder.path} uses torch RPC, which is missing here; finish it with a torch "
+            "that has it, or start a new run"
+        )
+    check_plan(supervisor, saved.plan, saved.header.extra.wire, hosts)
     session = Session(supervisor, saved, hosts, copy)
     if saved.folder.is_empty():  # nothing was measured, so nothing can be mixed
         session.forget_files()

@@ -162,6 +162,14 @@ class TestWithoutRpc:
         assert errors_in(err)[0].endswith("its torch has no RPC; use --transport shm")
         assert not Path("run").exists()
 
+    def test_a_run_over_rpc_cannot_be_resumed(self, measuring_command):
+        measuring_command("--observers", 1, *QUICK, "--run_dir", "run")
+        header = Path("run/run.json")
+        header.write_text(header.read_text().replace('"transport": "shm"', '"transport": "rpc"'))
+        Path("run/raw/point1-repeat1.npz").unlink()
+        err = measuring_command("run", "--resume", "run", code=2).err
+        assert "finish it with a torch that has it" in errors_in(err)[0]
+
     @pytest.mark.parametrize("words", [["advise"], ["tune", "--trials", 2]])
     def test_advise_and_tune_work(self, words, measuring_command):
         brief = ("--observers", 1, "--duration_s", 0.05, "--warmup_s", 0, "--repeats", 2)
