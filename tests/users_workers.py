@@ -1,6 +1,7 @@
 """Workers that use threads, and workers that have something to tidy up."""
 
 import atexit
+import gzip
 import multiprocessing
 import os
 import queue
@@ -47,7 +48,11 @@ def untidy(infer, *, rank, seed):
     memory, folder = shared_memory.SharedMemory(create=True, size=8), tempfile.TemporaryDirectory()
     lock = multiprocessing.get_context("spawn").Lock()
     simulator = subprocess.Popen(["sleep", "60"], start_new_session=True)
-    KEPT.extend([memory, folder, lock])
+    files = [open("plain.txt", "w"), gzip.open("packed.gz", "wt")]  # noqa: SIM115
+    for file in files:
+        file.write("unflushed")
+    threading.Thread(target=threading.Event().wait).start()  # it never ends
+    KEPT.extend([memory, folder, lock, *files])
     atexit.register(lambda: Path("ended").write_text(str(simulator.kill() or simulator.wait())))
     made = [f"/dev/shm/{memory.name}", folder.name, f"/dev/shm/sem.{lock._semlock.name[1:]}"]
     assert all(map(os.path.exists, made))

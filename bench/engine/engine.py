@@ -48,6 +48,7 @@ class Engine:
             batch=spec.server.batch,
             joined=0 if clients_come_and_go else None,
         )
+        self._has_own_model = spec.model.has_own_model
         self._clients = 0 if clients_come_and_go else spec.clients
         self._updates: deque[tuple[int, int, int]] = deque()
         self._joins: deque[tuple[int, int, int]] = deque()
@@ -60,6 +61,8 @@ class Engine:
         """Returns after `stop`."""
         gc.freeze()  # or a full collection would walk through all of torch, between two batches
         serve(self._transport, self._batcher, self._device, self._log, self._clock, self._control)
+        if self._has_own_model:
+            gc.unfreeze()  # so that the files which it has opened are found and closed at exit
         self._device.on_ready = lambda: None
         # In that thread, no call to wake the transport can be under way.
         self._device.in_model_thread(self._transport.close)

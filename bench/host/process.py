@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import gc
+import io
 import os
 import resource
 import secrets
@@ -45,10 +47,23 @@ def interpreter_command(function: str, *args: int | float | str | None) -> list[
     module, _, name = function.partition(":")
     path = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
     script = (
-        f"import atexit, os, sys; atexit.register(os._exit, 1); sys.path[:] = {path!a}; "
+        f"import atexit, os, sys; sys.path[:] = {path!a}; "
+        f"from {__name__} import close_files_and_exit; atexit.register(close_files_and_exit); "
         f"from {module} import {name}; os._exit({name}(*{args!a}) or 0)"
     )
     return [sys.executable, "-u", "-c", script]
+
+
+def close_files_and_exit() -> None:
+    """Python's own clean-up would close the files that are still open, and so write their ends."""
+    files = [each for each in gc.get_objects() if issubclass(type(each), io.IOBase)]
+    # Each layer before the one that it writes to: text, then such as gzip, then the file itself.
+    files.sort(key=lambda f: (not isinstance(f, io.TextIOBase), type(f).__module__ == "_io"))
+    for file in files:
+        with contextlib.suppress(Exception):
+            if file.writable() and not isinstance(file, io.RawIOBase):
+                file.close()
+    os._exit(1)
 
 
 def scratch_path() -> str:

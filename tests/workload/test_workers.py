@@ -1,5 +1,6 @@
 """A worker's threads, and its end."""
 
+import gzip
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -62,6 +63,8 @@ def test_an_exception_in_a_thread_fails_the_run(measuring_command):
 def test_a_run_that_ends_well_lets_a_worker_tidy_up(measure):
     done = measure("--worker", f"{WORKERS}:untidy", "--observers", 1, *QUICK)
     assert Path("ended").read_text() == "-9"
+    assert Path("plain.txt").read_bytes() == b"unflushed"
+    assert gzip.decompress(Path("packed.gz").read_bytes()) == b"unflushed"
     assert not [path for path in Path("made").read_text().split() if os.path.exists(path)]
     (span,) = bench.load("recording")["spans"]["names"]
     assert span["count"] >= done.results()[0]["requests"]
