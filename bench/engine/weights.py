@@ -3,6 +3,7 @@
 import copy
 import mmap
 import os
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ class Weights:
     def __init__(self, model: LoadedModel, fd: int) -> None:
         self._module = module = model.weighted
         self._extras = model.module.extras() if isinstance(model.module, Predictor) else {}
-        self.extras = {k: Entry(tuple(x.shape), "float64", 0) for k, x in self._extras.items()}
+        self.extras: dict[str, Entry] = {}
         self.layers = layers_of(model.module.policy) if isinstance(model.module, Predictor) else {}
         self.entries: dict[str, Entry] = {}
         self.fixed_because: str | None = None
@@ -47,18 +48,25 @@ class Weights:
                 by_memory[memory] = Entry(tuple(tensor.shape), dtype.name, size, is_half)
                 size += (tensor.numel() * dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT
             self.entries[name] = by_memory[memory]
+        for name, tensor in self._extras.items():
+            self.extras[name] = Entry(tuple(tensor.shape), "float64", size)
+            size += 8 * tensor.numel()
         os.ftruncate(fd, size + 1)  # it takes no memory before the first update
         shared = mmap.mmap(fd, size + 1)
-        for name, entry in self.entries.items():
-            array = np.ndarray(entry.shape, entry.dtype, shared, entry.offset)
-            self._staged[name] = torch.from_numpy(array)
 
-    def load(self, extras: dict[str, np.ndarray]) -> None:
-        """Copy the staged weights into the model. No batch may be on the device."""
+        def view(entry: Entry) -> torch.Tensor:
+            return torch.from_numpy(np.ndarray(entry.shape, entry.dtype, shared, entry.offset))
+
+        for name, entry in self.entries.items():
+            self._staged[name] = view(entry)
+        self._staged_extras = {name: view(entry) for name, entry in self.extras.items()}
+
+    def load(self, extras: Iterable[str]) -> None:
+        """Copy the staged weights and those extras into the model, between two batches."""
         assert self._module is not None
         self._module.load_state_dict(self._staged)
-        for name, values in extras.items():
-            self._extras[name].copy_(torch.tensor(values))
+        for name in extras:
+            self._extras[name].copy_(self._staged_extras[name])
 
 
 def _is_plain(value: object) -> bool:

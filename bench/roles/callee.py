@@ -16,6 +16,7 @@ class Callee:
     """
 
     INSTANT: ClassVar[set[str]] = set()
+    LAST_CALL = "collect"
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[tuple[str, tuple[Any, ...], Future[Any]]]
@@ -33,9 +34,9 @@ class Callee:
         return future
 
     def work(self, while_configuring: AbstractContextManager[None] = _NOTHING) -> None:
-        """Returns after `collect`. An exception is the process's failure, and answers no call."""
+        """Returns after `LAST_CALL`. An exception is the process's failure, and answers no call."""
         method = ""
-        while method != "collect":
+        while method != self.LAST_CALL:
             method, args, future = self._calls.get()
             self._running = method
             with while_configuring if method == "configure" else _NOTHING:

@@ -11,7 +11,6 @@ from dataclasses import replace
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
 from msgspec import Struct
 
 from bench.client.connection import ConnectionInfo
@@ -36,6 +35,7 @@ AGENT = "the server's agent"  # its name in a failure's message
 INSIDE_AGENT = "ACTORBENCH_AGENT"  # a variable of the agent's environment
 _FILES_OF_ITS_OWN = 200
 _STAMPS_S = 0.25
+_STOPPING_S = 0.2
 _IMPORTING_S = 300
 
 
@@ -44,7 +44,7 @@ class Ready(Struct, frozen=True, kw_only=True):
 
     pickled_info: bytes  # a `ConnectionInfo`, which may hold an environment's spaces
     weights: dict[str, Entry]
-    extras: dict[str, Entry]  # what an update may change beside them; their offsets are unused
+    extras: dict[str, Entry]  # what an update may change beside them
     layers: dict[str, str]  # the class of each part of a stable-baselines3 policy
     fixed_because: str | None  # why the weights cannot be updated
     warnings: tuple[str, ...]
@@ -52,6 +52,7 @@ class Ready(Struct, frozen=True, kw_only=True):
 
 class ServerAgent(Callee):
     INSTANT: ClassVar[set[str]] = {"update", "await_updates", "stats"}
+    LAST_CALL = "serve"
 
     def __init__(
         self,
@@ -65,6 +66,7 @@ class ServerAgent(Callee):
         self._listener, self._weights_fd, self._set_up = listener, weights_fd, set_up
         self._timeout_s, self._clock_port = timeout_s, clock_port
         self._engine: Engine | None = None
+        self._has_stopped = threading.Event()
         self._recorder: AgentRecorder | None = None
 
     def configure(self, spec: EngineSpec, model: Packed, record: RecordingSettings | None) -> Ready:
@@ -115,24 +117,19 @@ class ServerAgent(Callee):
         )
 
     def serve(self) -> None:
-        """Ends only by an exception."""
         assert self._engine
         try:
             self._engine.serve()
         finally:
             # A process that uses a GPU may take seconds to end, and clients should not wait for it.
             self._transport.acceptor.close()
+            self._has_stopped.set()
             self._finish_recording()
 
-    def update(self, extras: dict[str, bytes]) -> Future[int]:
-        """Load the staged weights, and those extras. Its result is their version."""
+    def update(self, extras: list[str]) -> Future[int]:
+        """Load the staged weights, and the staged extras of those names. Gives their version."""
         assert self._engine
-        entries = self._weights.extras
-        arrays = {
-            name: np.ndarray(entries[name].shape, entries[name].dtype, data)
-            for name, data in extras.items()
-        }
-        return self._engine.update(lambda: self._weights.load(arrays))
+        return self._engine.update(lambda: self._weights.load(extras))
 
     def await_updates(self) -> Future[None]:
         """Done when no earlier update still reads the staged weights."""
@@ -150,11 +147,14 @@ class ServerAgent(Callee):
         return self._engine.activity() if self._engine and self._running else None
 
     def record_until(self, should_exit: threading.Event) -> None:
-        """For a thread of its own. It ends the process, even in the middle of a batch."""
+        """For a thread of its own. Afterwards it stops the engine, or else ends the process."""
         while not should_exit.wait(_STAMPS_S):
             self.stats()  # that empties the log
-        self._finish_recording()
-        os._exit(0)
+        if self._engine:
+            self._engine.stop()
+        if not self._has_stopped.wait(_STOPPING_S):  # it is setting up, or in a long batch
+            self._finish_recording()
+            os._exit(0)
 
     def _finish_recording(self) -> None:
         self.stats()

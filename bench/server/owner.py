@@ -76,7 +76,10 @@ class Owner:
             yield
 
     def call(self, method: Method, *args: Any) -> Any:
-        """The supervisor bounds this wait: it speaks only of a failure, and a hang is one."""
+        """The supervisor bounds this wait: it speaks only of a failure, and a hang is one.
+
+        Keep a later call's arguments small, so that Ctrl-C cannot leave half of it sent.
+        """
         self._was_interrupted = True
         answer, channels = self._agent.call(method, *args), [self._channel, self._agent.channel]
         while not answer.done() and self._channel not in readable(channels, -1):

@@ -8,7 +8,7 @@ import warnings
 from typing import Any
 
 from bench.client.client import Client, release_idle_clients
-from bench.engine.staging import fit, stage
+from bench.engine.staging import stage
 from bench.errors import BadInput
 from bench.host.network import LOOPBACK, is_loopback
 from bench.host.process import scratch_path
@@ -105,10 +105,10 @@ class Server:
         if hasattr(state_dict, "state_dict"):
             state_dict = state_dict.state_dict()
         sb3_models.check_nothing_is_left_behind(extras, served)
-        extras = {name: fit(name, value, served[name]).tobytes() for name, value in extras.items()}
         with self._owner.turn():
             stage(state_dict, self._ready.weights, self._owner.weights_fd)
-            return int(self._owner.call(ServerAgent.update, extras))
+            stage(extras, {name: served[name] for name in extras}, self._owner.weights_fd)
+            return int(self._owner.call(ServerAgent.update, list(extras)))
 
     def stats(self) -> dict[str, Any]:
         """`states_per_s`, `mean_batch` and `device_share` of the last 5 s; `clients`; `version`."""

@@ -94,8 +94,9 @@ def _supervise(children: Children, listener: Listener, owner: Channel, owner_pid
         while True:
             ready = readable([owner, *children.channels()], _TURN_S)
             if failures := [each for each in children.watch(ready) if isinstance(each, Failure)]:
-                threading.Thread(target=_refuse, args=(listener, failures[0]), daemon=True).start()
-                owner.send(failures[0])
+                # The owner reads only during its calls, so a long message may block.
+                for tell in (partial(_refuse, listener), owner.send):
+                    threading.Thread(target=tell, args=failures[:1], daemon=True).start()
                 children.close()
                 time.sleep(_TELLING_S)
             # A process that the owner's C code forked may keep its socket open after it has died.

@@ -1,5 +1,6 @@
 """How a `bench.Server` fails and ends, and what it leaves behind."""
 
+import atexit
 import os
 import signal
 import socket
@@ -8,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -83,6 +85,28 @@ def test_closing_stops_the_workers_and_leaves_nothing():
     for call in (lambda: idle(state(0)), server.stats):
         with pytest.raises(bench.RunFailed, match="closed"):
             call()
+
+
+def test_a_closed_server_lets_its_model_finish_its_files():
+    def make():
+        log = open("log", "w")  # noqa: SIM115
+        atexit.register(log.write, "the last line")
+        return lambda states: states, np.zeros(1)
+
+    with bench.Server(make) as server:
+        server.client()([1.0])
+    assert Path("log").read_text() == "the last line"
+
+
+def test_a_very_long_error_does_not_hold_up_closing():
+    def model(states):
+        if (states == 7).any():
+            raise ValueError("long " * 200_000)
+        return states
+
+    with bench.Server(model, example=np.zeros(1)) as server, pytest.raises(bench.RunFailed):
+        server.client()([7.0])
+    assert server._owner._supervisor.returncode == 0  # and so it was not killed
 
 
 def test_what_cannot_start_says_why():
