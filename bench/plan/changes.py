@@ -1,12 +1,13 @@
-"""A point with some of its settings changed, as a finding proposes."""
+"""Change some settings of a point, and write such changes as flags."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 from bench.errors import BadInput
 from bench.plan import rules
-from bench.plan.settings import SETTINGS, Options, Point
+from bench.plan.settings import SETTINGS, ModelSettings, Options, Point, Tag, names_of
 from bench.plan.values import to_text
 
 
@@ -32,3 +33,34 @@ def is_valid(point: Point, changes: Mapping[str, Any], options: Options) -> bool
 
 def as_flags(changes: Mapping[str, Any]) -> str:
     return " ".join(f"--{name} {to_text(value)}" for name, value in changes.items())
+
+
+def flags_of(point: Point, options: Options) -> str:
+    """The flags with which `run` measures that point."""
+    if not point.served:  # leave out what only an agent would use
+        device = point.device if point.device_of(0) != "cpu" else Point.device
+        defaults = {name: getattr(Point, name) for name in names_of(Tag.NEEDS_AGENT)}
+        point = replace(point, device=device, **defaults)
+    names = [name for name in asdict(point) if name != "world_size"]
+    return shlex.join(_differing(point, names, options))
+
+
+def forward_command(point: Point, options: Options) -> str:
+    """The command that times that point's model, on whatever device it is run."""
+    flags = _differing(point, names_of(ModelSettings), options)
+    return shlex.join(["actorbench", "forward", *flags])
+
+
+def _differing(point: Point, names: Iterable[str], options: Options) -> list[str]:
+    default, words = replace(Point(), width=point.out_features), []
+    for name in names:
+        # The default is a world size, so it means fewer observers when there are more agents.
+        is_needed = name == "observers" and point.agents > 1
+        is_needed |= name == "think" and bool(point.think_from)
+        is_needed |= name == "in_flight" and bool(point.rate)
+        is_needed |= name == "episodes" and point.is_emulated and not point.duration_s
+        if is_needed or getattr(point, name) != getattr(default, name):
+            words += [f"--{name}", to_text(getattr(point, name))]
+    if options.model_args:
+        words += ["--model_args", to_text(options.model_args)]
+    return words

@@ -1,16 +1,16 @@
-"""Read `--config`: a YAML map of settings, with paths relative to the file."""
+"""Read and write `--config`: a YAML map of settings, with paths relative to the file."""
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from bench.errors import BadInput
-from bench.plan import model_args, shipped, yaml_file
-from bench.plan.settings import SETTINGS, Setting, Tag, lookup
+from bench.plan import model_args, yaml_file
+from bench.plan.settings import SETTINGS, Options, Point, Setting, Tag, lookup, names_of
 from bench.plan.values import file_of, split_devices
 
 
@@ -21,7 +21,7 @@ class Config:
 
 
 def read_config(name: str) -> Config:
-    path = shipped.locate(name, shipped.SCENARIOS)
+    path = yaml_file.locate(name, yaml_file.SCENARIOS)
     chosen: dict[str, list[Any]] = {}
     warnings = []
     for key, node in yaml_file.load_map(path).items():
@@ -76,9 +76,40 @@ def with_path_in(folder: Path, name: str, value: Any) -> Any:
 
 def _device_beside(folder: Path, device: str) -> str:
     file = device.removeprefix("sim:")
-    is_shipped = file in shipped.names(shipped.DEVICES) and not (folder / file).is_file()
+    is_shipped = file in yaml_file.names(yaml_file.DEVICES) and not (folder / file).is_file()
     return device if file == device or is_shipped else "sim:" + _join(folder, file)
 
 
 def _join(folder: Path, relative: str) -> str:
     return os.path.normpath(folder / os.path.expanduser(relative))
+
+
+def point_to_yaml(point: Point, options: Options, cwd: Path) -> str:
+    """`cwd` is what the point's paths are relative to."""
+    unused = {"world_size", *(("episodes", "steps") if point.duration_s else ())}
+    if point.has_own_model:  # it may have its own shapes, and then these were never used
+        unused |= {
+            n for n in ("state_size", "state_dtype") if getattr(point, n) == getattr(Point, n)
+        }
+    content: dict[str, Any] = {}
+    for name, value in asdict(point).items():
+        if value is not None and name not in unused:
+            value = _absolute(name, value, cwd)
+            # In a list, a comma is no sweep.
+            content[name] = [value] if isinstance(value, str) and "," in value else value
+    if options.model_args:  # as JSON, in which no text can be taken for a number
+        content["model_args"] = json.dumps(model_args.with_paths_in(cwd, options.model_args))
+    if options.timeout_s != Options.timeout_s:
+        content["timeout_s"] = options.timeout_s
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=10_000)
+
+
+def _absolute(name: str, value: Any, cwd: Path) -> Any:
+    if name in names_of(Tag.CODE) and ":" in value and not file_of(value):
+        # A module in the working directory cannot be imported from another.
+        module, _, last = value.rpartition(":")
+        package = cwd.joinpath(*module.split("."))
+        for file in (package / "__init__.py", Path(f"{package}.py")):
+            if os.path.isfile(file):
+                return f"{file}:{last}"
+    return with_path_in(cwd, name, value)

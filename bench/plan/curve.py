@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from bench.errors import BadInput
-from bench.plan import shipped, values, yaml_file
+from bench.plan import values, yaml_file
 from bench.plan.settings import Point
 from bench.store.curve import Curve, interpolate
 
@@ -22,7 +22,7 @@ def curve_to_yaml(curve: Curve) -> str:
 
 
 def read_curve(name: str) -> Curve:
-    path = shipped.locate(name, shipped.DEVICES)
+    path = yaml_file.locate(name, yaml_file.DEVICES)
     nodes = yaml_file.load_map(path)
     if not {"name", "forward_us"} <= nodes.keys():
         raise BadInput(f"{path} needs `name`, and `forward_us` from batch size to microseconds")

@@ -1,9 +1,10 @@
-"""Load a YAML map within limits, keeping scalars as text.
+"""Find a YAML file, the user's or a shipped one, and load it within limits, with scalars as text.
 
 YAML's own typing reads `2048-12-12` as a date, `1e-3` as text and `off` as false, so callers get
 nodes and hand their text to the same parsers that flags use.
 """
 
+import os
 from pathlib import Path
 
 import yaml
@@ -13,6 +14,10 @@ from bench.plan import limits
 
 NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds the folder inside the package; a checkout holds it beside.
+SCENARIOS = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
+DEVICES = SCENARIOS / "devices"
 
 
 def load_map(path: Path) -> dict[str, yaml.Node]:
@@ -96,3 +101,16 @@ def _check_size(data: bytes, path: Path) -> None:
             raise BadInput(f"{path} nests past the limit of {limits.YAML_DEPTH} levels")
         if nodes > limits.YAML_NODES:
             raise BadInput(f"{path} expands past the limit of {limits.YAML_NODES:,} values")
+
+
+def names(folder: Path) -> list[str]:
+    return sorted(path.stem for path in folder.glob("*.yaml"))
+
+
+def locate(name: str, folder: Path) -> Path:
+    """The user's file of that name, or else the shipped one."""
+    if os.path.exists(name) and not os.path.isdir(name):
+        return Path(name)
+    if name in names(folder):
+        return folder / f"{name}.yaml"
+    raise BadInput(f"there is no file {name}; the shipped names are {', '.join(names(folder))}")

@@ -26,8 +26,8 @@ WHO_USES_IT = """
 from pathlib import Path
 from bench.cli import flags
 from bench.experiment.forward import FORWARD_USES
-from bench.plan.as_command import flags_of, forward_command
-from bench.plan.config_writer import point_to_yaml
+from bench.plan.changes import flags_of, forward_command
+from bench.plan.config import point_to_yaml
 from bench.plan.engine import engine_spec
 from bench.plan.server import Objects, plan_server, server_lines
 from bench.plan.sweep import make_plan

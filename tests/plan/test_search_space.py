@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.plan.config_writer import point_to_yaml
+from bench.plan.config import point_to_yaml
 from bench.plan.search_space import Space
 from bench.plan.sweep import make_plan
 from bench.store.curve import Curve

@@ -3,12 +3,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench.plan import shipped
+from bench.plan import yaml_file
 from examples import alphazero
 from tests.launching import QUICK, USERS, errors_in, launch_run
 
 
-@pytest.mark.parametrize("name", shipped.names(shipped.SCENARIOS))
+@pytest.mark.parametrize("name", yaml_file.names(yaml_file.SCENARIOS))
 def test_each_scenario_runs(name, measure):
     if name == "cartpole":
         pytest.importorskip("gymnasium")

@@ -7,7 +7,7 @@ from statistics import median
 from bench.analysis.read.saved_run import SavedRun
 from bench.analysis.result import PointResult
 from bench.analysis.units import number
-from bench.plan.config_writer import point_to_yaml
+from bench.plan.config import point_to_yaml
 from bench.store.headers import SweepHeader
 from bench.store.outputs import place, read_yaml
 

@@ -11,7 +11,7 @@ from bench.analysis.result import PointResult, simulated_devices
 from bench.analysis.units import duration, number
 from bench.analysis.verdicts import advice_reasons as reasons
 from bench.analysis.verdicts.advice_rows import Row, Rows
-from bench.plan.as_command import flags_of, forward_command
+from bench.plan.changes import flags_of, forward_command
 from bench.plan.server import server_lines
 from bench.plan.sweep import Plan
 

@@ -9,7 +9,7 @@ from bench.analysis.statistics import ratio
 from bench.analysis.units import duration, number
 from bench.analysis.verdicts import tuned_reasons as reasons
 from bench.analysis.verdicts.ranking import Budget
-from bench.plan.as_command import flags_of
+from bench.plan.changes import flags_of
 from bench.plan.search_space import Space
 from bench.plan.server import server_lines
 from bench.store.codec import JsonObject
