@@ -1,22 +1,26 @@
-"""The random number generators that a model may draw on: the global ones, and its own."""
+"""Find what a model can reach, above all the random number generators that it may draw on."""
 
+import gc
 import os
 import pickle
 import random
 import sys
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
-from bench.devices.reachable import reachable
 from bench.errors import BadInput
 
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _WATCHED_CALLS, _WATCHING_S = 256, 1
 _REMEDY = "Draw with torch on the state's device, as in torch.rand(len(x), device=x.device)"
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "scipy", "jax", "jaxlib"}
+_MOST_OBJECTS = 200_000  # the nearest come first, so a replay buffer hides nothing that matters
 
 
 class Generators:
@@ -102,3 +106,40 @@ def refuse_draws_on_the_host(
 
 def _is_on_a_gpu(generator: Any) -> bool:
     return isinstance(generator, torch.Generator) and generator.device.type == "cuda"
+
+
+def reachable(model: object, kinds: tuple[type, ...]) -> Iterator[Any]:
+    """The instances of `kinds`. Of global variables, only those count that its code names."""
+    seen, waiting = {id(model): model}, deque([model])
+    while waiting:
+        item = waiting.popleft()
+        if issubclass(type(item), kinds):  # isinstance would ask a lazy proxy for its class
+            yield item
+            continue
+        for other in _referents(item) if len(seen) < _MOST_OBJECTS else ():
+            if id(other) not in seen and type(other) not in (int, float, str):
+                seen[id(other)] = other
+                waiting.append(other)
+
+
+def _referents(item: Any) -> Iterable[object]:
+    if type(item) is FunctionType:
+        names = set() if _is_library(item.__module__) else _names_in(item.__code__)
+        named = [value for name, value in list(item.__globals__.items()) if name in names]
+        modules = [m for m in named if type(m) is ModuleType and not _is_library(m.__name__)]
+        named += [value for m in modules for name, value in list(vars(m).items()) if name in names]
+        return [item.__closure__, item.__defaults__, item.__kwdefaults__, *named]
+    if issubclass(type(item), ModuleType):
+        return ()
+    if issubclass(type(item), type) and _is_library(item.__module__):
+        return ()
+    return gc.get_referents(item)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _is_library(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] in _LIBRARIES

@@ -1,8 +1,11 @@
 """Make the model that the settings name, and find the states that it may take."""
 
 import contextlib
+import importlib.util
 import inspect
+import warnings
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,17 +15,23 @@ from msgspec import structs
 from bench.environments import stepping
 from bench.environments.actions import Actions
 from bench.environments.observations import Observations, has_channels_last
-from bench.errors import BadInput
+from bench.errors import BadInput, in_one_line, is_out_of_memory
 from bench.models import networks
-from bench.models.files import sb3_file
-from bench.models.files.opening import open_file
+from bench.models.files import onnx_file, sb3_file, torch_files
 from bench.models.source import Given, SavedModel, Source
 from bench.plan import rules, user_code
 from bench.plan.engine import EngineSpec
 from bench.plan.model_args import for_the_call
-from bench.plan.settings import ModelSettings
+from bench.plan.settings import ModelArgs, ModelSettings
 from bench.plan.values import is_model_file
 from bench.wire.layout import Layout
+
+_LIBRARIES = {".zip": "stable_baselines3", ".onnx": "onnxruntime"}
+_KINDS = {
+    ".zip": "a stable-baselines3 model",
+    ".onnx": "an ONNX model",
+    ".pt2": "a program from torch.export.save",
+}
 
 
 @dataclass(frozen=True)
@@ -91,3 +100,31 @@ def _own(spec: EngineSpec, device: torch.device, given: Given) -> Source:
     if isinstance(built, SavedModel):
         return sb3_file.read_saved(built, settings.model_method)
     return Source(*built) if isinstance(built, tuple) and len(built) == 2 else Source(built)
+
+
+def open_file(spec: EngineSpec, model_args: ModelArgs, device: torch.device) -> Source:
+    path = Path(spec.model.model)
+    suffix = path.suffix.lower()
+    library = _LIBRARIES.get(suffix)
+    if library and not importlib.util.find_spec(library):
+        package = library.replace("_", "-")
+        raise BadInput(f"--model {path.name} needs {package}: pip install {package}")
+    allowed = sb3_file.ARGUMENTS if suffix == ".zip" else ()
+    if unknown := sorted(model_args.keys() - set(allowed)):
+        takes = " or ".join(allowed) or "none"
+        raise BadInput(f"--model_args has {unknown[0]}, but a {suffix} file takes {takes}")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # every process would repeat them
+            if suffix == ".zip":
+                return sb3_file.read(path, spec.model.model_method, model_args)
+            if suffix == ".onnx":
+                return onnx_file.read(path, spec, device)
+            if suffix == ".pt2":
+                return torch_files.read_exported(path, device)
+            return torch_files.read_saved(path, device)
+    except Exception as error:
+        if isinstance(error, BadInput) or is_out_of_memory(error):
+            raise
+        kind = _KINDS.get(suffix, "a TorchScript or pickled module")
+        raise BadInput(f"{path.name} cannot be read as {kind}: {in_one_line(error)}") from None

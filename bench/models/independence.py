@@ -12,8 +12,7 @@ from enum import Enum, auto
 import numpy as np
 
 from bench.errors import is_out_of_memory
-from bench.models.hidden_state import reads_what_it_left
-from bench.models.probing import Probe, Replies, differing_rows, rounding_of
+from bench.models.probing import Probe, Replies, differing_rows, reads_what_it_left, rounding_of
 
 _SIZE = 3  # of a batch; the dry run has shown that the model takes this, and one less
 _ARRANGEMENTS = 8  # more than the ways to order or group that many rows, as one of them sees it

@@ -12,7 +12,8 @@ from bench.devices.protocol import Model
 from bench.environments import wiring
 from bench.environments.adapter import EnvAdapter
 from bench.errors import BadInput, blaming_memory_on, in_one_line, is_out_of_memory
-from bench.models import building, calling, dry_run, modes, placement
+from bench.models import preparing
+from bench.models import building, calling, dry_run
 from bench.models.source import Given, Remark, Source
 from bench.plan.engine import EngineSpec
 from bench.plan.settings import ModelSettings, Point, Tag, names_of
@@ -69,8 +70,8 @@ def load_model(spec: EngineSpec, device: torch.device, given: Given | None = Non
     remarks = list(source.remarks)
     if isinstance(source.model, torch.nn.Module):
         if settings.eval_mode:
-            explorers = modes.parts_that_may_explore(source.model)
-            modes.set_mode(source.model, False)
+            explorers = preparing.parts_that_may_explore(source.model)
+            preparing.set_mode(source.model, False)
         remarks += _prepare(source, settings, device)
     else:
         _refuse_what_needs_torch(spec)
@@ -83,8 +84,8 @@ def load_model(spec: EngineSpec, device: torch.device, given: Given | None = Non
     def call(twin: torch.nn.Module) -> None:
         _first_that_works(settings, replace(source, model=twin), example, device)
 
-    if settings.has_own_model and modes.explores_only_in_training(source.model, explorers, call):
-        remarks.append(modes.EXPLORATION_IS_OFF)
+    if settings.has_own_model and preparing.explores_only_in_training(source.model, explorers, call):
+        remarks.append(preparing.EXPLORATION_IS_OFF)
     model = model.with_remark(*remarks)
     return _in_environment(model, built, settings) if built.environment else model
 
@@ -97,8 +98,8 @@ def _called(
         with blaming_memory_on(f"running a batch of {max(dry_run.SIZES)} states", _SMALLER):
             found = _first_that_works(settings, source, example, device)
             is_module = isinstance(source.model, torch.nn.Module)
-            for mend in (placement.rename_devices, placement.move_plain_tensors):
-                if is_module and placement.is_device_mismatch(found):
+            for mend in (preparing.rename_devices, preparing.move_plain_tensors):
+                if is_module and preparing.is_device_mismatch(found):
                     mend(source.model, device)
                     found = _first_that_works(settings, source, example, device)
         if isinstance(found, LoadedModel):

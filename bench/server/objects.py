@@ -67,7 +67,7 @@ def unpack(packed: Packed, device: "torch.device") -> Given:
     """What a module had on its owner's GPU comes to `device`. Any other callable picks its own."""
     import torch
 
-    from bench.models.placement import from_gpus_to
+    from bench.models.preparing import from_gpus_to
 
     if not packed.is_by_torch:
         return pickle.loads(packed.data)

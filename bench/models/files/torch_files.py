@@ -12,7 +12,7 @@ import torch
 
 from bench.errors import BadInput
 from bench.models.calling import axis_of_one
-from bench.models.placement import from_gpus_to
+from bench.models.preparing import from_gpus_to
 from bench.models.source import Source
 from bench.wire.nesting import flatten_output
 

@@ -1,4 +1,4 @@
-"""Eval mode, and whether putting a module into it has turned its exploration off."""
+"""Prepare a torch module: put it into eval mode without losing exploration, and onto its device."""
 
 import copy
 import re
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from bench.devices.generators import Generators
+from bench.devices.generators import Generators, reachable
 from bench.models.source import Remark
 
 _DROPOUT_CLASS = re.compile(r"drop(out|path|block|connect)|stochasticdepth", re.IGNORECASE)
@@ -87,3 +87,28 @@ def _is_dropout(part: torch.nn.Module) -> bool:
 
 def _class_name(part: torch.nn.Module) -> str:
     return str(getattr(part, "original_name", type(part).__name__))
+
+
+def from_gpus_to(device: torch.device) -> Callable[[Any, str], Any]:
+    """A `map_location` for torch.load. What the model kept on the CPU stays there."""
+    return lambda storage, saved_on: storage if saved_on == "cpu" else storage.to(device=device)
+
+
+def is_device_mismatch(error: object) -> bool:
+    return isinstance(error, RuntimeError) and bool(re.search("device|cuda", str(error)))
+
+
+def rename_devices(module: torch.nn.Module, device: torch.device) -> None:
+    """Point attributes such as `self.device` at the device."""
+    for part in module.modules():
+        for name, value in vars(part).items():
+            is_named_so = name.endswith("device") and isinstance(value, torch.device | str)
+            if is_named_so or (isinstance(value, torch.device) and value.type == "cuda"):
+                vars(part)[name] = type(value)(device)
+
+
+def move_plain_tensors(module: torch.nn.Module, device: torch.device) -> None:
+    """Those in plain attributes and closures. A model may keep one on the CPU on purpose."""
+    for tensor in reachable(module, (torch.Tensor,)):
+        if tensor.device != device:
+            tensor.data = tensor.data.to(device)
