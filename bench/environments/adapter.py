@@ -1,17 +1,87 @@
-"""What a server's client does with `env`: it takes observations, and returns actions.
+"""Turn a model's answers into actions, and for a server's clients also observations into states.
 
-It converts both as an observer does. It needs neither torch nor the environment.
+A client converts both as an observer does, and needs neither torch nor the environment.
 """
 
 import copy
 from dataclasses import dataclass
 from typing import Any
 
-from bench.environments.actions import Actions
+import numpy as np
+
 from bench.environments.readers import Read
 from bench.errors import BadInput
 from bench.wire.layout import STATE, Signature
 from bench.wire.nesting import KeyPath, Tree, pick
+
+
+class Actions:
+    """`outputs` is how many numbers a model that scores the actions returns for each state.
+
+    It keeps the space's figures and not the space, so that a client needs no gymnasium.
+    """
+
+    def __init__(self, space: Any, env_name: str) -> None:
+        from gymnasium import spaces
+
+        self.description, self._shape, self._dtype = str(space), space.shape, space.dtype
+        self.is_one_choice = isinstance(space, spaces.Discrete)
+        if self.is_one_choice:
+            self.outputs, self._convert = int(space.n), self._one_choice
+            self._start = space.start
+        elif isinstance(space, spaces.MultiDiscrete):
+            self.outputs, self._convert = int(space.nvec.sum()), self._choices
+            self._start, self._counts = space.start, space.nvec.ravel()
+        elif isinstance(space, spaces.MultiBinary):
+            self.outputs, self._convert = int(np.prod(space.shape)), self._switches
+        elif isinstance(space, spaces.Box):
+            self.outputs, self._convert = space.low.size, self._numbers
+            self._low, self._high = space.low, space.high
+        else:
+            raise BadInput(
+                f"--env {env_name} has the actions {space}; wrap it so that they are Discrete, "
+                "Box, MultiDiscrete or MultiBinary, or step it in a --worker"
+            )
+
+    def of(self, answer: np.ndarray) -> Any:
+        is_nan = answer.dtype.kind == "f" and np.isnan(answer).any()
+        action = None if is_nan else self._convert(answer)
+        if action is None:
+            shown = " ".join(repr(answer).split())
+            raise BadInput(f"the model's answer {shown} is no action of {self.description}")
+        return action
+
+    def fits(self, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
+        """Whether an output of that kind can be an action."""
+        return self._convert(np.zeros(shape, dtype)) is not None
+
+    def _one_choice(self, answer: np.ndarray) -> Any:
+        if answer.size == 1 and answer.dtype.kind in "iub":
+            return self._start + answer.item() if 0 <= answer.item() < self.outputs else None
+        return self._start + int(answer.argmax()) if answer.shape == (self.outputs,) else None
+
+    def _choices(self, answer: np.ndarray) -> Any:
+        counts = self._counts
+        if answer.size == counts.size and answer.dtype.kind in "iub":
+            chosen = answer.ravel()
+        elif answer.size == self.outputs:
+            groups = np.split(answer.ravel(), counts.cumsum()[:-1])
+            chosen = np.array([scores.argmax() for scores in groups])
+        else:
+            return None
+        if (chosen < 0).any() or (chosen >= counts).any():
+            return None
+        return (self._start + chosen.reshape(self._shape)).astype(self._dtype)
+
+    def _switches(self, answer: np.ndarray) -> Any:
+        if answer.size != self.outputs:
+            return None
+        return (answer.reshape(self._shape) > 0).astype(self._dtype)
+
+    def _numbers(self, answer: np.ndarray) -> Any:
+        if answer.size != self.outputs:
+            return None
+        return answer.reshape(self._shape).clip(self._low, self._high).astype(self._dtype)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bench.environments.actions import Actions
-from bench.environments.adapter import EnvAdapter, Form
+from bench.environments.adapter import Actions, EnvAdapter, Form
 from bench.environments.observations import Observations, Sources
 from bench.errors import BadInput
 from bench.wire.layout import STATE, Layout, Signature

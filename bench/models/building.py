@@ -13,7 +13,7 @@ import torch
 from msgspec import structs
 
 from bench.environments import stepping
-from bench.environments.actions import Actions
+from bench.environments.adapter import Actions
 from bench.environments.observations import Observations, has_channels_last
 from bench.errors import BadInput, in_one_line, is_out_of_memory
 from bench.models import networks

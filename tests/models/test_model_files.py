@@ -182,11 +182,11 @@ def test_a_missing_file_is_found_before_anything_starts(measuring_command):
 
 def saved_policy(algorithm, policy, env, **options):
     library = pytest.importorskip("stable_baselines3")
-    from bench.environments import making
+    from bench.environments import stepping
 
     if algorithm not in ("PPO", "A2C"):
         options["buffer_size"] = 10
-    model = getattr(library, algorithm)(policy, making.start(env, 0)[0], seed=0, **options)
+    model = getattr(library, algorithm)(policy, stepping.start(env, 0)[0], seed=0, **options)
     model.save("policy.zip")
     return model
 
