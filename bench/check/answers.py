@@ -13,7 +13,7 @@ import torch
 
 import bench
 from bench.check.models import WithExample, convolutions, is_gpu, mlp, opened
-from bench.check.outcome import Skipped, require
+from bench.check.runner import Skipped, require
 from bench.devices.protocol import Device
 from bench.models.compiling import has_cuda_toolkit
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import torch
 
-from bench.check.outcome import CHECKS, Failed, Outcome, Skipped, require
+from bench.check.runner import CHECKS, Failed, Outcome, Skipped, require
 from bench.errors import BenchError, in_one_line
 from bench.host import process
 

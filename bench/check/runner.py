@@ -1,4 +1,4 @@
-"""Run each check in a process of its own, since a CUDA error spoils all later work in a process."""
+"""The list of checks. Each runs in its own process, since a CUDA error spoils all later work."""
 
 import contextlib
 import os
@@ -7,13 +7,48 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import Literal
 
 import msgspec
+from msgspec import Struct
 
-from bench.check.outcome import Outcome
 from bench.host.process import interpreter_command
 
+# Each check's module, which has a function of the same name. It takes the device, and returns a
+# line on what it saw, or raises.
+CHECKS = {
+    "answers": "answers",
+    "sampling": "answers",
+    "updates": "answers",
+    "inductor": "answers",
+    "aot": "answers",
+    "stamps": "timing",
+    "recorder": "timing",
+    "nvml": "timing",
+    "profiler": "timing",
+    "figures": "timing",
+}
 LIMIT_S = 600
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    name: str
+    status: Literal["ok", "failed", "skipped"]
+    text: str
+    seconds: float = 0.0
+
+
+class Failed(Exception):
+    """What actorbench gave differs from what plain torch gives."""
+
+
+class Skipped(Exception):
+    """The check does not apply here, or something that it needs is missing."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Failed(otherwise)
 
 
 def run_in_own_process(name: str, device: str) -> Outcome:

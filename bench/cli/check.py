@@ -6,8 +6,7 @@ import re
 
 import msgspec
 
-from bench.check.outcome import CHECKS, Outcome
-from bench.check.runner import run_in_own_process
+from bench.check.runner import CHECKS, Outcome, run_in_own_process
 from bench.cli.command import AddFlag, Command
 from bench.cli.console import say
 from bench.errors import BadInput

@@ -109,7 +109,7 @@ def _is_on_a_gpu(generator: Any) -> bool:
 
 
 def reachable(model: object, kinds: tuple[type, ...]) -> Iterator[Any]:
-    """The instances of `kinds`. Of global variables, only those count that its code names."""
+    """Instances of `kinds` in a model's attributes, closures and the globals its code names."""
     seen, waiting = {id(model): model}, deque([model])
     while waiting:
         item = waiting.popleft()

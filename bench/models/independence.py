@@ -12,7 +12,7 @@ from enum import Enum, auto
 import numpy as np
 
 from bench.errors import is_out_of_memory
-from bench.models.probing import Probe, Replies, differing_rows, reads_what_it_left, rounding_of
+from bench.models.probing import Probe, Replies, differing_rows, has_hidden_state, rounding_of
 
 _SIZE = 3  # of a batch; the dry run has shown that the model takes this, and one less
 _ARRANGEMENTS = 8  # more than the ways to order or group that many rows, as one of them sees it
@@ -47,7 +47,7 @@ def find_dependence(probe: Probe, tolerance: float, may_be_extreme: bool) -> Dep
             break
     if not rounds:
         return Dependence.UNTESTED
-    if reads_what_it_left(probe, _SIZE, tolerance):
+    if has_hidden_state(probe, _SIZE, tolerance):
         return Dependence.ON_EARLIER_CALLS
     # Rounding may tip a close choice now and then, such as an argmax.
     after_others, beside_others, in_another_size = np.mean(rounds, 0) > 2 * tolerance

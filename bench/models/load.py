@@ -12,8 +12,7 @@ from bench.devices.protocol import Model
 from bench.environments import wiring
 from bench.environments.adapter import EnvAdapter
 from bench.errors import BadInput, blaming_memory_on, in_one_line, is_out_of_memory
-from bench.models import preparing
-from bench.models import building, calling, dry_run
+from bench.models import building, calling, dry_run, preparing
 from bench.models.source import Given, Remark, Source
 from bench.plan.engine import EngineSpec
 from bench.plan.settings import ModelSettings, Point, Tag, names_of
@@ -84,7 +83,9 @@ def load_model(spec: EngineSpec, device: torch.device, given: Given | None = Non
     def call(twin: torch.nn.Module) -> None:
         _first_that_works(settings, replace(source, model=twin), example, device)
 
-    if settings.has_own_model and preparing.explores_only_in_training(source.model, explorers, call):
+    if settings.has_own_model and preparing.explores_only_in_training(
+        source.model, explorers, call
+    ):
         remarks.append(preparing.EXPLORATION_IS_OFF)
     model = model.with_remark(*remarks)
     return _in_environment(model, built, settings) if built.environment else model

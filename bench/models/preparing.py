@@ -99,7 +99,7 @@ def is_device_mismatch(error: object) -> bool:
 
 
 def rename_devices(module: torch.nn.Module, device: torch.device) -> None:
-    """Point attributes such as `self.device` at the device."""
+    """Point attributes such as `self.device` at the device, since `Module.to` does not."""
     for part in module.modules():
         for name, value in vars(part).items():
             is_named_so = name.endswith("device") and isinstance(value, torch.device | str)
@@ -108,7 +108,7 @@ def rename_devices(module: torch.nn.Module, device: torch.device) -> None:
 
 
 def move_plain_tensors(module: torch.nn.Module, device: torch.device) -> None:
-    """Those in plain attributes and closures. A model may keep one on the CPU on purpose."""
+    """Move tensors in attributes and closures. A last resort, as one may belong on the CPU."""
     for tensor in reachable(module, (torch.Tensor,)):
         if tensor.device != device:
             tensor.data = tensor.data.to(device)

@@ -1,4 +1,4 @@
-"""Call a model on made-up states with repeatable random numbers, and look for state that it keeps."""
+"""Call a model on made-up states with repeatable random numbers, and look for hidden state."""
 
 import contextlib
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from bench.models.load import LoadedModel
 
 Replies = list[np.ndarray]  # for each output, one flat row of it for each state
 _TRIES, _REPEATS, _LARGE = 3, 8, 100
-_MOST_VALUES = 2_000_000  # that are copied
+_MOST_COPIED_VALUES = 2_000_000
 
 
 class Probe:
@@ -92,7 +92,12 @@ def differing_rows(one: Replies, other: Replies, tolerance: float) -> np.ndarray
     return differ
 
 
-def reads_what_it_left(probe: Probe, size: int, tolerance: float) -> bool:
+def has_hidden_state(probe: Probe, size: int, tolerance: float) -> bool:
+    """Whether a call of the model reads what the call before has left in it.
+
+    A weak memory seldom changes an argmax or a sample. So the arrays that a call has left behind
+    are overwritten with large numbers, which changes the next reply of any model that reads them.
+    """
     first, second, third = (probe.states(size, is_extreme=False) for _ in range(3))
 
     def reply_after_overwriting(seed: int) -> Replies | None:
@@ -127,7 +132,7 @@ def reads_what_it_left(probe: Probe, size: int, tolerance: float) -> bool:
 
 def _arrays_of(model: object) -> list[tuple[Any, np.ndarray]]:
     """Each array of floats that is no weight, and a copy of its values."""
-    found, room = list[tuple[Any, np.ndarray]](), _MOST_VALUES
+    found, room = list[tuple[Any, np.ndarray]](), _MOST_COPIED_VALUES
     for array in reachable(model, (torch.Tensor, np.ndarray)):
         if type(array) is torch.Tensor and array.is_floating_point() and array.numel() <= room:
             found.append((array, array.to("cpu", torch.float64, copy=True).numpy(force=True)))

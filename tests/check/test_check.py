@@ -9,7 +9,7 @@ import torch
 from bench import timeline
 from bench.check import runner
 from bench.check.child import outcome_of
-from bench.check.outcome import CHECKS
+from bench.check.runner import CHECKS
 from bench.devices.cpu import ThreadedCpuDevice
 from bench.devices.rows import RecordTensor
 from bench.server.server import Server

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from bench.check.outcome import CHECKS
+from bench.check.runner import CHECKS
 
 
 @pytest.fixture(scope="module")

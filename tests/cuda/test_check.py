@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from bench.check import figures
+from bench.check import timing
 from bench.check.child import outcome_of
 from bench.devices import nvml
 from bench.host.device_clock import DeviceClock
@@ -41,9 +41,9 @@ def test_the_counters_of_another_gpu_are_noticed(monkeypatch):
 
 @pytest.mark.timeout(900)
 def test_every_figure_is_measured(monkeypatch):
-    monkeypatch.setattr(figures, "SECONDS", 0.6)
+    monkeypatch.setattr(timing, "SECONDS", 0.6)
     monkeypatch.setattr(
-        figures, "TOWER", {"state_size": "2-3-3", "nlayers": 1, "width": 4, "observers": 2}
+        timing, "TOWER", {"state_size": "2-3-3", "nlayers": 1, "width": 4, "observers": 2}
     )
     outcome = outcome_of("figures", "cuda:0")
     assert outcome.status == "ok" and len(outcome.text.splitlines()) == 4, outcome.text
