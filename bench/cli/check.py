@@ -7,14 +7,13 @@ import re
 import msgspec
 
 from bench.check.runner import CHECKS, Outcome, run_in_own_process
-from bench.cli.command import AddFlag, Command
-from bench.cli.console import say
+from bench.cli.command import AddFlag, Command, say
 from bench.errors import BadInput
 from bench.host import machine
 from bench.version import VERSION
 
 
-def _add_flags(add: AddFlag, add_form: AddFlag) -> None:
+def _add_flags(add: AddFlag) -> None:
     add("--device", default="auto", metavar="X", help="auto, cpu, cuda or cuda:N (default: auto)")
     add("names", nargs="*", metavar="NAME", help=f"of {', '.join(CHECKS)} (default: all)")
 
@@ -84,7 +83,7 @@ def _verdict(device: str, outcomes: list[Outcome]) -> str:
     return f"{text} That says nothing about a GPU." if device == "cpu" else text
 
 
-COMMAND = Command(
+CHECK = Command(
     name="check",
     summary="test actorbench against plain torch: can I trust it on this GPU?",
     examples=["check", "check --device cuda:1 answers stamps"],

@@ -1,31 +1,23 @@
-"""All that differs between the commands, as one record for each."""
+"""What all commands share: the record that describes one, and how its results are shown."""
 
 import argparse
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any
 
+from bench.analysis.report import Report, TuneReport
+from bench.errors import BenchError, RunFailed
+from bench.experiment.outcome import Outcome
+from bench.host.streams import discard_output, printable
+from bench.output import publish
+from bench.output.report_json import render_json
 from bench.plan.settings import SETTINGS
+from bench.store.outputs import Copy
 
-# What most people need, for a command that puts a load on a model.
-COMMON = (
-    "model",
-    "env",
-    "worker",
-    "observers",
-    "think_ms",
-    "transport",
-    "device",
-    "max_batch",
-    "max_wait_ms",
-    "duration_s",
-    "repeats",
-    "config",
-)
-
-
-class AddFlag(Protocol):
-    def __call__(self, *names: str, **options: Any) -> object: ...
+AddFlag = Callable[..., object]  # argparse's `add_argument`
+_BUDGET_NOT_KEPT = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,13 +26,13 @@ class Command:
     summary: str
     examples: list[str]
     act: Callable[[argparse.Namespace], int]  # returns the exit code
-    # Takes a function that adds a flag, and one that adds another form of output than --json.
-    add_flags: Callable[[AddFlag, AddFlag], None] = lambda add, add_form: None
+    add_flags: Callable[[AddFlag], None]  # those that are no settings
+    formats: Mapping[str, str] = field(default_factory=dict)  # flags like --json, with their help
     operands: str = ""
     measures: bool = True  # if so, torchrun's other ranks take part
     settings: tuple[str, ...] = tuple(SETTINGS)
     common: tuple[str, ...] = ()  # the settings that --help shows first
-    # Those that it takes, since a scenario may have them, but that --help does not show.
+    # Settings that it accepts, since a scenario may have them, but that --help does not show.
     unused: tuple[str, ...] = ()
     # What --help shows, where the command's default is not the table's.
     defaults: Mapping[str, str] = field(default_factory=lambda: {"output_file_path": "none"})
@@ -56,3 +48,57 @@ def typed(parse_value: Callable[[str], Any]) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
 
     return read
+
+
+def conclude(outcome: Outcome, as_json: bool) -> int:
+    text = json_if(as_json, outcome.report)
+    show(outcome.report, outcome.folder, outcome.copy, text, outcome.error)
+    tuned = outcome.report.tuned if isinstance(outcome.report, TuneReport) else None
+    return _BUDGET_NOT_KEPT if tuned and not tuned.met else 0
+
+
+def show(
+    report: Report,
+    folder: Path,
+    copy: Copy | None,
+    text: str | None = None,
+    error: BenchError | None = None,
+) -> None:
+    """Raises `error`, or the failure to write, once all that can be saved and said has been.
+
+    Without `text`, prints the tables and where the files are.
+    """
+    where = ""
+    try:
+        where = publish.write_files(report, folder, copy)
+    except RunFailed as failure:
+        error = error or failure
+    if text is None:
+        text = f"{publish.render_text(report)}\n\n{where}".strip("\n")
+    say([text])
+    if error:
+        raise error
+
+
+def say(lines: Iterable[str]) -> None:
+    """Print results. A reader that has seen enough, as `head` does, changes no exit code."""
+    try:
+        for line in lines:
+            print(printable(line))  # noqa: T201
+        sys.stdout.flush()
+    except OSError as error:
+        discard_output(1)
+        if not isinstance(error, BrokenPipeError):
+            raise RunFailed(f"cannot write to stdout: {error.strerror}") from None
+
+
+def json_if(wanted: bool, report: Report) -> str | None:
+    return render_json(report) if wanted else None
+
+
+def checked_copy(flags: Mapping[str, str]) -> Copy | None:
+    if "output_file_path" not in flags:
+        return None
+    copy = Copy(Path(SETTINGS["output_file_path"].read(flags["output_file_path"])))
+    copy.check_writable()
+    return copy

@@ -1,20 +1,21 @@
 """The command line, made from the table of settings."""
 
 import argparse
-import difflib
+import functools
 from typing import NoReturn
 
-from bench.cli import advise, check, compare, forward, report, run, tune
+from bench.cli.check import CHECK
 from bench.cli.command import AddFlag, Command
+from bench.cli.compare import COMPARE
+from bench.cli.measure import ADVISE, FORWARD, RUN, TUNE
+from bench.cli.report import REPORT
 from bench.errors import BadInput
 from bench.plan import values
-from bench.plan.settings import SETTINGS
+from bench.plan.settings import SETTINGS, did_you_mean
 from bench.version import VERSION
 
-COMMANDS = {
-    each.COMMAND.name: each.COMMAND for each in (run, report, forward, advise, tune, compare, check)
-}
-DEFAULT = run.COMMAND
+COMMANDS = {each.name: each for each in (RUN, REPORT, FORWARD, ADVISE, TUNE, COMPARE, CHECK)}
+_JSON_HELP = "print the result as JSON instead of tables"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,23 +25,23 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(argv: list[str]) -> tuple[Command, argparse.Namespace]:
     """The namespace's `settings` holds the text of each setting that was given."""
-    command, words = DEFAULT, argv
+    command, words = RUN, argv
     if argv and not argv[0].startswith("-"):
         if argv[0] not in COMMANDS:
-            raise BadInput(f"unknown command {argv[0]!r}; {_hint(argv[0], list(COMMANDS))}")
+            raise BadInput(f"unknown command {argv[0]!r}; {did_you_mean(argv[0], COMMANDS)}")
         command, words = COMMANDS[argv[0]], argv[1:]
     parser = build(command)
     args, unknown = parser.parse_known_args([_underscored(word) for word in words])
     if unknown:
-        word, known = unknown[0].partition("=")[0], list(parser._option_string_actions)
-        raise BadInput(f"{command.name} does not take {word}; {_hint(word, known)}")
+        word, known = unknown[0].partition("=")[0], parser._option_string_actions
+        raise BadInput(f"{command.name} does not take {word}; {did_you_mean(word, known)}")
     args.settings = {name: text for name, text in vars(args).items() if name in SETTINGS}
     return command, args
 
 
 def build(command: Command) -> argparse.ArgumentParser:
     usage, description = f"{command.name}{command.operands}", command.summary
-    if command is DEFAULT:
+    if command is RUN:
         listed = "\n".join(f"  {each.name:<9}{each.summary}" for each in COMMANDS.values())
         usage = "[COMMAND]"
         description = (
@@ -57,22 +58,17 @@ def build(command: Command) -> argparse.ArgumentParser:
         add_help=False,
     )
     main = parser.add_argument_group("what most people need" if command.common else "flags")
-    forms = parser.add_argument_group("output").add_mutually_exclusive_group()
-    forms.add_argument(
-        "--json", action="store_true", help="print the result as JSON instead of tables"
-    )
+    output = parser.add_argument_group("output").add_mutually_exclusive_group()
+    for flag, text in {"--json": _JSON_HELP, **command.formats}.items():
+        output.add_argument(flag, action="store_true", help=text)
     for name in command.common:
         _add_setting(main.add_argument, command, name)
-    command.add_flags(main.add_argument, forms.add_argument)
-    groups: dict[str, AddFlag] = {}
+    command.add_flags(main.add_argument)
+    group_titled = functools.cache(parser.add_argument_group)
     for name in command.settings:
-        title = SETTINGS[name].group
-        if title not in groups:
-            groups[title] = (
-                parser.add_argument_group(title) if command.common else main
-            ).add_argument
+        group = group_titled(SETTINGS[name].group) if command.common else main
         if name not in command.common:
-            _add_setting(groups[title], command, name)
+            _add_setting(group.add_argument, command, name)
     about = parser.add_argument_group("about")
     about.add_argument("-h", "--help", action="help", help="show this")
     about.add_argument("--version", action="version", version=f"actorbench {VERSION}")
@@ -96,8 +92,3 @@ def _add_setting(add: AddFlag, command: Command, name: str) -> None:
 def _underscored(word: str) -> str:
     flag, equals, value = word.partition("=")
     return f"--{flag[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word
-
-
-def _hint(word: str, known: list[str]) -> str:
-    near = difflib.get_close_matches(word[:100], known, n=1)
-    return f"did you mean {near[0]}?" if near else "see --help"

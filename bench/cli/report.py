@@ -14,8 +14,7 @@ from bench.analysis.progress import OnProgress, unobserved
 from bench.analysis.read.recording_files import size_of
 from bench.analysis.read.recordings import read_recordings
 from bench.analysis.report import ResultsReport
-from bench.cli.command import AddFlag, Command, typed
-from bench.cli.console import checked_copy, json_if, say, show
+from bench.cli.command import AddFlag, Command, checked_copy, json_if, say, show, typed
 from bench.errors import BadInput
 from bench.host.streams import printable_line, say_on_stderr
 from bench.output.event_text import render_events
@@ -29,11 +28,9 @@ SLOW_BYTES = 20_000_000  # from this much input on, there is progress on stderr
 _GZIP_RATIO = 20  # what a profiler's trace typically shrinks by
 
 
-def _add_flags(add: AddFlag, add_form: AddFlag) -> None:
+def _add_flags(add: AddFlag) -> None:
     text = "folders, or traces of torch.profiler; the outputs go into the first folder, if any"
     add("paths", nargs="+", metavar="PATH", help=text)
-    add_form("--csv", action="store_true", help="print one row for each point")
-    add_form("--events", action="store_true", help="print every recorded event")
     text = "leave out each recorded process's first N iterations (default: 0)"
     add("--skip", type=typed(values.whole(0, 10**9)), default=0, metavar="N", help=text)
 
@@ -98,7 +95,7 @@ def _progress(paths: list[Path]) -> Iterator[OnProgress]:
         yield update
 
 
-COMMAND = Command(
+REPORT = Command(
     name="report",
     summary="rebuild all outputs from a run folder, or analyse your own program's recordings or "
     "torch.profiler trace",
@@ -109,6 +106,7 @@ COMMAND = Command(
     ],
     act=_act,
     add_flags=_add_flags,
+    formats={"--csv": "print one row for each point", "--events": "print every recorded event"},
     operands=" PATH...",
     measures=False,
     settings=("trace_requests", "output_file_path"),

@@ -7,7 +7,7 @@ Code that treats some settings differently selects them with `names_of`, and kee
 import difflib
 import enum
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
@@ -390,6 +390,10 @@ def lookup(key: str, where: str = "") -> Setting:
     name = key.replace("-", "_")
     if name in SETTINGS:
         return SETTINGS[name]
-    near = difflib.get_close_matches(name.lower().strip("_")[:100], SETTINGS, n=1, cutoff=0.5)
-    hint = f"did you mean {near[0]}?" if near else "see --help"
+    hint = did_you_mean(name.lower().strip("_"), SETTINGS, cutoff=0.5)
     raise BadInput(f"{where}unknown setting {key[:100]!r}; {hint}")
+
+
+def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    near = difflib.get_close_matches(word[:100], known, n=1, cutoff=cutoff)
+    return f"did you mean {near[0]}?" if near else "see --help"

@@ -1,0 +1,142 @@
+"""The commands that measure: `run`, `forward`, `advise` and `tune`."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from bench.cli.command import AddFlag, Command, conclude, typed
+from bench.experiment import advise, forward, resume, run
+from bench.experiment.outcome import conduct
+from bench.experiment.tune import script as tune
+from bench.plan import alternatives, search_space, values
+from bench.plan.settings import SETTINGS
+from bench.store.headers import Tuning
+
+_FORWARD_SHOWS = (*forward.FORWARD_USES, "config", "run_dir", "output_file_path")
+_MOST_TRIALS = 200
+
+
+def _add_run_flags(add: AddFlag) -> None:
+    add("--resume", metavar="DIR", help="measure what an unfinished run folder lacks")
+
+
+def _run(args: argparse.Namespace) -> int:
+    if args.resume is None:
+        outcome = conduct(partial(run.begin, flags=args.settings, always_copy=True), run.script)
+    else:
+        reopen = partial(resume.begin, path=Path(args.resume), flags=args.settings)
+        outcome = conduct(reopen, resume.script, is_new=False)
+    return conclude(outcome, args.json)
+
+
+RUN = Command(
+    name="run",
+    summary="measure a point or a sweep (the default)",
+    examples=[
+        "--world_size 4,10 --batch True,False",
+        "--transport rpc,tcp,shm,local --model net.py:make --repeats 5",
+        "--config deep_cfr --device sim:rtx3090",
+    ],
+    act=_run,
+    add_flags=_add_run_flags,
+    common=(
+        "model",
+        "env",
+        "worker",
+        "observers",
+        "think_ms",
+        "transport",
+        "device",
+        "max_batch",
+        "max_wait_ms",
+        "duration_s",
+        "repeats",
+        "config",
+    ),
+    defaults={},
+)
+
+
+def _add_forward_flags(add: AddFlag) -> None:
+    sizes = "1,4,16,64,256,1024"
+    text = f"the sizes to time (default: {sizes})"
+    add("--batch_sizes", type=typed(values.sizes), default=sizes, metavar="N,N", help=text)
+
+
+FORWARD = Command(
+    name="forward",
+    summary="time the model alone across batch sizes: is batching worth anything?",
+    examples=["forward --model tower --state_size 17-9-9 --width 64 --observers 16"],
+    act=lambda args: conclude(forward.time_model(args.settings, args.batch_sizes), args.json),
+    add_flags=_add_forward_flags,
+    common=("model", "state_size", "device", "precision", "compile", "observers", "config"),
+    unused=tuple(name for name in SETTINGS if name not in _FORWARD_SHOWS),
+)
+
+
+def _add_advise_flags(add: AddFlag) -> None:
+    text = "training's cost for each state played, when the two take turns (default: 0)"
+    add("--train_ms", type=typed(values.number(0, 1e6)), default=0.0, metavar="X", help=text)
+
+
+def _advise(args: argparse.Namespace) -> int:
+    begin = partial(advise.begin, flags=args.settings, train_ms=args.train_ms)
+    return conclude(conduct(begin, advise.script), args.json)
+
+
+ADVISE = Command(
+    name="advise",
+    summary="measure with and without a server: should I build one?",
+    examples=["advise --model net.py:make --observers 2,8,32 --think_ms 0.2"],
+    act=_advise,
+    add_flags=_add_advise_flags,
+    common=("model", "env", "worker", "observers", "think_ms", "device", "repeats", "config"),
+    unused=("transport", "overlap", "cuda_graphs", "rate", "arrivals"),
+    defaults={"output_file_path": "none", **alternatives.DEFAULTS},
+)
+
+
+def _add_tune_flags(add: AddFlag) -> None:
+    for name in ("p95", "p99"):
+        text = f"the longest that the {name} of the latency may be (default: no limit)"
+        add(f"--{name}_ms", type=typed(values.number(0.001, 1e8)), metavar="X", help=text)
+    text = "the most settings to try (default: 15)"
+    add("--trials", type=typed(values.whole(1, _MOST_TRIALS)), default=15, metavar="N", help=text)
+
+
+def _tune(args: argparse.Namespace) -> int:
+    wanted = Tuning(p95_ms=args.p95_ms, p99_ms=args.p99_ms, trials=args.trials)
+    begin = partial(tune.begin, flags=args.settings, wanted=wanted)
+    return conclude(conduct(begin, tune.script), args.json)
+
+
+TUNE = Command(
+    name="tune",
+    summary="find the setting with the most states/s, within a latency budget",
+    examples=[
+        "tune --model net.py:make --p95_ms 5",
+        "tune --think parallel --think_ms 10 --observers 4 --in_flight 16,64,256 --p95_ms 5",
+    ],
+    act=_tune,
+    add_flags=_add_tune_flags,
+    common=(
+        "model",
+        "env",
+        "worker",
+        "device",
+        "observers",
+        "in_flight",
+        "think_ms",
+        "think",
+        "think_from",
+        "rate",
+        "config",
+    ),
+    defaults={
+        "output_file_path": "none",
+        "transport": "rpc, and shm or tcp",
+        **dict.fromkeys(search_space.SERVER_SETTINGS, "searched"),
+        "cuda_graphs": "searched on CUDA",
+        **search_space.DEFAULTS,
+    },
+)
