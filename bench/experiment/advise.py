@@ -9,7 +9,6 @@ from bench.experiment import launch
 from bench.experiment.launch import Flags
 from bench.experiment.session import Session
 from bench.plan import alternatives
-from bench.plan.curve import read_curves
 from bench.processes.supervisor import preflight
 from bench.processes.supervisor.supervisor import Supervisor
 from bench.store.folder import PROFILE_PASS, GroupId
@@ -19,12 +18,9 @@ from bench.store.headers import SweepDetails
 def begin(supervisor: Supervisor, flags: Flags, train_ms: float = 0.0) -> Session:
     given = launch.plan_for(supervisor, flags, alternatives.DEFAULTS)
     largest = alternatives.workloads_of(given)[0]
-    launch.warn_if_crowded(given, supervisor.world)
-    curves = read_curves((largest,))
-    hosts = launch.inspect_hosts(supervisor, replace(given, points=(largest,)))
+    default, curves, hosts = launch.prepare(supervisor, replace(given, points=(largest,), named=()))
     direct, on_cuda = preflight.direct_transport(largest, hosts), preflight.on_cuda(largest, hosts)
-    by_default = launch.without_missing_rpc(replace(given, points=(largest,), named=()), hosts)
-    plan, tables = alternatives.alternatives(given, direct, on_cuda, by_default.points[0].transport)
+    plan, tables = alternatives.alternatives(given, direct, on_cuda, default.points[0].transport)
     copy = launch.named_copy(plan.options, flags)
     details = SweepDetails(preflight.choose_wire(plan, hosts), tuple(map(tuple, tables)), train_ms)
     return Session.begin(supervisor, "advise", plan, curves, hosts, copy, details)
@@ -37,9 +33,8 @@ def script(session: Session) -> None:
     while wanted := [i for i in still_to_measure(question, session.results()) if i not in given_up]:
         for index in wanted:
             if index not in given_up:
-                given_up += _measure(
-                    session, next(g for g in session.run.missing() if g.point == index)
-                )
+                group = next(each for each in session.run.missing() if each.point == index)
+                given_up += _measure(session, group)
     for group in session.run.missing():
         if group.repeat == PROFILE_PASS and group.point not in given_up:
             session.measure_group(group)
@@ -58,9 +53,7 @@ def _measure(session: Session, group: GroupId) -> list[int]:
     except FAILURES_OF_A_SETTING as error:
         if group.point not in alike:
             raise
-        session.progress.warn(
-            f"leaving out {'CUDA graphs' if name == 'cuda_graphs' else name}: {error}"
-        )
+        session.progress.warn(f"leaving out {name.replace('cuda_graphs', 'CUDA graphs')}: {error}")
         session.leave_out(alike)
         return alike
     return []

@@ -15,6 +15,7 @@ from bench.analysis.think_source import read_think_times
 from bench.errors import BadInput
 from bench.experiment.progress import Progress
 from bench.host import machine
+from bench.plan.curve import read_curves
 from bench.plan.settings import Options
 from bench.plan.sweep import Plan, make_plan, with_think_times
 from bench.processes.messages import Host
@@ -45,6 +46,13 @@ def plan_for(supervisor: Supervisor, flags: Flags, defaults: Flags | None = None
         Progress().warn(warning)
     sources = sorted({point.think_from for point in plan.points if point.think_from})
     return with_think_times(plan, {name: read_think_times(name) for name in sources})
+
+
+def prepare(supervisor: Supervisor, plan: Plan) -> tuple[Plan, dict[str, Curve], list[Host]]:
+    """The plan as the hosts can run it, the curves of its simulated devices, and those hosts."""
+    warn_if_crowded(plan, supervisor.world)
+    curves, hosts = read_curves(plan.points), inspect_hosts(supervisor, plan)
+    return without_missing_rpc(plan, hosts), curves, hosts
 
 
 def warn_if_crowded(plan: Plan, world: World | None) -> None:

@@ -1,6 +1,5 @@
 """`run --resume`: measure what an unfinished run folder lacks."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,11 +19,7 @@ from bench.store.folder import RunFolder
 from bench.store.headers import SweepHeader
 from bench.store.outputs import Copy
 
-_SCRIPTS: dict[str, Callable[[Session], None]] = {
-    "run": run.script,
-    "advise": advise.script,
-    "tune": tune.script,
-}
+_SCRIPTS = {"run": run.script, "advise": advise.script, "tune": tune.script}
 
 
 def begin(supervisor: Supervisor, path: Path, flags: Flags) -> Session:
@@ -49,9 +44,9 @@ def _reopen(supervisor: Supervisor, saved: Sweep, flags: Flags) -> Session:
     hosts = launch.inspect_hosts(supervisor, saved.plan, saved.header.cwd)
     check_plan(supervisor, saved.plan, saved.header.extra.wire, hosts)
     _check_same_machine(saved, hosts)
-    session = Session(supervisor, saved, hosts, copy)
+    session = Session(supervisor, saved, copy)
     if saved.folder.is_empty():  # nothing was measured, so nothing can be mixed
-        session.forget_files()
+        session.save(files={})
     else:
         user_files.check_unchanged(supervisor, saved)
     return session

@@ -5,17 +5,12 @@ from pathlib import Path
 from bench.experiment import launch
 from bench.experiment.launch import Flags
 from bench.experiment.session import Session
-from bench.plan.curve import read_curves
 from bench.processes.supervisor.supervisor import Supervisor
 from bench.store.outputs import Copy
 
 
 def begin(supervisor: Supervisor, flags: Flags, always_copy: bool = False) -> Session:
-    plan = launch.plan_for(supervisor, flags)
-    launch.warn_if_crowded(plan, supervisor.world)
-    curves = read_curves(plan.points)
-    hosts = launch.inspect_hosts(supervisor, plan)
-    plan = launch.without_missing_rpc(plan, hosts)
+    plan, curves, hosts = launch.prepare(supervisor, launch.plan_for(supervisor, flags))
     copy = launch.named_copy(plan.options, flags)
     if always_copy and not copy:
         copy = Copy(Path(plan.options.output_file_path), is_named=False)

@@ -3,9 +3,8 @@
 import contextlib
 import itertools
 import secrets
-from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import TypeVar
+from typing import Any
 
 from msgspec import structs
 
@@ -27,21 +26,16 @@ from bench.processes.supervisor.supervisor import Supervisor
 from bench.roles.job import Job
 from bench.store.curve import Curve
 from bench.store.folder import PROFILE_PASS, GroupId
-from bench.store.headers import SweepDetails, SweepHeader, Tuning, Wire
+from bench.store.headers import SweepDetails, SweepHeader, Wire
 from bench.store.outputs import Copy
-
-T = TypeVar("T")
 
 
 class Session:
     """The plan may grow while it is measured, so a script can choose each point from the last."""
 
-    def __init__(
-        self, supervisor: Supervisor, run: Sweep, hosts: list[Host], copy: Copy | None
-    ) -> None:
-        self.run, self.progress = run, Progress()
-        self.copy = copy
-        self._supervisor, self._hosts = supervisor, hosts
+    def __init__(self, supervisor: Supervisor, run: Sweep, copy: Copy | None) -> None:
+        self.supervisor, self.run, self.copy = supervisor, run, copy
+        self.progress = Progress()
         self._analysis = SweepAnalysis()
         self._run_id = secrets.token_hex(8)
         supervisor.say = self.progress.say
@@ -55,7 +49,7 @@ class Session:
         plan: Plan,
         curves: dict[str, Curve],
         hosts: list[Host],
-        copy: Copy | None = None,
+        copy: Copy | None,
         details: SweepDetails | None = None,
     ) -> "Session":
         """Check the plan against the hosts, and claim a new run folder for it."""
@@ -66,7 +60,7 @@ class Session:
         folder = launch.create_folder(plan.options, copy)
         folder.lock()
         folder.write_header(header)
-        return Session(supervisor, SavedRun(folder, header, plan), hosts, copy)
+        return Session(supervisor, SavedRun(folder, header, plan), copy)
 
     def measure(self, point: Point) -> PointResult:
         """Measure one more repeat, in fresh processes. The result is over all repeats so far.
@@ -86,7 +80,7 @@ class Session:
         self, group: GroupId, title: str = "", finds_steps: bool = False
     ) -> PointResult:
         """Measure that repeat of a planned point, or its profile pass."""
-        run, supervisor = self.run, self._supervisor
+        run, supervisor = self.run, self.supervisor
         point, label = run.plan.points[group.point], run.plan.label(group.point)
         job = Job(
             point=point,
@@ -109,20 +103,15 @@ class Session:
 
     def leave_out(self, indexes: list[int]) -> None:
         """Give up on those points after a group has failed. The run is complete without them."""
-        self._supervisor.abort_group()
-        left_out = tuple(sorted({*self.run.header.left_out, *indexes}))
-        self._save(structs.replace(self.run.header, left_out=left_out), self.run.plan)
+        self.supervisor.abort_group()
+        self.save(left_out=tuple(sorted({*self.run.header.left_out, *indexes})))
 
     def results(self) -> list[PointResult]:
         """The result of every measured point, including those from before a resume."""
-        return self._supervisor.while_watching(lambda: self._analysis.results(self.run))
+        return self.supervisor.while_watching(lambda: self._analysis.results(self.run))
 
     def workloads(self, index: int) -> list[Workload]:
         return self._analysis.workloads(self.run, index)
-
-    def while_watching(self, work: Callable[[], T]) -> T:
-        """Run a script's own long work, while still handling signals and failures."""
-        return self._supervisor.while_watching(work)
 
     def report(self) -> Report:
         return SWEEP_REPORTS[self.run.header.command](self._analysis, self.run)
@@ -133,31 +122,24 @@ class Session:
             self.add(point)
         return self.run.plan.points.index(point)
 
-    def add(self, point: Point, tuning: Tuning | None = None) -> None:
-        """Append a point to the plan, and save it together with `tuning` in one write."""
-        plan, header = self.run.plan.with_point(point), self._header_with(tuning)
-        self._hosts = launch.inspect_hosts(self._supervisor, plan)
-        preflight.check_point(point, header.extra.wire, self._hosts, self._supervisor.world)
-        header = structs.replace(
-            header,
+    def add(self, point: Point, **changes: Any) -> None:
+        """Append a point to the plan, and save it in one write with those changes to the header."""
+        plan, header = self.run.plan.with_point(point), self.run.header
+        hosts = launch.inspect_hosts(self.supervisor, plan)
+        preflight.check_point(point, header.extra.wire, hosts, self.supervisor.world)
+        self.save(
             points=[*header.points, asdict(point)],
             swept=list(plan.swept),
             curves=header.curves | read_curves((point,), known=header.curves),
+            **changes,
         )
-        self._save(header, plan)
+        self.run = replace(self.run, plan=plan)
 
-    def save_tuning(self, tuning: Tuning) -> None:
-        self._save(self._header_with(tuning), self.run.plan)
-
-    def forget_files(self) -> None:
-        self._save(structs.replace(self.run.header, files={}), self.run.plan)
-
-    def caution(self, text: str) -> None:
-        """Print a warning now, and save it for every report of this folder."""
-        header = self.run.header
-        if text not in header.cautions:
-            self.progress.warn(text)
-            self._save(structs.replace(header, cautions=(*header.cautions, text)), self.run.plan)
+    def save(self, **changes: Any) -> None:
+        """Change those fields of the header, in run.json too."""
+        header = structs.replace(self.run.header, **changes)
+        self.run.folder.write_header(header)
+        self.run = replace(self.run, header=header)
 
     def close(self, failure: BenchError | None) -> None:
         """Record any lasting failure and unlock the folder, once all processes have ended."""
@@ -166,32 +148,26 @@ class Session:
         )
         if lasting != self.run.header.lasting_failure:
             with contextlib.suppress(BenchError):  # the failure that is to be reported came first
-                self._save(structs.replace(self.run.header, lasting_failure=lasting), self.run.plan)
+                self.save(lasting_failure=lasting)
         self.run.folder.remove_drafts()
         self.run.folder.unlock()
 
     def _note_files(self) -> None:
-        known, now = user_files.known_and_now(self._supervisor, self.run)
+        known, now = user_files.known_and_now(self.supervisor, self.run)
         if paths := user_files.changed(known, now):
-            self.caution(
+            text = (
                 f"{user_files.listed(paths)} changed while the run was under way, so its "
                 "measurements may not all be of the same code and weights."
             )
+            if text not in self.run.header.cautions:  # saved for every report of this folder
+                self.progress.warn(text)
+                self.save(cautions=(*self.run.header.cautions, text))
         if now.keys() | known.keys() != (self.run.header.files or {}).keys():
-            self._save(structs.replace(self.run.header, files=now | known), self.run.plan)
-
-    def _header_with(self, tuning: Tuning | None) -> SweepHeader:
-        header = self.run.header
-        extra = structs.replace(header.extra, tuning=tuning or header.extra.tuning)
-        return structs.replace(header, extra=extra)
+            self.save(files=now | known)
 
     def _next_group(self, indexes: list[int]) -> GroupId:
         candidates = (GroupId(index, repeat) for repeat in itertools.count() for index in indexes)
         return next(group for group in candidates if not self.run.folder.has(*group))
-
-    def _save(self, header: SweepHeader, plan: Plan) -> None:
-        self.run.folder.write_header(header)
-        self.run = replace(self.run, header=header, plan=plan)
 
 
 def check_plan(supervisor: Supervisor, plan: Plan, wire: Wire, hosts: list[Host]) -> None:

@@ -1,7 +1,8 @@
-"""The course of `tune`: trials, more runs of the best few, and fresh repeats of the winner."""
+"""The steps of `tune`: trials, more runs of the best few, and fresh repeats of the winner."""
 
 from dataclasses import asdict, replace
 from functools import partial
+from typing import Any
 
 from msgspec import structs
 
@@ -18,7 +19,6 @@ from bench.experiment.session import Session, check_plan
 from bench.experiment.tune.chooser import Chooser
 from bench.experiment.tune.predictor import Trial, cost_settings
 from bench.plan import rules, search_space
-from bench.plan.curve import read_curves
 from bench.plan.settings import Point
 from bench.plan.sweep import Plan
 from bench.processes.supervisor import preflight
@@ -40,9 +40,7 @@ def begin(supervisor: Supervisor, flags: Flags, wanted: Tuning) -> Session:
         raise BadInput(
             "tune cannot rank open against closed loops; give every point a rate, or none"
         )
-    launch.warn_if_crowded(plan, supervisor.world)
-    curves, hosts = read_curves(plan.points), launch.inspect_hosts(supervisor, plan)
-    plan = launch.without_missing_rpc(plan, hosts)
+    plan, curves, hosts = launch.prepare(supervisor, plan)
     if not all(preflight.can_compile(point, hosts) for point in plan.points):
         plan = _without_aot(plan)
     start, listed = plan.points[0], plan.swept
@@ -86,11 +84,16 @@ def script(session: Session) -> None:
     if session.run.plan.options.profile:
         best = replace(_search(session), is_finished=True).best()
         session.measure_group(GroupId(best.point - 1, PROFILE_PASS))
-    session.save_tuning(structs.replace(_tuning(session), is_finished=True))
+    session.save(extra=_details_with(session, is_finished=True))
 
 
 def _tuning(session: Session) -> Tuning:
     return session.run.header.extra.tuning or Tuning()
+
+
+def _details_with(session: Session, **changes: Any) -> SweepDetails:
+    tuning = structs.replace(_tuning(session), **changes)
+    return structs.replace(session.run.header.extra, tuning=tuning)
 
 
 def _search(session: Session) -> Search:
@@ -102,7 +105,7 @@ def _make_trials(session: Session, most: int) -> None:
     chooser = Chooser(search.space, search.budget)
     while len(results := _search(session).trials) < most:
         trials = [Trial(result, session.workloads(result.point - 1)) for result in results]
-        point = session.while_watching(partial(chooser.next_point, trials))
+        point = session.supervisor.while_watching(partial(chooser.next_point, trials))
         if point is None:
             return
         index = session.index_of(point)
@@ -111,7 +114,7 @@ def _make_trials(session: Session, most: int) -> None:
         finds_steps = all(point.batch_limit() > each.batch_limit() for each in alike)
         title = f"trial {index + 1} of at most {most + index - len(trials)}"
         try:
-            _show_progress(session, session.measure_again(index, title, finds_steps))
+            _measure(session, index, title, finds_steps)
         except FAILURES_OF_A_SETTING as error:
             if not trials:
                 raise
@@ -126,8 +129,7 @@ def _repeat_contenders(session: Session) -> None:
         contenders = _contenders(_search(session))[:count]
         for result in contenders if _is_a_contest(contenders, runs) else []:
             if result.repeats < runs:
-                title = f"trial {result.point} again"
-                _show_progress(session, session.measure_again(result.point - 1, title))
+                _measure(session, result.point - 1, f"trial {result.point} again")
 
 
 def _is_a_contest(contenders: list[PointResult], runs: int) -> bool:
@@ -162,9 +164,7 @@ def _confirm(session: Session, repeats: int) -> None:
             for index in dict.fromkeys((finals[-1], finals[0])):
                 if not session.run.folder.has(index, repeat):
                     who = "the starting setting" if index == finals[0] else "the best setting"
-                    _show_progress(
-                        session, session.measure_again(index, f"{who}, {repeat + 1}/{repeats}")
-                    )
+                    _measure(session, index, f"{who}, {repeat + 1}/{repeats}")
             search = _search(session)
             if not search.budget.may_be_kept(search.finals[-1], repeats) and _safer(search):
                 break
@@ -192,11 +192,11 @@ def _safer(search: Search) -> Point | None:
 
 def _add_finals(session: Session, points: list[Point]) -> None:
     for point in points:
-        tuning = _tuning(session)
-        finals = (*tuning.finals, len(session.run.plan.points))
-        session.add(point, structs.replace(tuning, finals=finals))
+        finals = (*_tuning(session).finals, len(session.run.plan.points))
+        session.add(point, extra=_details_with(session, finals=finals))
 
 
-def _show_progress(session: Session, result: PointResult) -> None:
+def _measure(session: Session, index: int, title: str, finds_steps: bool = False) -> None:
+    result = session.measure_again(index, title, finds_steps)
     rate, p95 = result.per_repeat.states_per_s.values, result.per_repeat.observer_p95_s.values
     session.progress.detail(f"{number(rate[-1])} states/s, p95 {duration(p95[-1])}")
