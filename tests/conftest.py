@@ -99,7 +99,7 @@ def measuring_command(command, supervisor, monkeypatch):
         finally:
             supervisor.abort_group()
 
-    for module in ("outcome", "forward"):
+    for module in ("session", "forward"):
         monkeypatch.setattr(f"bench.experiment.{module}.Supervisor", lend)
     return command
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from bench.analysis.report import Report, TuneReport
 from bench.errors import BenchError, RunFailed
-from bench.experiment.outcome import Outcome
+from bench.experiment.session import Outcome
 from bench.host.streams import discard_output, printable
 from bench.output import publish
 from bench.output.report_json import render_json

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bench.cli.command import AddFlag, Command, conclude, typed
 from bench.experiment import advise, forward, resume, run
-from bench.experiment.outcome import conduct
+from bench.experiment.session import run_session
 from bench.experiment.tune import script as tune
 from bench.plan import alternatives, search_space, values
 from bench.plan.settings import SETTINGS
@@ -22,10 +22,10 @@ def _add_run_flags(add: AddFlag) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     if args.resume is None:
-        outcome = conduct(partial(run.begin, flags=args.settings, always_copy=True), run.script)
+        outcome = run_session(partial(run.begin, flags=args.settings, always_copy=True), run.script)
     else:
         reopen = partial(resume.begin, path=Path(args.resume), flags=args.settings)
-        outcome = conduct(reopen, resume.script, is_new=False)
+        outcome = run_session(reopen, resume.script, is_new=False)
     return conclude(outcome, args.json)
 
 
@@ -81,7 +81,7 @@ def _add_advise_flags(add: AddFlag) -> None:
 
 def _advise(args: argparse.Namespace) -> int:
     begin = partial(advise.begin, flags=args.settings, train_ms=args.train_ms)
-    return conclude(conduct(begin, advise.script), args.json)
+    return conclude(run_session(begin, advise.script), args.json)
 
 
 ADVISE = Command(
@@ -107,7 +107,7 @@ def _add_tune_flags(add: AddFlag) -> None:
 def _tune(args: argparse.Namespace) -> int:
     wanted = Tuning(p95_ms=args.p95_ms, p99_ms=args.p99_ms, trials=args.trials)
     begin = partial(tune.begin, flags=args.settings, wanted=wanted)
-    return conclude(conduct(begin, tune.script), args.json)
+    return conclude(run_session(begin, tune.script), args.json)
 
 
 TUNE = Command(

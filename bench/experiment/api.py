@@ -9,7 +9,7 @@ from bench.analysis.load import load as load_folders
 from bench.errors import BadInput, RunFailed
 from bench.experiment import other_ranks
 from bench.experiment import run as sweep
-from bench.experiment.outcome import conduct
+from bench.experiment.session import run_session
 from bench.output.publish import write_files
 from bench.output.report_json import to_content
 from bench.plan.as_arguments import speaking_of_arguments
@@ -33,7 +33,7 @@ def run(**settings: Any) -> dict[str, Any]:
         if subprocess.call(other_ranks.command_of_rank(flags), stdin=subprocess.DEVNULL):
             raise RunFailed("the run failed")
         return {}
-    outcome = conduct(lambda supervisor: sweep.begin(supervisor, flags), sweep.script)
+    outcome = run_session(lambda supervisor: sweep.begin(supervisor, flags), sweep.script)
     write_files(outcome.report, outcome.folder, outcome.copy)
     if outcome.error:
         outcome.error.add_note(f"What finished is in {outcome.folder}.")

@@ -8,7 +8,7 @@ from bench.analysis.load import load_report
 from bench.errors import BadInput, BenchError
 from bench.experiment import launch
 from bench.experiment.launch import Flags
-from bench.experiment.outcome import Outcome
+from bench.experiment.session import Outcome
 from bench.plan.settings import DEVICE, ModelSettings, Tag, names_of
 from bench.plan.sweep import Plan
 from bench.processes.supervisor import groups, preflight

@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import secrets
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from msgspec import structs
@@ -14,7 +16,7 @@ from bench.analysis.read.saved_run import SavedRun
 from bench.analysis.report import Report
 from bench.analysis.result import PointResult
 from bench.analysis.sweep import Sweep, SweepAnalysis
-from bench.errors import BenchError
+from bench.errors import BadInput, BenchError
 from bench.experiment import launch, user_files
 from bench.experiment.progress import Progress
 from bench.plan.curve import read_curves
@@ -173,3 +175,40 @@ class Session:
 def check_plan(supervisor: Supervisor, plan: Plan, wire: Wire, hosts: list[Host]) -> None:
     for point in plan.points:
         preflight.check_point(point, wire, hosts, supervisor.world)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Report
+    folder: Path
+    copy: Copy | None
+    error: BenchError | None = None  # what ended it early
+
+
+def run_session(
+    begin: Callable[[Supervisor], Session], script: Callable[[Session], None], is_new: bool = True
+) -> Outcome:
+    """Run a command's script, and keep what it finished even if it ends early.
+
+    Raises if there is nothing to report. A new folder is then removed again.
+    """
+    session, failure = None, None
+    try:
+        with Supervisor() as supervisor:
+            session = begin(supervisor)
+            try:
+                script(session)
+            finally:
+                session.progress.close()
+    except BenchError as error:
+        if session is None:
+            raise
+        failure = error
+    finally:
+        if session:
+            session.close(failure)
+    if isinstance(failure, BadInput) and session.run.folder.is_empty():
+        if is_new:
+            session.run.folder.discard()
+        raise failure
+    return Outcome(session.report(), session.run.folder.path, session.copy, failure)
