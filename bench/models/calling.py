@@ -62,7 +62,19 @@ def state_by_state(run: Run) -> Run:
     return run_each
 
 
-def axis_of_one(shape: Sequence[object]) -> int | None:
+def batch_axis(shape: Sequence[object], file: str, name: str, remedy: str) -> tuple[int, bool]:
+    """Where an input of a model file has its batch, and whether that is fixed at size 1."""
+    for axis, size in enumerate(shape[:2]):
+        if not isinstance(size, int):
+            return axis, False
+    if (fixed := _axis_of_one(shape)) is None:
+        raise BadInput(
+            f"{file} has a fixed batch size: its input {name!r} is {list(shape)}; {remedy}"
+        )
+    return fixed, True
+
+
+def _axis_of_one(shape: Sequence[object]) -> int | None:
     """Where an array of a fixed batch of 1 has that batch, unless it was squeezed out."""
     return next(
         (axis for axis, size in enumerate(shape[:2]) if type(size) is int and size == 1), None
@@ -70,7 +82,7 @@ def axis_of_one(shape: Sequence[object]) -> int | None:
 
 
 def _batch_first(output: torch.Tensor) -> torch.Tensor:
-    axis = axis_of_one(output.shape)
+    axis = _axis_of_one(output.shape)
     return output[None] if axis is None else output.transpose(0, axis)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from bench.errors import BadInput
-from bench.models.calling import axis_of_one
+from bench.models.calling import batch_axis
 from bench.models.source import Remark, Source
 from bench.plan.engine import EngineSpec
 
@@ -26,14 +26,8 @@ def read(path: Path, spec: EngineSpec, device: torch.device) -> Source:
     inputs, outputs = session.get_inputs(), [each.name for each in session.get_outputs()]
     example, batch_second, is_fixed = {}, set(), False
     for each in inputs:
-        free = [i for i, size in enumerate(each.shape) if not isinstance(size, int)]
-        axis = free[0] if free and free[0] < 2 else axis_of_one(each.shape)
-        if axis is None:
-            raise BadInput(
-                f"{path.name} has a fixed batch size: its input {each.name!r} is {each.shape}; "
-                f"{_EXPORT_AGAIN}"
-            )
-        is_fixed |= axis not in free
+        axis, has_one_row = batch_axis(each.shape, path.name, each.name, _EXPORT_AGAIN)
+        is_fixed |= has_one_row
         shape = [size for i, size in enumerate(each.shape) if i != axis]
         is_open = not all(isinstance(size, int) for size in shape)
         if is_open and len(inputs) > 1:
@@ -79,11 +73,8 @@ def _open(path: Path, spec: EngineSpec, device: torch.device) -> Any:
     if device.type == "cuda" and _CUDA in onnxruntime.get_available_providers():
         providers.insert(0, (_CUDA, {"device_id": device.index, "use_tf32": 0}))  # on by default
     session = onnxruntime.InferenceSession(str(path), options, providers)
-    if (
-        device.type == "cuda"
-        and "cuda" in spec.server.device
-        and _CUDA not in session.get_providers()
-    ):
+    must_use_cuda = device.type == "cuda" and "cuda" in spec.server.device
+    if must_use_cuda and _CUDA not in session.get_providers():
         raise BadInput(
             f"--device {spec.server.device}: ONNX Runtime cannot use CUDA here; "
             "pip install onnxruntime-gpu, or use --device cpu"

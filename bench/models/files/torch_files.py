@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from bench.errors import BadInput
-from bench.models.calling import axis_of_one
+from bench.models.calling import batch_axis
 from bench.models.preparing import from_gpus_to
 from bench.models.source import Source
 from bench.wire.nesting import flatten_output
@@ -55,14 +55,8 @@ def read_exported(path: Path, device: torch.device) -> Source:
     values, batch_second, is_fixed = [], set(), False
     for key_path, node in leaves.items():
         fake = node.meta["val"]
-        free = [i for i, size in enumerate(fake.shape) if not isinstance(size, int)]
-        axis = free[0] if free and free[0] < 2 else axis_of_one(fake.shape)
-        if axis is None:
-            raise BadInput(
-                f"{path.name} has a fixed batch size: its input {node.name!r} is "
-                f"{list(fake.shape)}; {_EXPORT_AGAIN}"
-            )
-        is_fixed |= axis not in free
+        axis, has_one_row = batch_axis(fake.shape, path.name, node.name, _EXPORT_AGAIN)
+        is_fixed |= has_one_row
         if axis == 1:
             batch_second.add(key_path)
         batch = saved.get(key_path)
@@ -87,7 +81,7 @@ def _as_state(args: Any, kwargs: Any, names: list[str]) -> Any:
 
 
 def read_saved(path: Path, device: torch.device) -> Source:
-    if _is_torchscript(path):
+    if _has_entry(path, "constants.pkl"):  # only TorchScript has that
         if not hasattr(torch.jit, "load"):
             raise BadInput(
                 f"{path.name} is TorchScript, which torch {torch.__version__} no longer reads; "
@@ -113,18 +107,17 @@ def read_saved(path: Path, device: torch.device) -> Source:
     )
 
 
-def _is_torchscript(path: Path) -> bool:
+def _has_entry(path: Path, file: str) -> bool:
     if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:
-        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+        return any(name.endswith(f"/{file}") for name in archive.namelist())
 
 
 def _traced_example(path: Path) -> Any:
     """A traced module's file has the shapes of its inputs; a scripted one's has none."""
-    with zipfile.ZipFile(path) as archive:
-        if not any(name.endswith("/traced_inputs.pkl") for name in archive.namelist()):
-            return None
+    if not _has_entry(path, "traced_inputs.pkl"):
+        return None
     try:
         graph = torch.jit.load(path, map_location="cpu", _restore_shapes=True).graph
         kinds = [value.type() for value in graph.inputs()][1:]
