@@ -75,7 +75,7 @@ def _built_in(
     outputs = actions.outputs if actions else settings.out_features
     scores = actions is not None and not actions.is_one_choice
     if settings.model == "noop":
-        return networks.ScoringNoop(outputs) if scores else networks.Noop()
+        return networks.Noop(outputs if scores else None)
     if settings.model == "mlp":
         kind = networks.ScoringMlp if scores else networks.Mlp
         return kind(shape, settings.width, settings.nlayers, outputs)
@@ -88,7 +88,7 @@ def _built_in(
 def _own(spec: EngineSpec, device: torch.device, given: Given) -> Source:
     settings, model_args = spec.model, for_the_call(spec.model_args)
     if is_model_file(settings.model):
-        return open_file(spec, model_args, device)
+        return _open_file(spec, model_args, device)
     factory = given.factory or user_code.resolve(settings.model)
     try:
         with contextlib.suppress(ValueError):  # some callables have no signature
@@ -102,7 +102,8 @@ def _own(spec: EngineSpec, device: torch.device, given: Given) -> Source:
     return Source(*built) if isinstance(built, tuple) and len(built) == 2 else Source(built)
 
 
-def open_file(spec: EngineSpec, model_args: ModelArgs, device: torch.device) -> Source:
+def _open_file(spec: EngineSpec, model_args: ModelArgs, device: torch.device) -> Source:
+    """Choose the reader by the file's suffix, and turn its failures into one line."""
     path = Path(spec.model.model)
     suffix = path.suffix.lower()
     library = _LIBRARIES.get(suffix)

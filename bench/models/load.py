@@ -88,7 +88,12 @@ def load_model(spec: EngineSpec, device: torch.device, given: Given | None = Non
     ):
         remarks.append(preparing.EXPLORATION_IS_OFF)
     model = model.with_remark(*remarks)
-    return _in_environment(model, built, settings) if built.environment else model
+    if not built.environment:
+        return model
+    names = source.input_names or calling.parameter_names(model.function)
+    signature, adapter, notes = wiring.connect(model.signature, names, *built.environment)
+    model = replace(model, signature=signature, adapter=adapter)
+    return model.with_remark(*(Remark("note", text) for text in notes))
 
 
 def _called(
@@ -99,26 +104,14 @@ def _called(
         with blaming_memory_on(f"running a batch of {max(dry_run.SIZES)} states", _SMALLER):
             found = _first_that_works(settings, source, example, device)
             is_module = isinstance(source.model, torch.nn.Module)
-            for mend in (preparing.rename_devices, preparing.move_plain_tensors):
+            for repair in (preparing.rename_devices, preparing.move_plain_tensors):
                 if is_module and preparing.is_device_mismatch(found):
-                    mend(source.model, device)
+                    repair(source.model, device)
                     found = _first_that_works(settings, source, example, device)
         if isinstance(found, LoadedModel):
             return found, example
         error = found
     raise _explained(error, settings, source, example)
-
-
-def _in_environment(
-    model: LoadedModel, built: building.Built, settings: ModelSettings
-) -> LoadedModel:
-    assert built.environment
-    names = built.source.input_names or calling.parameter_names(
-        _function_of(built.source, settings)
-    )
-    signature, adapter, notes = wiring.connect(model.signature, names, *built.environment)
-    model = replace(model, signature=signature, adapter=adapter)
-    return model.with_remark(*(Remark("note", text) for text in notes))
 
 
 def _function_of(source: Source, settings: ModelSettings) -> Callable[..., Any]:

@@ -87,18 +87,11 @@ class Tower(nn.Module):
 
 
 class Noop(nn.Module):
-    """Answers action 0, to show what everything but the model costs."""
+    """Answers action 0, or that many scores of 0, to show what everything but the model costs."""
 
-    def forward(self, states: torch.Tensor) -> torch.Tensor:
-        return torch.zeros(len(states), dtype=torch.int64, device=states.device)
-
-
-class ScoringNoop(nn.Module):
-    """For actions that are not one choice: a zero for each output."""
-
-    def __init__(self, outputs: int) -> None:
+    def __init__(self, scores: int | None = None) -> None:
         super().__init__()
-        self._outputs = outputs
+        self._shape, self._dtype = ((scores,), torch.float32) if scores else ((), torch.int64)
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
-        return torch.zeros(len(states), self._outputs, device=states.device)
+        return torch.zeros(len(states), *self._shape, dtype=self._dtype, device=states.device)
