@@ -5,7 +5,6 @@ Graphs, overlap and compiling can each give wrong answers without an error.
 
 import itertools
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
@@ -46,21 +45,44 @@ def check_answers(
     rng, signature, generators = np.random.default_rng(0), eager.signature, Generators(eager.call)
     found: list[np.ndarray] = []
     expected: list[np.ndarray] = []
+
+    def plain(states: bytes) -> np.ndarray:
+        on_each()
+        return eager_answer(eager, states, where)
+
+    def served(*batches: bytes) -> list[np.ndarray]:
+        on_each()
+        return _answers(device, batches)
+
+    def check_it_still_varies(states: bytes) -> None:
+        """For a model that varies by something other than a known generator, such as the clock."""
+        first = served(states)[0].tobytes()
+
+        def is_constant(calls: int) -> bool:
+            return all(served(states)[0].tobytes() == first for _ in range(calls))
+
+        if not is_constant(_PLAIN_CALLS):
+            return
+        pairs = itertools.pairwise(plain(states) for _ in range(_PLAIN_CALLS))
+        share = np.mean([bool(disagreement(*pair, signature.reply, tolerance)) for pair in pairs])
+        if share >= _VARYING_SHARE and is_constant(_SERVED_CALLS):
+            raise Frozen(
+                f"with {what}, the model always gives one state the same answer, though plain "
+                "calls vary; what it draws on the CPU, or keeps in Python, has been frozen"
+            )
+
     while sum(map(len, found)) < _FEWEST_ROWS:
         for size in dict.fromkeys(min(size, capacity) for size in (_LARGEST_BATCH, 3, 1)):
             batches = [signature.draw(size, rng) for _ in device.buffers]
             for states in batches:
-                plain = partial(_plain_replies, eager, states, where, on_each)
                 before = generators.positions()
-                expected.append(plain())
+                expected.append(plain(states))
                 if generators.positions() != before:
                     return
-                if plain().tobytes() != expected[-1].tobytes():
-                    served = partial(_served_replies, device, states, on_each)
-                    _check_it_still_varies(plain, served, signature.reply, tolerance, what)
+                if plain(states).tobytes() != expected[-1].tobytes():
+                    check_it_still_varies(states)
                     return
-            found += _answers(device, batches, size)
-            on_each()
+            found += served(*batches)
     if problem := disagreement(
         np.concatenate(found), np.concatenate(expected), signature.reply, tolerance
     ):
@@ -85,14 +107,14 @@ def disagreement(
         if is_wrong.mean() > allowed:
             return (
                 f"{is_wrong.mean():.0%} of {name} is off, as in {ours[is_wrong][0]:.6g} "
-                f"where {theirs[is_wrong][0]:.6g} was due"
+                f"where {theirs[is_wrong][0]:.6g} was expected"
             )
     return None
 
 
-def _answers(device: Device, batches: list[bytes], size: int) -> list[np.ndarray]:
+def _answers(device: Device, batches: tuple[bytes, ...]) -> list[np.ndarray]:
     """Run a batch in all of the device's buffers at once, as serving will."""
-    tickets = []
+    size, tickets = len(batches[0]) // device.signature.state.nbytes, []
     for buffer, states in enumerate(batches):
         device.buffers[buffer].states[: len(states)] = states
         tickets.append(device.submit(buffer, size))
@@ -103,42 +125,10 @@ def _answers(device: Device, batches: list[bytes], size: int) -> list[np.ndarray
     return answers
 
 
-def eager_answer(eager: Model, states: bytes, where: torch.device) -> bytes:
-    """The replies of one plain call."""
+def eager_answer(eager: Model, states: bytes, where: torch.device) -> np.ndarray:
+    """The replies of one plain call, as records."""
     signature, raw = eager.signature, torch.frombuffer(bytearray(states), dtype=torch.uint8)
     size = len(raw) // signature.state.nbytes
     replies = RecordTensor.allocate(signature.reply, size, where)
     replies.write(size, eager.call(RecordTensor(signature.state, raw.to(where)).read(size)))
-    return replies.raw.cpu().numpy().tobytes()
-
-
-def _plain_replies(
-    eager: Model, states: bytes, where: torch.device, on_each: Callable[[], None]
-) -> np.ndarray:
-    on_each()
-    return np.frombuffer(eager_answer(eager, states, where), eager.signature.reply.dtype)
-
-
-def _served_replies(device: Device, states: bytes, on_each: Callable[[], None]) -> np.ndarray:
-    on_each()
-    return _answers(device, [states], len(states) // device.signature.state.nbytes)[0]
-
-
-def _check_it_still_varies(
-    plain: Callable[[], np.ndarray],
-    served: Callable[[], np.ndarray],
-    layout: Layout,
-    tolerance: float,
-    what: str,
-) -> None:
-    """For a model that varies by something other than a known generator, such as the clock."""
-    first = served().tobytes()
-    if any(served().tobytes() != first for _ in range(_PLAIN_CALLS)):
-        return
-    pairs = itertools.pairwise(plain() for _ in range(_PLAIN_CALLS))
-    share = np.mean([bool(disagreement(one, other, layout, tolerance)) for one, other in pairs])
-    if share >= _VARYING_SHARE and all(served().tobytes() == first for _ in range(_SERVED_CALLS)):
-        raise Frozen(
-            f"with {what}, the model always gives one state the same answer, though plain calls "
-            "vary; what it draws on the CPU, or keeps in Python, has been frozen"
-        )
+    return np.frombuffer(replies.raw.cpu().numpy().tobytes(), signature.reply.dtype)

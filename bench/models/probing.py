@@ -33,10 +33,9 @@ class Probe:
         return len(self._streams) <= 1
 
     def ask(self, states: np.ndarray) -> Replies:
-        reply = self.signature.reply
         answer = eager_answer(self._model, states.tobytes(), self._where)
         self._on_each()
-        columns = reply.columns(np.frombuffer(answer, reply.dtype))
+        columns = self.signature.reply.columns(answer)
         return [column.reshape(len(states), -1) for column in columns]
 
     def ask_seeded(self, states: np.ndarray, is_full: bool = True) -> Replies:
