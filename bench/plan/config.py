@@ -38,7 +38,7 @@ def read_config(name: str) -> Config:
             chosen[setting.name] = [
                 None
                 if text is None
-                else with_path_in(path.parent, setting.name, setting.read(text, where))
+                else _with_path_in(path.parent, setting.name, setting.read(text, where))
                 for text in _texts(setting, node, path)
             ]
         except BadInput as error:
@@ -64,7 +64,7 @@ def _unless_null(text: str, node: yaml.Node) -> str | None:
     return None if is_plain and text.strip() in ("null", "Null", "NULL", "~") else text
 
 
-def with_path_in(folder: Path, name: str, value: Any) -> Any:
+def _with_path_in(folder: Path, name: str, value: Any) -> Any:
     """A setting's value, with any relative path in it taken from that folder."""
     tags = SETTINGS[name].tags
     if Tag.PATH in tags or (Tag.CODE in tags and file_of(value)):
@@ -76,7 +76,9 @@ def with_path_in(folder: Path, name: str, value: Any) -> Any:
 
 def _device_beside(folder: Path, device: str) -> str:
     file = device.removeprefix("sim:")
-    is_shipped = file in yaml_file.names(yaml_file.DEVICES) and not (folder / file).is_file()
+    is_shipped = (
+        file in yaml_file.shipped_names(yaml_file.DEVICES) and not (folder / file).is_file()
+    )
     return device if file == device or is_shipped else "sim:" + _join(folder, file)
 
 
@@ -112,4 +114,4 @@ def _absolute(name: str, value: Any, cwd: Path) -> Any:
         for file in (package / "__init__.py", Path(f"{package}.py")):
             if os.path.isfile(file):
                 return f"{file}:{last}"
-    return with_path_in(cwd, name, value)
+    return _with_path_in(cwd, name, value)

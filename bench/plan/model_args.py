@@ -43,15 +43,13 @@ def from_yaml(node: yaml.Node, path: Path) -> Any:
 def with_paths_in(folder: Path, arguments: Any) -> Any:
     """Text is a path if it has a `.` or a `/`, and names something in that folder."""
 
-    def placed(value: Any) -> Any:
+    def absolute(value: Any) -> Any:
         is_path = isinstance(value, str) and value != "." and ("." in value or "/" in value)
-        return (
-            os.path.normpath(folder / value)
-            if is_path and os.path.exists(folder / value)
-            else value
-        )
+        if is_path and os.path.exists(folder / value):
+            return os.path.normpath(folder / value)
+        return value
 
-    return _each(arguments, placed)
+    return _each(arguments, absolute)
 
 
 def texts_of(arguments: ModelArgs | None) -> list[str]:

@@ -31,10 +31,8 @@ class Space:
 
     def along(self, point: Point, name: str, curve: Curve | None) -> list[Point]:
         """The valid points that differ from `point` in that setting, and in no other."""
-        if name in self.free:
-            moved = (self.moved(point, {name: value}) for value in _own(point, name, curve))
-        else:
-            moved = (self.moved(point, {name: value}) for value in self.values_of(name))
+        values = _searched_values(point, name, curve) if name in self.free else self.values_of(name)
+        moved = (self.moved(point, {name: value}) for value in values)
         return [each for each in dict.fromkeys(moved) if each and each != point]
 
     def moved(self, point: Point, changes: Mapping[str, Any]) -> Point | None:
@@ -72,7 +70,7 @@ class Space:
         return point
 
 
-def _own(point: Point, name: str, curve: Curve | None) -> list[object]:
+def _searched_values(point: Point, name: str, curve: Curve | None) -> list[object]:
     if name == "max_batch":
         return [None, *_batch_limits(point, curve)]
     if name == "max_wait_ms":

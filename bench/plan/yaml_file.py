@@ -103,7 +103,7 @@ def _check_size(data: bytes, path: Path) -> None:
             raise BadInput(f"{path} expands past the limit of {limits.YAML_NODES:,} values")
 
 
-def names(folder: Path) -> list[str]:
+def shipped_names(folder: Path) -> list[str]:
     return sorted(path.stem for path in folder.glob("*.yaml"))
 
 
@@ -111,6 +111,6 @@ def locate(name: str, folder: Path) -> Path:
     """The user's file of that name, or else the shipped one."""
     if os.path.exists(name) and not os.path.isdir(name):
         return Path(name)
-    if name in names(folder):
+    if name in (names := shipped_names(folder)):
         return folder / f"{name}.yaml"
-    raise BadInput(f"there is no file {name}; the shipped names are {', '.join(names(folder))}")
+    raise BadInput(f"there is no file {name}; the shipped names are {', '.join(names)}")

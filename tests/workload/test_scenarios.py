@@ -8,7 +8,7 @@ from examples import alphazero
 from tests.launching import QUICK, USERS, errors_in, launch_run
 
 
-@pytest.mark.parametrize("name", yaml_file.names(yaml_file.SCENARIOS))
+@pytest.mark.parametrize("name", yaml_file.shipped_names(yaml_file.SCENARIOS))
 def test_each_scenario_runs(name, measure):
     if name == "cartpole":
         pytest.importorskip("gymnasium")
