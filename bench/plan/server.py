@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import structs
 
 from bench.errors import BadInput
-from bench.plan import changes, rules
+from bench.plan import rules
 from bench.plan.config import read_config
 from bench.plan.engine import EngineSpec, engine_spec
 from bench.plan.settings import (
@@ -23,6 +23,7 @@ from bench.plan.settings import (
     lookup,
     names_of,
 )
+from bench.plan.sweep import point_of
 from bench.plan.values import file_of, to_text
 
 _SERVER_TAKES = names_of(ModelSettings, Tag.ENGINE, Tag.CAPACITY, ServerSettings)
@@ -67,10 +68,7 @@ def plan_server(settings: Mapping[str, Any], objects: Objects, has_address: bool
     elif objects.model_name and not (objects.takes_args or values.keys() & {"state_size", "env"}):
         raise BadInput(f"pass example= with the {objects.model_name}: one state, without a batch")
     options = Options(**{k: values.pop(k) for k in list(values) if not SETTINGS[k].sweeps})
-    values.setdefault("width", values.get("out_features", Point.out_features))
-    if "observers" not in values:
-        values.setdefault("world_size", Point.world_size)
-    point = changes.apply(Point(), values)
+    point = point_of(values)
     _check(point, options, objects)
     engine = structs.replace(
         engine_spec(point, model_args=options.model_args),

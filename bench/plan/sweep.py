@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from bench.errors import BadInput
-from bench.plan import limits, rules
+from bench.plan import changes, limits, rules
 from bench.plan.config import read_config
 from bench.plan.settings import SETTINGS, Options, Point, lookup
 from bench.plan.values import DEFAULT, to_text
@@ -67,7 +67,7 @@ def make_plan(flags: Mapping[str, str], defaults: Mapping[str, str] | None = Non
     count = math.prod(len(values) for values in axes.values())
     if count > limits.POINTS:
         raise BadInput(f"the sweep has {count:,} points, past the limit of {limits.POINTS:,}")
-    points = tuple(_point(dict(zip(axes, row))) for row in itertools.product(*axes.values()))
+    points = tuple(point_of(dict(zip(axes, row))) for row in itertools.product(*axes.values()))
     swept = tuple(name for name, values in axes.items() if len(values) > 1)
     return checked(
         Plan(points, swept, options, (*warnings, *_shape_warnings(axes)), named=tuple(axes))
@@ -125,14 +125,11 @@ def _overlay(below: Chosen, above: Chosen) -> Chosen:
     return {name: values for name, values in below.items() if name not in dropped} | above
 
 
-def _point(given: Mapping[str, Any]) -> Point:
+def point_of(given: Mapping[str, Any]) -> Point:
     """Fill in the defaults that follow from other settings."""
     values = {name: value for name, value in given.items() if value is not None}
-    leaders = 1 + values.get("agents", Point.agents)
-    if "observers" in values:
-        values["world_size"] = leaders + values["observers"]
-    else:
-        values["observers"] = values.get("world_size", Point.world_size) - leaders
+    if "observers" not in values:
+        values.setdefault("world_size", Point.world_size)
     values.setdefault("width", values.get("out_features", Point.out_features))
     values.setdefault("in_flight", 64 if "rate" in values else 1)
     if "think_from" in values and "rate" not in values:
@@ -140,7 +137,7 @@ def _point(given: Mapping[str, Any]) -> Point:
     # Episodes count for an observer, so each of its many workers would get only a few requests.
     if values.get("think") == "parallel" and not values.keys() & {"episodes", "steps"}:
         values.setdefault("duration_s", 3.0)
-    return Point(**values)
+    return changes.apply(Point(), values)
 
 
 def _comma_warnings(flags: Mapping[str, str]) -> list[str]:
