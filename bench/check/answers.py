@@ -4,7 +4,6 @@ import copy
 import itertools
 import os
 import shutil
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 import bench
 from bench.check.models import WithExample, convolutions, is_gpu, mlp, opened
 from bench.check.runner import Skipped, require
+from bench.devices.checking import served_answers
 from bench.devices.protocol import Device
 from bench.models.compiling import has_cuda_toolkit
 
@@ -131,22 +131,8 @@ def _share_of_allowed_error(model: WithExample, device: str, **settings: Any) ->
 
 @torch.inference_mode()
 def _replies(device: Device, batches: list[np.ndarray]) -> np.ndarray:
-    """One row for each state. It keeps all the device's buffers busy, as the serving loop does."""
-    rows, running = [], deque[tuple[int, int, object]]()
-
-    def finish_oldest() -> None:
-        buffer, count, ticket = running.popleft()
-        device.wait(ticket)
-        replies = bytes(device.buffers[buffer].replies[: count * device.signature.reply.nbytes])
-        rows.append(np.array(device.signature.reply.decode(replies)).reshape(count, -1))
-
-    for buffer, batch in zip(itertools.cycle(range(len(device.buffers))), batches):
-        states = device.signature.state.encode(list(batch))
-        device.buffers[buffer].states[: len(states)] = states
-        running.append((buffer, len(batch), device.submit(buffer, len(batch))))
-        if len(running) == len(device.buffers):
-            finish_oldest()
-    while running:
-        finish_oldest()
+    """One row for each state, from a model with one output."""
+    state, reply = device.signature.state, device.signature.reply
+    records = np.concatenate(served_answers(device, [state.encode(list(b)) for b in batches]))
     device.close()
-    return np.concatenate(rows)
+    return reply.columns(records)[0].reshape(len(records), -1)

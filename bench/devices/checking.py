@@ -4,13 +4,14 @@ Graphs, overlap and compiling can each give wrong answers without an error.
 """
 
 import itertools
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
 from bench.devices.generators import Generators
-from bench.devices.protocol import Device, Model
+from bench.devices.protocol import BufferPair, Device, Model, Ticket
 from bench.devices.rows import RecordTensor
 from bench.errors import WrongAnswers
 from bench.wire.layout import Layout
@@ -52,7 +53,7 @@ def check_answers(
 
     def served(*batches: bytes) -> list[np.ndarray]:
         on_each()
-        return _answers(device, batches)
+        return served_answers(device, batches)
 
     def check_it_still_varies(states: bytes) -> None:
         """For a model that varies by something other than a known generator, such as the clock."""
@@ -112,16 +113,24 @@ def disagreement(
     return None
 
 
-def _answers(device: Device, batches: tuple[bytes, ...]) -> list[np.ndarray]:
-    """Run a batch in all of the device's buffers at once, as serving will."""
-    size, tickets = len(batches[0]) // device.signature.state.nbytes, []
-    for buffer, states in enumerate(batches):
-        device.buffers[buffer].states[: len(states)] = states
-        tickets.append(device.submit(buffer, size))
-    answers = []
-    for pair, ticket in zip(device.buffers, tickets):
+def served_answers(device: Device, batches: Sequence[bytes]) -> list[np.ndarray]:
+    """The replies to each batch, as records. All buffers are kept busy, as in the serving loop."""
+    signature, answers = device.signature, []
+    running = deque[tuple[BufferPair, int, Ticket]]()
+
+    def finish_oldest() -> None:
+        pair, size, ticket = running.popleft()
         device.wait(ticket)
-        answers.append(np.frombuffer(pair.replies, device.signature.reply.dtype)[:size].copy())
+        answers.append(np.frombuffer(pair.replies, signature.reply.dtype)[:size].copy())
+
+    for (buffer, pair), states in zip(itertools.cycle(enumerate(device.buffers)), batches):
+        size = len(states) // signature.state.nbytes
+        pair.states[: len(states)] = states
+        running.append((pair, size, device.submit(buffer, size)))
+        if len(running) == len(device.buffers):
+            finish_oldest()
+    while running:
+        finish_oldest()
     return answers
 
 
