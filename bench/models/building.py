@@ -77,8 +77,7 @@ def _built_in(
     if settings.model == "noop":
         return networks.Noop(outputs if scores else None)
     if settings.model == "mlp":
-        kind = networks.ScoringMlp if scores else networks.Mlp
-        return kind(shape, settings.width, settings.nlayers, outputs)
+        return networks.Mlp(shape, settings.width, settings.nlayers, outputs, scores)
     if len(shape) != 3:
         raise BadInput(f"--model tower needs a state of three dimensions, not {shape}")
     channels_last = bool(settings.env) and has_channels_last(shape)

@@ -8,33 +8,28 @@ from torch import nn
 
 
 class Mlp(nn.Sequential):
-    """Linear layers with ReLU between, and one sampled action a row."""
+    """Linear layers with ReLU between. Returns a sampled action, or noisy scores, for each row."""
 
-    def __init__(self, shape: tuple[int, ...], width: int, nlayers: int, actions: int) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], width: int, nlayers: int, actions: int, scores: bool = False
+    ) -> None:
         sizes = [math.prod(shape), *[width] * nlayers, actions]
         super().__init__(nn.Linear(sizes[0], sizes[1]))
         for size_in, size_out in itertools.pairwise(sizes[1:]):
             self.append(nn.ReLU()).append(nn.Linear(size_in, size_out))
-        self.inputs = sizes[0]
+        self.inputs, self._scores = sizes[0], scores
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         flat = states.view(-1, self.inputs)
-        logits = super().forward(
+        logits: torch.Tensor = super().forward(
             flat if flat.is_floating_point() else flat.to(self.get_parameter("0.weight").dtype)
         )
+        if self._scores:
+            return logits + torch.randn_like(logits)
         # The Gumbel trick: unlike Categorical, it can be captured in a CUDA graph. Uniform noise
         # costs a CPU less than half of what exponential_ does, on a large batch.
         noise = torch.rand_like(logits, dtype=torch.float32).log_().neg_().log_()
         return noise.sub_(logits).argmin(1)
-
-
-class ScoringMlp(Mlp):
-    """For actions that are not one choice: a noisy number for each output."""
-
-    def forward(self, states: torch.Tensor) -> torch.Tensor:
-        flat = states.view(-1, self.inputs).to(self.get_parameter("0.weight").dtype)
-        scores: torch.Tensor = nn.Sequential.forward(self, flat)
-        return scores + torch.randn_like(scores)
 
 
 def _convolution(size_in: int, size_out: int, kernel: int) -> nn.Sequential:
