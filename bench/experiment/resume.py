@@ -6,9 +6,9 @@ from pathlib import Path
 from bench.analysis.read.saved_run import open_run
 from bench.analysis.sweep import Sweep
 from bench.errors import BadInput
-from bench.experiment import advise, launch, run, user_files
+from bench.experiment import advise, launch, run
 from bench.experiment.launch import Flags
-from bench.experiment.session import Session, check_plan
+from bench.experiment.session import Session, check_files_unchanged, check_plan
 from bench.experiment.tune import script as tune
 from bench.host import machine
 from bench.plan.settings import SETTINGS, Options, Tag, names_of
@@ -48,7 +48,7 @@ def _reopen(supervisor: Supervisor, saved: Sweep, flags: Flags) -> Session:
     if saved.folder.is_empty():  # nothing was measured, so nothing can be mixed
         session.save(files={})
     else:
-        user_files.check_unchanged(supervisor, saved)
+        check_files_unchanged(supervisor, saved)
     return session
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import secrets
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -17,8 +18,9 @@ from bench.analysis.report import Report
 from bench.analysis.result import PointResult
 from bench.analysis.sweep import Sweep, SweepAnalysis
 from bench.errors import BadInput, BenchError
-from bench.experiment import launch, user_files
+from bench.experiment import launch
 from bench.experiment.progress import Progress
+from bench.plan import model_args
 from bench.plan.curve import read_curves
 from bench.plan.settings import Point
 from bench.plan.sweep import Plan
@@ -155,10 +157,10 @@ class Session:
         self.run.folder.unlock()
 
     def _note_files(self) -> None:
-        known, now = user_files.known_and_now(self.supervisor, self.run)
-        if paths := user_files.changed(known, now):
+        known, now = _digests(self.supervisor, self.run)
+        if names := _changed_files(known, now):
             text = (
-                f"{user_files.listed(paths)} changed while the run was under way, so its "
+                f"{names} changed while the run was under way, so its "
                 "measurements may not all be of the same code and weights."
             )
             if text not in self.run.header.cautions:  # saved for every report of this folder
@@ -212,3 +214,42 @@ def run_session(
             session.run.folder.discard()
         raise failure
     return Outcome(session.report(), session.run.folder.path, session.copy, failure)
+
+
+def _digests(supervisor: Supervisor, run: Sweep) -> tuple[dict[str, str], dict[str, str]]:
+    """The digests of the user's files: those that the run has saved, and the current ones.
+
+    A file that the user's code writes, such as a log that `model_args` names, is in neither.
+    """
+    cwd, kept = run.header.cwd, run.header.files or {}
+    paths = {*kept, *supervisor.files_read}
+    if run.folder.is_empty():  # later, `kept` has those that count
+        paths.update(model_args.texts_of(run.plan.options.model_args))
+    paths.update(preflight.files_of(run.plan.points))
+    now = supervisor.digests(sorted({_short(path, cwd) for path in paths if path}))
+    outputs = {_short(path, cwd) for path in supervisor.files_written}
+    known, now = ({p: each[p] for p in each if p not in outputs} for each in (kept, now))
+    return known, now
+
+
+def _changed_files(then: dict[str, str], now: dict[str, str]) -> str:
+    """Their names for a message, or empty text if none has changed."""
+    paths = [path for path, digest in then.items() if now.get(path) != digest]
+    if len(paths) > 1:
+        return f"{paths[0]} (and {len(paths) - 1} more of your files)"
+    return "".join(paths)
+
+
+def check_files_unchanged(supervisor: Supervisor, run: Sweep) -> None:
+    """Keep measurements of different code or weights apart."""
+    if names := _changed_files(*_digests(supervisor, run)):
+        raise BadInput(
+            f"{names} changed since {run.folder.path} was begun, so new measurements "
+            "could not be compared with its others; restore that, or start a new run"
+        )
+
+
+def _short(path: str, cwd: str) -> str:
+    """Relative where it can be, so that a project which was moved is still the same."""
+    path = os.path.normpath(path)
+    return path.removeprefix(os.path.join(cwd, "")) if cwd != os.sep else path
