@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.environments.readers import Read
+from bench.environments.observations import Read
 from bench.errors import BadInput
 from bench.wire.layout import STATE, Signature
 from bench.wire.nesting import KeyPath, Tree, pick

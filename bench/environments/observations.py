@@ -1,19 +1,108 @@
-"""The forms in which an environment's observation can reach a model, and which one fits it."""
+"""Read a model's inputs from an observation, and find which form of it fits the model.
+
+Readers are plain data, so that a server can send them to its clients.
+"""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from bench.environments import readers
-from bench.environments.readers import Read
 from bench.errors import BadInput
+from bench.wire.casting import cast, to_array
 from bench.wire.layout import Field, Layout
-from bench.wire.nesting import KeyPath, pick
+from bench.wire.nesting import KeyPath, named, pick
 
+OBSERVATION = "the observation"  # its name in messages
+Read = Callable[[Any], np.ndarray]  # from an observation to one array
 _MOST_COLOURS = 4
+
+
+@dataclass(frozen=True)
+class Part:
+    """One array of an observation, in the dtype that its space declares."""
+
+    path: KeyPath
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    @cached_property
+    def name(self) -> str:
+        return named(OBSERVATION, self.path)
+
+    def __call__(self, observation: Any) -> np.ndarray:
+        array = to_array(pick(observation, self.path), self.name)
+        if array.shape != self.shape:
+            raise BadInput(
+                f"{self.name} has shape {array.shape}, but the environment's has {self.shape}"
+            )
+        if self.dtype.kind == "f" and array.dtype.kind in "iu":
+            array = array.astype(np.float64)  # a space of floats rounds them, as in training
+        return cast(array, self.dtype, self.name)
+
+
+@dataclass(frozen=True)
+class OneHot:
+    """A Discrete or MultiDiscrete part, as gymnasium flattens it."""
+
+    part: Part
+    starts: np.ndarray
+    counts: np.ndarray
+
+    def __call__(self, observation: Any) -> np.ndarray:
+        given = self.part(observation)
+        chosen = given.ravel().astype(np.int64) - self.starts
+        if ((chosen < 0) | (chosen >= self.counts)).any():
+            raise BadInput(f"{self.part.name} is {given}, which is outside its space")
+        flags = np.zeros(self.counts.sum(), self.part.dtype)
+        flags[self.counts.cumsum() - self.counts + chosen] = 1
+        return flags
+
+
+@dataclass(frozen=True)
+class FlattenedBySpace:
+    """A part that is no array, such as text, whose characters gymnasium numbers."""
+
+    path: KeyPath
+    space: Any
+
+    def __call__(self, observation: Any) -> np.ndarray:
+        from gymnasium.spaces import flatten
+
+        try:
+            return np.asarray(flatten(self.space, pick(observation, self.path)))
+        except (LookupError, TypeError, ValueError):
+            raise BadInput(f"{named(OBSERVATION, self.path)} is outside {self.space}") from None
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Several parts in one row."""
+
+    parts: tuple[Read, ...]
+
+    def __call__(self, observation: Any) -> np.ndarray:
+        return np.concatenate([read(observation).ravel() for read in self.parts])
+
+
+@dataclass(frozen=True)
+class Reshaped:
+    read: Read
+    shape: tuple[int, ...]
+
+    def __call__(self, observation: Any) -> np.ndarray:
+        return self.read(observation).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class ChannelsFirst:
+    read: Read
+
+    def __call__(self, observation: Any) -> np.ndarray:
+        return self.read(observation).transpose(2, 0, 1)
 
 
 @dataclass(frozen=True)
@@ -47,7 +136,7 @@ class Observations:
             ) from None
         # As gymnasium's FlattenObservation has it, with each choice one-hot.
         flat = (_flat(self._readers[path], part) for path, part in numeric.items())
-        self._flattened = readers.Joined(tuple(flat))
+        self._flattened = Joined(tuple(flat))
 
     def for_own_model(self) -> list[Any]:
         """The example states to try on a model that brings none, in order."""
@@ -113,7 +202,7 @@ class Observations:
             return tuple(
                 self._example(part, value[i], (*path, i), is_whole) for i, part in enumerate(space)
             )
-        if is_whole and not isinstance(self._readers.get(path), readers.Part):
+        if is_whole and not isinstance(self._readers.get(path), Part):
             return value if isinstance(value, str) else ""
         return self._readers[path](self._first) if path in self._readers else None
 
@@ -147,20 +236,20 @@ def _is_numeric(space: Any, path: KeyPath) -> bool:
 
 def _reader(path: KeyPath, space: Any, first: Any) -> Read:
     if space.shape is None:
-        return readers.FlattenedBySpace(path, space)
-    return readers.Part(path, np.dtype(space.dtype), np.shape(pick(first, path)))
+        return FlattenedBySpace(path, space)
+    return Part(path, np.dtype(space.dtype), np.shape(pick(first, path)))
 
 
 def _flat(read: Read, space: Any) -> Read:
     from gymnasium import spaces
 
-    if not isinstance(read, readers.Part) or isinstance(space, spaces.Box | spaces.MultiBinary):
+    if not isinstance(read, Part) or isinstance(space, spaces.Box | spaces.MultiBinary):
         return read
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return readers.FlattenedBySpace(read.path, space)
+        return FlattenedBySpace(read.path, space)
     counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
     starts, counts = (np.ravel(each).astype(np.int64) for each in (space.start, counts))
-    return readers.OneHot(read, starts, counts)
+    return OneHot(read, starts, counts)
 
 
 def _fitted(read: Read, shape: tuple[int, ...], field: Field) -> Read | None:
@@ -168,7 +257,7 @@ def _fitted(read: Read, shape: tuple[int, ...], field: Field) -> Read | None:
     if shape == field.shape:
         return read
     if [size for size in shape if size != 1] == [size for size in field.shape if size != 1]:
-        return readers.Reshaped(read, field.shape)
+        return Reshaped(read, field.shape)
     if len(shape) == 3 and (shape[2], shape[0], shape[1]) == field.shape:
-        return readers.ChannelsFirst(read)
+        return ChannelsFirst(read)
     return None
