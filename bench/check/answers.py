@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import bench
-from bench.check.models import WithExample, convolutions, is_gpu, mlp, opened
+from bench.check.child import WithExample, convolutions, is_gpu, mlp, opened
 from bench.check.runner import Skipped, require
 from bench.devices.checking import served_answers
 from bench.devices.protocol import Device

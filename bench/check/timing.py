@@ -11,7 +11,7 @@ import torch
 from bench import timeline
 from bench.analysis.read.recordings import read_recordings
 from bench.analysis.units import duration, number, percent
-from bench.check.models import is_gpu, measured, mlp, opened
+from bench.check.child import is_gpu, measured, mlp, opened
 from bench.check.runner import Skipped, require
 from bench.devices.nvml import UNKNOWN, open_meter
 from bench.devices.protocol import run_batch
