@@ -57,13 +57,13 @@ def sampling(device: str) -> str:
         f"row {row}": np.bincount(actions[:, row].astype(int), minlength=4) for row in range(7)
     }
     found["the agreement of two rows"] = np.sum(actions[:, 0] == actions[:, 1])
-    for (what, counts), due in zip(found.items(), [*[chances] * 7, np.sum(chances**2)]):
-        deviations = np.abs(counts - _SAMPLED_BATCHES * due) / np.sqrt(
-            _SAMPLED_BATCHES * due * (1 - due)
+    for (what, counts), expected in zip(found.items(), [*[chances] * 7, np.sum(chances**2)]):
+        deviations = np.abs(counts - _SAMPLED_BATCHES * expected) / np.sqrt(
+            _SAMPLED_BATCHES * expected * (1 - expected)
         )
         require(
             deviations.max() < _MOST_DEVIATIONS,
-            f"{what} came to {counts / _SAMPLED_BATCHES}, where torch's chances give {due}",
+            f"{what} came to {counts / _SAMPLED_BATCHES}, where torch's chances give {expected}",
         )
     how = "replays of a graph" if is_gpu(device) else "batches"
     return f"in {_SAMPLED_BATCHES} {how}, each row has torch's distribution"
@@ -73,13 +73,13 @@ def updates(device: str) -> str:
     """A client keeps asking, while the weights change."""
     versions = [torch.nn.Linear(64, 8) for _ in range(_UPDATES + 1)]
     state = np.ones(64, np.float32)
-    due = [net(torch.from_numpy(state)).detach().numpy() for net in versions]
+    expected = [net(torch.from_numpy(state)).detach().numpy() for net in versions]
     own = copy.deepcopy(versions[0]).to(device)
     settings: dict[str, Any] = {"device": device, "cuda_graphs": is_gpu(device), "overlap": True}
 
     def ask(infer: Any) -> int:
         reply = infer(state)
-        is_right = np.allclose(reply, due[infer.version], atol=1e-3)
+        is_right = np.allclose(reply, expected[infer.version], atol=1e-3)
         require(is_right, f"a reply of version {infer.version} is not that version's answer")
         return int(infer.version)
 
@@ -115,11 +115,11 @@ def _share_of_allowed_error(model: WithExample, device: str, **settings: Any) ->
     module, example = model
     rng = np.random.default_rng(0)
     batches = [rng.standard_normal((size, *example.shape), np.float32) for size in _SIZES]
-    due = module(torch.from_numpy(np.concatenate(batches))).detach().numpy()
+    expected = module(torch.from_numpy(np.concatenate(batches))).detach().numpy()
     found = _replies(opened(model, device, max(_SIZES), **settings), batches)
     # A row that has another state's answer gives about 1.
-    apart = np.median(np.linalg.norm(due - np.roll(due, 1, 0), axis=1))
-    error = np.linalg.norm(found - due, axis=1).max() / apart
+    distance = np.median(np.linalg.norm(expected - np.roll(expected, 1, 0), axis=1))
+    error = np.linalg.norm(found - expected, axis=1).max() / distance
     allowed = _ALLOWED[settings.get("precision", "fp32")]
     flags = " ".join(f"--{name} {value}" for name, value in settings.items())
     require(

@@ -129,9 +129,9 @@ def _timed_pause_ns(device: str) -> float:
     return median(lengths[-_ROUNDS:])
 
 
-def _error(rounds: list[np.ndarray], due: list[int], pause_ns: float) -> float:
-    """`due` counts pauses, and so does the result."""
-    return float(np.abs(np.median(rounds, 0) / pause_ns - due).max())
+def _error(rounds: list[np.ndarray], expected: list[int], pause_ns: float) -> float:
+    """`expected` counts pauses, and so does the result."""
+    return float(np.abs(np.median(rounds, 0) / pause_ns - expected).max())
 
 
 def _verdict(what: str, error: float, pause_ns: float) -> str:
@@ -143,7 +143,7 @@ def _verdict(what: str, error: float, pause_ns: float) -> str:
 
 
 def figures(device: str) -> str:
-    """One on each line."""
+    """The device's rates and latencies, one on each line."""
     run: dict[str, Any] = {"duration_s": SECONDS, "warmup_s": SECONDS / 3}
     default = measured(device, model="mlp", **run)
     p95 = duration(default["observer latency (seconds)"]["p95"])
@@ -165,7 +165,7 @@ def figures(device: str) -> str:
 
 
 def _batch_times(device: str) -> str:
-    """With the copies. The ways take turns, so that a change of the machine's speed hits both."""
+    """Time a batch with its copies. Eager calls and graphs alternate, so drift affects both."""
     ways = {"eager": False, "with graphs": True} if is_gpu(device) else {"eager": False}
     served = {way: opened(mlp(), device, BATCH, cuda_graphs=graphs) for way, graphs in ways.items()}
     times: dict[str, list[float]] = {way: [] for way in ways}

@@ -73,7 +73,7 @@ def _position(generator: Any) -> bytes:
     return pickle.dumps(generator.get_state(legacy=False) if is_numpy else generator.getstate())
 
 
-def _repeatedly(call: Callable[[], object]) -> None:
+def _call_repeatedly(call: Callable[[], object]) -> None:
     """A model may draw only now and then, as one does whose exploration lasts several steps."""
     until_s = time.monotonic() + _WATCHING_S
     for _ in range(_WATCHED_CALLS):
@@ -91,7 +91,7 @@ def refuse_draws_on_the_host(
     other draw is made once, so the model would always explore at some batch sizes, never at others.
     """
     call()  # a first call may compile, and draw names for temporary files
-    drawn = generators.drawn_by(lambda: _repeatedly(call))
+    drawn = generators.drawn_by(lambda: _call_repeatedly(call))
     if has_graphs and not all(map(_is_on_a_gpu, drawn)):
         raise BadInput(
             "the model draws random numbers on the CPU, and with --cuda_graphs True each CUDA "

@@ -52,7 +52,7 @@ class RecordTensor:
             if tensor.shape != target.shape:
                 raise RunFailed(
                     f"the model returned shape {tuple(tensor.shape)} for a batch of {count}, "
-                    f"where {tuple(target.shape)} was due"
+                    f"but {tuple(target.shape)} was expected"
                     + ("; does it call squeeze() without a dimension?" if count == 1 else "")
                 )
             if tensor.dtype is not target.dtype and (tensor.dtype, target.dtype) not in _WIDENED:

@@ -158,7 +158,7 @@ class Observations:
     def sources(self, state: Layout) -> Sources:
         """The observation is the whole state, the inputs of the same names, or the first input."""
         first_input = state.fields[0].path[:1]
-        due = {i for i, field in enumerate(state.fields) if field.path[:1] == first_input}
+        required = {i for i, field in enumerate(state.fields) if field.path[:1] == first_input}
         # Each form has its readers, and the parts that it uses if those are not the matched ones.
         forms: list[tuple[dict[KeyPath, Read], list[KeyPath]]] = [(self._readers, [])]
         forms += [({(): self._flattened}, list(self._readers))]
@@ -166,7 +166,7 @@ class Observations:
         for by_path, used in forms:
             for prefix in ((), first_input):
                 found = self._match(state, {prefix + path: read for path, read in by_path.items()})
-                if found.keys() >= due:
+                if found.keys() >= required:
                     used = used or [state.fields[index].path[len(prefix) :] for index in found]
                     return Sources(found, prefix, [p for p in self._parts if p not in used])
         raise BadInput(

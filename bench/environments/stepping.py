@@ -15,7 +15,7 @@ from bench.errors import BadInput, in_one_line
 from bench.plan import user_code
 from bench.wire.layout import Buffer, Signature
 
-# A sign in an ID, and the module that registers such IDs when it is imported.
+# A part of an ID, and the module that registers such IDs when it is imported.
 _FAMILIES = {
     "ALE/": "ale_py",
     "NoFrameskip": "ale_py",
@@ -68,13 +68,13 @@ def _make(name: str) -> Any:
 
 
 def _register_family_of(name: str) -> None:
-    modules = [module for sign, module in _FAMILIES.items() if sign in name]
+    modules = [module for marker, module in _FAMILIES.items() if marker in name]
     if modules and not importlib.util.find_spec(modules[0]):
         raise BadInput(f"it needs a package: pip install {modules[0].replace('_', '-')}")
     if modules and modules[0] != "ale_py":
         importlib.import_module(modules[0])
         return
-    with contextlib.suppress(ImportError):  # Atari's older IDs, such as Pong-v4, bear no sign
+    with contextlib.suppress(ImportError):  # Atari's older IDs, such as Pong-v4, have no such part
         import ale_py
 
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # or each game prints a banner

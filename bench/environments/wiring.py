@@ -39,8 +39,8 @@ def connect(
     }
     outputs = {index: reply.tree.by_name(field.path) for index, field in enumerate(reply.fields)}
     carried = _recurrent_pairs(signature, inputs, outputs)
-    masks, episode_start = _called(_MASKS, inputs), _called(_EPISODE_START, inputs)
-    action = _called(_ACTION, outputs)
+    masks, episode_start = _field_named(_MASKS, inputs), _field_named(_EPISODE_START, inputs)
+    action = _field_named(_ACTION, outputs)
     if action is None:
         action = next((index for index in outputs if index not in carried.values()), 0)
     signature = replace(
@@ -60,12 +60,12 @@ def connect(
             f"{named('the output', output.path)}, {output.dtype}{list(output.shape)}, so replies "
             "are as the model returns them."
         )
-    elif reply.tree.kind == "dict" and _called(_ACTION, outputs) is None:
+    elif reply.tree.kind == "dict" and _field_named(_ACTION, outputs) is None:
         others = [reply.fields[i] for i in outputs if i != action and i not in carried.values()]
-        if rivals := [f.path for f in others if actions.fits(np.dtype(f.dtype), f.shape)]:
+        if candidates := [f.path for f in others if actions.fits(np.dtype(f.dtype), f.shape)]:
             notes.append(
                 f"The action is taken from the output {_listed([output.path])}, but could also be "
-                f"{_listed(rivals)}. Name the right one `action`."
+                f"{_listed(candidates)}. Name the right one `action`."
             )
     needs_more = bool(carried) or signature.masks is not None or episode_start is not None
     forms = _forms(signature, sources, observations, needs_more)
@@ -80,7 +80,7 @@ def _input_name(state: Layout, path: KeyPath, argument_names: Sequence[str]) -> 
     return name
 
 
-def _called(choices: Sequence[str], names: dict[int, KeyPath]) -> int | None:
+def _field_named(choices: Sequence[str], names: dict[int, KeyPath]) -> int | None:
     """The outermost field that has one of those names."""
     found = [index for index, name in names.items() if name and name[-1] in choices]
     return min(found, key=lambda i: (len(names[i]), choices.index(names[i][-1])), default=None)

@@ -20,7 +20,7 @@ FORWARD_USES = names_of(ModelSettings, DEVICE, Tag.CAPACITY, Tag.ENGINE)
 
 
 def time_model(flags: Flags, sizes: list[int]) -> Outcome:
-    """Raises if not even the smallest size was timed."""
+    """Time the model at those batch sizes. Raises if not even the smallest was timed."""
     folder, copy, failure = None, None, None
     try:
         with Supervisor() as supervisor:

@@ -15,7 +15,7 @@ _UNKNOWN_TIMEOUT_S = 600.0
 
 
 def command_of_rank(flags: Flags, resumed: str | None = None) -> list[str]:
-    """If a user's script has so much as asked for CUDA, no fork of it could use a GPU."""
+    """Starts a new interpreter, since no fork of a script that has touched CUDA can use a GPU."""
     main = "bench.processes.fork_server.rank:main"
     return process.interpreter_command(main, _timeout_of(flags, resumed))
 

@@ -111,8 +111,11 @@ def _follows_a_pattern(probe: Probe, tolerance: float) -> bool:
     """Send one batch again and again. A queue's replies then cycle, and a counter's drift."""
     states = probe.states(_SIZE, is_extreme=False)
     values, least = _last_rows((probe.ask_seeded(states) for _ in range(_CALLS)), tolerance)
-    rest = _unexplained(values, np.zeros(len(values)), least)
-    return any(_go_together(rest[lag:], rest[:-lag]) for lag in range(1, len(rest) // 2 + 1))
+    residuals = _residuals(values, np.zeros(len(values)), least)
+    return any(
+        _are_correlated(residuals[lag:], residuals[:-lag])
+        for lag in range(1, len(residuals) // 2 + 1)
+    )
 
 
 def _by_statistics(probe: Probe, tolerance: float, is_extreme: bool) -> Dependence | None:
@@ -130,10 +133,13 @@ def _by_statistics(probe: Probe, tolerance: float, is_extreme: bool) -> Dependen
         values, least = _last_rows(_calls(probe, choices, False), tolerance)
     mine, theirs = choices[: len(values)].T
     mine_signs, their_signs = (2 * chosen[:, None] - 1 for chosen in (mine, theirs))
-    rest = _unexplained(values, 2 * mine + theirs, least)
-    if any(_go_together(rest[1:], before[:-1]) for before in (rest, mine_signs, their_signs)):
+    residuals = _residuals(values, 2 * mine + theirs, least)
+    if any(
+        _are_correlated(residuals[1:], before[:-1])
+        for before in (residuals, mine_signs, their_signs)
+    ):
         return Dependence.ON_EARLIER_CALLS
-    if _go_together(_unexplained(values, mine, least), their_signs):
+    if _are_correlated(_residuals(values, mine, least), their_signs):
         return Dependence.ON_THE_BATCH
     return None
 
@@ -159,15 +165,15 @@ def _last_rows(calls: Iterator[Replies], tolerance: float) -> tuple[np.ndarray, 
     return np.nan_to_num(np.hstack(outputs).real.astype(np.float64), posinf=0, neginf=0), least
 
 
-def _unexplained(values: np.ndarray, groups: np.ndarray, least: np.ndarray) -> np.ndarray:
+def _residuals(values: np.ndarray, groups: np.ndarray, least: np.ndarray) -> np.ndarray:
     """The values less their group's mean. A column that varies by `least` or less is all zero."""
-    rest = values.copy()
+    residuals = values.copy()
     for group in np.unique(groups):
-        rest[groups == group] -= values[groups == group].mean(0)
-    return rest * (rest.std(0) > least)
+        residuals[groups == group] -= values[groups == group].mean(0)
+    return residuals * (residuals.std(0) > least)
 
 
-def _go_together(one: np.ndarray, other: np.ndarray) -> bool:
+def _are_correlated(one: np.ndarray, other: np.ndarray) -> bool:
     """Whether any column's products sum to more than chance allows, whatever their distribution."""
     products = one * other
     # Either measure of chance alone would be too small for some runs of rare events.

@@ -59,7 +59,7 @@ class LoadedModel(Model):
 
 
 def load_model(spec: EngineSpec, device: torch.device, given: Given | None = None) -> LoadedModel:
-    """The caller runs the result under `torch.inference_mode`."""
+    """Build the model and find how to call it. Call the result under `torch.inference_mode`."""
     settings = spec.model
     torch.manual_seed(settings.seed)
     with blaming_memory_on("loading the model", "use a smaller model, or free some memory"):
@@ -78,10 +78,10 @@ def load_model(spec: EngineSpec, device: torch.device, given: Given | None = Non
             text = "The model is no torch module and picks its own device, shown here as cpu."
             remarks.append(Remark("note", text))
         device = torch.device("cpu")
-    model, example = _called(settings, source, built.examples, device)
+    model, example = _with_first_example(settings, source, built.examples, device)
 
-    def call(twin: torch.nn.Module) -> None:
-        _first_that_works(settings, replace(source, model=twin), example, device)
+    def call(module_copy: torch.nn.Module) -> None:
+        _first_that_works(settings, replace(source, model=module_copy), example, device)
 
     if settings.has_own_model and preparing.explores_only_in_training(
         source.model, explorers, call
@@ -96,7 +96,7 @@ def load_model(spec: EngineSpec, device: torch.device, given: Given | None = Non
     return model.with_remark(*(Remark("note", text) for text in notes))
 
 
-def _called(
+def _with_first_example(
     settings: ModelSettings, source: Source, examples: list[Any], device: torch.device
 ) -> tuple[LoadedModel, Any]:
     """The model as called with the first of the examples that it takes, and that example."""
@@ -247,7 +247,7 @@ def _try(
 def _explained(
     error: Exception, settings: ModelSettings, source: Source, example: Any
 ) -> Exception:
-    """The traceback of a user's own code says enough, but a file's has no line of theirs in it."""
+    """Add a remedy to the error of a model file, whose traceback shows no code of the user's."""
     if isinstance(error, BadInput):
         return error
     if not is_model_file(settings.model):

@@ -52,17 +52,17 @@ def explores_only_in_training(
     try:
         # A call in training mode may update statistics, so it is made on a copy.
         shared = {id(each): each for each in module.parameters() if each.numel() > _LARGEST_COPIED}
-        twin = copy.deepcopy(module, shared)
+        module_copy = copy.deepcopy(module, shared)
     except Exception:
         return False
-    generators, positions = Generators(twin), []
+    generators, positions = Generators(module_copy), []
     for is_training in (False, True):
-        set_mode(twin, is_training)
-        for name, part in twin.named_modules():
+        set_mode(module_copy, is_training)
+        for name, part in module_copy.named_modules():
             part.training &= name in parts
         generators.seed(0)
         with _IgnoringDropout():
-            call(twin)
+            call(module_copy)
         positions.append(generators.positions())
     return positions[0] != positions[1]
 

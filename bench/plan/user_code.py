@@ -99,7 +99,7 @@ def _from_package(path: Path) -> ModuleType | None:
     except ImportError:
         if needs_package:
             raise
-        return None  # the file may well do without what its package lacks
+        return None  # the file may not need what its package failed to import
     finally:
         sys.path.insert(1, str(path.parent))
     if path.parent not in [Path(folder).resolve() for folder in getattr(package, "__path__", [])]:

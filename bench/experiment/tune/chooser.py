@@ -9,7 +9,7 @@ from bench.plan.search_space import Space
 from bench.plan.settings import Point
 
 Improvement = Callable[[Point], float]  # what a trial of a point is expected to gain
-_LEADERS = 2  # how many of the best trials the search for the next one starts from
+_BEST_TRIALS = 2  # how many of the best trials the search for the next one starts from
 _LEAST_IMPROVEMENT = 0.004  # as a share of the rate; with less, the search ends
 # How far off a prediction may be for a value that no trial had, and for a new combination of them.
 _NEW_VALUE_STD, _NEW_COMBINATION_STD = 0.3, 0.1
@@ -51,8 +51,8 @@ class Chooser:
         if len(trials) == 1 and (second := self._second(best)):
             return second
         improvement, least = self._improvement_over(best)
-        starts = [trial.point for trial in ranked[:_LEADERS]]
-        starts += filter(None, (self._advised(trial) for trial in ranked[:_LEADERS]))
+        starts = [trial.point for trial in ranked[:_BEST_TRIALS]]
+        starts += filter(None, (self._advised(trial) for trial in ranked[:_BEST_TRIALS]))
         # Another load may need other batches, so each is a start of its own.
         for name in self._space.listed:
             starts += self._space.along(best.point, name, None)
@@ -114,7 +114,7 @@ class Chooser:
         return improvement, _LEAST_IMPROVEMENT * (10 * P95_WEIGHT if is_a_tie_break else 1)
 
     def _chance_in_budget(self, point: Point, latency: Normal) -> float:
-        """One hiccup can double a trial's p95, so a load is not given up after one miss."""
+        """One stall can double a trial's p95, so a load is not given up after one miss."""
         if not self._budget.limits_s:
             return 1
         misses = sum(

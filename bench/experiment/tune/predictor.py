@@ -1,7 +1,7 @@
 """What a setting that was not tried would give: the findings' forecast, corrected by the trials.
 
 A forecast replays one trial's think times and the model's cost curve under other settings. It
-cannot foresee what `threads` or `compile` would do, so trials that differ in such a setting, or in
+cannot predict what `threads` or `compile` would do, so trials that differ in such a setting, or in
 their transport, are separate families.
 """
 
@@ -16,7 +16,7 @@ from bench.experiment.tune.regression import GaussianProcess, Kernel, Normal, Ob
 from bench.plan.settings import Point, Tag, names_of
 from bench.store.curve import Curve
 
-_FORESEEN = names_of(Tag.FORECAST)
+_FORECAST_SETTINGS = names_of(Tag.FORECAST)
 _RATE = Kernel(bias_std=0.3, rbf_std=0.15, noise_std=0.03)  # of its logarithm
 _LATENCY = Kernel(bias_std=0.5, rbf_std=0.3, noise_std=0.1)  # of its logarithm
 _STEADY = Kernel(bias_std=0.2, rbf_std=0.7, noise_std=0.2)  # of 1 if a load is served, else -1
@@ -42,8 +42,10 @@ class Prediction:
 
 
 def family_of(point: Point) -> tuple[tuple[str, object], ...]:
-    """The settings whose effect a forecast cannot foresee. Trials that share them are a family."""
-    return tuple((name, value) for name, value in asdict(point).items() if name not in _FORESEEN)
+    """The settings whose effect a forecast cannot predict. Trials that share them are a family."""
+    return tuple(
+        (name, value) for name, value in asdict(point).items() if name not in _FORECAST_SETTINGS
+    )
 
 
 def cost_settings(point: Point) -> tuple[tuple[str, object], ...]:
@@ -76,7 +78,7 @@ class Predictor:
         """A point whose family has no trial yet is predicted from the family of `like`."""
         if self.knows(point):
             return self._families[family_of(point)].predict(point)
-        substitute = replace(like, **{name: getattr(point, name) for name in _FORESEEN})
+        substitute = replace(like, **{name: getattr(point, name) for name in _FORECAST_SETTINGS})
         if point.served and like.served:
             substitute = replace(substitute, transport=point.transport)
         is_comparable = (

@@ -78,10 +78,10 @@ def statistics_of(wrapper: Any, space: Any) -> Statistics:
         by_key = {key: wrapper.obs_rms[key] for key in wrapper.norm_obs_keys}
     shapes = {key: part.shape for key, part in getattr(space, "spaces", {None: space}).items()}
     for key, each in by_key.items():
-        mean, std, due = each.mean, np.sqrt(each.var + wrapper.epsilon), shapes.get(key)
-        if mean.shape != due and mean.ndim == 3 and mean.transpose(2, 0, 1).shape == due:
+        mean, std, expected = each.mean, np.sqrt(each.var + wrapper.epsilon), shapes.get(key)
+        if mean.shape != expected and mean.ndim == 3 and mean.transpose(2, 0, 1).shape == expected:
             mean, std = mean.transpose(2, 0, 1), std.transpose(2, 0, 1)
-        if mean.shape != due:
+        if mean.shape != expected:
             raise BadInput(
                 f"VecNormalize's statistics{f' of {key!r}' if key else ''} have shape "
                 f"{mean.shape}, but the policy observes {space}. Give this policy's statistics; "
