@@ -86,7 +86,8 @@ class Noop(nn.Module):
 
     def __init__(self, scores: int | None = None) -> None:
         super().__init__()
-        self._shape, self._dtype = ((scores,), torch.float32) if scores else ((), torch.int64)
+        self._shape = [scores] if scores else []
+        self._dtype = torch.float32 if scores else torch.int64
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         return torch.zeros(len(states), *self._shape, dtype=self._dtype, device=states.device)
