@@ -58,9 +58,8 @@ def sampling(device: str) -> str:
     }
     found["the agreement of two rows"] = np.sum(actions[:, 0] == actions[:, 1])
     for (what, counts), expected in zip(found.items(), [*[chances] * 7, np.sum(chances**2)]):
-        deviations = np.abs(counts - _SAMPLED_BATCHES * expected) / np.sqrt(
-            _SAMPLED_BATCHES * expected * (1 - expected)
-        )
+        std = np.sqrt(_SAMPLED_BATCHES * expected * (1 - expected))
+        deviations = np.abs(counts - _SAMPLED_BATCHES * expected) / std
         require(
             deviations.max() < _MOST_DEVIATIONS,
             f"{what} came to {counts / _SAMPLED_BATCHES}, where torch's chances give {expected}",

@@ -26,7 +26,7 @@ _MOST_OBJECTS = 200_000  # the nearest come first, so a replay buffer hides noth
 class Generators:
     """Create this after the model's first call, which may create a generator or start CUDA."""
 
-    def __init__(self, model: object = None) -> None:
+    def __init__(self, model: object) -> None:
         shared = [torch.default_generator, *torch.cuda.default_generators, np.random, random]
         own = [each for each in reachable(model, _KINDS) if type(each) is not random.SystemRandom]
         self._all: list[Any] = [*shared, *own]

@@ -112,10 +112,8 @@ def _follows_a_pattern(probe: Probe, tolerance: float) -> bool:
     states = probe.states(_SIZE, is_extreme=False)
     values, least = _last_rows((probe.ask_seeded(states) for _ in range(_CALLS)), tolerance)
     residuals = _residuals(values, np.zeros(len(values)), least)
-    return any(
-        _are_correlated(residuals[lag:], residuals[:-lag])
-        for lag in range(1, len(residuals) // 2 + 1)
-    )
+    lags = range(1, len(residuals) // 2 + 1)
+    return any(_are_correlated(residuals[lag:], residuals[:-lag]) for lag in lags)
 
 
 def _by_statistics(probe: Probe, tolerance: float, is_extreme: bool) -> Dependence | None:
@@ -134,10 +132,8 @@ def _by_statistics(probe: Probe, tolerance: float, is_extreme: bool) -> Dependen
     mine, theirs = choices[: len(values)].T
     mine_signs, their_signs = (2 * chosen[:, None] - 1 for chosen in (mine, theirs))
     residuals = _residuals(values, 2 * mine + theirs, least)
-    if any(
-        _are_correlated(residuals[1:], before[:-1])
-        for before in (residuals, mine_signs, their_signs)
-    ):
+    histories = (residuals, mine_signs, their_signs)
+    if any(_are_correlated(residuals[1:], history[:-1]) for history in histories):
         return Dependence.ON_EARLIER_CALLS
     if _are_correlated(_residuals(values, mine, least), their_signs):
         return Dependence.ON_THE_BATCH

@@ -125,9 +125,7 @@ def has_hidden_state(probe: Probe, size: int, tolerance: float) -> bool:
             if differ(one, other := reply_after_overwriting(seeds[1])):
                 # A model whose random numbers cannot be seeded would differ anyway.
                 again = [(seeds[0], one), (seeds[1], other)] * _REPEATS
-                return not any(
-                    differ(reply_after_overwriting(seed), expected) for seed, expected in again
-                )
+                return not any(differ(reply_after_overwriting(seed), old) for seed, old in again)
     return False
 
 

@@ -16,7 +16,7 @@ from bench.experiment.tune.regression import GaussianProcess, Kernel, Normal, Ob
 from bench.plan.settings import Point, Tag, names_of
 from bench.store.curve import Curve
 
-_FORECAST_SETTINGS = names_of(Tag.FORECAST)
+_PREDICTABLE = names_of(Tag.FORECAST)
 _RATE = Kernel(bias_std=0.3, rbf_std=0.15, noise_std=0.03)  # of its logarithm
 _LATENCY = Kernel(bias_std=0.5, rbf_std=0.3, noise_std=0.1)  # of its logarithm
 _STEADY = Kernel(bias_std=0.2, rbf_std=0.7, noise_std=0.2)  # of 1 if a load is served, else -1
@@ -43,9 +43,7 @@ class Prediction:
 
 def family_of(point: Point) -> tuple[tuple[str, object], ...]:
     """The settings whose effect a forecast cannot predict. Trials that share them are a family."""
-    return tuple(
-        (name, value) for name, value in asdict(point).items() if name not in _FORECAST_SETTINGS
-    )
+    return tuple((name, value) for name, value in asdict(point).items() if name not in _PREDICTABLE)
 
 
 def cost_settings(point: Point) -> tuple[tuple[str, object], ...]:
@@ -78,7 +76,7 @@ class Predictor:
         """A point whose family has no trial yet is predicted from the family of `like`."""
         if self.knows(point):
             return self._families[family_of(point)].predict(point)
-        substitute = replace(like, **{name: getattr(point, name) for name in _FORECAST_SETTINGS})
+        substitute = replace(like, **{name: getattr(point, name) for name in _PREDICTABLE})
         if point.served and like.served:
             substitute = replace(substitute, transport=point.transport)
         is_comparable = (
