@@ -54,7 +54,7 @@ def test_bad_input_runs_no_check(words, cause, command):
 
 
 def test_a_check_that_crashes_fails_alone(command, monkeypatch):
-    crash = "import os, sys\nif 'answers' in sys.argv: os.abort()"
+    crash = "import os, sys\nif repr('answers') in sys.orig_argv[-1]: os.abort()"
     monkeypatch.setenv("PYTHONPATH", site(".", crash)["PYTHONPATH"])
     checks = json.loads(command("check", "answers", "nvml", "--json", code=1).out)["checks"]
     assert [each["status"] for each in checks] == ["failed", "skipped"]
