@@ -1,28 +1,32 @@
-"""The random number generators that a model may draw on: the global ones, and its own."""
+"""Find what a model can reach, above all the random number generators that it may draw on."""
 
+import gc
 import os
 import pickle
 import random
 import sys
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
-from bench.devices.reachable import reachable
 from bench.errors import BadInput
 
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _WATCHED_CALLS, _WATCHING_S = 256, 1
 _REMEDY = "Draw with torch on the state's device, as in torch.rand(len(x), device=x.device)"
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "scipy", "jax", "jaxlib"}
+_MOST_OBJECTS = 200_000  # the nearest come first, so a replay buffer hides nothing that matters
 
 
 class Generators:
     """Create this after the model's first call, which may create a generator or start CUDA."""
 
-    def __init__(self, model: object = None) -> None:
+    def __init__(self, model: object) -> None:
         shared = [torch.default_generator, *torch.cuda.default_generators, np.random, random]
         own = [each for each in reachable(model, _KINDS) if type(each) is not random.SystemRandom]
         self._all: list[Any] = [*shared, *own]
@@ -69,7 +73,7 @@ def _position(generator: Any) -> bytes:
     return pickle.dumps(generator.get_state(legacy=False) if is_numpy else generator.getstate())
 
 
-def _repeatedly(call: Callable[[], object]) -> None:
+def _call_repeatedly(call: Callable[[], object]) -> None:
     """A model may draw only now and then, as one does whose exploration lasts several steps."""
     until_s = time.monotonic() + _WATCHING_S
     for _ in range(_WATCHED_CALLS):
@@ -87,7 +91,7 @@ def refuse_draws_on_the_host(
     other draw is made once, so the model would always explore at some batch sizes, never at others.
     """
     call()  # a first call may compile, and draw names for temporary files
-    drawn = generators.drawn_by(lambda: _repeatedly(call))
+    drawn = generators.drawn_by(lambda: _call_repeatedly(call))
     if has_graphs and not all(map(_is_on_a_gpu, drawn)):
         raise BadInput(
             "the model draws random numbers on the CPU, and with --cuda_graphs True each CUDA "
@@ -102,3 +106,40 @@ def refuse_draws_on_the_host(
 
 def _is_on_a_gpu(generator: Any) -> bool:
     return isinstance(generator, torch.Generator) and generator.device.type == "cuda"
+
+
+def reachable(model: object, kinds: tuple[type, ...]) -> Iterator[Any]:
+    """Instances of `kinds` in a model's attributes, closures and the globals its code names."""
+    seen, waiting = {id(model): model}, deque([model])
+    while waiting:
+        item = waiting.popleft()
+        if issubclass(type(item), kinds):  # isinstance would ask a lazy proxy for its class
+            yield item
+            continue
+        for other in _referents(item) if len(seen) < _MOST_OBJECTS else ():
+            if id(other) not in seen and type(other) not in (int, float, str):
+                seen[id(other)] = other
+                waiting.append(other)
+
+
+def _referents(item: Any) -> Iterable[object]:
+    if type(item) is FunctionType:
+        names = set() if _is_library(item.__module__) else _names_in(item.__code__)
+        named = [value for name, value in list(item.__globals__.items()) if name in names]
+        modules = [m for m in named if type(m) is ModuleType and not _is_library(m.__name__)]
+        named += [value for m in modules for name, value in list(vars(m).items()) if name in names]
+        return [item.__closure__, item.__defaults__, item.__kwdefaults__, *named]
+    if issubclass(type(item), ModuleType):
+        return ()
+    if issubclass(type(item), type) and _is_library(item.__module__):
+        return ()
+    return gc.get_referents(item)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _is_library(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] in _LIBRARIES

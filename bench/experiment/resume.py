@@ -1,15 +1,14 @@
 """`run --resume`: measure what an unfinished run folder lacks."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from bench.analysis.read.saved_run import open_run
 from bench.analysis.sweep import Sweep
 from bench.errors import BadInput
-from bench.experiment import advise, launch, run, user_files
+from bench.experiment import advise, launch, run
 from bench.experiment.launch import Flags
-from bench.experiment.session import Session, check_plan
+from bench.experiment.session import Session, check_files_unchanged, check_plan
 from bench.experiment.tune import script as tune
 from bench.host import machine
 from bench.plan.settings import SETTINGS, Options, Tag, names_of
@@ -20,11 +19,7 @@ from bench.store.folder import RunFolder
 from bench.store.headers import SweepHeader
 from bench.store.outputs import Copy
 
-_SCRIPTS: dict[str, Callable[[Session], None]] = {
-    "run": run.script,
-    "advise": advise.script,
-    "tune": tune.script,
-}
+_SCRIPTS = {"run": run.script, "advise": advise.script, "tune": tune.script}
 
 
 def begin(supervisor: Supervisor, path: Path, flags: Flags) -> Session:
@@ -54,11 +49,11 @@ def _reopen(supervisor: Supervisor, saved: Sweep, flags: Flags) -> Session:
             "that has it, or start a new run"
         )
     check_plan(supervisor, saved.plan, saved.header.extra.wire, hosts)
-    session = Session(supervisor, saved, hosts, copy)
+    session = Session(supervisor, saved, copy)
     if saved.folder.is_empty():  # nothing was measured, so nothing can be mixed
-        session.forget_files()
+        session.save(files={})
     else:
-        user_files.check_unchanged(supervisor, saved)
+        check_files_unchanged(supervisor, saved)
     return session
 
 

@@ -12,8 +12,7 @@ from enum import Enum, auto
 import numpy as np
 
 from bench.errors import is_out_of_memory
-from bench.models.hidden_state import reads_what_it_left
-from bench.models.probing import Probe, Replies, differing_rows, rounding_of
+from bench.models.probing import Probe, Replies, differing_rows, has_hidden_state, rounding_of
 
 _SIZE = 3  # of a batch; the dry run has shown that the model takes this, and one less
 _ARRANGEMENTS = 8  # more than the ways to order or group that many rows, as one of them sees it
@@ -48,7 +47,7 @@ def find_dependence(probe: Probe, tolerance: float, may_be_extreme: bool) -> Dep
             break
     if not rounds:
         return Dependence.UNTESTED
-    if reads_what_it_left(probe, _SIZE, tolerance):
+    if has_hidden_state(probe, _SIZE, tolerance):
         return Dependence.ON_EARLIER_CALLS
     # Rounding may tip a close choice now and then, such as an argmax.
     after_others, beside_others, in_another_size = np.mean(rounds, 0) > 2 * tolerance
@@ -112,8 +111,9 @@ def _follows_a_pattern(probe: Probe, tolerance: float) -> bool:
     """Send one batch again and again. A queue's replies then cycle, and a counter's drift."""
     states = probe.states(_SIZE, is_extreme=False)
     values, least = _last_rows((probe.ask_seeded(states) for _ in range(_CALLS)), tolerance)
-    rest = _unexplained(values, np.zeros(len(values)), least)
-    return any(_go_together(rest[lag:], rest[:-lag]) for lag in range(1, len(rest) // 2 + 1))
+    residuals = _residuals(values, np.zeros(len(values)), least)
+    lags = range(1, len(residuals) // 2 + 1)
+    return any(_are_correlated(residuals[lag:], residuals[:-lag]) for lag in lags)
 
 
 def _by_statistics(probe: Probe, tolerance: float, is_extreme: bool) -> Dependence | None:
@@ -131,10 +131,11 @@ def _by_statistics(probe: Probe, tolerance: float, is_extreme: bool) -> Dependen
         values, least = _last_rows(_calls(probe, choices, False), tolerance)
     mine, theirs = choices[: len(values)].T
     mine_signs, their_signs = (2 * chosen[:, None] - 1 for chosen in (mine, theirs))
-    rest = _unexplained(values, 2 * mine + theirs, least)
-    if any(_go_together(rest[1:], before[:-1]) for before in (rest, mine_signs, their_signs)):
+    residuals = _residuals(values, 2 * mine + theirs, least)
+    histories = (residuals, mine_signs, their_signs)
+    if any(_are_correlated(residuals[1:], history[:-1]) for history in histories):
         return Dependence.ON_EARLIER_CALLS
-    if _go_together(_unexplained(values, mine, least), their_signs):
+    if _are_correlated(_residuals(values, mine, least), their_signs):
         return Dependence.ON_THE_BATCH
     return None
 
@@ -160,15 +161,15 @@ def _last_rows(calls: Iterator[Replies], tolerance: float) -> tuple[np.ndarray, 
     return np.nan_to_num(np.hstack(outputs).real.astype(np.float64), posinf=0, neginf=0), least
 
 
-def _unexplained(values: np.ndarray, groups: np.ndarray, least: np.ndarray) -> np.ndarray:
+def _residuals(values: np.ndarray, groups: np.ndarray, least: np.ndarray) -> np.ndarray:
     """The values less their group's mean. A column that varies by `least` or less is all zero."""
-    rest = values.copy()
+    residuals = values.copy()
     for group in np.unique(groups):
-        rest[groups == group] -= values[groups == group].mean(0)
-    return rest * (rest.std(0) > least)
+        residuals[groups == group] -= values[groups == group].mean(0)
+    return residuals * (residuals.std(0) > least)
 
 
-def _go_together(one: np.ndarray, other: np.ndarray) -> bool:
+def _are_correlated(one: np.ndarray, other: np.ndarray) -> bool:
     """Whether any column's products sum to more than chance allows, whatever their distribution."""
     products = one * other
     # Either measure of chance alone would be too small for some runs of rare events.

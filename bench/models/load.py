@@ -12,7 +12,7 @@ from bench.devices.protocol import Model
 from bench.environments import wiring
 from bench.environments.adapter import EnvAdapter
 from bench.errors import BadInput, blaming_memory_on, in_one_line, is_out_of_memory
-from bench.models import building, calling, dry_run, modes, placement
+from bench.models import building, calling, dry_run, preparing
 from bench.models.source import Given, Remark, Source
 from bench.plan.engine import EngineSpec
 from bench.plan.settings import ModelSettings, Point, Tag, names_of
@@ -59,7 +59,7 @@ class LoadedModel(Model):
 
 
 def load_model(spec: EngineSpec, device: torch.device, given: Given | None = None) -> LoadedModel:
-    """The caller runs the result under `torch.inference_mode`."""
+    """Build the model and find how to call it. Call the result under `torch.inference_mode`."""
     settings = spec.model
     torch.manual_seed(settings.seed)
     with blaming_memory_on("loading the model", "use a smaller model, or free some memory"):
@@ -69,8 +69,8 @@ def load_model(spec: EngineSpec, device: torch.device, given: Given | None = Non
     remarks = list(source.remarks)
     if isinstance(source.model, torch.nn.Module):
         if settings.eval_mode:
-            explorers = modes.parts_that_may_explore(source.model)
-            modes.set_mode(source.model, False)
+            explorers = preparing.parts_that_may_explore(source.model)
+            preparing.set_mode(source.model, False)
         remarks += _prepare(source, settings, device)
     else:
         _refuse_what_needs_torch(spec)
@@ -78,18 +78,25 @@ def load_model(spec: EngineSpec, device: torch.device, given: Given | None = Non
             text = "The model is no torch module and picks its own device, shown here as cpu."
             remarks.append(Remark("note", text))
         device = torch.device("cpu")
-    model, example = _called(settings, source, built.examples, device)
+    model, example = _with_first_example(settings, source, built.examples, device)
 
-    def call(twin: torch.nn.Module) -> None:
-        _first_that_works(settings, replace(source, model=twin), example, device)
+    def call(module_copy: torch.nn.Module) -> None:
+        _first_that_works(settings, replace(source, model=module_copy), example, device)
 
-    if settings.has_own_model and modes.explores_only_in_training(source.model, explorers, call):
-        remarks.append(modes.EXPLORATION_IS_OFF)
+    if settings.has_own_model and preparing.explores_only_in_training(
+        source.model, explorers, call
+    ):
+        remarks.append(preparing.EXPLORATION_IS_OFF)
     model = model.with_remark(*remarks)
-    return _in_environment(model, built, settings) if built.environment else model
+    if not built.environment:
+        return model
+    names = source.input_names or calling.parameter_names(model.function)
+    signature, adapter, notes = wiring.connect(model.signature, names, *built.environment)
+    model = replace(model, signature=signature, adapter=adapter)
+    return model.with_remark(*(Remark("note", text) for text in notes))
 
 
-def _called(
+def _with_first_example(
     settings: ModelSettings, source: Source, examples: list[Any], device: torch.device
 ) -> tuple[LoadedModel, Any]:
     """The model as called with the first of the examples that it takes, and that example."""
@@ -97,26 +104,14 @@ def _called(
         with blaming_memory_on(f"running a batch of {max(dry_run.SIZES)} states", _SMALLER):
             found = _first_that_works(settings, source, example, device)
             is_module = isinstance(source.model, torch.nn.Module)
-            for mend in (placement.rename_devices, placement.move_plain_tensors):
-                if is_module and placement.is_device_mismatch(found):
-                    mend(source.model, device)
+            for repair in (preparing.rename_devices, preparing.move_plain_tensors):
+                if is_module and preparing.is_device_mismatch(found):
+                    repair(source.model, device)
                     found = _first_that_works(settings, source, example, device)
         if isinstance(found, LoadedModel):
             return found, example
         error = found
     raise _explained(error, settings, source, example)
-
-
-def _in_environment(
-    model: LoadedModel, built: building.Built, settings: ModelSettings
-) -> LoadedModel:
-    assert built.environment
-    names = built.source.input_names or calling.parameter_names(
-        _function_of(built.source, settings)
-    )
-    signature, adapter, notes = wiring.connect(model.signature, names, *built.environment)
-    model = replace(model, signature=signature, adapter=adapter)
-    return model.with_remark(*(Remark("note", text) for text in notes))
 
 
 def _function_of(source: Source, settings: ModelSettings) -> Callable[..., Any]:
@@ -252,7 +247,7 @@ def _try(
 def _explained(
     error: Exception, settings: ModelSettings, source: Source, example: Any
 ) -> Exception:
-    """The traceback of a user's own code says enough, but a file's has no line of theirs in it."""
+    """Add a remedy to the error of a model file, whose traceback shows no code of the user's."""
     if isinstance(error, BadInput):
         return error
     if not is_model_file(settings.model):

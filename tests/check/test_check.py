@@ -9,7 +9,7 @@ import torch
 from bench import timeline
 from bench.check import runner
 from bench.check.child import outcome_of
-from bench.check.outcome import CHECKS
+from bench.check.runner import CHECKS
 from bench.devices.cpu import ThreadedCpuDevice
 from bench.devices.rows import RecordTensor
 from bench.server.server import Server
@@ -54,7 +54,7 @@ def test_bad_input_runs_no_check(words, cause, command):
 
 
 def test_a_check_that_crashes_fails_alone(command, monkeypatch):
-    crash = "import os, sys\nif 'answers' in sys.argv: os.abort()"
+    crash = "import os, sys\nif repr('answers') in sys.orig_argv[-1]: os.abort()"
     monkeypatch.setenv("PYTHONPATH", site(".", crash)["PYTHONPATH"])
     checks = json.loads(command("check", "answers", "nvml", "--json", code=1).out)["checks"]
     assert [each["status"] for each in checks] == ["failed", "skipped"]
