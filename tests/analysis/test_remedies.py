@@ -99,7 +99,7 @@ def test_a_heavier_load_is_proposed_only_for_a_gain_that_is_worth_its_latency():
     evidence = RunEvidence(
         metrics, point_of(observers=4, max_batch=16), workloads=[workload_of(FLAT)]
     )
-    filled, flooded = (evidence.adviser.weigh({"in_flight": games}) for games in (4, 16))
+    filled, flooded = (evidence.weigh({"in_flight": games}) for games in (4, 16))
     assert 1.05 < flooded.rate / filled.rate < 1.2
     assert evidence.remedy.changes == {"in_flight": 4}
 

@@ -70,6 +70,6 @@ def _more_processes(evidence: RunEvidence) -> Changes:
     if not cpu or point.in_flight % 2:
         return {}
     free = cpu.cores - cpu.used - (cpu.others or 0)
-    changes = evidence.adviser.more_observers() | {"in_flight": point.in_flight // 2}
+    changes = evidence.more_observers() | {"in_flight": point.in_flight // 2}
     would_help = _busiest(evidence) >= _MOSTLY_BUSY and free >= point.observers * _MOSTLY_BUSY
-    return changes if would_help and evidence.adviser.accepts(changes) else {}
+    return changes if would_help and evidence.accepts(changes) else {}

@@ -1,15 +1,43 @@
-"""All that a finding may reason from. A run's remedies are flags, and a recording's are advice."""
+"""All that a finding may reason from, and the one remedy that the findings of a point share.
 
+A run's remedies are flags, and a recording's are advice.
+"""
+
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from bench.analysis.findings.remedy import Adviser, Remedy
+from bench.analysis.findings.forecast import Forecaster, Gain
 from bench.analysis.metrics.workload import Workload
 from bench.analysis.profile_result import Profile
 from bench.analysis.result import Changes, Finding, IdleSpan, Metrics, SpanShare
+from bench.plan.changes import apply, as_flags, is_valid
 from bench.plan.settings import Options, Point
 
+WORTH = 1.2  # the least gain that is worth proposing, given how rough a forecast is
+_CLEARLY_BETTER = 1.05  # what a change must gain over a simpler one to be preferred
+_SAME_RATE = 0.97
+_RATE_COUNTS = 1000  # times as much as p95
+_HIGHER_RATE = WORTH * _RATE_COUNTS
+_FEWEST_BATCHES = 8
+_MOST_CHANGES = 3
 SATURATED = 0.85  # of a host's cores
+
+
+@dataclass(frozen=True)
+class Remedy:
+    changes: Changes
+    gain: Gain
+    is_of_the_server: bool = True
+
+    def sentence(self) -> str:
+        """What to try. A forecast only ranks settings, so the sentence gives no figure."""
+        effect = "raise the rate" if self.gain.rate >= WORTH else "lower p95 at the same rate"
+        text = f"Try {as_flags(self.changes)}, which should {effect}."
+        if self.is_of_the_server:
+            return text
+        return f"No setting of the server would raise the rate much. {text}"
 
 
 @dataclass(frozen=True)
@@ -24,16 +52,39 @@ class RunEvidence:
     is_tuned: bool = False  # then other settings were measured, and no forecast may overrule that
 
     @cached_property
-    def adviser(self) -> Adviser:
-        return Adviser(self.metrics, self.point, self.options, self.workloads, self.swept)
+    def forecaster(self) -> Forecaster:
+        return Forecaster(self.metrics, self.point, self.workloads)
+
+    @property
+    def can_forecast(self) -> bool:
+        has_batches = self.metrics.batches >= _FEWEST_BATCHES
+        return self.point.served and bool(self.workloads) and has_batches
 
     @cached_property
     def remedy(self) -> Remedy | None:
         """The point's one remedy, so that no two findings contradict each other."""
-        return None if self.is_tuned else self.adviser.best()
+        return _best_remedy(self) if self.can_forecast and not self.is_tuned else None
+
+    def accepts(self, changes: Changes) -> bool:
+        """Whether the plan and the model allow these changes of the point."""
+        if not is_valid(self.point, changes, self.options):
+            return False
+        largest = self.metrics.resolved.largest_batch or math.inf
+        return apply(self.point, changes).batch_limit() <= max(largest, self.point.batch_limit())
+
+    def weigh(self, changes: Changes) -> Gain | None:
+        is_known = self.can_forecast and self.accepts(changes)
+        return self.forecaster.gain(changes) if is_known else None
+
+    def more_observers(self) -> Changes:
+        """Twice the observers, as `world_size` if the sweep has that flag: the two cannot mix."""
+        point = self.point
+        if "world_size" in self.swept:
+            return {"world_size": point.world_size + point.observers}
+        return {"observers": point.observers * 2}
 
     def may_propose(self, changes: Changes) -> bool:
-        return not self.is_tuned and self.adviser.accepts(changes)
+        return not self.is_tuned and self.accepts(changes)
 
     def with_remedy(self, code: str, text: str, otherwise: str = "") -> Finding:
         """`otherwise` is what can be done if no setting helps."""
@@ -42,7 +93,7 @@ class RunEvidence:
         if self.is_tuned:
             return Finding(code, text)
         verdict = "No setting would gain much."
-        if not self.adviser.can_forecast:
+        if not self.can_forecast:
             verdict = "The run is too short to tell which setting would help."
         return Finding(code, f"{text} {verdict} {otherwise}".rstrip())
 
@@ -59,3 +110,85 @@ Evidence = RunEvidence | RecordingEvidence
 
 def cores_are_full(metrics: Metrics) -> bool:
     return metrics.cpu is not None and metrics.cpu.share >= SATURATED
+
+
+def _best_remedy(evidence: RunEvidence) -> Remedy | None:
+    """The change that helps most: of the server if one does, and else of the load."""
+    chosen: Changes = {}
+    score = 1.0
+    # One change after another, for as long as each adds enough to those before it.
+    for _ in range(_MOST_CHANGES):
+        steps = _server_changes(evidence, chosen)
+        step, step_score = _best_of(evidence, steps, chosen, score * WORTH, _CLEARLY_BETTER)
+        if not step:
+            break
+        chosen, score = chosen | step, step_score
+    of_the_server = Remedy(chosen, evidence.forecaster.gain(chosen)) if chosen else None
+    if evidence.point.rate or score >= _HIGHER_RATE:
+        return of_the_server
+    # Observers that ask as fast as they can are after a higher rate, more than a lower p95.
+    # Each further step multiplies their latency, so it must be worth as much as the first.
+    load, _ = _best_of(evidence, _load_changes(evidence), {}, _HIGHER_RATE, WORTH)
+    return Remedy(load, evidence.forecaster.gain(load), False) if load else of_the_server
+
+
+def _best_of(
+    evidence: RunEvidence, steps: Iterator[Changes], chosen: Changes, least: float, lead: float
+) -> tuple[Changes, float]:
+    """The best step to add to `chosen`, and its score, which must reach `least`.
+
+    A later step must be `lead` times as good as an earlier one to replace it.
+    """
+    best: Changes = {}
+    best_score = 0.0
+    for step in steps:
+        gain = None if step.keys() & chosen.keys() else evidence.weigh(chosen | step)
+        if gain and _score_of(gain) >= max(least, best_score * lead):
+            best, best_score = step, _score_of(gain)
+    return best, best_score
+
+
+def _server_changes(evidence: RunEvidence, chosen: Changes) -> Iterator[Changes]:
+    """Changes of the server to try, the simplest and surest first."""
+    point = apply(evidence.point, chosen)
+    yield {"batch": True}
+    if len(evidence.metrics.resolved.hosts) == 1:
+        yield {"transport": "shm"}
+    elif point.transport.startswith("rpc"):
+        yield {"transport": "tcp"}
+    if point.batch:
+        yield {"max_wait_ms": 0}
+        if point.max_wait_ms < Point.max_wait_ms:
+            yield {"max_wait_ms": Point.max_wait_ms}
+        for size in _batch_limits(evidence, point):
+            yield {"max_batch": size}
+    else:  # batching alone may wait for batches that never fill
+        yield {"batch": True, "max_wait_ms": 0}
+    yield {"overlap": not point.overlap}
+
+
+def _batch_limits(evidence: RunEvidence, point: Point) -> list[int]:
+    """All, half and a quarter of what can be in flight, and where the device is cheapest."""
+    supply, unit, curve = point.supply(), point.states_per_request, evidence.workloads[0].curve
+    sizes = [supply, supply // 2, supply // 4]
+    if known := [size for size in curve.sizes if size < supply]:
+        sizes.append(min(known, key=curve.state_cost_us))
+    whole = dict.fromkeys(max(size // unit, 1) * unit for size in sizes)
+    return [size for size in whole if size != point.batch_limit()]
+
+
+def _load_changes(evidence: RunEvidence) -> Iterator[Changes]:
+    """Heavier loads to try, the lightest first."""
+    if evidence.point.is_emulated:  # more games are more workers, and need no more processes
+        yield {"in_flight": evidence.point.in_flight * 2}
+        return
+    yield evidence.more_observers()
+    for times in (4, 16):
+        yield {"in_flight": evidence.point.in_flight * times}
+
+
+def _score_of(gain: Gain) -> float:
+    """A score for ranking changes. A higher rate counts before a lower p95."""
+    if gain.rate >= WORTH:
+        return gain.rate * _RATE_COUNTS
+    return gain.p95 if gain.rate >= _SAME_RATE else 0

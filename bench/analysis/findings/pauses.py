@@ -56,7 +56,7 @@ def first_calls(evidence: RunEvidence) -> Finding | None:
         f"{duration(calls.time_s)}, {percent(min(calls.time_s / window_s, 1))} of it."
     )
     warmed: Changes = {"max_batch": calls.warmed_up_to}
-    if evidence.point.served and evidence.adviser.accepts(warmed):
+    if evidence.point.served and evidence.accepts(warmed):
         return Finding(
             "first_calls", f"{text} Try {as_flags(warmed)}, up to which all are warm.", warmed
         )

@@ -69,7 +69,7 @@ def short_run(evidence: Evidence) -> Finding | None:
     longer: Changes = {"duration_s": seconds}
     if point.duration_s is None:
         longer = {"episodes": math.ceil(point.episodes * min(seconds / window_s, 1000))}
-    if not evidence.adviser.accepts(longer):
+    if not evidence.accepts(longer):
         return Finding("short_run", f"{text} Measure for longer.")
     return Finding("short_run", f"{text} Try {as_flags(longer)}.", longer)
 

@@ -2,8 +2,7 @@
 
 import math
 
-from bench.analysis.findings.evidence import Evidence, RunEvidence
-from bench.analysis.findings.remedy import WORTH, Remedy
+from bench.analysis.findings.evidence import WORTH, Evidence, Remedy, RunEvidence
 from bench.analysis.result import Changes, Finding
 from bench.analysis.units import duration, number, percent
 from bench.plan.changes import as_flags
@@ -58,7 +57,7 @@ def batch_cannot_fill(evidence: RunEvidence) -> Finding | None:
         f"{point.supply()} states in flight, so no batch is larger than that."
     )
     fill: Changes = {"in_flight": math.ceil(point.max_batch / point.supply() * point.in_flight)}
-    gain = evidence.adviser.weigh(fill) if evidence.may_propose(fill) else None
+    gain = evidence.weigh(fill) if evidence.may_propose(fill) else None
     is_contradicted = remedy and "max_batch" in remedy.changes
     if remedy and "in_flight" in remedy.changes:
         return evidence.with_remedy("batch_cannot_fill", text)

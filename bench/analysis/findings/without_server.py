@@ -1,8 +1,7 @@
 """What limits a point whose observers each run the model themselves."""
 
-from bench.analysis.findings.evidence import RunEvidence
+from bench.analysis.findings.evidence import WORTH, Remedy, RunEvidence
 from bench.analysis.findings.forecast import USABLE_SHARE, Gain
-from bench.analysis.findings.remedy import WORTH, Remedy
 from bench.analysis.result import Finding
 from bench.analysis.units import duration, percent
 
@@ -30,7 +29,7 @@ def limit_without_server(evidence: RunEvidence) -> Finding:
     valid = [
         remedy
         for remedy in remedies
-        if remedy and remedy.gain.rate >= WORTH and evidence.adviser.accepts(remedy.changes)
+        if remedy and remedy.gain.rate >= WORTH and evidence.accepts(remedy.changes)
     ]
     against = "" if think_s > model_s else " `advise` measures what a server would do."
     if not valid:
@@ -55,4 +54,4 @@ def _more_observers(evidence: RunEvidence) -> Remedy | None:
     if not (cpu and cpu.used) or evidence.point.rate or evidence.metrics.resolved.on_cuda:
         return None
     gain = min((USABLE_SHARE * cpu.cores - (cpu.others or 0)) / cpu.used, 2)
-    return Remedy(evidence.adviser.more_observers(), Gain(gain, 0))
+    return Remedy(evidence.more_observers(), Gain(gain, 0))
