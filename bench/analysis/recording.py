@@ -8,7 +8,6 @@ from msgspec import structs
 from bench.analysis.findings.catalogue import find
 from bench.analysis.findings.evidence import RecordingEvidence
 from bench.analysis.findings.profiled import find_in_trace
-from bench.analysis.findings.served import ServerEvidence, with_server_findings
 from bench.analysis.metrics.profile import summarise_trace
 from bench.analysis.metrics.spans import find_device_spans, find_idle_spans, summarise_spans
 from bench.analysis.metrics.summary import summarise
@@ -82,12 +81,9 @@ def _process_of(trace: ProfilerTrace) -> Process:
 def _result(recorded: RecordedEvents, recordings: list[Recording]) -> RecordingResult:
     metrics = summarise(recorded.events)
     idle_spans, device_spans = find_idle_spans(recorded, recordings), find_device_spans(recorded)
-    evidence = RecordingEvidence(metrics, idle_spans, device_spans)
-    findings = find(evidence)
-    if recorded.servers.settings:
-        findings = with_server_findings(
-            findings, ServerEvidence(evidence, recorded.events, recorded.servers)
-        )
+    evidence = RecordingEvidence(
+        metrics, recorded.events, recorded.servers, idle_spans, device_spans
+    )
     return RecordingResult(
         **structs.asdict(metrics),
         point=1,
@@ -97,7 +93,7 @@ def _result(recorded: RecordedEvents, recordings: list[Recording]) -> RecordingR
         device_spans=device_spans,
         window=recorded.window,
         unpaired=recorded.unpaired,
-        findings=findings,
+        findings=find(evidence),
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from bench.analysis.findings import pauses, profiled, recorded_spans, validity, waste
+from bench.analysis.findings import pauses, profiled, recorded, validity, waste
 from bench.analysis.findings.bottleneck import find_bottleneck
 from bench.analysis.findings.emulation import emulation_late, emulation_uneven
 from bench.analysis.findings.evidence import Evidence, RecordingEvidence, RunEvidence
@@ -27,7 +27,10 @@ WARNINGS = {
 
 def find(evidence: Evidence) -> list[Finding]:
     if not isinstance(evidence, RunEvidence):
-        return [finding for check in _FOR_A_RECORDING if (finding := check(evidence))]
+        found = [finding for check in _FOR_A_RECORDING if (finding := check(evidence))]
+        if evidence.servers.settings:
+            found = recorded.with_server_findings(found, evidence)
+        return sorted(found, key=lambda each: each.code in WARNINGS)
     if late := emulation_late(evidence):
         # The load was not the one asked for, so nothing can be said of the server.
         return [late, *(finding for check in _OF_THE_MACHINE if (finding := check(evidence)))]
@@ -44,7 +47,7 @@ def find(evidence: Evidence) -> list[Finding]:
 
 def _shared_device_or_bottleneck(evidence: RecordingEvidence) -> Finding | None:
     """Where the user's spans share the device, `forward` is not the model's alone."""
-    return recorded_spans.device_shared(evidence) or _bottleneck(evidence)
+    return recorded.device_shared(evidence) or _bottleneck(evidence)
 
 
 def _bottleneck(evidence: Evidence) -> Finding | None:
@@ -78,7 +81,7 @@ _FOR_A_RUN: list[Callable[[RunEvidence], Finding | None]] = [
     validity.clock_uncertain,
 ]
 _FOR_A_RECORDING: list[Callable[[RecordingEvidence], Finding | None]] = [
-    recorded_spans.idle_in_span,
+    recorded.idle_in_span,
     _shared_device_or_bottleneck,
     waste.agents_unbalanced,
     validity.short_run,

@@ -11,6 +11,8 @@ from functools import cached_property
 from bench.analysis.findings.forecast import Forecaster, Gain
 from bench.analysis.metrics.workload import Workload
 from bench.analysis.profile_result import Profile
+from bench.analysis.read.events import Events
+from bench.analysis.read.servers import Servers
 from bench.analysis.result import Changes, Finding, IdleSpan, Metrics, SpanShare
 from bench.plan.changes import apply, as_flags, is_valid
 from bench.plan.settings import Options, Point
@@ -101,8 +103,10 @@ class RunEvidence:
 @dataclass(frozen=True)
 class RecordingEvidence:
     metrics: Metrics
+    events: Events
+    servers: Servers
     idle_spans: list[IdleSpan]
-    device_spans: list[SpanShare] = field(default_factory=list)
+    device_spans: list[SpanShare]
 
 
 Evidence = RunEvidence | RecordingEvidence

@@ -1,27 +1,26 @@
-"""The findings of a `bench.Server`'s recording, with remedies that its owner can follow.
+"""Findings about a user's program: the spans that keep its model from serving, and its servers.
 
-Clients come, go and idle as they like, so no forecast would hold. A remedy rests on the stamps
-alone, and promises no figure.
+A `bench.Server`'s clients come, go and idle as they like, so no forecast would hold. A remedy rests
+on the stamps alone, and promises no figure.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 
 from bench.analysis.findings import pauses
-from bench.analysis.findings.catalogue import WARNINGS
 from bench.analysis.findings.evidence import RecordingEvidence
-from bench.analysis.findings.recorded_spans import idle_in_span
 from bench.analysis.findings.waste import WAITING_SHARE
 from bench.analysis.metrics.agent_time import cut_time
 from bench.analysis.read.events import Batches, Events
-from bench.analysis.read.servers import Servers
-from bench.analysis.result import Finding, Metrics
+from bench.analysis.result import Finding, Metrics, SpanShare
 from bench.analysis.units import duration, number, percent
 from bench.store.chunks import ServerSettings
 from bench.store.server_recording import UPDATE_SPAN
 from bench.store.tables import CLOSE_REASONS
 
+_NOTABLE = 0.1  # of the window
+_MOST_NAMED, _MANY_STEPS = 3, 20
 _BOTTLENECKS = {"device_bound", "transport_bound", "observer_bound"}
 _ABOUT_CLIENTS = {"transport_bound", "observer_bound"}
 _MOST_UNRECORDED = 0.1  # of the served requests; with more, what clients were doing is unknown
@@ -29,25 +28,66 @@ _MARGIN = 2
 _LONE_REQUESTS = 1.05  # batches with fewer on average have nothing to split
 
 
-@dataclass(frozen=True)
-class ServerEvidence:
-    recording: RecordingEvidence
-    events: Events
-    servers: Servers
+def idle_in_span(evidence: RecordingEvidence) -> Finding | None:
+    time = evidence.metrics.agent_time
+    if not (time and sum(span.share for span in evidence.idle_spans) >= _NOTABLE):
+        return None
+    busy = "the device is busy" if evidence.device_spans else "batches run"
+    return Finding(
+        "idle_in_span",
+        f"No batch runs during {_named(evidence.idle_spans)}, while {busy} for "
+        f"{percent(time.forward)}. {_remedy_for_idling(evidence)}",
+    )
 
 
-def with_server_findings(found: list[Finding], evidence: ServerEvidence) -> list[Finding]:
+def _remedy_for_idling(evidence: RecordingEvidence) -> str:
+    span = evidence.idle_spans[0]
+    agents = {evidence.events.processes[index].name for index in evidence.servers.settings}
+    if span.name == UPDATE_SPAN and span.process in agents:
+        return "Serving pauses while new weights are copied in, so call update less often."
+    if span.count >= max(evidence.metrics.batches / 2, _MANY_STEPS):
+        return (
+            f"`{span.name}` and the model take turns at every step. Make that work cheaper or "
+            "spread it over more cores, or let two groups alternate, so that one works while the "
+            "other is in the model."
+        )
+    return (
+        "Overlap that work with serving: move it to a process or device of its own, or do it less "
+        "often."
+    )
+
+
+def device_shared(evidence: RecordingEvidence) -> Finding | None:
+    time, spans = evidence.metrics.agent_time, evidence.device_spans
+    share = sum(span.share for span in spans)
+    if not (time and share >= _NOTABLE):
+        return None
+    return Finding(
+        "device_shared",
+        f"The model's device is busy for {percent(time.forward)} of the time: with "
+        f"{_named(spans[:_MOST_NAMED])}, and with batches for "
+        f"{percent(max(time.forward - share, 0))}. That work takes the device from serving, so "
+        "give it a device of its own, make it cheaper, or do it less often.",
+    )
+
+
+def _named(spans: Sequence[SpanShare]) -> str:
+    return " and ".join(
+        f"`{span.name}` in {span.process} ({percent(span.share)} of the time)" for span in spans
+    )
+
+
+def with_server_findings(found: list[Finding], evidence: RecordingEvidence) -> list[Finding]:
     """`found` is what any recording of these metrics would get."""
-    events, servers, metrics = evidence.events, evidence.servers, evidence.recording.metrics
+    events, servers, metrics = evidence.events, evidence.servers, evidence.metrics
     waits = [_waiting_to_fill(events, *each) for each in servers.settings.items()]
     knows_clients = servers.without_client <= _MOST_UNRECORDED * len(events.requests)
     # The agent also idles while a batch waits for a client that is not asking.
     if not knows_clients or (any(waits) and not _mostly_thinks(metrics)):
         found = [each for each in found if each.code not in _ABOUT_CLIENTS]
-    found = [_with_server_remedy(each, evidence) for each in found]
     has_bottleneck = any(each.code in _BOTTLENECKS for each in found)
-    own = [None if has_bottleneck else _agent_bound(evidence), pauses.stalls(evidence.recording)]
-    return sorted(filter(None, [*waits, *found, *own]), key=lambda each: each.code in WARNINGS)
+    own = [None if has_bottleneck else _agent_bound(evidence), pauses.stalls(evidence)]
+    return [each for each in (*waits, *found, *own) if each]
 
 
 def _mostly_thinks(metrics: Metrics) -> bool:
@@ -97,8 +137,8 @@ def _is_better_without_waiting(timed_out: Batches, wait_ns: float) -> bool:
     return bool(wait_ns >= _MARGIN * batch_ns or timed_out.requests.mean() < _LONE_REQUESTS)
 
 
-def _agent_bound(evidence: ServerEvidence) -> Finding | None:
-    events, metrics = evidence.events, evidence.recording.metrics
+def _agent_bound(evidence: RecordingEvidence) -> Finding | None:
+    events, metrics = evidence.events, evidence.metrics
     time = metrics.agent_time
     if not (time and time.host and events.source == "server"):
         return None
@@ -116,25 +156,3 @@ def _agent_bound(evidence: ServerEvidence) -> Finding | None:
         "idles meanwhile. Sending several states in each request would spread that cost: raise "
         "states_per_request, and call infer.many.",
     )
-
-
-def _with_server_remedy(finding: Finding, evidence: ServerEvidence) -> Finding:
-    processes, spans = evidence.events.processes, evidence.recording.idle_spans
-    agents = {processes[index].name for index in evidence.servers.settings}
-    if (
-        finding.code == "idle_in_span"
-        and spans[0].name == UPDATE_SPAN
-        and spans[0].process in agents
-    ):
-        remedy = "Serving pauses while new weights are copied in, so call update less often."
-        return idle_in_span(evidence.recording, remedy) or finding
-    uncorrected = [each for each in processes if not each.clock.is_corrected]
-    if finding.code == "clock_uncertain" and {each.role for each in uncorrected} == {"observer"}:
-        return Finding(
-            "clock_uncertain",
-            f"{len(uncorrected):,} client process(es) on other hosts could not probe the server's "
-            "clock, so to_agent and to_observer may be off by any amount. Their sum is exact, as "
-            "is the latency. Clients probe on a second port of the server's host; check that no "
-            "firewall blocks it.",
-        )
-    return finding
