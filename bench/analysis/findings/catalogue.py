@@ -2,11 +2,16 @@
 
 from collections.abc import Callable
 
-from bench.analysis.findings import pauses, profiled, recorded, validity, waste
+from bench.analysis.findings import profiled, recorded, validity, waste
 from bench.analysis.findings.bottleneck import find_bottleneck
-from bench.analysis.findings.emulation import emulation_late, emulation_uneven
 from bench.analysis.findings.evidence import Evidence, RecordingEvidence, RunEvidence
-from bench.analysis.findings.load import is_overloaded, keeps_up, overloaded
+from bench.analysis.findings.load import (
+    emulation_late,
+    emulation_uneven,
+    is_overloaded,
+    keeps_up,
+    overloaded,
+)
 from bench.analysis.result import Finding
 
 # Findings that say how far the figures can be trusted. The others say what the figures mean.
@@ -62,12 +67,12 @@ _STILL_TRUE = WARNINGS - _DISTORTING - {"stalls"}  # a distortion shows up as st
 _OF_THE_MACHINE = (validity.machine_busy, validity.cpu_saturated)
 _FOR_A_RUN: list[Callable[[RunEvidence], Finding | None]] = [
     waste.too_many_threads,
-    pauses.first_calls,
+    waste.first_calls,
     overloaded,
     _bottleneck,
     waste.waiting_to_fill,
     keeps_up,
-    pauses.stalls,
+    waste.stalls,
     profiled.launch_bound_in_run,
     profiled.not_traced_in_run,
     waste.agents_unbalanced,

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bench.analysis.findings import pauses
 from bench.analysis.findings.evidence import RecordingEvidence
-from bench.analysis.findings.waste import WAITING_SHARE
+from bench.analysis.findings.waste import WAITING_SHARE, stalls
 from bench.analysis.metrics.agent_time import cut_time
 from bench.analysis.read.events import Batches, Events
 from bench.analysis.result import Finding, Metrics, SpanShare
@@ -86,7 +85,7 @@ def with_server_findings(found: list[Finding], evidence: RecordingEvidence) -> l
     if not knows_clients or (any(waits) and not _mostly_thinks(metrics)):
         found = [each for each in found if each.code not in _ABOUT_CLIENTS]
     has_bottleneck = any(each.code in _BOTTLENECKS for each in found)
-    own = [None if has_bottleneck else _agent_bound(evidence), pauses.stalls(evidence)]
+    own = [None if has_bottleneck else _agent_bound(evidence), stalls(evidence)]
     return [each for each in (*waits, *found, *own) if each]
 
 
