@@ -62,7 +62,7 @@ def work_on_device_of(server: Recording, processes: list[Recording]) -> list[Dev
 def _timed_spans(process: Recording, devices: list[int]) -> np.ndarray:
     """Each span's row with the device's own times, if it has one, and else with the host's."""
     events = process.columns
-    spans, timed = events.rows(tables.SPAN), events.rows(tables.DEVICE_SPAN)
+    spans = events.rows(tables.SPAN)
     spans = spans[np.isin(events.device[spans], devices)]
     # A span around its own thread's batches is the serving itself, with all its waiting.
     batches = events.rows(tables.BATCH)
@@ -72,12 +72,7 @@ def _timed_spans(process: Recording, devices: list[int]) -> np.ndarray:
         starts = events.start[batches[rows]]
         first, last = (np.searchsorted(starts, at[spans[own]]) for at in (events.start, events.end))
         is_serving[own] = last > first
-    spans = spans[~is_serving]
-    _, ours, theirs = np.intersect1d(
-        events.start[spans], events.host_start[timed], return_indices=True
-    )
-    spans[ours] = timed[theirs]
-    return spans
+    return events.timed_on_device(spans[~is_serving], tables.DEVICE_SPAN)
 
 
 def _identity(process: Recording, device: str) -> tuple[str, ...]:

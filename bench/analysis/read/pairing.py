@@ -8,7 +8,7 @@ import numpy as np
 
 from bench.analysis.read.events import Batches, Requests, rows_by
 from bench.analysis.read.key_matching import Keyed, Matcher
-from bench.analysis.read.recorded_columns import Recorded, kept_by
+from bench.analysis.read.recorded_columns import kept_by
 from bench.analysis.read.recordings import Recording
 from bench.analysis.result import Unpaired
 from bench.store import tables
@@ -155,7 +155,8 @@ def _batches(processes: list[Recording], skip: int) -> tuple[Batches, Keyed, np.
     for index, process in enumerate(processes):
         events = process.columns
         rows = np.flatnonzero((events.kind == tables.BATCH) & kept_by(skip, events))
-        forward, counts = _where_it_ran(events, rows), events.requests[rows].astype(int)
+        forward = events.timed_on_device(rows, tables.DEVICE_BATCH)
+        counts = events.requests[rows].astype(int)
         done = np.maximum(events.end[rows], events.end[forward])
         times = (events.start[rows], events.start[forward], events.end[forward], done)
         parts.append((np.full(len(rows), index), *times, counts, events.states[rows].astype(int)))
@@ -184,14 +185,3 @@ def _batches(processes: list[Recording], skip: int) -> tuple[Batches, Keyed, np.
     batch_of = np.repeat(np.arange(len(agent)), requests)
     at = closed[batch_of]
     return batches, Keyed(np.concatenate(keys), at, at, agent[batch_of]), batch_of
-
-
-def _where_it_ran(events: Recorded, batches: np.ndarray) -> np.ndarray:
-    """For each batch's row, the row with the device's own times, or else the same row."""
-    on_device = events.rows(tables.DEVICE_BATCH)
-    _, ours, theirs = np.intersect1d(
-        events.start[batches], events.host_start[on_device], return_indices=True
-    )
-    rows = batches.copy()
-    rows[ours] = on_device[theirs]
-    return rows

@@ -41,6 +41,15 @@ class Recorded(Columns):
     def rows(self, *kinds: int) -> np.ndarray:
         return np.flatnonzero(np.isin(self.kind, kinds))
 
+    def timed_on_device(self, rows: np.ndarray, kind: int) -> np.ndarray:
+        """For each row, the row of that kind with the device's own times, or else the same row."""
+        timed, found = self.rows(kind), rows.copy()
+        _, on_host, on_device = np.intersect1d(
+            self.start[rows], self.host_start[timed], return_indices=True
+        )
+        found[on_host] = timed[on_device]
+        return found
+
 
 @dataclass(frozen=True)
 class Vocabulary:
