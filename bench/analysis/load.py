@@ -69,8 +69,10 @@ def _load_program(
 def load_report(path: Path, trace_requests: int | None = None) -> Report:
     folder = RunFolder(path)
     command = str(folder.read_header().get("command"))
-    if command in _OTHER_REPORTS:
-        return _OTHER_REPORTS[command](folder)
+    if command == "forward":
+        return _forward_report(folder)
+    if command == "compare":
+        return _comparison_report(folder)
     if command not in SWEEP_REPORTS:
         raise Damaged(folder.header_path, f"it names the unknown command {command!r}")
     run = open_run(folder, SweepHeader)
@@ -100,9 +102,3 @@ def _comparison_report(folder: RunFolder) -> ComparisonReport:
     paths = folder.compared_path("old"), folder.compared_path("new")
     old, new = (read_saved_report(read_json(path), path) for path in paths)
     return ComparisonReport(folder.path, compare(old, new, header.tolerance))
-
-
-_OTHER_REPORTS: dict[str, Callable[[RunFolder], Report]] = {
-    "forward": _forward_report,
-    "compare": _comparison_report,
-}

@@ -44,22 +44,15 @@ def summary(values: np.ndarray) -> Times | None:
 
 @dataclass(frozen=True)
 class Estimate:
-    """`low` and `high` are None when there are too few repeats to tell."""
-
     value: float
-    low: float | None
-    high: float | None
-
-    @property
-    def bounds(self) -> tuple[float, float] | None:
-        return None if self.low is None or self.high is None else (self.low, self.high)
+    bounds: tuple[float, float] | None  # None when there are too few repeats to tell
 
 
 def interval(values: Sequence[float]) -> Estimate:
     """The geometric mean, with Student's interval."""
     logs = np.log(values)
     if len(logs) < 2:
-        return Estimate(values[0], None, None)
+        return Estimate(values[0], None)
     return _around(logs.mean(), logs.var(ddof=1) / len(logs), len(logs) - 1, 1)
 
 
@@ -68,7 +61,7 @@ def ratio(new: Sequence[float], old: Sequence[float], comparisons: int = 1) -> E
     logs = np.log(new), np.log(old)
     difference = logs[0].mean() - logs[1].mean()
     if min(len(new), len(old)) < 2:
-        return Estimate(math.exp(difference), None, None)
+        return Estimate(math.exp(difference), None)
     parts = [max(side.var(ddof=1) / len(side), 1e-30) for side in logs]
     freedom = sum(parts) ** 2 / sum(part**2 / (len(side) - 1) for part, side in zip(parts, logs))
     return _around(difference, sum(parts), freedom, comparisons)
@@ -82,4 +75,4 @@ def critical_t(freedom: float, comparisons: int) -> float:
 
 def _around(log_value: float, variance: float, freedom: float, comparisons: int) -> Estimate:
     half = min(critical_t(freedom, comparisons) * math.sqrt(variance), 100)
-    return Estimate(*(math.exp(log_value + shift) for shift in (0, -half, half)))
+    return Estimate(math.exp(log_value), (math.exp(log_value - half), math.exp(log_value + half)))

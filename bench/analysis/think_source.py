@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.analysis.read.events import Events
-from bench.analysis.read.recording_events import events_of
+from bench.analysis.read.recording_events import read_events
 from bench.analysis.read.recordings import read_recordings
 from bench.analysis.read.saved_run import open_run
 from bench.errors import BadInput
@@ -22,14 +22,11 @@ def read_think_times(name: str) -> ThinkTimes:
         path = Path(name)
         if not path.is_dir():
             raise BadInput("there is no such folder; name a run folder, or one with recordings")
-        groups = _of_a_run(path) if is_run_folder(path) else _of_recordings(path)
-        return _summarise(groups)
+        if is_run_folder(path):
+            return _summarise(_of_a_run(path))
+        return _summarise([read_events(read_recordings([path]), skip=0).events])
     except BadInput as error:
         raise BadInput(f"--think_from {name}: {error}") from None
-
-
-def _of_recordings(path: Path) -> list[Events]:
-    return [events_of(read_recordings([path]), skip=0)]
 
 
 def _of_a_run(path: Path) -> list[Events]:

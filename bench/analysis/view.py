@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bench.analysis.metrics.stalls import StallsOf, find_stalls
-from bench.analysis.read.events import Events, Process, Profiled, Slice
+from bench.analysis.read.events import Events, Slice
 from bench.analysis.read.recorded_columns import NAMED, ON_DEVICE
 from bench.analysis.read.recordings import Event, Recording
 from bench.analysis.units import duration
@@ -49,7 +49,8 @@ def view_of_program(
     """The first processes of `events` are the recordings. Adds a note if anything is left out."""
     requests = REQUESTS if trace_requests is None else trace_requests
     budget = max(requests, REQUESTS)
-    profiles = [each.profiled for each in events.processes if each.profiled]
+    profile_of = {i: each.profiled for i, each in enumerate(events.processes) if each.profiled}
+    profiles = profile_of.values()
     # Where not all can be shown, the part that was profiled is the one to look at.
     start = min((float(each.start.min()) for each in profiles), default=events.window[0])
     served = len(events.requests) or len(events.batches)
@@ -66,17 +67,12 @@ def view_of_program(
     profiled = _choose(
         [(each.start, each.end) for each in profiles], budget * _PROFILED_A_REQUEST, -np.inf
     )
-    shown_slices = [
-        [_slice(event) for event in each.events_at(rows[chosen])]
-        for each, rows, chosen in zip(recordings, named, spans)
-    ]
-    shown_profiles = {each: each.take(chosen) for each, chosen in zip(profiles, profiled)}
-    processes = [
-        _with_shown_events(
-            process, shown_slices[index] if index < len(recordings) else [], shown_profiles
-        )
-        for index, process in enumerate(events.processes)
-    ]
+    processes = [replace(each, other_work=None, device_work=None) for each in events.processes]
+    for index, (each, rows, chosen) in enumerate(zip(recordings, named, spans)):
+        slices = [_slice(event) for event in each.events_at(rows[chosen])]
+        processes[index] = replace(processes[index], slices=slices)
+    for (index, profile), chosen in zip(profile_of.items(), profiled):
+        processes[index] = replace(processes[index], profiled=profile.take(chosen))
     counts = {
         "requests" if len(events.requests) else "batches": (min(requests, served), served),
         "spans and marks": (sum(map(len, spans)), sum(map(len, named))),
@@ -90,13 +86,6 @@ def view_of_program(
             f"{enough:,} shows more."
         )
     return replace(view, excerpt=replace(view.excerpt, processes=processes))
-
-
-def _with_shown_events(
-    process: Process, slices: list[Slice], shown: dict[Profiled, Profiled]
-) -> Process:
-    profiled = shown[process.profiled] if process.profiled else None
-    return replace(process, slices=slices, profiled=profiled, other_work=None, device_work=None)
 
 
 def _choose(

@@ -19,11 +19,11 @@ import numpy as np
 import psutil
 from msgspec import Meta, Struct, structs
 
-from bench.errors import BadInput, Damaged, RunFailed
+from bench.errors import Damaged, RunFailed
 from bench.host.clock import clock_host
 from bench.store import sizes, tables
 from bench.store.archive import Archive, read_archive
-from bench.store.files import write_atomically
+from bench.store.files import reading, write_atomically
 from bench.store.headers import Nanoseconds
 from bench.store.upgrade import FORMAT, SERVER_FORMAT
 from bench.store.user_values import key_text, plain
@@ -183,22 +183,19 @@ class ChunkFile:
 
 def read_chunks(path: Path) -> Iterator[tuple[Chunk | None, int]]:
     """One chunk at a time, with its size in bytes. A torn one at the end is None."""
-    try:
-        with path.open("rb") as file:
-            at, size = 0, os.fstat(file.fileno()).st_size
-            while at + _FRAME.size <= size:
-                magic, length = _FRAME.unpack(file.read(_FRAME.size).ljust(_FRAME.size))
-                if magic != _MAGIC:
-                    raise Damaged(path, f"no chunk starts at byte {at}")
-                if at + _FRAME.size + length > size:
-                    break
-                sizes.CHUNK.check(path, length)
-                yield _decode(file.read(length), path), _FRAME.size + length
-                at += _FRAME.size + length
-            if at < size:
-                yield None, size - at
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    with reading(path) as file:
+        at, size = 0, os.fstat(file.fileno()).st_size
+        while at + _FRAME.size <= size:
+            magic, length = _FRAME.unpack(file.read(_FRAME.size).ljust(_FRAME.size))
+            if magic != _MAGIC:
+                raise Damaged(path, f"no chunk starts at byte {at}")
+            if at + _FRAME.size + length > size:
+                break
+            sizes.CHUNK.check(path, length)
+            yield _decode(file.read(length), path), _FRAME.size + length
+            at += _FRAME.size + length
+        if at < size:
+            yield None, size - at
 
 
 def _decode(data: bytes, path: Path) -> Chunk:

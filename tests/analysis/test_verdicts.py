@@ -68,7 +68,7 @@ def test_the_interval_is_welch_s():
     expected = np.exp(
         stats.ttest_ind(np.log(new), np.log(old), equal_var=False).confidence_interval()
     )
-    assert [ratio(new, old).low, ratio(new, old).high] == pytest.approx(expected)
+    assert list(ratio(new, old).bounds) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("points", "repeats", "noise"), [(1, 3, 0.2), (8, 3, 0.05), (4, 8, 0.1)])

@@ -228,14 +228,12 @@ class Events:
         """From the first measured send to the last measured reply."""
         if self.measured.any():
             sent, received = self.requests.sent, self.requests.received
-            return float(sent[self.measured].min()), max(
-                float(received[self.measured].max()), self.lasts_until
-            )
-        if len(self.batches):
-            return float(self.batches.closed.min()), max(
-                float(self.batches.done.max()), self.lasts_until
-            )
-        return 0.0, 0.0
+            start, end = sent[self.measured].min(), received[self.measured].max()
+        elif len(self.batches):
+            start, end = self.batches.closed.min(), self.batches.done.max()
+        else:
+            return 0.0, 0.0
+        return float(start), max(float(end), self.lasts_until)
 
     @cached_property
     def agents(self) -> dict[int, DeviceInfo]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.analysis.read.events import Columns
+from bench.analysis.read.events import Columns, rows_by
 from bench.errors import Damaged
 from bench.store import tables
 from bench.store.chunks import Arguments, Chunk
@@ -179,19 +179,13 @@ def iterations_of(events: Recorded) -> np.ndarray:
 
 def kept_by(skip: int, events: Recorded) -> np.ndarray:
     """Which events `--skip` keeps. Without iterations, it drops the first of each name."""
+    is_kept = np.ones(len(events), bool)
     if not skip:
-        return np.ones(len(events), bool)
+        return is_kept
     named = events.iteration[events.iteration >= 0]
     if not len(named):
-        return rank_within(events.name.astype(np.int64) * 256 + events.kind) >= skip
+        for _, rows in rows_by(events.name.astype(np.int64) * 256 + events.kind):
+            is_kept[rows[:skip]] = False
+        return is_kept
     distinct, firsts = np.unique(named, return_index=True)
     return np.isin(iterations_of(events), distinct[np.argsort(firsts)][skip:])
-
-
-def rank_within(groups: np.ndarray) -> np.ndarray:
-    """For each row, how many rows of its group come before it."""
-    order = np.argsort(groups, kind="stable")
-    ordered = groups[order]
-    ranks = np.empty(len(groups), np.int64)
-    ranks[order] = np.arange(len(groups)) - np.searchsorted(ordered, ordered)
-    return ranks

@@ -35,10 +35,6 @@ class RecordedEvents:
     servers: Servers = field(default_factory=Servers)
 
 
-def events_of(found: Recordings, skip: int) -> Events:
-    return read_events(found, skip).events
-
-
 def read_events(found: Recordings, skip: int) -> RecordedEvents:
     paired = pair(found.processes, skip)
     servers = read_servers(found, len(paired.batches), skip)

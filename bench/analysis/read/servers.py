@@ -99,10 +99,8 @@ def _join(
     end = last if own.batches_after else np.inf
     for index, part in clients.items():
         rows = by_key[np.searchsorted(keys, part["key"], sorter=by_key).clip(max=len(keys) - 1)]
-        served, error = (
-            log.request_columns(rows),
-            _clock_error(processes[index], processes[log.agent]),
-        )
+        served = log.request_columns(rows)
+        error = _clock_error(processes[index], processes[log.agent])
         # A client that failed to count a request gives the later ones too low a number.
         is_joined = (keys[rows] == part["key"]) & (served["replied"] >= part["sent"] - error)
         for name, column in served.items():
