@@ -6,10 +6,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from bench.analysis.progress import OnProgress, unobserved
+from bench.analysis.read.recording_files import OnProgress, unobserved
 from bench.analysis.read.recordings import read_recordings
-from bench.analysis.read.saved_report import read_saved_report
-from bench.analysis.read.saved_run import open_run
+from bench.analysis.read.saved_run import open_run, read_saved_report
 from bench.analysis.recording import analyse_program
 from bench.analysis.report import ComparisonReport, ForwardReport, Report
 from bench.analysis.sweep import Sweep, SweepAnalysis

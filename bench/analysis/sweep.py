@@ -17,8 +17,7 @@ from bench.analysis.metrics.profile import summarise_profile
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.metrics.workload import Workload, describe_workloads
 from bench.analysis.profile_result import Profile
-from bench.analysis.read.best_file import place_best
-from bench.analysis.read.saved_run import SavedRun
+from bench.analysis.read.saved_run import SavedRun, place_best
 from bench.analysis.report import AdviceReport, SweepReport, TuneReport
 from bench.analysis.result import Metrics, PointResult
 from bench.analysis.verdicts.advice import Question, advise, still_to_measure

@@ -10,8 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from bench.analysis.load import load
-from bench.analysis.progress import OnProgress, unobserved
-from bench.analysis.read.recording_files import size_of
+from bench.analysis.read.recording_files import OnProgress, size_of, unobserved
 from bench.analysis.read.recordings import read_recordings
 from bench.analysis.report import ResultsReport
 from bench.cli.command import AddFlag, Command, typed

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from bench.analysis.load import load_report
-from bench.analysis.read.saved_report import read_saved_report
+from bench.analysis.read.saved_run import read_saved_report
 from bench.analysis.report import ComparisonReport
 from bench.analysis.verdicts.compare import compare
 from bench.output.report_json import to_content

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from bench.analysis.read.best_file import BEST, is_provisional
+from bench.analysis.read.saved_run import BEST, is_provisional
 from bench.analysis.report import (
     AdviceReport,
     ComparisonReport,

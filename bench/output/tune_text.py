@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Callable
 
-from bench.analysis.read.best_file import settings_yaml
+from bench.analysis.read.saved_run import settings_yaml
 from bench.analysis.report import TuneReport
 from bench.analysis.units import MISSING, duration, number
 from bench.analysis.verdicts.tuned import Interval, Row, Tuned

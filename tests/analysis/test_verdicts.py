@@ -8,7 +8,7 @@ from scipy import stats
 
 from bench.analysis.metrics.repeats import per_repeat
 from bench.analysis.metrics.summary import summarise
-from bench.analysis.read.saved_report import SavedReport
+from bench.analysis.read.saved_run import SavedReport
 from bench.analysis.result import Finding, PerRepeat, PointResult, Spread, Times
 from bench.analysis.statistics import ratio
 from bench.analysis.verdicts import forward

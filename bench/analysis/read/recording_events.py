@@ -6,7 +6,6 @@ from typing import Literal
 import numpy as np
 
 from bench.analysis.intervals import Intervals
-from bench.analysis.read.device_work import DeviceWork, device_of, other_work, work_on_device_of
 from bench.analysis.read.events import (
     Batches,
     Correction,
@@ -15,6 +14,7 @@ from bench.analysis.read.events import (
     Process,
     Requests,
     Setup,
+    rows_by,
 )
 from bench.analysis.read.pairing import pair
 from bench.analysis.read.recordings import Recording, Recordings
@@ -24,6 +24,15 @@ from bench.errors import BadInput
 from bench.plan.settings import Role
 from bench.store import tables
 from bench.store.chunks import ServerSettings
+
+
+@dataclass(frozen=True)
+class DeviceWork:
+    """All spans of one name and process that ran on a server's device."""
+
+    process: str
+    name: str
+    when: Intervals
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,7 @@ def read_events(found: Recordings, skip: int) -> RecordedEvents:
         requests.replied[:] = np.nan  # all requests must be cut into the same stages
     if skip and len(requests) and not (requests.episode >= 0).any():
         raise BadInput(f"--skip {skip} leaves no request")
-    on_devices = [work_on_device_of(each, found.processes) for each in found.processes]
+    on_devices = [_work_on_device_of(each, found.processes) for each in found.processes]
     events = Events(
         source="server" if servers.settings and not has_own_events else "recording",
         setup=_setup(list(servers.settings.values())),
@@ -125,7 +134,7 @@ def _notes_on_pairing(batches: Batches, unpaired: Unpaired) -> list[str]:
 
 
 def _process(recording: Recording, on_device: list[DeviceWork]) -> Process:
-    fit, device = recording.fit, device_of(recording)
+    fit, device = recording.fit, _device_of(recording)
     clock = Correction(is_corrected=False)
     if fit:
         clock = Correction(
@@ -140,6 +149,74 @@ def _process(recording: Recording, on_device: list[DeviceWork]) -> Process:
         host=recording.header.host,
         device=None if device is None else DeviceInfo(device),
         clock=clock,
-        other_work=None if device is None else other_work(recording),
+        other_work=None if device is None else _other_work(recording),
         device_work=Intervals.union([each.when for each in on_device]) if on_device else None,
     )
+
+
+def _device_of(server: Recording) -> str | None:
+    """The device that a process runs its batches on, or None if it runs none."""
+    if server.server:
+        return server.server.header.device if len(server.server.tables.get("batches", ())) else None
+    devices = server.columns.device[server.columns.rows(tables.BATCH)]
+    if not len(devices):
+        return None
+    return server.vocabulary.devices[devices[0]] if devices[0] >= 0 else "unnamed"
+
+
+def _other_work(server: Recording) -> Intervals | None:
+    """The spans of the serving threads that lie outside their batches."""
+    events = server.columns
+    batches, spans = events.rows(tables.BATCH), events.rows(tables.SPAN)
+    if not server.server:  # an agent's only spans are its updates
+        spans = spans[np.isin(events.thread[spans], events.thread[batches])]
+    serving = Intervals(events.start[batches], events.end[batches])
+    apart = spans[~serving.meets(events.start[spans], events.end[spans])]
+    return Intervals(events.start[apart], events.end[apart]) if len(apart) else None
+
+
+def _work_on_device_of(server: Recording, processes: list[Recording]) -> list[DeviceWork]:
+    device = _device_of(server)
+    if device is None:
+        return []
+    wanted, found = _identity(server, device), []
+    for process in processes:
+        events, vocabulary = process.columns, process.vocabulary
+        same = [
+            n for n, name in enumerate(vocabulary.devices) if _identity(process, name) == wanted
+        ]
+        if not same:
+            continue
+        spans = _timed_spans(process, same)
+        for name, rows in rows_by(events.name[spans]):
+            when = Intervals(events.start[spans[rows]], events.end[spans[rows]])
+            found.append(DeviceWork(process.name, vocabulary.names[name], when))
+    return found
+
+
+def _timed_spans(process: Recording, devices: list[int]) -> np.ndarray:
+    """Each span's row with the device's own times, if it has one, and else with the host's."""
+    events = process.columns
+    spans = events.rows(tables.SPAN)
+    spans = spans[np.isin(events.device[spans], devices)]
+    # A span around its own thread's batches is the serving itself, with all its waiting.
+    batches = events.rows(tables.BATCH)
+    is_serving = np.zeros(len(spans), bool)
+    for thread, rows in rows_by(events.thread[batches]):
+        own = events.thread[spans] == thread
+        starts = events.start[batches[rows]]
+        first, last = (np.searchsorted(starts, at[spans[own]]) for at in (events.start, events.end))
+        is_serving[own] = last > first
+    return events.timed_on_device(spans[~is_serving], tables.DEVICE_SPAN)
+
+
+def _identity(process: Recording, device: str) -> tuple[str, ...]:
+    """Equal for two names of one device. A GPU belongs to a host; the CPU is each process's own."""
+    kind, _, index = device.partition(":")
+    if kind == "cpu":
+        return process.header.id, kind
+    index = index or "0"
+    if kind == "cuda" and index.isdecimal() and process.header.visible_devices:
+        visible = process.header.visible_devices.replace(" ", "").split(",")
+        index = dict(zip(map(str, range(len(visible))), visible)).get(index, index)
+    return process.header.host, kind, index

@@ -9,7 +9,6 @@ from typing import Literal
 import numpy as np
 from msgspec import structs
 
-from bench.analysis.progress import OnProgress
 from bench.analysis.read.recorded_columns import ColumnBuilder
 from bench.errors import BadInput
 from bench.host.machine import usable_memory
@@ -21,6 +20,11 @@ from bench.store.sizes import in_units
 _MEMORY_FOR_A_BYTE = 3  # the least that the analysis needs for each byte of recordings
 # `killed` is also a process that still runs. With `cut_short`, its last events may be missing.
 Ending = Literal["stopped", "killed", "cut_short", "unknown"]
+OnProgress = Callable[[str, float], None]  # takes a stage, and the share of it that is done
+
+
+def unobserved(stage: str, share: float) -> None:
+    pass
 
 
 class ProcessFiles:

@@ -8,16 +8,40 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bench.analysis.progress import OnProgress, unobserved
 from bench.analysis.read.events import rows_by
 from bench.analysis.read.recorded_columns import Recorded, Vocabulary
-from bench.analysis.read.recording_files import Ending, ProcessFiles, read_files
-from bench.analysis.read.server_tables import ServerTables, merge_chunks
+from bench.analysis.read.recording_files import (
+    Ending,
+    OnProgress,
+    ProcessFiles,
+    read_files,
+    unobserved,
+)
 from bench.errors import BadInput
-from bench.store.chunks import Arguments, ChunkHeader
+from bench.store.chunks import Arguments, ChunkHeader, ServerHeader, ServerStamps
 from bench.store.clock_fit import ClockFit, fit_clock
+from bench.store.tables import Tables
 
 _UNPACKED_AT_ONCE = 50_000  # events
+
+
+@dataclass(frozen=True)
+class ServerTables:
+    """The tables of a `bench.Server`'s agent or of a client process, on its own clock.
+
+    If an agent lost stamps, these are only its longest series of batches without a gap. Across a
+    gap, nobody could tell its work from its waiting.
+    """
+
+    header: ServerHeader
+    tables: Tables
+    batches_before: int  # how many are missing or left out, on each side
+    batches_after: int
+
+    @property
+    def events(self) -> int:
+        """How many lines `--events` prints for it."""
+        return sum(len(table) for kind, table in self.tables.items() if kind != "senders")
 
 
 class Event(NamedTuple):
@@ -117,7 +141,7 @@ def _recording(
     first_kept = max(len(columns["start"]) - header.keep_last, 0) if header.keep_last else 0
     stamps = columns["start"][first_kept:]
     order = first_kept + np.argsort(stamps, kind="stable")
-    server = merge_chunks(file.server_chunks) if file.server_chunks else None
+    server = _merge_chunks(file.server_chunks) if file.server_chunks else None
     file.server_chunks.clear()
     if server and "requests" in server.tables:
         stamps = server.tables["requests"]["sent"]
@@ -144,6 +168,24 @@ def _recording(
         bound_ns=fit.bound_over(extent[0], extent[1]) if fit else 0,
         wall_readings=[(header.started_wall_ns, header.started_ns), *file.wall_readings],
     )
+
+
+def _merge_chunks(chunks: list[ServerStamps]) -> ServerTables:
+    series: list[list[ServerStamps]] = []
+    total = -1
+    for chunk in chunks:
+        if chunk.header.batches_before != total:
+            series.append([])
+        series[-1].append(chunk)
+        total = chunk.header.batches_before + _batches([chunk])
+    kept = max(series, key=_batches)
+    tables = {kind: np.concatenate([each.tables[kind] for each in kept]) for kind in kept[0].tables}
+    before = kept[0].header.batches_before
+    return ServerTables(chunks[-1].header, tables, before, total - before - _batches(kept))
+
+
+def _batches(chunks: list[ServerStamps]) -> int:
+    return sum(len(chunk.tables.get("batches", ())) for chunk in chunks)
 
 
 def _what_is_missing(processes: list[Recording]) -> list[str]:

@@ -9,8 +9,7 @@ import numpy as np
 
 from bench.analysis.read.agent_log import AgentLog
 from bench.analysis.read.events import Part
-from bench.analysis.read.recordings import Recording, Recordings
-from bench.analysis.read.server_tables import ServerTables
+from bench.analysis.read.recordings import Recording, Recordings, ServerTables
 from bench.store.chunks import ServerSettings
 
 _NUMBER_BITS = 40  # of a request's key; the rest hold its connection

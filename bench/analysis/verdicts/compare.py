@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from bench.analysis.read.saved_report import SavedReport
+from bench.analysis.read.saved_run import SavedReport
 from bench.analysis.result import PointResult, Spread, emulation_of, simulated_devices, warnings_of
 from bench.analysis.statistics import critical_t, ratio
 from bench.analysis.units import duration, percent

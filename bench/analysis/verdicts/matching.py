@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
-from bench.analysis.read.saved_report import SavedReport
+from bench.analysis.read.saved_run import SavedReport
 from bench.analysis.result import PointResult, simulated_devices
 from bench.errors import BadInput
 from bench.plan.settings import SETTINGS
