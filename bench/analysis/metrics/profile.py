@@ -5,8 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from bench.analysis.intervals import Intervals
-from bench.analysis.metrics.gpu_time import GpuTime, is_launch, unexplained_waits
-from bench.analysis.metrics.launching import find_start_up, measure_launching
+from bench.analysis.metrics.gpu_time import (
+    GpuTime,
+    find_start_up,
+    is_launch,
+    measure_launching,
+    unexplained_waits,
+)
 from bench.analysis.profile_result import Profile, ProfiledPart, ProfileRow
 from bench.analysis.read.events import Events, Profiled, rows_by
 from bench.store import tables

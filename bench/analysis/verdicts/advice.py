@@ -9,8 +9,8 @@ from msgspec import Struct, structs
 
 from bench.analysis.result import PointResult, simulated_devices
 from bench.analysis.units import duration, number
-from bench.analysis.verdicts import advice_reasons as reasons
-from bench.analysis.verdicts.advice_rows import Row, Rows
+from bench.analysis.verdicts import advice_table
+from bench.analysis.verdicts.advice_table import Row, Rows
 from bench.plan.as_command import flags_of, forward_command
 from bench.plan.server import server_lines
 from bench.plan.sweep import Plan
@@ -96,16 +96,16 @@ def _advise_on(
     best, is_known = rows.best_of(trusted), len(trusted) == len(rows.results)
     verdict = _verdict(server) if is_known else "unknown"
     text = _on_a_server(verdict, server, rows) if is_known else _without_a_verdict(rows, plan)
-    ceiling, findings = reasons.ceiling(rows), [f for r in rows.results for f in r.findings]
-    not_measured = reasons.not_measured(rows, len(question.tables) > 1, question.train_ms)
+    ceiling, findings = advice_table.ceiling(rows), [f for r in rows.results for f in r.findings]
+    not_measured = advice_table.not_measured(rows, len(question.tables) > 1, question.train_ms)
     return TableAdvice(
         observers=rows.baseline.settings.observers,
         verdict=verdict,
         text=f"{_on_the_best(rows, best, is_known, question.train_ms)} {text}",
         caution=next((each.text for each in findings if each.code == "short_run"), None),
         rows=list(rows.by_point.values()),
-        why=reasons.why(rows),
-        assumed=reasons.assumed(rows, ceiling, list(question.unchecked_curves)),
+        why=advice_table.why(rows),
+        assumed=advice_table.assumed(rows, ceiling, list(question.unchecked_curves)),
         ceiling_states_per_s=ceiling,
         ceiling_ratio=ceiling and ceiling / rows.by_point[rows.baseline.point].states_per_s,
         not_measured=not_measured + [plan.label(i) for i in table if i + 1 not in rows.by_point],
@@ -157,7 +157,7 @@ def _on_a_server(verdict: Verdict, server: Row, rows: Rows) -> str:
 
 
 def _without_a_verdict(rows: Rows, plan: Plan) -> str:
-    seconds, batch = reasons.break_even(rows)
+    seconds, batch = advice_table.break_even(rows)
     needed = (
         f"A server pays if its device runs a batch of {number(batch)} in under {duration(seconds)}"
     )
