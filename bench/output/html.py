@@ -41,18 +41,17 @@ def render_html(report: ResultsReport) -> str:
     advice = report.advice if isinstance(report, AdviceReport) else None
     template = resources.files("bench.output").joinpath("report.html").read_text("utf-8")
     return jinja2.Template(template, autoescape=True, trim_blocks=True).render(
-        started=report.started,
         warnings=sweep_text.warnings(report),
         warning_codes=WARNINGS,
         best=sweep_text.best_line(report),
         split_code=_CODE.split,
         conditions=sweep_text.conditions(report),
         advice=advice,
-        advice_tables=advice and verdict_text.advice_tables(advice),
-        advice_reasons=advice and verdict_text.advice_reasons(advice),
-        tuning=_tuning(report) if isinstance(report, TuneReport) else None,
+        verdict_text=verdict_text,
+        report=report,
+        tuned=tuned,
+        tune_text=tune_text,
         search_pictures=search,
-        server_heading=advice and verdict_text.server_heading(advice),
         findings=sweep_text.findings(report),
         headline=headline,
         pictures=across + inside,
@@ -60,20 +59,6 @@ def render_html(report: ResultsReport) -> str:
         footnotes=sweep_text.footnotes(report),
         facts=_facts(report) if isinstance(report, SweepReport) else {},
     )
-
-
-def _tuning(report: TuneReport) -> dict[str, object] | None:
-    if not (tuned := report.tuned):
-        return None
-    return {
-        "text": tuned.text,
-        "tables": tune_text.tables(report, tuned),
-        "reasons": tune_text.reasons(tuned),
-        "title": tune_text.title_of_best(report, tuned),
-        "flags": tuned.best_flags,
-        "server_heading": tune_text.SERVER_HEADING,
-        "server_lines": tuned.server_lines,
-    }
 
 
 def _facts(report: SweepReport) -> dict[str, dict[str, str]]:
