@@ -87,16 +87,9 @@ def _headline_figures(result: Result, has_states: bool) -> list[str]:
     cells = [number(result.requests_per_s)]
     if has_states:
         cells.append(number(result.states_per_s))
-    if latency := result.observer_latency:
-        cells += [
-            duration(latency.p50),
-            duration(latency.p95),
-            duration(latency.p99),
-            duration(latency.max),
-        ]
-    else:
-        cells += [MISSING] * 4
-    return [*cells, number(result.mean_batch)]
+    latency = result.observer_latency
+    times = (latency.p50, latency.p95, latency.p99, latency.max) if latency else (None,) * 4
+    return [*cells, *map(duration, times), number(result.mean_batch)]
 
 
 def _repeats(result: Result) -> Rows:

@@ -1,5 +1,6 @@
 """What `run` and `report` print, and the sentences that the HTML shares."""
 
+import itertools
 import shlex
 from collections.abc import Sequence
 
@@ -140,10 +141,6 @@ def footnotes(report: ResultsReport) -> list[str]:
 
 
 def _ranges(points: list[int]) -> str:
-    runs: list[list[int]] = []
-    for point in points:
-        if runs and point == runs[-1][-1] + 1:
-            runs[-1].append(point)
-        else:
-            runs.append([point])
-    return ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 2 else ", ".join(map(str, r)) for r in runs)
+    adjacent = itertools.groupby(enumerate(points), key=lambda pair: pair[1] - pair[0])
+    runs = [[str(point) for _, point in run] for _, run in adjacent]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(run) for run in runs)

@@ -50,7 +50,7 @@ def render_trace(report: ResultsReport) -> Iterator[str]:
         while chunk := list(itertools.islice(lines, 10_000)):
             yield separator + ",\n".join(chunk)
             separator = ",\n"
-    yield separator + ",\n".join(trace.names()) + "\n]}\n"
+    yield separator + ",\n".join(trace.names) + "\n]}\n"
 
 
 def _length(events: Events) -> float:

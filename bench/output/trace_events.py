@@ -34,7 +34,7 @@ class TraceWriter:
         self.shift_ns = 0.0
         self._pids: dict[str, int] = {}
         self._tracks: dict[tuple[str, str], str] = {}
-        self._names: list[str] = []
+        self.names: list[str] = []  # the events that name processes and tracks
         self._arrows = 0
 
     def track(self, process: str, title: str) -> str:
@@ -66,9 +66,6 @@ class TraceWriter:
             flow = f'"cat":"request","name":"request","id":{self._arrows}'
             yield f'{{"ph":{phase},{flow},{track},{self._at(at)}}}'
 
-    def names(self) -> list[str]:
-        return self._names
-
     def _at(self, ns: float) -> str:
         return f'"ts":{(ns + self.shift_ns) / 1e3:.3f}'
 
@@ -80,4 +77,4 @@ class TraceWriter:
         return self._pids[process]
 
     def _name(self, kind: str, place: str, name: str) -> None:
-        self._names.append(f'{{"ph":"M","name":"{kind}",{place},"args":{{"name":{_json(name)}}}}}')
+        self.names.append(f'{{"ph":"M","name":"{kind}",{place},"args":{{"name":{_json(name)}}}}}')

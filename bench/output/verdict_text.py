@@ -34,7 +34,7 @@ def render_forward(report: ForwardReport) -> str:
     return "\n\n".join([*parts, *map(paragraph, remarks), paragraph(found.text)])
 
 
-def advice_table(advice: Advice) -> Table:
+def advice_tables(advice: Advice) -> list[Table]:
     has_loop = any(row.loop_ratio for row in advice.rows)
     headers = ["the model runs", "you change", "states/s", "ratio", "interval", "batch", "runs"]
     rows = []
@@ -43,10 +43,11 @@ def advice_table(advice: Advice) -> Table:
         cells += [_interval(row.interval), number(row.mean_batch), str(row.repeats)]
         rows.append([*cells, number(row.loop_ratio)] if has_loop else cells)
     title = f"With {advice.observers} workers" if advice.by_observers else ""
-    return Table(title, [*headers, "loop"] if has_loop else headers, rows, 2)
+    table = Table(title, [*headers, "loop"] if has_loop else headers, rows, 2)
+    return [table, _observers_table(advice)] if advice.by_observers else [table]
 
 
-def observers_table(advice: Advice) -> Table:
+def _observers_table(advice: Advice) -> Table:
     rows = []
     for each in [*advice.by_observers, advice]:
         by_point = {row.point: row for row in each.rows}
@@ -55,14 +56,6 @@ def observers_table(advice: Advice) -> Table:
         rows.append([str(each.observers), each.verdict, best.setup, *figures])
     headers = ["workers", "verdict", "fastest", "its ratio", "best server's", "interval"]
     return Table("For each number of workers", headers, rows, 3)
-
-
-def advice_tables(advice: Advice) -> list[Table]:
-    return (
-        [advice_table(advice), observers_table(advice)]
-        if advice.by_observers
-        else [advice_table(advice)]
-    )
 
 
 def _interval(bounds: tuple[float, float] | None) -> str:
