@@ -7,7 +7,7 @@ from bench.analysis.verdicts.compare import EXIT_CODES
 from bench.cli.command import AddFlag, Command, typed
 from bench.cli.console import checked_copy, json_if, show
 from bench.experiment.compare import compare_runs
-from bench.output.comparison_text import render_markdown
+from bench.output.verdict_text import render_markdown
 from bench.plan import values
 
 

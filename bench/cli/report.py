@@ -17,8 +17,7 @@ from bench.cli.command import AddFlag, Command, typed
 from bench.cli.console import checked_copy, json_if, say, show
 from bench.errors import BadInput
 from bench.host.streams import printable_line, say_on_stderr
-from bench.output.event_text import render_events
-from bench.output.spreadsheet import render_csv
+from bench.output.spreadsheet import render_csv, render_events
 from bench.plan import values
 from bench.plan.settings import SETTINGS
 from bench.store.folder import is_run_folder

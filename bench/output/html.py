@@ -23,7 +23,7 @@ def render_html(report: ResultsReport) -> str:
     import jinja2
     import matplotlib
 
-    from bench.output import charts, tune_chart, view_charts
+    from bench.output import charts, view_charts
 
     results, swept = sweep_text.main_results(report), report.swept
     shown = {result.point for result in results}
@@ -34,7 +34,7 @@ def render_html(report: ResultsReport) -> str:
         warnings.simplefilter("ignore", UserWarning)  # glyphs that only the browser's fonts have
         across = list(charts.sweep_charts(results, swept))
         inside = list(view_charts.view_charts(views, names))
-        search = list(tune_chart.tune_charts(tuned)) if tuned else []
+        search = list(charts.tune_charts(tuned)) if tuned else []
     if report.repeats > 1:
         inside = [(f"{caption} (first repeat)", picture) for caption, picture in inside]
     headline, details = sweep_text.tables(report, narrow=False)

@@ -17,7 +17,7 @@ from bench.analysis.report import (
     TuneReport,
 )
 from bench.host.streams import say_on_stderr
-from bench.output import comparison_text, sweep_text, tune_text, verdict_text
+from bench.output import sweep_text, tune_text, verdict_text
 from bench.output.html import render_html
 from bench.output.report_json import render_json
 from bench.output.table import paragraph
@@ -96,7 +96,7 @@ def render_text(report: Report) -> str:
     if isinstance(report, ForwardReport):
         return verdict_text.render_forward(report)
     if isinstance(report, ComparisonReport):
-        return comparison_text.render_comparison(report.comparison)
+        return verdict_text.render_comparison(report.comparison)
     if isinstance(report, AdviceReport) and report.advice:
         warnings = [paragraph(line) for line in sweep_text.warnings(report)]
         return "\n\n".join([verdict_text.render_advice(report.advice), *warnings])

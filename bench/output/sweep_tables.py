@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from msgspec import structs
 
+from bench.analysis.metrics.spans import NamedSpans, Spans, SpanTimes
 from bench.analysis.report import ResultsReport
 from bench.analysis.result import (
     IDLE_CAUSES,
@@ -167,3 +168,31 @@ def _gpus(result: Result) -> Rows:
             figures = [percent(used), number(gpu.memory_mib), number(gpu.power_w)]
             rows.append([agent.name, *figures, percent(result.padding_share)])
     return rows
+
+
+def span_tables(spans: Spans) -> list[Table]:
+    durations = [_span_cells(row, row.duration_s) for row in spans.names if row.duration_s]
+    gaps = [_span_cells(row, row.gap_s) for row in spans.names if row.gap_s]
+    iterations = [
+        [
+            row.process,
+            f"{row.iterations:,}",
+            duration(row.mean_s),
+            duration(row.active_s),
+            duration(row.idle_s),
+            percent(row.idle_s / row.mean_s if row.mean_s else None),
+        ]
+        for row in spans.iterations
+    ]
+    by_name = ["process", "name", "count", *SpanTimes.__struct_fields__]
+    by_process = ["process", "iterations", "length", "active", "idle", "idle share"]
+    found = [
+        Table("Durations", by_name, durations, 2),
+        Table("Gaps since the thread's event before", by_name, gaps, 2),
+        Table("The mean iteration", by_process, iterations),
+    ]
+    return [table for table in found if table.rows]
+
+
+def _span_cells(row: NamedSpans, times: SpanTimes) -> list[str]:
+    return [row.process, row.name, f"{row.count:,}", *map(duration, structs.astuple(times))]

@@ -8,7 +8,7 @@ from bench.analysis.report import RecordingReport, ResultsReport, SweepReport, T
 from bench.analysis.result import Finding, Result, emulation_of, simulated_devices, warnings_of
 from bench.analysis.units import duration, number
 from bench.analysis.verdicts.ranking import best_of
-from bench.output import span_tables, sweep_tables
+from bench.output import sweep_tables
 from bench.output.table import Table, paragraph
 
 
@@ -16,7 +16,7 @@ def tables(report: ResultsReport, narrow: bool) -> tuple[list[Table], list[Table
     """The headline, and the rest."""
     spans = []
     if isinstance(report, RecordingReport) and report.spans:
-        spans = span_tables.tables(report.spans)
+        spans = sweep_tables.span_tables(report.spans)
     if not any(result.requests or result.batches for result in report.results):
         return [], spans + sweep_tables.details(report)
     return sweep_tables.headline(report, narrow), sweep_tables.details(report) + spans
@@ -107,8 +107,8 @@ def stand_ins(report: ResultsReport) -> list[str]:
 def conditions(report: ResultsReport) -> list[str]:
     """Sentences that say what ran: the transport and device, or the recording's window."""
     lines = stand_ins(report)
-    if not isinstance(report, SweepReport):
-        return lines + span_tables.sources(report)
+    if isinstance(report, RecordingReport):
+        return lines + _sources(report)
     if resolved := [result.resolved for result in report.results]:
         transports = dict.fromkeys(str(each.transport) for each in resolved)
         real = (each for each in resolved if not each.simulated)
@@ -117,6 +117,25 @@ def conditions(report: ResultsReport) -> list[str]:
         lines.append(line + (f" Device: {', '.join(devices)}." if devices else ""))
         for uses in dict.fromkeys(" and ".join(each.tf32) for each in resolved if each.tf32):
             lines.append(f"Where they are float32, {uses} may run as tf32.")
+    return lines
+
+
+def _sources(report: RecordingReport) -> list[str]:
+    lines = []
+    if window := report.results[0].window:
+        lines.append(
+            f"Window: {duration(window.end_s - window.start_s)}, from the first "
+            f"{window.starts_with} (at {window.start_s:.3f} s) to the end of the last "
+            f"{window.ends_with} (at {window.end_s:.3f} s)."
+        )
+    for result, trace in zip(report.results, report.profiler_traces):
+        assert result.profile
+        which = f" {result.point}" if len(report.results) > 1 else ""
+        devices = f" on {', '.join(dict.fromkeys(trace.devices))}" if trace.devices else ""
+        lines.append(
+            f"Profile{which}: {trace.file}, {duration(result.profile.window_s)} with "
+            f"{result.profile.kernel_calls:,} kernel(s){devices}."
+        )
     return lines
 
 

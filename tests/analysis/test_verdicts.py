@@ -16,7 +16,7 @@ from bench.analysis.verdicts.advice import Question, advise, still_to_measure
 from bench.analysis.verdicts.compare import compare
 from bench.errors import BadInput
 from bench.host.machine import Machine
-from bench.output.comparison_text import render_markdown
+from bench.output.verdict_text import render_markdown
 from bench.plan.alternatives import alternatives
 from bench.plan.curve import read_curve
 from bench.plan.settings import Options, Point
