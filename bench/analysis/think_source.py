@@ -11,8 +11,7 @@ from bench.analysis.read.saved_run import open_run
 from bench.errors import BadInput
 from bench.plan.settings import Tag, names_of
 from bench.store.folder import RunFolder, is_run_folder
-from bench.store.headers import SweepHeader
-from bench.store.think_times import ThinkTimes
+from bench.store.headers import SweepHeader, ThinkTimes
 
 _ALIKE = 1.1  # think times within this factor are one kind
 

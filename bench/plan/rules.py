@@ -9,7 +9,7 @@ from bench.errors import BadInput
 from bench.plan import limits
 from bench.plan.settings import Options, Point
 from bench.plan.values import split_devices
-from bench.store.think_times import ThinkTimes
+from bench.store.headers import ThinkTimes
 
 
 def check(point: Point, options: Options) -> None:

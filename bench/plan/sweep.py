@@ -12,7 +12,7 @@ from bench.plan import limits, rules
 from bench.plan.config import read_config
 from bench.plan.settings import SETTINGS, Options, Point, lookup
 from bench.plan.values import DEFAULT, to_text
-from bench.store.think_times import ThinkTimes
+from bench.store.headers import ThinkTimes
 
 ALTERNATIVES = [({"world_size"}, {"observers"}), ({"duration_s"}, {"episodes", "steps"})]
 Chosen = dict[str, list[Any]]

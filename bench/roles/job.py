@@ -7,8 +7,7 @@ from msgspec import Struct
 from bench.plan.engine import EngineSpec, engine_spec
 from bench.plan.settings import ModelArgs, Point
 from bench.store.curve import Curve
-from bench.store.headers import ProcessHeader
-from bench.store.think_times import ThinkTimes
+from bench.store.headers import ProcessHeader, ThinkTimes
 from bench.wire.handshake import Address
 from bench.wire.layout import Signature
 from bench.wire.slots import Slots

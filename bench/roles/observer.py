@@ -20,8 +20,8 @@ from bench.plan import user_code
 from bench.plan.settings import Point
 from bench.roles.job import Endpoint, Job
 from bench.roles.member import Member
+from bench.store.headers import ThinkTimes
 from bench.store.tables import Tables
-from bench.store.think_times import ThinkTimes
 from bench.wire.choose import open_client
 from bench.wire.layout import Buffer
 from bench.wire.transport import ClientEnd

@@ -1,5 +1,6 @@
 """What run.json holds, and the headers of the archives in a run folder's raw/."""
 
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -7,12 +8,26 @@ from msgspec import Meta, Struct
 from bench.host.machine import Machine
 from bench.store.codec import JsonObject
 from bench.store.curve import Curve
-from bench.store.think_times import ThinkTimes
 
 Wire = Literal["rpc_shm", "rpc_tcp"]
 # The parts of a load that ended early, since it reached the limit of recorded requests.
 CutShort = tuple[Literal["warm_up", "window"], ...]
 Nanoseconds = Annotated[int, Meta(gt=-(2**62), lt=2**62)]
+
+
+@dataclass(frozen=True)
+class ThinkTimes:
+    """What `--think_from` draws from. Each list has an entry for each kind of request."""
+
+    think_us: list[float]  # the mean of that kind
+    states: list[int]
+    counts: list[int]  # how many such requests there were
+
+    def __post_init__(self) -> None:
+        if not self.counts or {len(self.think_us), len(self.states)} != {len(self.counts)}:
+            raise ValueError("think times need one size and one count each")
+        if min(self.think_us) < 0 or min(self.states) < 1 or min(self.counts) < 1:
+            raise ValueError("think times need sizes and counts of 1 or more")
 
 
 class Versions(Struct, frozen=True):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bench.plan.settings import Point
-from bench.store.think_times import ThinkTimes
+from bench.store.headers import ThinkTimes
 
 Turn = tuple[int, int]  # nanoseconds of thinking, and the states that are then sent
 _PREEMPTED_NS = 20_000

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bench.plan.settings import Point
-from bench.store.think_times import ThinkTimes
+from bench.store.headers import ThinkTimes
 from bench.workload.thinking import Thinking
 
 # One request in 2,000 follows a pause of a second, which is a third of all thinking.
