@@ -1,8 +1,9 @@
 """From a user's recordings and profiles to a report, through the same metrics as a run."""
 
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+import numpy as np
 from msgspec import structs
 
 from bench.analysis.findings.catalogue import find
@@ -11,16 +12,26 @@ from bench.analysis.findings.profiled import find_in_trace
 from bench.analysis.metrics.profile import summarise_trace
 from bench.analysis.metrics.spans import find_device_spans, find_idle_spans, summarise_spans
 from bench.analysis.metrics.summary import summarise
-from bench.analysis.read.events import Batches, Events, Process, Requests, Setup
-from bench.analysis.read.placed_traces import PlacedTrace, place_alone, place_among
+from bench.analysis.read.events import Batches, Events, Process, Profiled, Requests, Setup
 from bench.analysis.read.recording_events import RecordedEvents, read_events
 from bench.analysis.read.recordings import Recording, Recordings
 from bench.analysis.report import RecordingReport, RecordingSummary, TraceSummary
 from bench.analysis.result import RecordingResult, Unpaired
+from bench.analysis.units import duration
 from bench.analysis.view import view_of_program
+from bench.errors import BadInput
 from bench.store.profiler_trace import ProfilerTrace
 
 _YEAR_9999_S = 253_370_764_800
+
+
+@dataclass(frozen=True)
+class _AlignedTrace:
+    """A trace of torch.profiler, on the clock of the recordings that it belongs to."""
+
+    trace: ProfilerTrace
+    profiled: Profiled
+    process: int | None  # index into the recordings, if the profiled process has one
 
 
 def analyse_program(
@@ -29,17 +40,16 @@ def analyse_program(
     recordings = found.processes if found else []
     if found:
         recorded = read_events(found, skip)
-        placed = [place_among(trace, found) for trace in traces]
+        aligned = [_align_with_recordings(trace, found) for trace in traces]
     else:
         recorded = _nothing_recorded(min(trace.wall_ns for trace in traces), traces[0])
-        placed = [place_alone(trace, recorded.events.wall_ns) for trace in traces]
+        aligned = [_align_alone(trace, recorded.events.wall_ns) for trace in traces]
     events, notes = recorded.events, list(recorded.events.notes)
     spans = summarise_spans(recordings, skip, notes)
-    results = [_result(recorded, recordings)]
-    results += [_result(_nothing_recorded(0, trace), []) for trace in traces[1:]]
-    for index, each in enumerate(placed):
-        results[index] = _with_profile(results[index], index + 1, each)
-    processes, profiled = _with_profiles(events.processes if found else [], placed)
+    results = [_result(1, recorded, recordings, traces[0] if traces else None)]
+    for point, trace in enumerate(traces[1:], 2):
+        results.append(_result(point, _nothing_recorded(0, trace), [], trace))
+    processes, profiled = _with_profiles(events.processes if found else [], aligned)
     view = view_of_program(replace(events, processes=processes), recordings, trace_requests, notes)
     results[0] = structs.replace(results[0], notes=notes)
     started_s = min(max(events.wall_ns // 10**9, 0), _YEAR_9999_S)
@@ -78,43 +88,39 @@ def _process_of(trace: ProfilerTrace) -> Process:
     return Process(name=trace.path.name, role="recorded", host=trace.host or "unknown")
 
 
-def _result(recorded: RecordedEvents, recordings: list[Recording]) -> RecordingResult:
+def _result(
+    point: int, recorded: RecordedEvents, recordings: list[Recording], trace: ProfilerTrace | None
+) -> RecordingResult:
     metrics = summarise(recorded.events)
     idle_spans, device_spans = find_idle_spans(recorded, recordings), find_device_spans(recorded)
     evidence = RecordingEvidence(
         metrics, recorded.events, recorded.servers, idle_spans, device_spans
     )
+    findings, profile = find(evidence), None
+    if trace:
+        # On the trace's own clock, so that it gives the same figures with and without recordings.
+        profile = summarise_trace(_align_alone(trace, trace.wall_ns).profiled)
+        findings += find_in_trace(profile)
+        metrics = structs.replace(metrics, window_s=metrics.window_s or profile.window_s)
     return RecordingResult(
         **structs.asdict(metrics),
-        point=1,
+        point=point,
         notes=[],
-        profile=None,
+        profile=profile,
         idle_spans=idle_spans,
         device_spans=device_spans,
         window=recorded.window,
         unpaired=recorded.unpaired,
-        findings=find(evidence),
-    )
-
-
-def _with_profile(result: RecordingResult, point: int, placed: PlacedTrace) -> RecordingResult:
-    # On the trace's own clock, so that it gives the same figures with and without recordings.
-    profile = summarise_trace(place_alone(placed.trace, placed.trace.wall_ns).profiled)
-    return structs.replace(
-        result,
-        point=point,
-        profile=profile,
-        window_s=result.window_s or profile.window_s,
-        findings=result.findings + find_in_trace(profile),
+        findings=findings,
     )
 
 
 def _with_profiles(
-    recorded: list[Process], placed: list[PlacedTrace]
+    recorded: list[Process], aligned: list[_AlignedTrace]
 ) -> tuple[list[Process], list[str]]:
     """The processes of the merged trace, and for each profile the name of its own."""
     processes, names = list(recorded), []
-    for each in placed:
+    for each in aligned:
         index = each.process
         if index is None or processes[index].profiled:
             index, process = len(processes), _process_of(each.trace)
@@ -135,3 +141,46 @@ def _summary(recording: Recording) -> RecordingSummary:
         clock="corrected" if recording.fit else "uncorrected",
         ending=recording.ending,
     )
+
+
+def _align_alone(trace: ProfilerTrace, wall_ns: int) -> _AlignedTrace:
+    """Put the trace on a clock that starts at that time of day."""
+    ahead_ns = float(trace.wall_ns - wall_ns)
+    return _AlignedTrace(trace, Profiled.of(trace.table, trace.names, lambda t: t + ahead_ns), None)
+
+
+def _align_with_recordings(trace: ProfilerTrace, found: Recordings) -> _AlignedTrace:
+    """Align by the time of day, which the profiler stamps with and each recording samples."""
+    hosts = {each.header.host for each in found.processes}
+    on_host = [p for p in found.processes if trace.host not in hosts or p.header.host == trace.host]
+    overlapping = [each for each in on_host if _time_apart(trace, each) <= 0]
+    if not overlapping:
+        apart_ns = min(_time_apart(trace, each) for each in on_host)
+        raise BadInput(
+            f"{trace.path} is not of the same run as the recordings: they lie "
+            f"{duration(apart_ns / 1e9)} apart. Report on each by itself."
+        )
+    own = [each for each in overlapping if each.header.pid == trace.pid]
+    if len({each.header.clock_host for each in own or overlapping}) > 1:
+        raise BadInput(
+            f"{trace.path} does not say on which of the recordings' hosts it was made; call "
+            "timeline.start in the profiled process, or name only its host's folder"
+        )
+    recording = (own or overlapping)[0]
+    # The nearest reading, in case the time of day was set in between.
+    wall_ns, own_ns = min(recording.wall_readings, key=lambda pair: abs(pair[0] - trace.wall_ns))
+
+    def correct(times: np.ndarray) -> np.ndarray:
+        stamps = times + (trace.wall_ns - wall_ns + own_ns)
+        return recording.placement.correct(stamps, found.origin_ns)
+
+    index = found.processes.index(recording) if own else None
+    return _AlignedTrace(trace, Profiled.of(trace.table, trace.names, correct), index)
+
+
+def _time_apart(trace: ProfilerTrace, recording: Recording) -> int:
+    """The gap between the two, in nanoseconds. It is negative if they overlap."""
+    header, (wall_ns, own_ns) = recording.header, recording.wall_readings[-1]
+    ended_ns = wall_ns + header.flushed_ns - own_ns
+    trace_ended_ns = trace.wall_ns + int(trace.table["end"].max())
+    return max(header.started_wall_ns - trace_ended_ns, trace.wall_ns - ended_ns)

@@ -1,4 +1,4 @@
-"""Text for a spreadsheet: `report --csv`, a row for each point, and `--events`, one for each event."""
+"""Text for a spreadsheet: a row for each point (`report --csv`), or for each event (`--events`)."""
 
 import csv
 import heapq

@@ -1,4 +1,4 @@
-"""Findings about the load: an open loop, a device's headroom, and emulated workers that ran late."""
+"""Findings about the load: an open loop, a device's headroom, and late emulated workers."""
 
 import math
 
