@@ -1,5 +1,6 @@
 """From the events of one group, or of a recording, to its metrics."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import TypeVar
@@ -7,15 +8,17 @@ from typing import TypeVar
 import numpy as np
 from msgspec import structs
 
-from bench.analysis.metrics import agent_time, resources, stalls
+from bench.analysis.metrics import agent_time, stalls
 from bench.analysis.metrics.stages import Transit, find_transit, stages
-from bench.analysis.read.events import Batches, Events
+from bench.analysis.read.events import CPU_COUNTER, GPU_COUNTERS, Batches, Counter, Events, Process
 from bench.analysis.result import (
     AgentMetrics,
     AgentTime,
     Clocks,
     CloseReasons,
+    CpuUse,
     Emulation,
+    GpuUse,
     IdleSplit,
     Metrics,
     OpenLoop,
@@ -27,6 +30,7 @@ from bench.store.tables import CLOSE_REASONS
 
 Shares = TypeVar("Shares", AgentTime, IdleSplit)
 _QUARTERS = 4  # of the window, to see whether the rate held
+NVML_LAG_NS = 1e9  # its utilisation and power are means over up to the last second
 
 
 def summarise(events: Events) -> Metrics:
@@ -74,7 +78,7 @@ def summarise(events: Events) -> Metrics:
         first_calls=stalls.count_first_calls(events),
         stalls=stalls.summarise_stalls(events),
         emulation=_emulation(events),
-        cpu=resources.cpu_use(events),
+        cpu=_cpu_use(events),
         resolved=_resolved(events),
         clock=clocks,
         cut_short=events.setup.cut_short,
@@ -157,7 +161,7 @@ def _agent(events: Events, agent: int, transit: Transit) -> AgentMetrics:
         no_requests_while=no_requests_while,
         filling_while=filling_while,
         host_beside_forward=agent_time.beside_forward(events, agent, time),
-        gpu=resources.gpu_use(events, process),
+        gpu=_gpu_use(events, process),
     )
 
 
@@ -192,3 +196,52 @@ def _resolved(events: Events) -> Resolved:
 
 def _distinct(texts: Iterable[str | None], joint: str = " + ") -> str | None:
     return joint.join(dict.fromkeys(text for text in texts if text)) or None
+
+
+def _counter_mean(events: Events, counter: Counter | None) -> float | None:
+    if counter is None:
+        return None
+    at, values = counter
+    held = np.diff(np.clip(at, *events.window))
+    return float(held @ values[:-1] / held.sum()) if held.sum() > 0 else None
+
+
+def _cpu_use(events: Events) -> CpuUse | None:
+    used = {
+        each.name: _counter_mean(events, each.counters.get(CPU_COUNTER))
+        for each in events.processes
+    }
+    by_host: dict[str, list[Process]] = defaultdict(list)
+    for each in events.processes:
+        if used[each.name] is not None:
+            by_host[each.clock_host].append(each)
+    hosts = []
+    for own in by_host.values():
+        ours = sum(used[each.name] or 0.0 for each in own)
+        spun = sum(_counter_mean(events, each.spinning) or 0.0 for each in own)
+        idle, cores = _counter_mean(events, own[0].idle_cores), own[0].cores
+        # Under a quota, other programs count only once they leave fewer idle cores than it allows.
+        others = None if idle is None else max(cores - idle - ours - spun, 0.0)
+        hosts.append(
+            CpuUse(host=own[0].host, cores=cores, used=ours, others=others, processes=used)
+        )
+    return max(hosts, key=lambda host: host.share, default=None)
+
+
+def _gpu_use(events: Events, process: Process) -> GpuUse | None:
+    utilisation, memory, power = (title for title, _ in GPU_COUNTERS.values())
+    means = (
+        _lagging_mean(events, process, utilisation),
+        _counter_mean(events, process.counters.get(memory)),
+        _lagging_mean(events, process, power),
+    )
+    return GpuUse(*means) if any(mean is not None for mean in means) else None
+
+
+def _lagging_mean(events: Events, process: Process, counter: str) -> float | None:
+    """The mean of the samples that describe the load alone, or None if there are none."""
+    if counter not in process.counters:
+        return None
+    at, values = process.counters[counter]
+    is_settled = events.inside(at) & (at >= events.requests.sent.min() + NVML_LAG_NS)
+    return float(values[is_settled].mean()) if is_settled.any() else None
