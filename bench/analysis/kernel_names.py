@@ -9,20 +9,20 @@ _WORD = re.compile(r"\w+")
 
 
 def short_name(name: str) -> str:
-    return _cut(_tidy(name), WIDTH)
+    return _cut(_strip_noise(name), WIDTH)
 
 
 def short_names(names: list[str]) -> list[str]:
     """Different names stay different. Those that begin alike show a word that only they have."""
-    tidied = [_tidy(name) for name in names]
-    heads = [name[: WIDTH // 2] for name in tidied]
+    stripped = [_strip_noise(name) for name in names]
+    heads = [name[: WIDTH // 2] for name in stripped]
     shown = []
-    for index, name in enumerate(tidied):
-        rivals = [
-            other for n, other in enumerate(tidied) if n != index and heads[n] == heads[index]
+    for index, name in enumerate(stripped):
+        similar = [
+            other for n, other in enumerate(stripped) if n != index and heads[n] == heads[index]
         ]
         shown.append(
-            _set_apart(name, rivals) if rivals and len(name) > WIDTH else _cut(name, WIDTH)
+            _distinguish(name, similar) if similar and len(name) > WIDTH else _cut(name, WIDTH)
         )
     uses = Counter(shown)
     return [
@@ -31,13 +31,13 @@ def short_names(names: list[str]) -> list[str]:
     ]
 
 
-def _tidy(name: str) -> str:
+def _strip_noise(name: str) -> str:
     return " ".join(_NOISE.sub("", name).split())
 
 
-def _set_apart(name: str, rivals: list[str]) -> str:
-    others = [set(_WORD.findall(rival)) for rival in rivals]
-    # The word that the fewest rivals have; of those, a real word before a number, then the first.
+def _distinguish(name: str, similar: list[str]) -> str:
+    others = [set(_WORD.findall(other)) for other in similar]
+    # The word that the fewest of them have. On a tie, a real word before a number, then the first.
     word = min(
         _WORD.finditer(name),
         key=lambda word: (sum(word[0] in own for own in others), word[0].isdigit()),

@@ -71,7 +71,7 @@ class TraceSummary(Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True, kw_only=True)
 class RecordingReport(ResultsReport):
-    """Of a user's own program. The nth trace of the profiler is the nth result's `profile`."""
+    """The report on a user's own program. The nth profiler trace is the nth result's `profile`."""
 
     results: list[RecordingResult]
     skip: int

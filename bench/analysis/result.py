@@ -37,7 +37,7 @@ class Times(Struct, frozen=True):
 
 
 class Stages(Struct, frozen=True):
-    """They add up to a request's latency. None is a stage that does not exist, or has no stamps."""
+    """The parts of a request's latency. None is a stage that does not exist, or has no stamps."""
 
     backlog: Times | None
     to_agent: Times | None
@@ -90,11 +90,11 @@ class OpenLoop(Struct, frozen=True, kw_only=True):
 
 
 class Emulation(Struct, frozen=True, kw_only=True):
-    """Of `--think parallel`."""
+    """How well the workers that `--think parallel` emulates kept time."""
 
     workers: int
-    late_s: Times | None  # how long after its thinking was to end each request was sent
-    unread_s: float  # how much longer than the fastest replies the mean one took to be taken up
+    late_s: Times | None  # the delay between the planned end of thinking and the send
+    unread_s: float  # the mean time until a reply is read, less that of the fastest replies
 
 
 class GpuUse(Struct, frozen=True):
@@ -231,7 +231,7 @@ class PerRepeat(Struct, frozen=True, kw_only=True):
 
 
 class Window(Struct, frozen=True):
-    """Of a recording, in seconds since its first process started it."""
+    """The measured part of a recording, in seconds since its first process began to record."""
 
     start_s: float
     end_s: float
@@ -268,7 +268,7 @@ class Finding(Struct, frozen=True):
 
 
 class Result(Metrics, frozen=True, kw_only=True):
-    """The metrics, and what we make of them."""
+    """The metrics, with their findings and notes."""
 
     point: int  # counted from 1
     notes: list[str]
@@ -277,7 +277,7 @@ class Result(Metrics, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()  # why its figures may not describe what the user means
 
     def values_of(self, names: Iterable[str]) -> dict[str, Any]:
-        """Its values of those settings."""
+        """The values of those settings. A recording has none."""
         return {}
 
 
@@ -302,12 +302,12 @@ class PointResult(Result, frozen=True, kw_only=True):
         return len(self.per_repeat.states_per_s.values)
 
     def finding(self, *codes: str) -> Finding | None:
-        """The first that has one of these codes."""
+        """The first finding that has one of these codes."""
         return next((each for each in self.findings if each.code in codes), None)
 
 
 class RecordingResult(Result, frozen=True, kw_only=True):
-    """Of recordings, of a profiler's trace, or of both."""
+    """The result of recordings, of a profiler's trace, or of both."""
 
     idle_spans: list[IdleSpan]
     device_spans: list[SpanShare]  # which run on the device, and count as `forward`

@@ -54,7 +54,7 @@ class SweepAnalysis:
         self._views: dict[GroupId, View] = {}
 
     def result(self, run: Sweep, index: int) -> PointResult:
-        """The point must have been measured at least once."""
+        """The result of one point, which must have been measured at least once."""
         groups = _groups_of(run, index)
         source = (groups, run.folder.has(index, PROFILE_PASS), "world_size" in run.plan.swept)
         if index not in self._results or self._results[index][0] != source:
@@ -142,7 +142,7 @@ class SweepAnalysis:
         return self._repeat(run, _groups_of(run, index)[0], is_shown=True).workloads
 
     def results(self, run: Sweep) -> list[PointResult]:
-        """Of the points that have been measured."""
+        """The results of the points that have been measured."""
         indexes = range(len(run.plan.points))
         return [self.result(run, index) for index in indexes if _groups_of(run, index)]
 

@@ -91,16 +91,16 @@ def view_of_program(
 def _choose(
     times: list[tuple[np.ndarray, np.ndarray]], most: int, start: float
 ) -> list[np.ndarray]:
-    """Takes each process's starts and ends. Gives its rows among the longest and the first."""
+    """Choose `most` events to show, from each process's starts and ends. Returns its rows."""
     sizes = [len(starts) for starts, _ in times]
     if sum(sizes) <= most:
         return [np.arange(size) for size in sizes]
     starts, ends = (np.concatenate(column) for column in zip(*times))
-    # By urgency: the longest, then those from `start` on, then those just before it.
-    urgency = np.where(starts >= start, starts, 2 * starts.max() - starts)
-    urgency[np.argpartition(starts - ends, _LONGEST)[:_LONGEST]] = -np.inf
+    # By priority: the longest, then those from `start` on, then those just before it.
+    priority = np.where(starts >= start, starts, 2 * starts.max() - starts)
+    priority[np.argpartition(starts - ends, _LONGEST)[:_LONGEST]] = -np.inf
     is_chosen = np.zeros(len(starts), bool)
-    is_chosen[np.argpartition(urgency, most)[:most]] = True
+    is_chosen[np.argpartition(priority, most)[:most]] = True
     return [np.flatnonzero(part) for part in np.split(is_chosen, np.cumsum(sizes)[:-1])]
 
 

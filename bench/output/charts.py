@@ -110,7 +110,7 @@ def sweep_charts(results: Sequence[Result], swept: Sequence[str]) -> Iterator[Ch
         for name in swept:
             yield f"Throughput and latency against {name}", _against(timed, name, swept)
     if timed:
-        yield "Latency against throughput", _frontier(timed)
+        yield "Latency against throughput", _latency_against_rate(timed)
         names = [point_name(each.result, swept) for each in timed]
         means = [each.result.stages_s.means() for each in timed]
         yield "Recorded stages of the mean request", _stacked(names, means, STAGES, totals=True)
@@ -157,11 +157,11 @@ def _against(timed: list[_Timed], name: str, swept: Sequence[str]) -> str:
         others = each.result.values_of(key for key in swept if key != name)
         series[short(", ".join(f"{key}={to_text(v)}" for key, v in others.items()))].append(each)
     for title, own in series.items():
-        places = [values.index(value_of(each)) for each in own]
-        (line,) = left.plot(places, [each.rate for each in own], "o-", markersize=4, label=title)
+        positions = [values.index(value_of(each)) for each in own]
+        (line,) = left.plot(positions, [each.rate for each in own], "o-", markersize=4, label=title)
         p50, p95 = [each.latency.p50 for each in own], [each.latency.p95 for each in own]
-        right.plot(places, p50, "o-", markersize=4, color=line.get_color())
-        right.plot(places, p95, "^--", markersize=4, color=line.get_color())
+        right.plot(positions, p50, "o-", markersize=4, color=line.get_color())
+        right.plot(positions, p95, "^--", markersize=4, color=line.get_color())
     step = -(-len(values) // 10)
     titles = [short(to_text(value), 20) for value in values][::step]
     for axes in (left, right):
@@ -177,15 +177,17 @@ def _against(timed: list[_Timed], name: str, swept: Sequence[str]) -> str:
     return svg(made)
 
 
-def _frontier(timed: list[_Timed]) -> str:
+def _latency_against_rate(timed: list[_Timed]) -> str:
     made, axes = figure(2.2 if len(timed) == 1 else 3.8)
     rates = [each.rate for each in timed]
     p50, p95 = [each.latency.p50 for each in timed], [each.latency.p95 for each in timed]
     axes.vlines(rates, p50, p95, color="#cccccc")
     axes.plot(rates, p50, "o", label="p50")
     axes.plot(rates, p95, "^", label="p95")
-    for each, *place in zip(timed, rates, p50) if len(timed) > 1 else []:
-        axes.annotate(each.result.point, place, xytext=(5, -3), textcoords="offset points", size=8)
+    for each, *position in zip(timed, rates, p50) if len(timed) > 1 else []:
+        axes.annotate(
+            each.result.point, position, xytext=(5, -3), textcoords="offset points", size=8
+        )
     axes.set_xlabel("requests/s" + (" (numbers are points)" if len(timed) > 1 else ""))
     scale(axes, "x", rates)
     scale(axes, "y", p50 + p95, is_time=True)
@@ -225,21 +227,21 @@ def tune_charts(tuned: Tuned) -> Iterator[Chart]:
 
 
 def _search_chart(tuned: Tuned, percentile: str) -> str:
-    def place(row: Row) -> tuple[float, float]:
+    def position(row: Row) -> tuple[float, float]:
         return getattr(row, f"{percentile}_s"), row.states_per_s
 
     made, axes = figure(4)
     for outcome, (marker, colour) in _MARKS.items():
         if rows := [row for row in tuned.rows if row.outcome == outcome]:
             label = "a trial" if outcome == "kept" and not tuned.budget_s else outcome
-            axes.plot(*zip(*map(place, rows)), marker, color=colour, label=label)
+            axes.plot(*zip(*map(position, rows)), marker, color=colour, label=label)
     for row in tuned.rows:
-        axes.annotate(row.point, place(row), xytext=(5, -3), textcoords="offset points", size=8)
+        axes.annotate(row.point, position(row), xytext=(5, -3), textcoords="offset points", size=8)
     for row in tuned.finals:
         if row.point == tuned.best_point:
             label = f"{'best' if tuned.met else 'nearest'}, measured afresh"
-            axes.plot(*place(row), "*", color="#e69f00", markersize=16, zorder=1, label=label)
-    latencies, rates = map(list, zip(*map(place, tuned.rows + tuned.finals)))
+            axes.plot(*position(row), "*", color="#e69f00", markersize=16, zorder=1, label=label)
+    latencies, rates = map(list, zip(*map(position, tuned.rows + tuned.finals)))
     if limit_s := tuned.budget_s.get(percentile):
         axes.axvline(limit_s, color="black", linestyle="--", label=f"budget, {duration(limit_s)}")
         latencies.append(limit_s)

@@ -71,7 +71,7 @@ def details(report: ResultsReport) -> list[Table]:
         table(
             "The agent's work on other batches during forward",
             ["agent", "share of its time"],
-            _beside,
+            _work_during_forward,
             1,
         ),
         table("What observers were doing during no_requests", list(IDLE_CAUSES), _idle_causes),
@@ -149,7 +149,7 @@ def _agents(result: Result) -> Rows:
     ]
 
 
-def _beside(result: Result) -> Rows:
+def _work_during_forward(result: Result) -> Rows:
     agents = [agent for agent in result.per_agent or [] if agent.host_beside_forward is not None]
     return [[agent.name, percent(agent.host_beside_forward)] for agent in agents]
 

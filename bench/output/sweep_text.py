@@ -36,7 +36,7 @@ def render(report: ResultsReport) -> str:
 
 
 def main_results(report: ResultsReport) -> Sequence[Result]:
-    """Those that a reader is after. A search's other points only led to its best."""
+    """The results to show in detail: all of them, or only a search's best."""
     if isinstance(report, TuneReport) and report.tuned:
         return [result for result in report.results if result.point == report.tuned.best_point]
     return report.results
@@ -49,9 +49,9 @@ def findings(report: ResultsReport) -> list[tuple[Finding, str]]:
     """
     alike: dict[object, tuple[int, Finding, list[int]]] = {}
     for result in main_results(report):
-        for place, finding in enumerate(result.findings):
+        for rank, finding in enumerate(result.findings):
             key = (finding.code, *sorted(finding.changes.items()))
-            alike.setdefault(key, (place, finding, []))[2].append(result.point)
+            alike.setdefault(key, (rank, finding, []))[2].append(result.point)
     found = []
     for _, finding, points in sorted(alike.values(), key=lambda entry: entry[0]):
         where = f" (point {points[0]})" if len(report.results) > 1 else ""
@@ -98,7 +98,7 @@ def _incomplete(report: SweepReport) -> str:
     return f"{done} `run --resume {shlex.quote(str(run.folder.path))}` measures what is missing."
 
 
-def stand_ins(report: ResultsReport) -> list[str]:
+def simulation_notes(report: ResultsReport) -> list[str]:
     """Sentences that name the simulated devices and emulated workers."""
     lines = [f"Simulated device: {name}." for name in simulated_devices(report.results)]
     return lines + emulation_of(report.results)
@@ -106,7 +106,7 @@ def stand_ins(report: ResultsReport) -> list[str]:
 
 def conditions(report: ResultsReport) -> list[str]:
     """Sentences that say what ran: the transport and device, or the recording's window."""
-    lines = stand_ins(report)
+    lines = simulation_notes(report)
     if isinstance(report, RecordingReport):
         return lines + _sources(report)
     if resolved := [result.resolved for result in report.results]:

@@ -44,7 +44,7 @@ def render_trace(report: ResultsReport) -> Iterator[str]:
     for view in views:
         # Groups never overlap, even if the wall clock stepped between them.
         trace.shift_ns = max(view.excerpt.wall_ns - views[0].excerpt.wall_ns, end_ns)
-        trace.shift_ns += _head_start(view.excerpt)
+        trace.shift_ns += _time_before_zero(view.excerpt)
         end_ns = trace.shift_ns + _length(view.excerpt)
         lines = _group(trace, view)
         while chunk := list(itertools.islice(lines, 10_000)):
@@ -57,7 +57,7 @@ def _length(events: Events) -> float:
     return max((each.end or 0 for each in events.processes[0].slices), default=0)
 
 
-def _head_start(events: Events) -> float:
+def _time_before_zero(events: Events) -> float:
     """A profile may begin before the recordings, and Perfetto drops what has a negative time."""
     profiles = [each.profiled for each in events.processes if each.profiled]
     return max([0.0, *(-float(profiled.start.min()) for profiled in profiles)])
@@ -103,7 +103,7 @@ def _batches(trace: TraceWriter, events: Events, tracks: list[str]) -> Iterator[
         rows = np.flatnonzero(events.batches.agent == agent)
         own = {name: column[rows].tolist() for name, column in vars(events.batches).items()}
         device = f"simulated {info.description}" if info.is_simulated else f"device {info.name}"
-        places = lanes(own["closed"], own["done"]), lanes(own["forward_start"], own["forward_end"])
+        lane_of = lanes(own["closed"], own["done"]), lanes(own["forward_start"], own["forward_end"])
         for i, row in enumerate(rows.tolist()):
             size = own["states"][i]
             args = {"states": size, "requests": own["requests"][i]}
@@ -111,11 +111,11 @@ def _batches(trace: TraceWriter, events: Events, tracks: list[str]) -> Iterator[
                 args["reason"] = CLOSE_REASONS[own["reason"][i]]
             if own["padded"][i] != size:
                 args["padded"] = own["padded"][i]
-            tracks[row] = trace.track(process.name, _numbered("batches", places[0][i]))
+            tracks[row] = trace.track(process.name, _numbered("batches", lane_of[0][i]))
             yield trace.slice(
                 tracks[row], f"batch of {size}", own["closed"][i], own["done"][i], args
             )
-            track = trace.track(process.name, _numbered(device, places[1][i]))
+            track = trace.track(process.name, _numbered(device, lane_of[1][i]))
             times = own["forward_start"][i], own["forward_end"][i]
             yield trace.slice(track, "forward", *times, {"states": size})
 
@@ -180,8 +180,8 @@ def _profiler_slices(events: Events, index: int) -> list[Slice]:
     for kind, title in _PROFILE_TRACKS.items():
         of_kind = profiled.take(profiled.kind == kind)
         for number, (_, rows) in enumerate(rows_by(of_kind.thread)):
-            place = "stream" if kind in (KERNEL, COPY) else "thread"
-            track = f"{title}, {place} {number + 1}" if number else title
+            unit = "stream" if kind in (KERNEL, COPY) else "thread"
+            track = f"{title}, {unit} {number + 1}" if number else title
             columns = (of_kind.name[rows], of_kind.start[rows], of_kind.end[rows])
             slices += [Slice(track, *row) for row in zip(*(each.tolist() for each in columns))]
     return slices

@@ -40,9 +40,9 @@ class TraceWriter:
     def track(self, process: str, title: str) -> str:
         """The pid and tid of a track. Perfetto sorts tracks in the order of their first use."""
         if (process, title) not in self._tracks:
-            place = f'"pid":{self.pid(process)},"tid":{10_000 + len(self._tracks)}'
-            self._tracks[process, title] = place
-            self._name("thread_name", place, title)
+            ids = f'"pid":{self.pid(process)},"tid":{10_000 + len(self._tracks)}'
+            self._tracks[process, title] = ids
+            self._name("thread_name", ids, title)
         return self._tracks[process, title]
 
     def slice(self, track: str, name: str, start: float, end: float, args: Any = None) -> str:
@@ -55,8 +55,8 @@ class TraceWriter:
         return f'{{"ph":"i","s":"t","name":{_json(name)},{track},{self._at(at)}{more}}}'
 
     def counter(self, process: str, name: str, at: float, value: float) -> str:
-        place = f'"pid":{self.pid(process)},{self._at(at)}'
-        return f'{{"ph":"C","name":{_json(name)},{place},"args":{{"":{value:.6g}}}}}'
+        ids = f'"pid":{self.pid(process)},{self._at(at)}'
+        return f'{{"ph":"C","name":{_json(name)},{ids},"args":{{"":{value:.6g}}}}}'
 
     def arrow(self, *stops: tuple[str, float]) -> Iterator[str]:
         """Through the slices that enclose each (track, time), which must be in order."""
@@ -76,5 +76,5 @@ class TraceWriter:
             self._name("process_name", f'"pid":{self._pids[process]}', process)
         return self._pids[process]
 
-    def _name(self, kind: str, place: str, name: str) -> None:
-        self.names.append(f'{{"ph":"M","name":"{kind}",{place},"args":{{"name":{_json(name)}}}}}')
+    def _name(self, kind: str, ids: str, name: str) -> None:
+        self.names.append(f'{{"ph":"M","name":"{kind}",{ids},"args":{{"name":{_json(name)}}}}}')

@@ -16,7 +16,7 @@ SERVER_HEADING = "To serve your own workers with it:"
 
 
 def render(report: TuneReport, tuned: Tuned) -> str:
-    above = [tuned.text, *sweep_text.warnings(report), *sweep_text.stand_ins(report)]
+    above = [tuned.text, *sweep_text.warnings(report), *sweep_text.simulation_notes(report)]
     return "\n\n".join(
         [
             "\n".join(map(paragraph, above)),
@@ -44,7 +44,7 @@ def tables(report: TuneReport, tuned: Tuned) -> list[Table]:
 
 
 def best_yaml(report: TuneReport, tuned: Tuned) -> str:
-    about = [tuned.text, *sweep_text.stand_ins(report)]
+    about = [tuned.text, *sweep_text.simulation_notes(report)]
     printable = "".join(c if c.isprintable() else " " for c in " ".join(about))
     comment = textwrap.fill(printable, 100, initial_indent="# ", subsequent_indent="# ")
     return f"{comment}\n{settings_yaml(report.run, tuned.best_point - 1)}"

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from bench.errors import BadInput, RunFailed
 
-DRAFTS = ".*.[0-9]*.tmp"  # the names under which `write_atomically` writes at first
+TEMP_FILES = ".*.[0-9]*.tmp"  # the names under which `write_atomically` writes at first
 
 
 @contextlib.contextmanager
@@ -33,20 +33,20 @@ def write_atomically(path: Path, content: bytes | str | Iterable[str]) -> None:
 def writing_atomically(path: Path) -> Iterator[BinaryIO]:
     """A file that replaces `path` when the block ends without an error."""
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{target.name[:100]}.{os.getpid()}.tmp")
+    temp = target.with_name(f".{target.name[:100]}.{os.getpid()}.tmp")
     try:
         if _is_special(path):
             with path.open("wb") as file:
                 yield file
             return
-        with draft.open("wb") as file:
+        with temp.open("wb") as file:
             yield file
-        draft.replace(target)
+        temp.replace(target)
     except OSError as error:
         raise RunFailed(f"cannot write {path}: {error.strerror}") from None
     finally:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            temp.unlink()
 
 
 def _is_special(path: Path) -> bool:

@@ -17,7 +17,7 @@ from bench.errors import BadInput, Damaged
 from bench.store import codec, sizes, upgrade
 from bench.store.archive import Archive, read_archive
 from bench.store.codec import JsonObject
-from bench.store.files import DRAFTS, reading, write_atomically, writing_atomically
+from bench.store.files import TEMP_FILES, reading, write_atomically, writing_atomically
 from bench.store.headers import GroupHeader, TimingsHeader
 
 PROFILE_PASS = -1  # in place of a repeat's number
@@ -81,9 +81,9 @@ class RunFolder:
 
     def remove_drafts(self) -> None:
         """Remove the half-written files of a killed process. Call it with the folder locked."""
-        for draft in [*self.path.glob(DRAFTS), *self.path.glob(f"raw/{DRAFTS}")]:
+        for temp in [*self.path.glob(TEMP_FILES), *self.path.glob(f"raw/{TEMP_FILES}")]:
             with contextlib.suppress(OSError):
-                draft.unlink()
+                temp.unlink()
 
     def discard(self) -> None:
         """Undo `create`, when nothing was measured."""

@@ -126,7 +126,7 @@ class GroupHeader(Struct, frozen=True, kw_only=True):
     transport: str
     processes: dict[str, ProcessHeader]
     spare_ranks: int
-    store: tuple[str, int]  # the address at which the group met
+    store: tuple[str, int]  # the address of the group's rendezvous
     cut_short: CutShort = ()
 
 

@@ -163,7 +163,7 @@ def _gather(
 
 
 def _end_annotations(table: np.ndarray, stopped_ns: int) -> None:
-    """One that was still open when the profiler stopped may have any length."""
+    """Clip annotations that were still open when the profiler stopped: their length is wrong."""
     is_annotation = table["kind"] == tables.ANNOTATION
     last_ns = int(table["end"][~is_annotation].max(initial=min(stopped_ns, 2**62)))
     ends = np.minimum(table["end"], np.maximum(table["start"], last_ns))

@@ -156,7 +156,7 @@ class AgentRecorder:
 
 
 class RequestRecorder:
-    """For all clients in one process. They do the writing themselves, so it needs no thread."""
+    """Records the requests of all clients in one process. They write, so it needs no thread."""
 
     def __init__(self, record: RecordingSettings, clock_address: tuple[str, int] | None) -> None:
         self._header, self._clock_address = ServerHeader(record.server_id), clock_address
@@ -211,6 +211,6 @@ class RequestRecorder:
 def shared_recorder(
     record: RecordingSettings, remote_host: str | None, pid: int
 ) -> RequestRecorder:
-    """One for each server and process. `remote_host` is the server's, if that is not ours."""
+    """The recorder for one server in this process. `remote_host` is None on the server's host."""
     clock_address = (remote_host, record.clock_port) if remote_host and record.clock_port else None
     return RequestRecorder(record, clock_address)

@@ -9,7 +9,7 @@ from bench.host.probes import ClockServer, probe, tightest
 Address = tuple[str, int]
 Warn = Callable[[str, str], None]  # takes the kind of trouble, and a text
 PROBE_S = 2.0
-_RETRY_S, _PATIENCE_S, _TIMEOUT_S = 0.1, 10, 1.0
+_RETRY_S, _QUICK_RETRIES_S, _TIMEOUT_S = 0.1, 10, 1.0
 
 
 def parse_address(what: str, value: object, warn: Warn) -> Address | None:
@@ -40,20 +40,20 @@ class Prober:
 
     def keep_probing(self, after_first: Callable[[], None]) -> None:
         """Probe until `finish`. At first it retries quickly, since the reference may start late."""
-        impatient_s = time.monotonic() + _PATIENCE_S
+        quick_until_s = time.monotonic() + _QUICK_RETRIES_S
         while not self._is_finished:
             has_answered = self._probe()
-            is_early = not self._rounds and time.monotonic() < impatient_s
+            is_early = not self._rounds and time.monotonic() < quick_until_s
             if has_answered and self._rounds == 1:
                 after_first()
             elif not (has_answered or is_early or self._is_finished):
-                self._warn_of_silence()
+                self._warn_of_no_answer()
             time.sleep(_RETRY_S if is_early else PROBE_S)
 
     def finish(self) -> None:
         self._is_finished = True
         if not self._probe() and not self._rounds:
-            self._warn_of_silence()
+            self._warn_of_no_answer()
 
     def _probe(self) -> bool:
         try:
@@ -64,6 +64,6 @@ class Prober:
         self._rounds += 1
         return True
 
-    def _warn_of_silence(self) -> None:
+    def _warn_of_no_answer(self) -> None:
         host, port = self._address
         self._warn("clock", f"no clock answers at {host}:{port}; recording goes on")

@@ -52,7 +52,9 @@ class Writer:
         self.is_closed = False
         # Each is whether to write the last chunk, and a queue for the answer. Unlike the other
         # queues and events of the standard library, these may be used in a signal handler.
-        self._orders: queue.SimpleQueue[tuple[bool, queue.SimpleQueue[None]]] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[tuple[bool, queue.SimpleQueue[None]]] = (
+            queue.SimpleQueue()
+        )
         self._thread = _start_thread(self._keep_writing)
         if self._prober:
             # Without a saved probe, a process that is killed early could not be corrected.
@@ -71,12 +73,12 @@ class Writer:
 
     def flush(self) -> None:
         if not self.is_closed:
-            self._order(is_last=False)
+            self._send_command(is_last=False)
 
     def close(self) -> None:
         if not self.is_closed:
             self.is_closed = True
-            self._order(is_last=True)
+            self._send_command(is_last=True)
 
     def begin_on_device(self, device: str) -> object:
         """Start timing a span on the device. Returns None if it cannot be timed."""
@@ -113,9 +115,9 @@ class Writer:
     def _close_at_exit(self) -> None:
         multiprocessing.util.Finalize(None, self.close, exitpriority=-100)
 
-    def _order(self, is_last: bool) -> None:
+    def _send_command(self, is_last: bool) -> None:
         answer: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._orders.put((is_last, answer))
+        self._commands.put((is_last, answer))
         if threading.get_ident() != self._thread.ident:  # a __del__ may run on any thread
             with contextlib.suppress(queue.Empty):
                 answer.get(timeout=LONGEST_WAIT_S)
@@ -125,7 +127,7 @@ class Writer:
         while not is_last:
             answer = None
             with contextlib.suppress(queue.Empty):
-                is_last, answer = self._orders.get(timeout=FLUSH_S)
+                is_last, answer = self._commands.get(timeout=FLUSH_S)
             if is_last and self._prober:
                 self._prober.finish()
             try:

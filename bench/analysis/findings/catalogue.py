@@ -32,14 +32,14 @@ WARNINGS = {
 
 def find(evidence: Evidence) -> list[Finding]:
     if not isinstance(evidence, RunEvidence):
-        found = [finding for check in _FOR_A_RECORDING if (finding := check(evidence))]
+        found = [finding for check in _RECORDING_CHECKS if (finding := check(evidence))]
         if evidence.servers.settings:
             found = recorded.with_server_findings(found, evidence)
         return sorted(found, key=lambda each: each.code in WARNINGS)
     if late := emulation_late(evidence):
         # The load was not the one asked for, so nothing can be said of the server.
-        return [late, *(finding for check in _OF_THE_MACHINE if (finding := check(evidence)))]
-    found = [finding for check in _FOR_A_RUN if (finding := check(evidence))]
+        return [late, *(finding for check in _MACHINE_CHECKS if (finding := check(evidence)))]
+    found = [finding for check in _RUN_CHECKS if (finding := check(evidence))]
     if distortions := [each for each in found if each.code in _DISTORTING and each.changes]:
         # The costs that were measured are not the point's own, so no forecast from them holds.
         if overload := overloaded(evidence, with_remedy=False):
@@ -64,8 +64,8 @@ def _bottleneck(evidence: Evidence) -> Finding | None:
 
 _DISTORTING = {"too_many_threads", "first_calls"}
 _STILL_TRUE = WARNINGS - _DISTORTING - {"stalls"}  # a distortion shows up as stalls
-_OF_THE_MACHINE = (validity.machine_busy, validity.cpu_saturated)
-_FOR_A_RUN: list[Callable[[RunEvidence], Finding | None]] = [
+_MACHINE_CHECKS = (validity.machine_busy, validity.cpu_saturated)
+_RUN_CHECKS: list[Callable[[RunEvidence], Finding | None]] = [
     waste.too_many_threads,
     waste.first_calls,
     overloaded,
@@ -85,7 +85,7 @@ _FOR_A_RUN: list[Callable[[RunEvidence], Finding | None]] = [
     validity.unstable,
     validity.clock_uncertain,
 ]
-_FOR_A_RECORDING: list[Callable[[RecordingEvidence], Finding | None]] = [
+_RECORDING_CHECKS: list[Callable[[RecordingEvidence], Finding | None]] = [
     recorded.idle_in_span,
     _shared_device_or_bottleneck,
     waste.agents_unbalanced,

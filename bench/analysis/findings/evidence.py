@@ -31,13 +31,13 @@ SATURATED = 0.85  # of a host's cores
 class Remedy:
     changes: Changes
     gain: Gain
-    is_of_the_server: bool = True
+    changes_server: bool = True
 
     def sentence(self) -> str:
         """What to try. A forecast only ranks settings, so the sentence gives no figure."""
         effect = "raise the rate" if self.gain.rate >= WORTH else "lower p95 at the same rate"
         text = f"Try {as_flags(self.changes)}, which should {effect}."
-        if self.is_of_the_server:
+        if self.changes_server:
             return text
         return f"No setting of the server would raise the rate much. {text}"
 
@@ -127,13 +127,13 @@ def _best_remedy(evidence: RunEvidence) -> Remedy | None:
         if not step:
             break
         chosen, score = chosen | step, step_score
-    of_the_server = Remedy(chosen, evidence.forecaster.gain(chosen)) if chosen else None
+    server_remedy = Remedy(chosen, evidence.forecaster.gain(chosen)) if chosen else None
     if evidence.point.rate or score >= _HIGHER_RATE:
-        return of_the_server
+        return server_remedy
     # Observers that ask as fast as they can are after a higher rate, more than a lower p95.
     # Each further step multiplies their latency, so it must be worth as much as the first.
     load, _ = _best_of(evidence, _load_changes(evidence), {}, _HIGHER_RATE, WORTH)
-    return Remedy(load, evidence.forecaster.gain(load), False) if load else of_the_server
+    return Remedy(load, evidence.forecaster.gain(load), False) if load else server_remedy
 
 
 def _best_of(

@@ -39,7 +39,7 @@ class Replayed:
     batches_per_s: float
 
 
-class _Played(NamedTuple):
+class _ReplayedBatch(NamedTuple):
     """One batch."""
 
     done_us: float
@@ -155,7 +155,7 @@ class _Replay:
         wanted = min(
             max(_REQUESTS_AN_OBSERVER * self.observers, 12 * len(self.due), 800), _MOST_REQUESTS
         )
-        batches: list[_Played] = []
+        batches: list[_ReplayedBatch] = []
         latencies: list[float] = []
         agent_free = device_free = last_done = host = launch = 0.0
         running = 0
@@ -166,8 +166,8 @@ class _Replay:
             host = overheads.host_per_batch + overheads.host_per_request * running * self.bundle
             forward, launch = self.forward_us(states), self.launch_us(states)
             device_free = max(closed + host / 2, device_free) + forward
-            for place, slot in enumerate(slots, 1):
-                replied = device_free + host / 2 * place / running
+            for position, slot in enumerate(slots, 1):
+                replied = device_free + host / 2 * position / running
                 received = replied + overheads.to_observer
                 if not self.point.rate:  # the observer may be thinking about another game
                     received = max(received, self.free_at[slot // self.games])
@@ -176,10 +176,10 @@ class _Replay:
             done = device_free + host / 2
             agent_free = max(closed + host + launch, last_done) if overlap else done
             last_done = done
-            batches.append(_Played(done, running, forward, host))
+            batches.append(_ReplayedBatch(done, running, forward, host))
         return self._summarise(batches, latencies)
 
-    def _summarise(self, batches: list[_Played], latencies: list[float]) -> Replayed:
+    def _summarise(self, batches: list[_ReplayedBatch], latencies: list[float]) -> Replayed:
         """Leaves out the first fifth, in which all games start together."""
         first, *kept = batches[len(batches) // 5 :]
         length = kept[-1].done_us - first.done_us

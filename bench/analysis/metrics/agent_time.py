@@ -74,7 +74,7 @@ def shares(events: Events, time: AgentStates) -> AgentTime:
     )
 
 
-def beside_forward(events: Events, agent: int, time: AgentStates) -> float | None:
+def work_during_forward(events: Events, agent: int, time: AgentStates) -> float | None:
     """The share of the window in which the agent worked on other batches while the model ran."""
     if not events.setup.overlaps:
         return None
@@ -82,8 +82,8 @@ def beside_forward(events: Events, agent: int, time: AgentStates) -> float | Non
     work = Intervals(batches.closed, np.minimum(batches.submitted, batches.forward_start))
     work = work.joined(batches.ready, batches.done)
     reading = float(batches.read_during_forward[events.inside(batches.closed)].sum())
-    beside = min(time.forward.shared_with(work) + reading, time.forward.total)
-    return beside / (events.window[1] - events.window[0])
+    overlapped = min(time.forward.shared_with(work) + reading, time.forward.total)
+    return overlapped / (events.window[1] - events.window[0])
 
 
 def split_idle_time(

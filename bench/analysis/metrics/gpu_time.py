@@ -46,7 +46,7 @@ def activities(profiled: Profiled) -> np.ndarray:
 
 
 def is_launch(profiled: Profiled) -> np.ndarray:
-    """A driver's launch inside its runtime's is the same launch."""
+    """Which events launch a kernel. A driver call inside a runtime call counts only once."""
     found = activities(profiled) == ACTIVITIES.index("launching")
     launches = np.flatnonzero(found)
     for _, of_thread in rows_by(profiled.thread[launches]):
@@ -87,7 +87,7 @@ class GpuTime:
             self._so_far.append(so_far)
 
     def part(self, name: str, count: int, when: Intervals) -> ProfiledPart:
-        """Its shares are means over the devices. Without kernels, idle time cannot be known."""
+        """Split the time in `when`, as a mean over the devices. Idle time needs kernels to show."""
         kernel_share = idle_while = None
         if self.kernels and when.total:
             covered = [[each.shared_with(when) for each in own] for own in self._so_far]

@@ -21,7 +21,7 @@ STEP = "ProfilerStep#"
 
 
 def summarise_profile(events: Events) -> Profile:
-    """Of a run's profile pass, whose batches say when the model ran."""
+    """Summarise a run's profile pass, whose batches say when the model ran."""
     (start, end), parts, forwards = events.window, [], {}
     for agent in events.agents:
         if own := events.processes[agent].profiled:
@@ -72,7 +72,7 @@ def _summarise(
 
 
 def self_times(operators: Profiled) -> np.ndarray:
-    """Each one's time without that of the operators that it calls, so that shares add up."""
+    """Each operator's time without that of the operators it calls, so that shares add up."""
     lengths = operators.end - operators.start
     own = lengths.copy()
     for _, rows in rows_by(operators.thread):

@@ -30,7 +30,7 @@ from bench.store.tables import CLOSE_REASONS
 
 Shares = TypeVar("Shares", AgentTime, IdleSplit)
 _QUARTERS = 4  # of the window, to see whether the rate held
-NVML_LAG_NS = 1e9  # its utilisation and power are means over up to the last second
+NVML_LAG_NS = 1e9  # NVML averages utilisation and power over up to the last second
 
 
 def summarise(events: Events) -> Metrics:
@@ -160,7 +160,7 @@ def _agent(events: Events, agent: int, transit: Transit) -> AgentMetrics:
         agent_time=agent_time.shares(events, time),
         no_requests_while=no_requests_while,
         filling_while=filling_while,
-        host_beside_forward=agent_time.beside_forward(events, agent, time),
+        host_beside_forward=agent_time.work_during_forward(events, agent, time),
         gpu=_gpu_use(events, process),
     )
 
@@ -186,8 +186,8 @@ def _resolved(events: Events) -> Resolved:
         hosts=sorted({each.host for each in events.processes}),
         max_batch=setup.max_batch,
         spare_ranks=setup.spare_ranks,
-        master_addr=setup.met_at[0] if setup.met_at else None,
-        master_port=setup.met_at[1] if setup.met_at else None,
+        master_addr=setup.master_address[0] if setup.master_address else None,
+        master_port=setup.master_address[1] if setup.master_address else None,
         parameters=next((device.parameters for device in devices), None),
         largest_batch=next((each.largest_batch for each in devices if each.largest_batch), None),
         tf32=next((list(device.tf32) for device in devices if device.tf32 is not None), None),

@@ -59,7 +59,7 @@ def _typical(values: np.ndarray, count: int, rng: np.random.Generator) -> list[f
 
 
 def _measured_curve(batches: Batches, device: DeviceInfo) -> Curve:
-    """Its shape is that of the sizes timed alone, and its level that of the batches that ran."""
+    """The cost curve of the sizes that were timed alone, scaled to fit the batches that ran."""
     seen_us = (batches.forward_end - batches.forward_start) / 1e3
     if len(device.costs_ns) > 1:
         sizes = [size for size, _ in device.costs_ns]

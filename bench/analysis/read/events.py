@@ -33,7 +33,7 @@ class Columns:
         return len(next(iter(vars(self).values())))
 
     def take(self, rows: np.ndarray) -> Self:
-        """Those rows. The result may share memory with this object."""
+        """Select those rows. The result may share memory with this object."""
         wanted = _as_slice(rows) if rows.dtype == bool else rows
         return type(self)(**{name: column[wanted] for name, column in vars(self).items()})
 
@@ -192,7 +192,7 @@ class Setup:
     never_sent: int = 0
     emulated_workers: int = 0
     spare_ranks: int | None = None
-    met_at: tuple[str, int] | None = None
+    master_address: tuple[str, int] | None = None
     cut_short: CutShort = ()
 
 

@@ -79,7 +79,7 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
         never_sent=sum(each.never_sent for each in headers),
         emulated_workers=point.observers * point.in_flight if point.is_emulated else 0,
         spare_ranks=header.spare_ranks,
-        met_at=header.store,
+        master_address=header.store,
         cut_short=header.cut_short,
     )
     return Events(

@@ -215,17 +215,19 @@ def _what_is_missing(processes: list[Recording]) -> list[str]:
 
 def _fit_clocks(files: list[ProcessFiles]) -> list[ClockFit | None]:
     """Each process's fit: from its own probes, or else from another process on its host."""
-    homes = {file.header.clock_host for file in files if file.header.listens}
-    if len(homes) > 1:
+    reference_hosts = {file.header.clock_host for file in files if file.header.listens}
+    if len(reference_hosts) > 1:
         raise BadInput("processes on several hosts used `listen`; only one can be the reference")
-    if not homes and not any(len(file.probes) for file in files):
-        homes = {files[0].header.clock_host}
+    if not reference_hosts and not any(len(file.probes) for file in files):
+        reference_hosts = {files[0].header.clock_host}
     own = [
-        fit_clock(file.probes, file.header.clock_host in homes) if len(file.probes) else None
+        fit_clock(file.probes, file.header.clock_host in reference_hosts)
+        if len(file.probes)
+        else None
         for file in files
     ]
     of_host = {file.header.clock_host: fit for file, fit in zip(files, own) if fit}
-    of_host |= dict.fromkeys(homes, ClockFit())
+    of_host |= dict.fromkeys(reference_hosts, ClockFit())
     return [fit or of_host.get(file.header.clock_host) for file, fit in zip(files, own)]
 
 

@@ -126,7 +126,7 @@ def place_best(run: SavedRun[SweepHeader], best: PointResult, trials: list[Point
 
 
 def is_provisional(path: Path) -> bool:
-    """Whether an unfinished search wrote it. That is the only best.yaml to be replaced."""
+    """Whether an unfinished search wrote this best.yaml. No other is ever replaced."""
     return bool(_PROVISIONAL.fullmatch(read_yaml(path)[0]))
 
 

@@ -189,9 +189,9 @@ def _has_clearly_grown(new: list[float], old: list[float], latency_s: float) -> 
 def _disturbances(pairs: list[matching.Pair]) -> list[str]:
     signs = [
         f"in {side}, {_DISTURBED[finding.code]}"
-        for place, side in enumerate(("OLD", "NEW"))
+        for index, side in enumerate(("OLD", "NEW"))
         for pair in pairs
-        for finding in pair[place].findings
+        for finding in pair[index].findings
         if finding.code in _DISTURBED
     ]
     return list(dict.fromkeys(signs))

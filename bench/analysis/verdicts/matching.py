@@ -39,9 +39,9 @@ def match(old: SavedReport, new: SavedReport) -> tuple[list[Pair], list[str], in
     pairs = repeated or pairs
     alone = [
         f"{side} {label(report, result)}"
-        for place, (side, report) in enumerate((("OLD", old), ("NEW", new)))
+        for index, (side, report) in enumerate((("OLD", old), ("NEW", new)))
         for result in report.results
-        if not any(result is pair[place] for pair in pairs)
+        if not any(result is pair[index] for pair in pairs)
     ]
     return sorted(pairs, key=lambda pair: pair[1].point), alone, lacking
 

@@ -19,7 +19,7 @@ Interval = tuple[float, float] | None
 
 
 class Row(Struct, frozen=True, kw_only=True):
-    """A trial, or the fresh repeats of one's setting."""
+    """A trial, or the fresh repeats of a trial's setting."""
 
     point: int
     trial: int  # the point of the trial that had this setting
