@@ -17,8 +17,7 @@ from bench.analysis.metrics.profile import summarise_profile
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.metrics.workload import Workload, describe_workloads
 from bench.analysis.profile_result import Profile
-from bench.analysis.read.best_file import place_best
-from bench.analysis.read.saved_run import SavedRun
+from bench.analysis.read.saved_run import SavedRun, place_best
 from bench.analysis.report import AdviceReport, SweepReport, TuneReport
 from bench.analysis.result import Metrics, PointResult
 from bench.analysis.verdicts.advice import Question, advise, still_to_measure
@@ -55,7 +54,7 @@ class SweepAnalysis:
         self._views: dict[GroupId, View] = {}
 
     def result(self, run: Sweep, index: int) -> PointResult:
-        """The point must have been measured at least once."""
+        """The result of one point, which must have been measured at least once."""
         groups = _groups_of(run, index)
         source = (groups, run.folder.has(index, PROFILE_PASS), "world_size" in run.plan.swept)
         if index not in self._results or self._results[index][0] != source:
@@ -143,7 +142,7 @@ class SweepAnalysis:
         return self._repeat(run, _groups_of(run, index)[0], is_shown=True).workloads
 
     def results(self, run: Sweep) -> list[PointResult]:
-        """Of the points that have been measured."""
+        """The results of the points that have been measured."""
         indexes = range(len(run.plan.points))
         return [self.result(run, index) for index in indexes if _groups_of(run, index)]
 

@@ -5,12 +5,12 @@ import os
 from pathlib import Path
 
 from bench.analysis.load import load_report
-from bench.analysis.read.saved_report import read_saved_report
+from bench.analysis.read.saved_run import read_saved_report
 from bench.analysis.report import ComparisonReport
 from bench.analysis.verdicts.compare import EXIT_CODES, compare
 from bench.cli.command import AddFlag, Command, checked_copy, json_if, show, typed
-from bench.output.comparison_text import render_markdown
 from bench.output.report_json import to_content
+from bench.output.verdict_text import render_markdown
 from bench.plan import values
 from bench.store import codec
 from bench.store.codec import JsonObject

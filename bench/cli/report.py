@@ -10,15 +10,13 @@ from pathlib import Path
 from tqdm import tqdm
 
 from bench.analysis.load import load
-from bench.analysis.progress import OnProgress, unobserved
-from bench.analysis.read.recording_files import size_of
+from bench.analysis.read.recording_files import OnProgress, size_of, unobserved
 from bench.analysis.read.recordings import read_recordings
 from bench.analysis.report import ResultsReport
 from bench.cli.command import AddFlag, Command, checked_copy, json_if, say, show, typed
 from bench.errors import BadInput
 from bench.host.streams import printable_line, say_on_stderr
-from bench.output.event_text import render_events
-from bench.output.spreadsheet import render_csv
+from bench.output.spreadsheet import render_csv, render_events
 from bench.plan import values
 from bench.plan.settings import SETTINGS
 from bench.store.folder import is_run_folder

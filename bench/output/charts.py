@@ -1,4 +1,4 @@
-"""The pictures of report.html that compare points, as SVG."""
+"""The pictures of report.html that compare points or trials, as SVG."""
 
 import io
 from collections import defaultdict
@@ -14,6 +14,7 @@ from msgspec import structs
 from bench.analysis.profile_result import HostActivity, Profile
 from bench.analysis.result import SHARES, STAGES, Percentiles, Result
 from bench.analysis.units import duration
+from bench.analysis.verdicts.tuned import Row, Tuned
 from bench.plan.values import to_text
 
 Chart = tuple[str, str]  # caption, SVG
@@ -50,6 +51,12 @@ MOST_IN_LEGEND = 10
 _MOST_PROFILES, _MOST_STEPS = 4, 12
 _WIDTH = 9.5
 _LONGEST_LABEL = 44
+_MARKS = {
+    "kept": ("o", COLOURS["forward"]),
+    "over": ("x", COLOURS["reply"]),
+    "overloaded": ("s", COLOURS["backlog"]),
+    "emulation late": ("d", "#888888"),
+}
 
 
 def figure(height: float, columns: int = 1) -> tuple[Figure, Any]:
@@ -103,7 +110,7 @@ def sweep_charts(results: Sequence[Result], swept: Sequence[str]) -> Iterator[Ch
         for name in swept:
             yield f"Throughput and latency against {name}", _against(timed, name, swept)
     if timed:
-        yield "Latency against throughput", _frontier(timed)
+        yield "Latency against throughput", _latency_against_rate(timed)
         names = [point_name(each.result, swept) for each in timed]
         means = [each.result.stages_s.means() for each in timed]
         yield "Recorded stages of the mean request", _stacked(names, means, STAGES, totals=True)
@@ -150,11 +157,11 @@ def _against(timed: list[_Timed], name: str, swept: Sequence[str]) -> str:
         others = each.result.values_of(key for key in swept if key != name)
         series[short(", ".join(f"{key}={to_text(v)}" for key, v in others.items()))].append(each)
     for title, own in series.items():
-        places = [values.index(value_of(each)) for each in own]
-        (line,) = left.plot(places, [each.rate for each in own], "o-", markersize=4, label=title)
+        positions = [values.index(value_of(each)) for each in own]
+        (line,) = left.plot(positions, [each.rate for each in own], "o-", markersize=4, label=title)
         p50, p95 = [each.latency.p50 for each in own], [each.latency.p95 for each in own]
-        right.plot(places, p50, "o-", markersize=4, color=line.get_color())
-        right.plot(places, p95, "^--", markersize=4, color=line.get_color())
+        right.plot(positions, p50, "o-", markersize=4, color=line.get_color())
+        right.plot(positions, p95, "^--", markersize=4, color=line.get_color())
     step = -(-len(values) // 10)
     titles = [short(to_text(value), 20) for value in values][::step]
     for axes in (left, right):
@@ -170,15 +177,17 @@ def _against(timed: list[_Timed], name: str, swept: Sequence[str]) -> str:
     return svg(made)
 
 
-def _frontier(timed: list[_Timed]) -> str:
+def _latency_against_rate(timed: list[_Timed]) -> str:
     made, axes = figure(2.2 if len(timed) == 1 else 3.8)
     rates = [each.rate for each in timed]
     p50, p95 = [each.latency.p50 for each in timed], [each.latency.p95 for each in timed]
     axes.vlines(rates, p50, p95, color="#cccccc")
     axes.plot(rates, p50, "o", label="p50")
     axes.plot(rates, p95, "^", label="p95")
-    for each, *place in zip(timed, rates, p50) if len(timed) > 1 else []:
-        axes.annotate(each.result.point, place, xytext=(5, -3), textcoords="offset points", size=8)
+    for each, *position in zip(timed, rates, p50) if len(timed) > 1 else []:
+        axes.annotate(
+            each.result.point, position, xytext=(5, -3), textcoords="offset points", size=8
+        )
     axes.set_xlabel("requests/s" + (" (numbers are points)" if len(timed) > 1 else ""))
     scale(axes, "x", rates)
     scale(axes, "y", p50 + p95, is_time=True)
@@ -208,4 +217,36 @@ def _stacked(
     axes.set(xlim=(0, 1), ylim=(len(rows) - 0.4, -0.6))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     made.legend(loc="outside upper center", ncols=len(parts), columnspacing=1)
+    return svg(made)
+
+
+def tune_charts(tuned: Tuned) -> Iterator[Chart]:
+    """Each trial's rate against its latency, with the budget."""
+    for percentile in dict.fromkeys(["p95", *tuned.budget_s]):
+        yield f"Rate against {percentile}; numbers are trials", _search_chart(tuned, percentile)
+
+
+def _search_chart(tuned: Tuned, percentile: str) -> str:
+    def position(row: Row) -> tuple[float, float]:
+        return getattr(row, f"{percentile}_s"), row.states_per_s
+
+    made, axes = figure(4)
+    for outcome, (marker, colour) in _MARKS.items():
+        if rows := [row for row in tuned.rows if row.outcome == outcome]:
+            label = "a trial" if outcome == "kept" and not tuned.budget_s else outcome
+            axes.plot(*zip(*map(position, rows)), marker, color=colour, label=label)
+    for row in tuned.rows:
+        axes.annotate(row.point, position(row), xytext=(5, -3), textcoords="offset points", size=8)
+    for row in tuned.finals:
+        if row.point == tuned.best_point:
+            label = f"{'best' if tuned.met else 'nearest'}, measured afresh"
+            axes.plot(*position(row), "*", color="#e69f00", markersize=16, zorder=1, label=label)
+    latencies, rates = map(list, zip(*map(position, tuned.rows + tuned.finals)))
+    if limit_s := tuned.budget_s.get(percentile):
+        axes.axvline(limit_s, color="black", linestyle="--", label=f"budget, {duration(limit_s)}")
+        latencies.append(limit_s)
+    axes.set(xlabel=f"{percentile} of the latency", ylabel="states/s")
+    scale(axes, "x", latencies, is_time=True)
+    scale(axes, "y", rates)
+    made.legend(loc="outside right upper")
     return svg(made)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from msgspec import structs
 
+from bench.analysis.metrics.spans import NamedSpans, Spans, SpanTimes
 from bench.analysis.report import ResultsReport
 from bench.analysis.result import (
     IDLE_CAUSES,
@@ -70,7 +71,7 @@ def details(report: ResultsReport) -> list[Table]:
         table(
             "The agent's work on other batches during forward",
             ["agent", "share of its time"],
-            _beside,
+            _work_during_forward,
             1,
         ),
         table("What observers were doing during no_requests", list(IDLE_CAUSES), _idle_causes),
@@ -87,16 +88,9 @@ def _headline_figures(result: Result, has_states: bool) -> list[str]:
     cells = [number(result.requests_per_s)]
     if has_states:
         cells.append(number(result.states_per_s))
-    if latency := result.observer_latency:
-        cells += [
-            duration(latency.p50),
-            duration(latency.p95),
-            duration(latency.p99),
-            duration(latency.max),
-        ]
-    else:
-        cells += [MISSING] * 4
-    return [*cells, number(result.mean_batch)]
+    latency = result.observer_latency
+    times = (latency.p50, latency.p95, latency.p99, latency.max) if latency else (None,) * 4
+    return [*cells, *map(duration, times), number(result.mean_batch)]
 
 
 def _repeats(result: Result) -> Rows:
@@ -155,7 +149,7 @@ def _agents(result: Result) -> Rows:
     ]
 
 
-def _beside(result: Result) -> Rows:
+def _work_during_forward(result: Result) -> Rows:
     agents = [agent for agent in result.per_agent or [] if agent.host_beside_forward is not None]
     return [[agent.name, percent(agent.host_beside_forward)] for agent in agents]
 
@@ -174,3 +168,31 @@ def _gpus(result: Result) -> Rows:
             figures = [percent(used), number(gpu.memory_mib), number(gpu.power_w)]
             rows.append([agent.name, *figures, percent(result.padding_share)])
     return rows
+
+
+def span_tables(spans: Spans) -> list[Table]:
+    durations = [_span_cells(row, row.duration_s) for row in spans.names if row.duration_s]
+    gaps = [_span_cells(row, row.gap_s) for row in spans.names if row.gap_s]
+    iterations = [
+        [
+            row.process,
+            f"{row.iterations:,}",
+            duration(row.mean_s),
+            duration(row.active_s),
+            duration(row.idle_s),
+            percent(row.idle_s / row.mean_s if row.mean_s else None),
+        ]
+        for row in spans.iterations
+    ]
+    by_name = ["process", "name", "count", *SpanTimes.__struct_fields__]
+    by_process = ["process", "iterations", "length", "active", "idle", "idle share"]
+    found = [
+        Table("Durations", by_name, durations, 2),
+        Table("Gaps since the thread's event before", by_name, gaps, 2),
+        Table("The mean iteration", by_process, iterations),
+    ]
+    return [table for table in found if table.rows]
+
+
+def _span_cells(row: NamedSpans, times: SpanTimes) -> list[str]:
+    return [row.process, row.name, f"{row.count:,}", *map(duration, structs.astuple(times))]

@@ -1,5 +1,6 @@
 """What `run` and `report` print, and the sentences that the HTML shares."""
 
+import itertools
 import shlex
 from collections.abc import Sequence
 
@@ -7,7 +8,7 @@ from bench.analysis.report import RecordingReport, ResultsReport, SweepReport, T
 from bench.analysis.result import Finding, Result, emulation_of, simulated_devices, warnings_of
 from bench.analysis.units import duration, number
 from bench.analysis.verdicts.ranking import best_of
-from bench.output import span_tables, sweep_tables
+from bench.output import sweep_tables
 from bench.output.table import Table, paragraph
 
 
@@ -15,7 +16,7 @@ def tables(report: ResultsReport, narrow: bool) -> tuple[list[Table], list[Table
     """The headline, and the rest."""
     spans = []
     if isinstance(report, RecordingReport) and report.spans:
-        spans = span_tables.tables(report.spans)
+        spans = sweep_tables.span_tables(report.spans)
     if not any(result.requests or result.batches for result in report.results):
         return [], spans + sweep_tables.details(report)
     return sweep_tables.headline(report, narrow), sweep_tables.details(report) + spans
@@ -35,7 +36,7 @@ def render(report: ResultsReport) -> str:
 
 
 def main_results(report: ResultsReport) -> Sequence[Result]:
-    """Those that a reader is after. A search's other points only led to its best."""
+    """The results to show in detail: all of them, or only a search's best."""
     if isinstance(report, TuneReport) and report.tuned:
         return [result for result in report.results if result.point == report.tuned.best_point]
     return report.results
@@ -48,9 +49,9 @@ def findings(report: ResultsReport) -> list[tuple[Finding, str]]:
     """
     alike: dict[object, tuple[int, Finding, list[int]]] = {}
     for result in main_results(report):
-        for place, finding in enumerate(result.findings):
+        for rank, finding in enumerate(result.findings):
             key = (finding.code, *sorted(finding.changes.items()))
-            alike.setdefault(key, (place, finding, []))[2].append(result.point)
+            alike.setdefault(key, (rank, finding, []))[2].append(result.point)
     found = []
     for _, finding, points in sorted(alike.values(), key=lambda entry: entry[0]):
         where = f" (point {points[0]})" if len(report.results) > 1 else ""
@@ -97,7 +98,7 @@ def _incomplete(report: SweepReport) -> str:
     return f"{done} `run --resume {shlex.quote(str(run.folder.path))}` measures what is missing."
 
 
-def stand_ins(report: ResultsReport) -> list[str]:
+def simulation_notes(report: ResultsReport) -> list[str]:
     """Sentences that name the simulated devices and emulated workers."""
     lines = [f"Simulated device: {name}." for name in simulated_devices(report.results)]
     return lines + emulation_of(report.results)
@@ -105,9 +106,9 @@ def stand_ins(report: ResultsReport) -> list[str]:
 
 def conditions(report: ResultsReport) -> list[str]:
     """Sentences that say what ran: the transport and device, or the recording's window."""
-    lines = stand_ins(report)
-    if not isinstance(report, SweepReport):
-        return lines + span_tables.sources(report)
+    lines = simulation_notes(report)
+    if isinstance(report, RecordingReport):
+        return lines + _sources(report)
     if resolved := [result.resolved for result in report.results]:
         transports = dict.fromkeys(str(each.transport) for each in resolved)
         real = (each for each in resolved if not each.simulated)
@@ -116,6 +117,25 @@ def conditions(report: ResultsReport) -> list[str]:
         lines.append(line + (f" Device: {', '.join(devices)}." if devices else ""))
         for uses in dict.fromkeys(" and ".join(each.tf32) for each in resolved if each.tf32):
             lines.append(f"Where they are float32, {uses} may run as tf32.")
+    return lines
+
+
+def _sources(report: RecordingReport) -> list[str]:
+    lines = []
+    if window := report.results[0].window:
+        lines.append(
+            f"Window: {duration(window.end_s - window.start_s)}, from the first "
+            f"{window.starts_with} (at {window.start_s:.3f} s) to the end of the last "
+            f"{window.ends_with} (at {window.end_s:.3f} s)."
+        )
+    for result, trace in zip(report.results, report.profiler_traces):
+        assert result.profile
+        which = f" {result.point}" if len(report.results) > 1 else ""
+        devices = f" on {', '.join(dict.fromkeys(trace.devices))}" if trace.devices else ""
+        lines.append(
+            f"Profile{which}: {trace.file}, {duration(result.profile.window_s)} with "
+            f"{result.profile.kernel_calls:,} kernel(s){devices}."
+        )
     return lines
 
 
@@ -140,10 +160,6 @@ def footnotes(report: ResultsReport) -> list[str]:
 
 
 def _ranges(points: list[int]) -> str:
-    runs: list[list[int]] = []
-    for point in points:
-        if runs and point == runs[-1][-1] + 1:
-            runs[-1].append(point)
-        else:
-            runs.append([point])
-    return ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 2 else ", ".join(map(str, r)) for r in runs)
+    adjacent = itertools.groupby(enumerate(points), key=lambda pair: pair[1] - pair[0])
+    runs = [[str(point) for _, point in run] for _, run in adjacent]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(run) for run in runs)

@@ -8,7 +8,7 @@ from scipy import stats
 
 from bench.analysis.metrics.repeats import per_repeat
 from bench.analysis.metrics.summary import summarise
-from bench.analysis.read.saved_report import SavedReport
+from bench.analysis.read.saved_run import SavedReport
 from bench.analysis.result import Finding, PerRepeat, PointResult, Spread, Times
 from bench.analysis.statistics import ratio
 from bench.analysis.verdicts import forward
@@ -16,7 +16,7 @@ from bench.analysis.verdicts.advice import Question, advise, still_to_measure
 from bench.analysis.verdicts.compare import compare
 from bench.errors import BadInput
 from bench.host.machine import Machine
-from bench.output.comparison_text import render_markdown
+from bench.output.verdict_text import render_markdown
 from bench.plan.alternatives import alternatives
 from bench.plan.curve import read_curve
 from bench.plan.settings import Options, Point
@@ -68,7 +68,7 @@ def test_the_interval_is_welch_s():
     expected = np.exp(
         stats.ttest_ind(np.log(new), np.log(old), equal_var=False).confidence_interval()
     )
-    assert [ratio(new, old).low, ratio(new, old).high] == pytest.approx(expected)
+    assert list(ratio(new, old).bounds) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("points", "repeats", "noise"), [(1, 3, 0.2), (8, 3, 0.05), (4, 8, 0.1)])

@@ -2,11 +2,16 @@
 
 from collections.abc import Callable
 
-from bench.analysis.findings import pauses, profiled, recorded_spans, validity, waste
+from bench.analysis.findings import profiled, recorded, validity, waste
 from bench.analysis.findings.bottleneck import find_bottleneck
-from bench.analysis.findings.emulation import emulation_late, emulation_uneven
 from bench.analysis.findings.evidence import Evidence, RecordingEvidence, RunEvidence
-from bench.analysis.findings.load import is_overloaded, keeps_up, overloaded
+from bench.analysis.findings.load import (
+    emulation_late,
+    emulation_uneven,
+    is_overloaded,
+    keeps_up,
+    overloaded,
+)
 from bench.analysis.result import Finding
 
 # Findings that say how far the figures can be trusted. The others say what the figures mean.
@@ -27,11 +32,14 @@ WARNINGS = {
 
 def find(evidence: Evidence) -> list[Finding]:
     if not isinstance(evidence, RunEvidence):
-        return [finding for check in _FOR_A_RECORDING if (finding := check(evidence))]
+        found = [finding for check in _RECORDING_CHECKS if (finding := check(evidence))]
+        if evidence.servers.settings:
+            found = recorded.with_server_findings(found, evidence)
+        return sorted(found, key=lambda each: each.code in WARNINGS)
     if late := emulation_late(evidence):
         # The load was not the one asked for, so nothing can be said of the server.
-        return [late, *(finding for check in _OF_THE_MACHINE if (finding := check(evidence)))]
-    found = [finding for check in _FOR_A_RUN if (finding := check(evidence))]
+        return [late, *(finding for check in _MACHINE_CHECKS if (finding := check(evidence)))]
+    found = [finding for check in _RUN_CHECKS if (finding := check(evidence))]
     if distortions := [each for each in found if each.code in _DISTORTING and each.changes]:
         # The costs that were measured are not the point's own, so no forecast from them holds.
         if overload := overloaded(evidence, with_remedy=False):
@@ -44,7 +52,7 @@ def find(evidence: Evidence) -> list[Finding]:
 
 def _shared_device_or_bottleneck(evidence: RecordingEvidence) -> Finding | None:
     """Where the user's spans share the device, `forward` is not the model's alone."""
-    return recorded_spans.device_shared(evidence) or _bottleneck(evidence)
+    return recorded.device_shared(evidence) or _bottleneck(evidence)
 
 
 def _bottleneck(evidence: Evidence) -> Finding | None:
@@ -56,15 +64,15 @@ def _bottleneck(evidence: Evidence) -> Finding | None:
 
 _DISTORTING = {"too_many_threads", "first_calls"}
 _STILL_TRUE = WARNINGS - _DISTORTING - {"stalls"}  # a distortion shows up as stalls
-_OF_THE_MACHINE = (validity.machine_busy, validity.cpu_saturated)
-_FOR_A_RUN: list[Callable[[RunEvidence], Finding | None]] = [
+_MACHINE_CHECKS = (validity.machine_busy, validity.cpu_saturated)
+_RUN_CHECKS: list[Callable[[RunEvidence], Finding | None]] = [
     waste.too_many_threads,
-    pauses.first_calls,
+    waste.first_calls,
     overloaded,
     _bottleneck,
     waste.waiting_to_fill,
     keeps_up,
-    pauses.stalls,
+    waste.stalls,
     profiled.launch_bound_in_run,
     profiled.not_traced_in_run,
     waste.agents_unbalanced,
@@ -77,8 +85,8 @@ _FOR_A_RUN: list[Callable[[RunEvidence], Finding | None]] = [
     validity.unstable,
     validity.clock_uncertain,
 ]
-_FOR_A_RECORDING: list[Callable[[RecordingEvidence], Finding | None]] = [
-    recorded_spans.idle_in_span,
+_RECORDING_CHECKS: list[Callable[[RecordingEvidence], Finding | None]] = [
+    recorded.idle_in_span,
     _shared_device_or_bottleneck,
     waste.agents_unbalanced,
     validity.short_run,

@@ -5,8 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from bench.analysis.intervals import Intervals
-from bench.analysis.metrics.gpu_time import GpuTime, is_launch, unexplained_waits
-from bench.analysis.metrics.launching import find_start_up, measure_launching
+from bench.analysis.metrics.gpu_time import (
+    GpuTime,
+    find_start_up,
+    is_launch,
+    measure_launching,
+    unexplained_waits,
+)
 from bench.analysis.profile_result import Profile, ProfiledPart, ProfileRow
 from bench.analysis.read.events import Events, Profiled, rows_by
 from bench.store import tables
@@ -16,7 +21,7 @@ STEP = "ProfilerStep#"
 
 
 def summarise_profile(events: Events) -> Profile:
-    """Of a run's profile pass, whose batches say when the model ran."""
+    """Summarise a run's profile pass, whose batches say when the model ran."""
     (start, end), parts, forwards = events.window, [], {}
     for agent in events.agents:
         if own := events.processes[agent].profiled:
@@ -67,7 +72,7 @@ def _summarise(
 
 
 def self_times(operators: Profiled) -> np.ndarray:
-    """Each one's time without that of the operators that it calls, so that shares add up."""
+    """Each operator's time without that of the operators it calls, so that shares add up."""
     lengths = operators.end - operators.start
     own = lengths.copy()
     for _, rows in rows_by(operators.thread):

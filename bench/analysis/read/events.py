@@ -33,7 +33,7 @@ class Columns:
         return len(next(iter(vars(self).values())))
 
     def take(self, rows: np.ndarray) -> Self:
-        """Those rows. The result may share memory with this object."""
+        """Select those rows. The result may share memory with this object."""
         wanted = _as_slice(rows) if rows.dtype == bool else rows
         return type(self)(**{name: column[wanted] for name, column in vars(self).items()})
 
@@ -192,7 +192,7 @@ class Setup:
     never_sent: int = 0
     emulated_workers: int = 0
     spare_ranks: int | None = None
-    met_at: tuple[str, int] | None = None
+    master_address: tuple[str, int] | None = None
     cut_short: CutShort = ()
 
 
@@ -228,14 +228,12 @@ class Events:
         """From the first measured send to the last measured reply."""
         if self.measured.any():
             sent, received = self.requests.sent, self.requests.received
-            return float(sent[self.measured].min()), max(
-                float(received[self.measured].max()), self.lasts_until
-            )
-        if len(self.batches):
-            return float(self.batches.closed.min()), max(
-                float(self.batches.done.max()), self.lasts_until
-            )
-        return 0.0, 0.0
+            start, end = sent[self.measured].min(), received[self.measured].max()
+        elif len(self.batches):
+            start, end = self.batches.closed.min(), self.batches.done.max()
+        else:
+            return 0.0, 0.0
+        return float(start), max(float(end), self.lasts_until)
 
     @cached_property
     def agents(self) -> dict[int, DeviceInfo]:

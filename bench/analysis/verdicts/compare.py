@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from bench.analysis.read.saved_report import SavedReport
+from bench.analysis.read.saved_run import SavedReport
 from bench.analysis.result import PointResult, Spread, emulation_of, simulated_devices, warnings_of
 from bench.analysis.statistics import critical_t, ratio
 from bench.analysis.units import duration, percent
@@ -189,9 +189,9 @@ def _has_clearly_grown(new: list[float], old: list[float], latency_s: float) -> 
 def _disturbances(pairs: list[matching.Pair]) -> list[str]:
     signs = [
         f"in {side}, {_DISTURBED[finding.code]}"
-        for place, side in enumerate(("OLD", "NEW"))
+        for index, side in enumerate(("OLD", "NEW"))
         for pair in pairs
-        for finding in pair[place].findings
+        for finding in pair[index].findings
         if finding.code in _DISTURBED
     ]
     return list(dict.fromkeys(signs))
