@@ -5,7 +5,14 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.launching import ROOT, need
+
+# Starting Perfetto takes 10 s, so `make test` does that for a run's trace only.
+ALSO_IN_PERFETTO = pytest.mark.parametrize(
+    "in_perfetto", [False, pytest.param(True, marks=pytest.mark.soak)]
+)
 
 
 def perfetto(trace, *queries):

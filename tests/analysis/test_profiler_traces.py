@@ -9,7 +9,7 @@ import bench
 from bench import timeline
 from bench.analysis.kernel_names import WIDTH, short_names
 from bench.store import profiler_trace
-from tests.browser import perfetto
+from tests.browser import ALSO_IN_PERFETTO, perfetto
 from tests.launching import ROOT, Launch, codes, written
 from tests.profiler_traces import event, forwards, write_trace
 
@@ -175,7 +175,8 @@ profiler.export_chrome_trace("profile.json.gz")
 """
 
 
-def test_a_real_profile_lies_inside_the_spans_of_its_recording(command):
+@ALSO_IN_PERFETTO
+def test_a_real_profile_lies_inside_the_spans_of_its_recording(in_perfetto, command):
     Launch("-c", PROFILED, launcher=[sys.executable], env={"PYTHONPATH": str(ROOT)}).finish()
     done = command("report", "profile.json.gz", "tl")
     assert "aten::mm" in done.out and "product" in done.out
@@ -186,8 +187,9 @@ def test_a_real_profile_lies_inside_the_spans_of_its_recording(command):
     for span, product in zip(spans, products, strict=True):
         assert span["pid"] == product["pid"]
         assert span["ts"] < product["ts"] < span["ts"] + span["dur"] - product["dur"]
-    query = "select count(*) as n from slice where name = 'aten::mm'"
-    assert perfetto("tl/trace.json", query) == [[{"n": 5}]]
+    if in_perfetto:
+        query = "select count(*) as n from slice where name = 'aten::mm'"
+        assert perfetto("tl/trace.json", query) == [[{"n": 5}]]
 
 
 @pytest.mark.parametrize("backend", ["xpu", "privateuse1", "mtia"])

@@ -9,7 +9,7 @@ import pytest
 import bench
 from bench import timeline
 from bench.timeline import recorder
-from tests.browser import perfetto
+from tests.browser import ALSO_IN_PERFETTO, perfetto
 from tests.launching import LOCAL, ROOT, codes, launch, written
 
 MS = 10**6
@@ -265,7 +265,8 @@ def test_a_loop_s_durations_gaps_and_idle_time(at):
     ]
 
 
-def test_the_self_play_example(command):
+@ALSO_IN_PERFETTO
+def test_the_self_play_example(in_perfetto, command):
     launch("tl", launcher=[sys.executable, ROOT / "examples/recorded_self_play.py"])
     done = command("report", "tl")
     (result,) = written("tl")["benchmark_results"]
@@ -273,7 +274,8 @@ def test_the_self_play_example(command):
         result["requests"] == 2000 and result["clock"]["out_of_order"] == 0 and not result["notes"]
     )
     assert "idle_in_span" in codes(result) and "`train` in server" in done.out
-    assert perfetto("tl/trace.json", "select count(*) as n from flow") == [[{"n": 4000}]]
+    if in_perfetto:
+        assert perfetto("tl/trace.json", "select count(*) as n from flow") == [[{"n": 4000}]]
     with subprocess.Popen(
         [*LOCAL, "report", "tl", "--events"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as dump:

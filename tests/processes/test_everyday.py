@@ -217,6 +217,7 @@ def test_only_the_two_seams_import_torch_distributed():
     assert {name for name in users if not name.startswith("processes/")} == {"wire/rpc.py"}
 
 
+@pytest.mark.soak
 def test_ranks_meet_though_their_nodes_have_counted_different_restarts():
     Path("script.py").write_text(
         "import os, bench\n"

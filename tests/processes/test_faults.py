@@ -79,7 +79,7 @@ def test_a_member_fails(who, fault, launcher, when, tmp_path):
         assert ends_cleanly(run, 1, cause).startswith(f"error: {who} ")
     assert run.report()["complete"] is False
     assert len(run.results()) == 1 or when == "start"
-    assert set(os.listdir("/dev/shm")) <= segments
+    until(lambda: set(os.listdir("/dev/shm")) <= segments)  # another test may have some for now
     socket.create_server(("127.0.0.1", port)).close()
 
 
