@@ -5,13 +5,15 @@ from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
 
+import numpy as np
+
 from bench.errors import PeerLost
 from bench.host.semaphore import REORDERS_WRITES, Semaphore, memory_barrier
 from bench.host.waiting import readable
 from bench.wire.frames import FEWEST_FOR_NUMPY, LONGEST_HOLD
 from bench.wire.handshake import Joined, Refused, read_reason
 from bench.wire.layout import Buffer
-from bench.wire.shm_memory import SLOT_HEADER, Memory, lower_flags
+from bench.wire.shm_memory import SLOT_HEADER, Memory, lower_flags, raise_flags
 from bench.wire.slots import Slots, row_views
 
 _AGENT_CHECK_NS = 200_000_000  # how often a waiting client looks whether the agent died
@@ -44,6 +46,7 @@ class ShmClient:
         self._all_numbers, self._all_sent_ns = (
             memory.headers[own][n] for n in ("number", "sent_ns")
         )
+        self._all_asked, self._all_games = memory.asked[own], np.arange(slots.games)
         self._held: list[int] = []  # games whose states are in place, but not yet announced
         self._most_held = max(LONGEST_HOLD // slots.request_bytes, 1) if slots.games > 1 else 1
         self._announces_at_once = self._most_held == 1 and not REORDERS_WRITES
@@ -121,7 +124,7 @@ class ShmClient:
         if REORDERS_WRITES:
             memory_barrier()
         if is_all:
-            asked[:] = b"\1" * len(asked)
+            raise_flags(self._all_asked, self._all_games)
         else:
             for game in held:
                 asked[game] = 1

@@ -65,3 +65,12 @@ def lower_flags(flags: memoryview, seen: bytes) -> list[int]:
         found.append(index)
         index = seen.find(1, index + 1)
     return found
+
+
+def raise_flags(flags: np.ndarray, indexes: np.ndarray) -> None:
+    """Raise many flags, with exactly one store for each.
+
+    A slice would go through memcpy or memset, which may write a byte twice. That would raise a flag
+    again after the peer has seen and lowered it.
+    """
+    flags[indexes] = 1

@@ -13,7 +13,7 @@ from bench.host.clock import Clock
 from bench.host.semaphore import REORDERS_WRITES, Semaphore, memory_barrier
 from bench.wire.frames import FAILED, broken_rule
 from bench.wire.handshake import Listener
-from bench.wire.shm_memory import SLOT_HEADER, Memory, lower_flags
+from bench.wire.shm_memory import SLOT_HEADER, Memory, lower_flags, raise_flags
 from bench.wire.slots import Slots, SlotTable
 from bench.wire.socket_server import SocketServer, closed_by_client, invalid_request
 
@@ -81,8 +81,8 @@ class ShmServer(SocketServer):
             first = slots[start]
             end = bisect.bisect_left(slots, (first // games + 1) * games, start)
             stamps += [clock()] * (end - start)
-            if slots[end - 1] - first == end - 1 - start:  # they lie side by side
-                answered[first : first + end - start] = b"\1" * (end - start)
+            if end - start >= _FEWEST_FOR_NUMPY and slots[end - 1] - first == end - 1 - start:
+                raise_flags(self._memory.answered, np.arange(first, first + end - start))
             else:
                 for slot in slots[start:end]:
                     answered[slot] = 1

@@ -132,3 +132,15 @@ def test_thinking_is_no_part_of_latency_and_nothing_spins(tmp_path, measure):
             group = done.group(index)
             on_the_way_ns = dict(stages(group, find_transit(group)))["to_observer"]
             assert np.mean(on_the_way_ns > 10e6) < 0.25  # that wait is no part of transit
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("games", [48, 64])
+def test_no_flag_is_seen_twice_in_long_bursts(games, measure):
+    """Its header's number would be stale, which ends the run."""
+    done = measure(
+        *("--transport", "shm", "--observers", 4, "--in_flight", games, "--state_size", 64),
+        *("--model", "noop", "--max_wait_ms", 0, "--duration_s", 2, "--repeats", 20),
+    )
+    assert done.report()["complete"]
