@@ -19,7 +19,7 @@ from bench.wire.socket_server import SocketServer, closed_by_client, invalid_req
 
 _SOCKET_CHECK_NS = 50_000_000  # how often a busy agent looks for clients that came or died
 _BRIEF_NS = 200_000
-_FEWEST_FOR_NUMPY = 40  # below this many requests, a plain loop is faster
+_FEWEST_FOR_NUMPY = 64  # below this many requests, a plain loop is faster with cold caches
 
 
 class ShmServer(SocketServer):

@@ -90,7 +90,7 @@ def misbehave(client, games, rng):
 
 
 @pytest.mark.parametrize("transport", ["tcp", "shm"])
-@pytest.mark.parametrize(("games", "overlap"), [(1, False), (1, True), (3, False), (60, True)])
+@pytest.mark.parametrize(("games", "overlap"), [(1, False), (1, True), (3, False), (70, True)])
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in range(1, 20))]
 )

@@ -136,7 +136,7 @@ def test_thinking_is_no_part_of_latency_and_nothing_spins(tmp_path, measure):
 
 @pytest.mark.soak
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("games", [48, 64])
+@pytest.mark.parametrize("games", [64, 100])
 def test_no_flag_is_seen_twice_in_long_bursts(games, measure):
     """Its header's number would be stale, which ends the run."""
     done = measure(
