@@ -53,6 +53,7 @@ def test_forward_finds_a_step_between_two_sizes(measuring_command):
     assert read_curve("run/curve.yaml").sizes == [16, 44, 45, 64]
 
 
+@pytest.mark.soak
 def test_forward_needs_no_rpc(tmp_path):
     without = site(tmp_path, NO_RPC)
     done = launch("forward", "--model", "noop", "--batch_sizes", 1, "--run_dir", "run", env=without)

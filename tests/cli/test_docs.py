@@ -39,13 +39,15 @@ def run_line(line, measuring_command):
     Launch(line, launcher=["bash", "-o", "pipefail", "-c"]).finish(code)
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    ("pages", "fewest"),
-    [(PAGES[:1], 9), pytest.param(PAGES[1:], 25, marks=pytest.mark.soak)],
+    ("pages", "with_torchrun", "fewest"),
+    [(PAGES[:1], False, 8), pytest.param(PAGES, True, 34, marks=pytest.mark.soak)],
     ids=["README", "docs"],
 )
-def test_the_commands_and_code_run(pages, fewest, tmp_path, monkeypatch, measuring_command):
+def test_the_commands_and_code_run(
+    pages, with_torchrun, fewest, tmp_path, monkeypatch, measuring_command
+):
     ran = 0
     for page in pages:
         (tmp_path / page.stem).mkdir()
@@ -58,8 +60,9 @@ def test_the_commands_and_code_run(pages, fewest, tmp_path, monkeypatch, measuri
                 ran += 1
             elif language == "sh":
                 for line in block.splitlines():
-                    run_line(shortened(line), measuring_command)
-                    ran += 1
+                    if with_torchrun or not line.startswith("torchrun"):  # it is slow to start
+                        run_line(shortened(line), measuring_command)
+                        ran += 1
     assert ran >= fewest
 
 

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import psutil
 import pytest
+from msgspec import structs
 from torch.distributed.run import get_args_parser
 
 from bench.cli import flags
 from bench.cli.main import main
+from bench.experiment.launch import without_missing_rpc
 from bench.plan.settings import Options
+from bench.plan.sweep import make_plan
 from tests.launching import (
     NO_RPC,
     QUICK,
@@ -27,6 +30,7 @@ from tests.launching import (
 from tests.sessions import open_supervisor
 
 
+@pytest.mark.soak
 def test_32_observers_under_a_low_file_limit():
     def lower():
         resource.setrlimit(
@@ -151,6 +155,12 @@ class TestWithoutRpc:
         err = measuring_command("--observers", 2, *QUICK, "--run_dir", "run").err
         assert "has no RPC, so the default transport is shm" in err
         assert self.transports() == {("shm", "shm")}
+
+    def test_on_several_hosts_it_is_tcp(self, supervisor):
+        (here,) = supervisor.inspect(Options(), [])
+        hosts = [here, here, structs.replace(here, host_id="another")]
+        plan = without_missing_rpc(make_plan({"observers": "1"}), hosts)
+        assert [point.transport for point in plan.points] == ["tcp"]
 
     def test_a_sweep_leaves_rpc_out(self, measuring_command):
         flags = ("--observers", 1, "--transport", "rpc,tcp,local", *QUICK, "--run_dir", "run")

@@ -92,6 +92,7 @@ def test_a_clock_that_is_hours_off_and_drifts_is_corrected(stack):
             assert abs(clock["drifts_ppm"][name] - 100) <= clock["bounds_s"][name] * 1e6
 
 
+@pytest.mark.soak
 def test_without_rpc_on_one_host_the_default_is_tcp(stack):
     first, second = Hosts(stack).launch(
         *QUICK, setup=f"if socket.gethostname() == 'host2':\n exec({NO_RPC!r})"
