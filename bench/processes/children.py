@@ -51,6 +51,7 @@ class Children:
 
     def __init__(self, scratch: Path, beat: Callable[[], None], longest_stop_s: float) -> None:
         self._scratch, self._beat, self._longest_stop_s = scratch, beat, longest_stop_s
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # the user's program may ignore it
         self._children: list[_Child] = []
         self._own_pid, self._looked_s = os.getpid(), time.monotonic()
 

@@ -6,7 +6,6 @@ owner and to every client that connects.
 """
 
 import os
-import signal
 import socket
 import threading
 import time
@@ -37,7 +36,6 @@ _TELLING_S = 0.6
 
 def main(owner_pid: int, owner_fd: int, calls_fd: int, weights_fd: int) -> None:
     process.set_name("supervisor")
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # the owner may ignore it
     for fd in (owner_fd, calls_fd, weights_fd):
         os.set_inheritable(fd, False)
     owner, messages = Channel(socket.socket(fileno=owner_fd), None), list[Message]()
