@@ -69,7 +69,9 @@ def test_every_offset_is_recovered_within_its_bound(sweep):
 
 
 def test_the_terminal_shows_results_on_stdout_and_only_progress_on_stderr(sweep):
-    lines = [line for line in sweep.err.splitlines() if "rank 0 forks all of them" not in line]
+    # A torch that deprecates its RPC adds one warning.
+    progress = re.sub("warning: torch says: .*\n", "", sweep.err, count=1).splitlines()
+    lines = [line for line in progress if "rank 0 forks all of them" not in line]
     assert [line.split()[:2] for line in lines] == [["point", f"{n}/4"] for n in (1, 2, 3, 4)]
     assert sweep.out.count("Throughput, and latency") == 1 and sweep.out.count("Percentiles") == 1
     assert max(map(len, sweep.out.splitlines())) <= 100
