@@ -1,6 +1,5 @@
 """The engine: it batches requests and answers them, for a benchmark and a `bench.Server` alike."""
 
-import gc
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from bench.engine.batcher import Batcher
 from bench.engine.log import BatchLog, Recent
 from bench.engine.loop import LoopControl, serve
 from bench.host.clock import Clock
+from bench.host.process import freeze_objects
 from bench.plan.engine import EngineSpec
 from bench.store.server_recording import Stamps
 from bench.wire.socket_server import SocketServer
@@ -48,7 +48,6 @@ class Engine:
             batch=spec.server.batch,
             joined=0 if clients_come_and_go else None,
         )
-        self._has_own_model = spec.model.has_own_model
         self._clients = 0 if clients_come_and_go else spec.clients
         self._updates: deque[tuple[int, int, int]] = deque()
         self._joins: deque[tuple[int, int, int]] = deque()
@@ -59,10 +58,8 @@ class Engine:
     @torch.inference_mode()
     def serve(self) -> None:
         """Returns after `stop`."""
-        gc.freeze()  # or a full collection would walk through all of torch, between two batches
+        freeze_objects()  # or a full collection would walk through them all, between two batches
         serve(self._transport, self._batcher, self._device, self._log, self._clock, self._control)
-        if self._has_own_model:
-            gc.unfreeze()  # so that the files which it has opened are found and closed at exit
         self._device.on_ready = lambda: None
         # In that thread, no call to wake the transport can be under way.
         self._device.in_model_thread(self._transport.close)

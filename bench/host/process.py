@@ -12,11 +12,14 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 _SET_PDEATHSIG, _SET_NAME, _SET_TIMERSLACK = 1, 15, 29
 _LONGEST_EXIT_S = 60
+_frozen_files: list[weakref.ref[Any]] = []
 
 
 def _prctl(option: int, argument: object) -> None:
@@ -54,9 +57,21 @@ def interpreter_command(function: str, *args: int | float | str | None) -> list[
     return [sys.executable, "-u", "-c", script]
 
 
+def freeze_objects() -> None:
+    """Hide all present objects from the garbage collector. Open files are still closed at exit."""
+    _frozen_files.extend(map(weakref.ref, _files()))
+    gc.freeze()
+
+
+def _files() -> list[Any]:
+    """The file objects that the garbage collector knows of."""
+    base = io.IOBase.__mro__[1]  # unlike that abstract class, its base is quick to test for
+    return [each for each in gc.get_objects() if issubclass(type(each), base)]
+
+
 def close_files_and_exit() -> None:
     """Python's own clean-up would close the files that are still open, and so write their ends."""
-    files = [each for each in gc.get_objects() if issubclass(type(each), io.IOBase)]
+    files = _files() + [file for ref in _frozen_files if (file := ref()) is not None]
     # Each layer before the one that it writes to: text, then such as gzip, then the file itself.
     files.sort(key=lambda f: (not isinstance(f, io.TextIOBase), type(f).__module__ == "_io"))
     for file in files:
