@@ -63,3 +63,14 @@ def test_the_engine_is_the_batching_queue_of_theory(rate, mean_batch, latency_ms
     (result,) = measure(*flags, "--observers", 4, "--rate", rate, "--duration_s", 12).results()
     assert result["mean_batch"] == pytest.approx(mean_batch, rel=0.02)
     assert sum(stages_ms(result).values()) == pytest.approx(latency_ms, rel=0.02)
+
+
+def test_a_slow_agent_does_not_hold_up_a_quick_one(measure, virtual):
+    flags = ("--agents", 2, "--observers", 6, "--batch", False, "--duration_s", 2)
+    (result,) = measure(*flags, "--device", f"{sim('.', 2)}+{sim('.', 6)}").results()
+    rates = [agent["states_per_s"] for agent in result["per_agent"]]
+    assert rates == pytest.approx([1 / 0.002, 1 / 0.006], rel=0.02)
+    assert sum(rates) == pytest.approx(result["states_per_s"], rel=0.02)
+    for agent, cost_s in zip(result["per_agent"], (0.002, 0.006), strict=True):
+        busy = agent["agent_time"]["forward"]
+        assert busy == pytest.approx(agent["states_per_s"] * cost_s, rel=0.02)
