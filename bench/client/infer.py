@@ -60,7 +60,7 @@ class Infer:
         if self._waiting or not self._turn.acquire(False):
             return self._adapted(self._answer_with_others(_Call(encoded, 1)))[0]
         try:
-            reply = self._decode_one(self._exchange(encoded))
+            reply = self._decode_one(bytearray(self._exchange(encoded)))
             self._of_thread.version = self._last_version()
             return adapter.reply(reply) if adapter else reply
         finally:

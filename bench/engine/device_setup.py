@@ -105,6 +105,12 @@ def compiled(
 ) -> Model:
     """Compile the model if asked. Refuse it if graphs or compiling would freeze its sampling."""
     has_graphs = spec.server.cuda_graphs and where.type == "cuda"
+    if eager.signature.state.has_text and (has_graphs or spec.model.compile != "none"):
+        flag = "--cuda_graphs True" if has_graphs else f"--compile {spec.model.compile}"
+        raise BadInput(
+            f"{flag} cannot take a state with text, since it would keep the example's; leave that "
+            "out, or tokenise in the worker and send the tokens"
+        )
     if has_graphs or spec.model.compile == "aot":
         states = eager.signature.draw(3, np.random.default_rng(0))
         call = partial(eager_answer, eager, states, where)

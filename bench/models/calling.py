@@ -9,7 +9,7 @@ import torch
 
 from bench.errors import BadInput
 from bench.wire.casting import to_array
-from bench.wire.layout import Layout
+from bench.wire.layout import Layout, decode_texts
 from bench.wire.nesting import KeyPath, flatten_output
 
 Run = Callable[[list[torch.Tensor]], Any]
@@ -25,6 +25,7 @@ def runner(
 ) -> Run:
     """With `dtype`, floating-point states are cast to it."""
     moved = [field.path in batch_second for field in state.fields]
+    texts = [index for index, field in enumerate(state.fields) if field.is_text]
     is_spread, is_dict, build = _is_spread(function, state), state.tree.kind == "dict", state.build
 
     def run(inputs: list[Any]) -> Any:
@@ -34,6 +35,9 @@ def runner(
             inputs = [x.transpose(0, 1).contiguous() if m else x for x, m in zip(inputs, moved)]
         if takes_numpy:
             inputs = [x.numpy() for x in inputs]
+        for index in texts:
+            inputs = inputs.copy()
+            inputs[index] = decode_texts(to_array(inputs[index], "text"))
         if not is_spread:
             return function(build(inputs))
         return function(**build(inputs)) if is_dict else function(*build(inputs))

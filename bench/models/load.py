@@ -228,7 +228,7 @@ def _try(
         return [function(*inputs)]
 
     is_plain = state.form == outputs.reply.form == "array" and outputs.are_tensors
-    is_adapted = reduced or dtype or batch_second or outputs.batch_second
+    is_adapted = reduced or dtype or batch_second or outputs.batch_second or state.has_text
     is_plain &= module is not None and not (is_adapted or source.fixed_batch_remedy)
     keys = module.state_dict() if module is not None else ()
     return LoadedModel(

@@ -10,6 +10,7 @@ import torch
 from bench.devices.checking import eager_answer
 from bench.devices.generators import reachable
 from bench.models.load import LoadedModel
+from bench.wire.layout import decode_texts
 
 Replies = list[np.ndarray]  # for each output, one flat row of it for each state
 _TRIES, _REPEATS, _LARGE = 3, 8, 100
@@ -56,8 +57,11 @@ class Probe:
         """
         layout, rng = self.signature.state, self.rng
         rows = np.frombuffer(bytearray(self.signature.draw(size, rng)), layout.dtype)
-        for column in layout.columns(rows):
-            if column.dtype.kind == "f" and is_extreme:
+        for field, column in zip(layout.fields, layout.columns(rows)):
+            if field.is_text:
+                if is_extreme:
+                    column[:] = [field.fit(self._other_text(text)) for text in decode_texts(column)]
+            elif column.dtype.kind == "f" and is_extreme:
                 column[:] = rng.normal(rng.normal(), size=column.shape) * 10 ** rng.uniform(-1, 1)
             elif column.dtype.kind == "f":
                 column[:] *= rng.uniform(0.1, 0.9)
@@ -70,6 +74,12 @@ class Probe:
             else:
                 column[:] = rng.permuted(column.reshape(size, -1), axis=1).reshape(column.shape)
         return rows
+
+    def _other_text(self, text: str) -> str:
+        """Some of its words, in another order."""
+        words = text[:200].split() or ["a", "word"]
+        chosen = self.rng.choice(words, self.rng.integers(1, 2 * len(words) + 2))
+        return " ".join(chosen)[:500]
 
 
 def rounding_of(values: np.ndarray, tolerance: float) -> np.ndarray:

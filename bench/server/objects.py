@@ -19,7 +19,7 @@ from bench.models.source import Given
 from bench.plan import rules
 from bench.plan.server import Objects
 from bench.server.sb3_models import factory_of, is_sb3_model
-from bench.wire.layout import STATE, Layout
+from bench.wire.layout import Layout
 
 if TYPE_CHECKING:
     import torch
@@ -82,8 +82,7 @@ def _as_arrays(example: Any) -> Any:
     """A tensor may be on a GPU, or be a view that would take all of a large buffer along."""
     layout = Layout.of(example)
     rules.check_example(layout.data_bytes)
-    values = layout.tree.flatten(example, STATE)
-    return layout.build([field.fit(value) for field, value in zip(layout.fields, values)])
+    return layout.decode(layout.encode([example]))[0]
 
 
 def _is_factory(model: Any, example: Any) -> bool:

@@ -1,7 +1,7 @@
 """States and replies as NumPy records of one fixed dtype, so that each is a flat run of bytes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -14,17 +14,20 @@ from bench.wire.nesting import KeyPath, Tree, as_tuples, dotted, flatten_state, 
 
 Buffer = bytes | bytearray | memoryview
 STATE = "the state"  # its name in messages
+TEXT_BYTES = 4096
+_TEXT_FILLER = b"\xff"  # UTF-8 never has this byte
 
 
 @dataclass(frozen=True)
 class Field:
-    """One array of a state or a reply."""
+    """One array of a state or a reply. Text is an array of its bytes, filled up to one length."""
 
     path: KeyPath
     dtype: str
     shape: tuple[int, ...]
     is_image: bool = False  # it has its channels first, and may be given with them last
     runs_as_float16: bool = False
+    is_text: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", as_tuples(self.path))
@@ -40,12 +43,33 @@ class Field:
 
     def fit(self, value: Any) -> np.ndarray:
         """The same values with this field's dtype and shape, or `BadInput`."""
+        if self.is_text:
+            return encode_text(value, self.name)
         array = to_array(value, self.name)
         if array.shape != self.shape:
-            if not (self.is_image and array.shape == (*self.shape[1:], self.shape[0])):
+            if not self._has_channels_last(array.shape):
                 raise BadInput(self._misshapen(array.shape))
             array = array.transpose(2, 0, 1)
         return cast(array, self._dtype, self.name, self.runs_as_float16)
+
+    def fit_stacked(self, values: Any) -> np.ndarray:
+        """Like `fit`, for any number of values along a leading axis."""
+        if self.is_text:
+            if _is_text(values) or not isinstance(values, Iterable):
+                raise BadInput(f"{self.name} must be a list of str, with one for each state")
+            return np.array([self.fit(text) for text in values], np.uint8).reshape(-1, TEXT_BYTES)
+        array = to_array(values, self.name)
+        if not array.ndim or array.shape[1:] != self.shape:
+            if not self._has_channels_last(array.shape[1:]):
+                raise BadInput(
+                    f"{self.name} has shape {array.shape}, but stacked states need "
+                    f"({', '.join(map(str, ('N', *self.shape)))}), with the states along axis 0"
+                )
+            array = array.transpose(0, 3, 1, 2)
+        return cast(array, self._dtype, self.name, self.runs_as_float16)
+
+    def _has_channels_last(self, shape: tuple[int, ...]) -> bool:
+        return self.is_image and shape == (*self.shape[1:], self.shape[0])
 
     def _misshapen(self, shape: tuple[int, ...]) -> str:
         text = (
@@ -61,6 +85,27 @@ class Field:
         return text
 
 
+def encode_text(text: Any, name: str) -> np.ndarray:
+    if not _is_text(text):
+        raise BadInput(f"{name} must be a str, but is {type(text).__name__}")
+    try:
+        data = str.encode(text.item() if isinstance(text, np.ndarray) else text)
+    except UnicodeEncodeError as error:
+        raise BadInput(f"{name} is no valid text: {error.reason}") from None
+    if len(data) > TEXT_BYTES:
+        raise BadInput(f"{name} has {len(data):,} bytes of text, past the limit of {TEXT_BYTES:,}")
+    return np.frombuffer(data.ljust(TEXT_BYTES, _TEXT_FILLER), np.uint8)
+
+
+def decode_texts(rows: np.ndarray) -> list[str]:
+    return [row.tobytes().rstrip(_TEXT_FILLER).decode(errors="replace") for row in rows]
+
+
+def _is_text(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray)
+    return value.dtype.kind == "U" and not value.ndim if is_array else isinstance(value, str)
+
+
 @dataclass(frozen=True)
 class Layout:
     tree: Tree
@@ -72,11 +117,14 @@ class Layout:
         leaves, tree = flatten_state(example)
         fields = []
         for path, value in leaves.items():
+            if _is_text(value):
+                fields.append(Field(path, "uint8", (TEXT_BYTES,), is_text=True))
+                continue
             name = named("the example", path)
             array = to_array(value, name)
             if array.dtype.kind not in "fiub" or not array.size:
                 raise BadInput(
-                    f"{name} must be an array of numbers or booleans and not empty, "
+                    f"{name} must be a str, or an array of numbers or booleans that is not empty, "
                     f"but is {array.dtype} of shape {array.shape}"
                 )
             fields.append(Field(path, array.dtype.name, array.shape))
@@ -113,9 +161,14 @@ class Layout:
 
     def describe(self) -> str:
         return ", ".join(
-            f"{f'{dotted(f.path)}: ' if f.path else ''}{f.dtype}{list(f.shape)}"
+            (f"{dotted(f.path)}: " if f.path else "")
+            + ("text" if f.is_text else f"{f.dtype}{list(f.shape)}")
             for f in self.fields
         )
+
+    @cached_property
+    def has_text(self) -> bool:
+        return any(field.is_text for field in self.fields)
 
     def columns(self, rows: np.ndarray) -> list[np.ndarray]:
         return [rows[name] for name in self._column_names]
@@ -144,9 +197,29 @@ class Layout:
                 column[row] = field.fit(value)
         return rows.tobytes()
 
+    def encode_stacked(self, states: Any) -> memoryview:
+        """From one nesting whose arrays have the states along their leading axis."""
+        values = self.tree.flatten(states, STATE)
+        arrays = [field.fit_stacked(value) for field, value in zip(self.fields, values)]
+        count = len(arrays[0])
+        rows = np.empty(count, self.dtype) if self._is_dense else np.zeros(count, self.dtype)
+        for field, name, array in zip(self.fields, self._column_names, arrays):
+            if len(array) != count:
+                first = self.fields[0].name
+                raise BadInput(f"{field.name} has {len(array)} states, but {first} has {count}")
+            rows[name] = array
+        return rows.view(np.uint8).data
+
+    def decode_stacked(self, data: bytearray) -> Any:
+        """One nesting of contiguous arrays, with a row for each record. They may keep `data`."""
+        columns = self.columns(np.frombuffer(data, self.dtype))
+        return self.build([np.ascontiguousarray(column) for column in columns])
+
     def decode(self, data: Buffer) -> list[Any]:
         """One value a row. They own their memory."""
-        columns = self.columns(np.frombuffer(bytearray(data), self.dtype))
+        columns: list[Any] = self.columns(np.frombuffer(bytearray(data), self.dtype))
+        if self.has_text:
+            columns = [decode_texts(c) if f.is_text else c for f, c in zip(self.fields, columns)]
         if self.form == "array":
             return list(columns[0])
         if self.form == "tuple":
@@ -160,7 +233,7 @@ class Layout:
 
         A worker runs this with cold caches, just after it was woken, so each step is slow.
         """
-        if self.form != "array" or self.fields[0].runs_as_float16:
+        if self.form != "array" or self.fields[0].runs_as_float16 or self.has_text:
             return lambda state: self.encode([state])
         dtype, shape, array = np.dtype(self.fields[0].dtype), self.fields[0].shape, np.ndarray
 
@@ -171,21 +244,18 @@ class Layout:
 
         return encode
 
-    def decoder_of_one(self) -> Callable[[Buffer], Any]:
-        """Like `decode` for one row."""
+    def decoder_of_one(self) -> Callable[[bytearray], Any]:
+        """Like `decode` for one row. The result may keep the bytes that it is given."""
         if self.form != "array":
             return lambda data: self.decode(data)[0]
-        dtype, shape = np.dtype(self.fields[0].dtype), self.fields[0].shape
+        dtype, shape, array = np.dtype(self.fields[0].dtype), self.fields[0].shape, np.ndarray
         if shape:
-            return lambda data: np.ndarray(shape, dtype, bytearray(data))
-        scratch = np.zeros(1, dtype)  # so a decoder is for one thread at a time
-        scratch_bytes = scratch.view(np.uint8).data
+            return lambda data: array(shape, dtype, data)
+        return lambda data: array(1, dtype, data)[0]
 
-        def decode_number(data: Buffer) -> Any:
-            scratch_bytes[:] = data
-            return scratch[0]
-
-        return decode_number
+    @cached_property
+    def _is_dense(self) -> bool:
+        return self.nbytes == self.data_bytes
 
     @cached_property
     def _column_names(self) -> tuple[str, ...]:

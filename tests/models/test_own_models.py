@@ -131,3 +131,42 @@ def test_jax_is_served(measure):
     pytest.importorskip("jax")
     done = measure("--model", f"{MODELS}:with_jax", "--observers", 2, "--episodes", 1)
     assert done.results()[0]["resolved"]["reply"] == "difference: float32[4]"
+
+
+def lengths(image, prompt):
+    assert type(prompt) is list and all(type(text) is str for text in prompt)
+    return np.array([len(text) for text in prompt]) + image[:, 0]
+
+
+@pytest.mark.parametrize("prompt", ["", "pick up the 杯子\0 ", "é" * 2048, np.str_("go")])
+def test_text_reaches_the_model_as_a_list_of_str(prompt):
+    served = Served.of(lengths, {"image": A, "prompt": "an example"})
+    assert served.state == "image: float32[4], prompt: text" and not served.remarks
+    assert served.infer.example["prompt"] == "an example"
+    states = [{"image": B, "prompt": prompt}, {"image": A, "prompt": "ab"}]
+    assert served.infer.many(states) == [len(prompt) + 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"),
+    [("é" * 2049, "4,098 bytes of text"), (b"go", "must be a str"), ("\ud800", "no valid text")],
+    ids=["long", "bytes", "surrogate"],
+)
+def test_text_that_does_not_fit_is_named(prompt, cause):
+    with pytest.raises(BadInput, match=f"'prompt'.*{cause}"):
+        Served.of(lengths, {"image": A, "prompt": "go"}).infer({"image": A, "prompt": prompt})
+
+
+def test_a_model_that_pads_text_to_the_longest_of_its_batch_is_found_out():
+    served = Served.of(lambda texts: np.full(len(texts), max(map(len, texts)), float), "go on")
+    assert "other states in its batch" in served.remarks["refusal"]
+
+
+def test_compiling_would_freeze_text():
+    class Reads(torch.nn.Module):
+        def forward(self, texts):
+            return torch.tensor([len(text) for text in texts])
+
+    assert Served.of(Reads(), "go").infer("stop") == 4
+    with pytest.raises(BadInput, match="--compile aot cannot take a state with text"):
+        Served.of(Reads(), "go", compile="aot")
