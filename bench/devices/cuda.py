@@ -90,7 +90,6 @@ class CudaDevice(Device):
         self._tickets = deque(_Ticket() for _ in range(pairs + 1))
         self._device_clock = DeviceClock()
         self._last_end_ns = 0
-        self._sizes: list[int] = []
         self._compute.synchronize()  # the lanes' memory is zeroed before another stream writes it
 
     def submit(self, buffer: int, count: int, in_place_at: int | None = None) -> _Ticket:
@@ -142,9 +141,6 @@ class CudaDevice(Device):
         end_ns = self._last_end_ns = min(start_ns + between_ns(ticket.start, ticket.end), seen_ns)
         return start_ns, end_ns
 
-    def padded(self, count: int) -> int:
-        return self._sizes[bisect.bisect_left(self._sizes, count)] if self._sizes else count
-
     def made_current(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._compute)
 
@@ -188,7 +184,8 @@ class CudaDevice(Device):
                 raise _cannot_capture(cause) from None
             lane.graphs[size] = graph
             on_each()
-        self._sizes = sorted(sizes)
+        rising = sorted(sizes)
+        self.padded = lambda count: rising[bisect.bisect_left(rising, count)]
 
     def _launch(self, lane: _Lane, count: int, ticket: _Ticket) -> None:
         if lane.graphs:

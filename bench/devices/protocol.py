@@ -41,6 +41,7 @@ class Device(Protocol):
     signature: Signature
     buffers: list[BufferPair]  # two if batches overlap, and else one
     on_ready: Callable[[], None]  # a device may call this, from any thread, when a batch ends
+    padded: Callable[[int], int] = int  # how many rows really run for a batch of that many states
 
     def adopt(self, states: np.ndarray) -> bool:
         """Whether `submit` can run states directly from this array of bytes, without a copy."""
@@ -60,10 +61,6 @@ class Device(Protocol):
 
     def wait(self, ticket: Ticket) -> tuple[int, int]:
         """Block until the replies are there. Returns when the model began and ended."""
-
-    def padded(self, count: int) -> int:
-        """How many rows really run for a batch of `count`."""
-        return count
 
     def in_model_thread(self, work: Callable[[], T]) -> T:
         """Run `work` in the thread that calls the model."""

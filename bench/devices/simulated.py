@@ -45,7 +45,7 @@ class SimulatedDevice(Device):
 
     def submit(self, buffer: int, count: int, in_place_at: int | None = None) -> Stamps:
         """Holds the caller for as long as launching the kernels would."""
-        now_ns = self._clock()
+        now_ns, count = self._clock(), self.padded(count)
         start_ns = max(now_ns, self._free_ns)
         self._free_ns = start_ns + round(self._curve.cost_us(count) * 1000)
         self._wait_until(now_ns + round(self._curve.host_cost_us(count) * 1000))

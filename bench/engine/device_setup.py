@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -17,6 +18,7 @@ from bench.devices.simulated import SimulatedDevice
 from bench.engine.activity import SetUp
 from bench.errors import BadInput, is_out_of_memory
 from bench.host.clock import Clock
+from bench.models import padding
 from bench.models.compiling import compile_model, has_cuda_toolkit
 from bench.models.load import LoadedModel, load_model
 from bench.models.source import Given
@@ -59,14 +61,22 @@ def open_device(
         eager = vetted(eager, spec, where, set_up.advance)
     if is_strict and (refusals := [r.text for r in eager.remarks if r.level == "refusal"]):
         raise BadInput(" ".join(refusals))
+    size_for: Callable[[int], int] | None = None
+    has_graphs = spec.server.cuda_graphs and where.type == "cuda"  # they pad by themselves
+    if padding.should_pad(spec.server.pad_batches, eager) and not has_graphs:
+        size_for = partial(padding.power_of_two, unit=spec.fewest_states, limit=capacity)
     if spec.curve:
         pairs = 2 if spec.server.overlap else 1
         simulated = SimulatedDevice(spec.curve, eager.signature, capacity, clock, pairs)
+        simulated.padded = size_for or simulated.padded
         return OpenDevice(simulated, eager)
     model = compiled(eager, spec, where, capacity, set_up)
+    if size_for:
+        model = padding.padded(model, size_for)
     with torch.inference_mode():
         sizes = padded_sizes(capacity, spec.fewest_states)
         device = make_device(model, eager, spec, where, sizes, clock, set_up)
+        device.padded = size_for or device.padded
         set_up.begin("running the model at each batch size")
         warmed = _warm_up(device, spec, clock, set_up)
     set_up.begin("setting up")

@@ -135,6 +135,9 @@ class ServerSettings:
     overlap: bool = _is(
         False, v.boolean, BATCHING, "gather the next batch and answer the last while one runs",
         tags=Tag.FORECAST | Tag.ADVISED | Tag.TUNED)
+    pad_batches: bool | None = _is(
+        None, v.boolean, BATCHING, "pad batches to a few sizes, for a model that compiles for each",
+        "True for a JAX model")
     device: str = _is(
         "auto", v.device, DEVICE,
         "auto, cpu, cuda, cuda:N or sim:FILE, or one for each agent joined by +")

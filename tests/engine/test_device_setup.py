@@ -3,7 +3,9 @@
 import sys
 import time
 from pathlib import Path
+from types import ModuleType
 
+import numpy as np
 import pytest
 import torch
 
@@ -20,6 +22,7 @@ from bench.plan.engine import engine_spec
 from bench.plan.sweep import make_plan
 from tests.analysis.synthetic import lockstep
 from tests.launching import USERS
+from tests.serving_in_process import Served
 
 
 def point_of(**flags):
@@ -140,3 +143,33 @@ def test_a_model_that_samples_is_not_checked():
     for seed in range(20):  # with two actions, equal answers to two calls are likely
         opened(overlap=True, observers=1, out_features=2, seed=seed).device.close()
     assert opened(overlap=True).warmed_sizes == (1, 2, 3, 4)
+
+
+@pytest.mark.parametrize(
+    ("has_jax", "flags", "expected"),
+    [
+        (True, {}, {1, 2, 4, 8, 12}),
+        (False, {"pad_batches": True}, {1, 2, 4, 8, 12}),
+        (True, {"pad_batches": False}, set(range(1, 13))),
+        (False, {}, set(range(1, 13))),
+    ],
+)
+def test_a_model_that_compiles_for_each_size_sees_only_a_few(has_jax, flags, expected, monkeypatch):
+    seen = []
+
+    def model(states):
+        seen.append(len(states))
+        assert not np.isnan(states).any()
+        return states * 2
+
+    monkeypatch.delitem(sys.modules, "jax", raising=False)
+    if has_jax:
+        monkeypatch.setitem(sys.modules, "jax", ModuleType("jax"))
+    served = Served.of(model, np.float32(0), states_per_request=12, worker="any:size", **flags)
+    with pytest.raises(AssertionError):  # this state stays in the buffer, and must not be padding
+        served.infer.many([np.nan] * 12)
+    seen.clear()
+    for count in range(1, 13):
+        assert served.infer.many(range(count)) == list(range(0, 2 * count, 2))
+        assert served.opened.device.padded(count) == seen[-1]
+    assert set(seen) == set(served.opened.warmed_sizes) == expected

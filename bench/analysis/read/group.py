@@ -67,12 +67,14 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
         stop_ns = dict(header.phases).get("stop", np.inf) - header.phases[0][1]
         requests.episode[requests.received > stop_ns] = -1
     headers = header.processes.values()
+    has_graphs = point.cuda_graphs and any("cuda" in each.device for each in headers)
     setup = Setup(
         transport=header.transport,
         served=point.served,
         reads_during_batches=header.transport.startswith("rpc"),
         overlaps=point.overlap,
-        pads_batches=point.cuda_graphs and any("cuda" in each.device for each in headers),
+        pads_batches=has_graphs
+        or bool(point.pad_batches or (batches.padded > batches.states).any()),
         max_batch=point.batch_limit(),
         max_wait_ns=point.max_wait_ms * 1e6,
         rate=point.rate,
