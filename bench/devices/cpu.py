@@ -1,9 +1,10 @@
 """Run batches on the CPU: in the caller's thread, or for overlap in a thread of their own."""
 
+import os
 import queue
 import threading
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -78,9 +79,7 @@ class ThreadedCpuDevice(CpuDevice):
 
     def __init__(self, model: Model, capacity: int, clock: Clock) -> None:
         super().__init__(model, capacity, clock, pairs=2)
-        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name=MODEL_THREAD, daemon=True)
-        self._thread.start()
+        self._jobs = _model_thread(os.getpid())
 
     def submit(self, buffer: int, count: int, in_place_at: int | None = None) -> Any:
         return self._enqueue(partial(super().submit, buffer, count, in_place_at))
@@ -98,21 +97,28 @@ class ThreadedCpuDevice(CpuDevice):
         result: T = self.wait(self._enqueue(work))
         return result
 
-    def close(self) -> None:
-        self._jobs.put(None)
-        self._thread.join()
-
     def _enqueue(self, work: Callable[[], object]) -> Any:
         outcome: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._jobs.put((work, outcome))
+        self._jobs.put(partial(self._do, work, outcome))
         return outcome
 
+    def _do(self, work: Callable[[], object], outcome: "queue.SimpleQueue[Any]") -> None:
+        try:
+            outcome.put((work(), None))
+        except BaseException as error:
+            outcome.put((None, error))
+        self.on_ready()
+
+
+@cache
+def _model_thread(pid: int) -> "queue.SimpleQueue[Callable[[], None]]":
+    """The jobs of a process's one thread for models. Its models take turns, as on a GPU."""
+    jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
     @torch.inference_mode()
-    def _work(self) -> None:
-        while job := self._jobs.get():
-            work, outcome = job
-            try:
-                outcome.put((work(), None))
-            except BaseException as error:
-                outcome.put((None, error))
-            self.on_ready()
+    def work() -> None:
+        while True:
+            jobs.get()()
+
+    threading.Thread(target=work, name=MODEL_THREAD, daemon=True).start()
+    return jobs

@@ -70,9 +70,6 @@ class Device(Protocol):
         """Make this device current in a thread that may have chosen another GPU or stream."""
         return nullcontext()
 
-    def close(self) -> None:
-        return None
-
 
 def run_batch(device: Device, count: int) -> tuple[int, int]:
     """Run the states in the first pair of buffers, and wait for them."""

@@ -1,5 +1,6 @@
-"""Decide when a batch closes, and which requests it takes. No clock and no I/O."""
+"""Decide when one model's batch closes, and which requests it takes. No clock and no I/O."""
 
+from bench.engine.pace import Pace, Sender
 from bench.store.tables import CLOSE_REASONS
 from bench.wire.slots import SlotTable
 
@@ -8,17 +9,21 @@ IDLE_WAIT_NS = 20_000_000
 # An empty batch can sleep for `max_wait_ns` without being woken by its first request, which cannot
 # be overdue before then. For a wait shorter than this, so many wake-ups would amount to spinning.
 _SHORTEST_BLIND_WAIT_NS = 2_000_000
+# A client is silent if it sends nothing for this many waits, and for at least this long.
+_SILENT_WAITS, _SHORTEST_SILENCE_NS = 3, 30_000_000
+_SHRUNK_NS = 10_000_000_000
 
-Batch = tuple[list[int], int, int]  # its slots, how many states they hold, and why it closed
+# Its slots, how many states they hold, why it closed, and its model's number.
+Batch = tuple[list[int], int, int, int]
 
 
 class Batcher:
-    """With `batch` False, each request runs alone.
+    """A batch waits for the slots that have joined. With `batch` False, each request runs alone.
 
     `not_before_ns` is when the device will need another batch. Until then only a batch that cannot
     grow is closed, since one that is closed early is a small one.
 
-    `joined` is how many slots have a client at first, if not all do.
+    In an open loop, any free slot may bring the next request, so none counts as silent.
     """
 
     def __init__(
@@ -28,83 +33,143 @@ class Batcher:
         max_states: int,
         max_wait_ns: int,
         batch: bool = True,
-        joined: int | None = None,
+        model: int = 0,
+        pace: Pace | None = None,
+        is_open_loop: bool = False,
     ) -> None:
         slots = table.slots
-        self.max_wait_ns = max_wait_ns
-        self._read_ns, self._sizes, self._has_one_size = (
-            table.read_ns,
-            table.sizes,
-            slots.has_one_size,
-        )
+        self.max_wait_ns, self.model, self._pace = max_wait_ns, model, pace
+        self.waiting: list[int] = []  # oldest first
+        self.batch_ns = 1  # what a batch has lately taken; known only with a `pace`
+        self._last_batch_ns = 1
+        self._read_ns, self._sizes = table.read_ns, table.sizes
+        self._has_one_size = slots.has_one_size
+        self._smallest, self._largest = slots.fewest_states, slots.most_states
         self._most_requests = slots.count if batch else 1
-        self._most_states, self._largest = max_states, slots.most_states
-        self._room = max_states - slots.fewest_states  # up to here, one more request may fit
-        self._off_device = slots.count if joined is None else joined
-        self._waiting: list[int] = []  # oldest first
+        self._usual_limit, self._shrunk_until_ns = max_states, 0
+        self._set_limit(max_states)
+        self._senders: dict[int, Sender] = {}  # for each slot that has joined
+        self._awaited = 0  # slots that have joined, and are neither silent nor on the device
+        self._on_device: list[list[int]] = []
         self._states, self._all_in_reason = 0, ALL_IN
+        self._silent: set[int] = set()
+        self._away_since: dict[int, int] = {}  # each slot's last request, at the last look
+        self._next_look_ns = 1 << 63 if is_open_loop else 0
+
+    @property
+    def oldest_ns(self) -> int:
+        return self._read_ns[self.waiting[0]]
 
     def add(self, slots: list[int]) -> None:
-        self._waiting += slots
+        self.waiting += slots
         if self._has_one_size:
             self._states += len(slots) * self._largest
         else:
             self._states += sum(map(self._sizes.__getitem__, slots))
+        if self._pace:
+            self._pace.arrived(slots, self._senders, self._read_ns)
+        elif self._silent and (returned := self._silent.intersection(slots)):
+            self._silent -= returned
+            self._awaited += len(returned)
+
+    def can_grow(self) -> bool:
+        count = len(self.waiting)
+        return count < self._awaited and count < self._most_requests and self._states <= self._room
 
     def close(self, now_ns: int, not_before_ns: int = 0) -> Batch | None:
         """The oldest requests, which are the device's until `release`; or None, to wait on."""
-        waiting, states = self._waiting, self._states
+        waiting, states = self.waiting, self._states
         count = len(waiting)
         if not count:
             return None
+        if self._shrunk_until_ns and now_ns >= self._shrunk_until_ns:
+            self.shrink(self._usual_limit, 0)
         if count > self._most_requests or states > self._most_states:
             count, states = self._what_fits()
             reason, self._all_in_reason = FULL, ALL_IN
-        elif count == self._off_device:
+        elif count == self._awaited:
             reason, self._all_in_reason = self._all_in_reason, ALL_IN
         elif count == self._most_requests or states > self._room:
             reason = FULL
         elif now_ns >= self._read_ns[waiting[0]] + self.max_wait_ns and now_ns >= not_before_ns:
             reason = DEADLINE
+            if self.max_wait_ns and now_ns >= self._next_look_ns:
+                self._look_for_silent(now_ns)
         else:
             return None
         taken = waiting[:count]
         del waiting[:count]
         self._states -= states
-        self._off_device -= count
-        return taken, states, reason
+        self._awaited -= count
+        self._on_device.append(taken)
+        return taken, states, reason, self.model
 
-    def release(self, requests: int) -> None:
-        """That many requests have been answered, so their slots can be filled again."""
-        self._off_device += requests
+    def release(self, slots: list[int], now_ns: int = 0, took_ns: int = 0) -> None:
+        """These requests have been answered, so their slots can be filled again."""
+        self._awaited += len(slots)
+        del self._on_device[:1]
+        if self._pace:
+            # The shorter of the last two, since a batch may have been stalled.
+            self.batch_ns, self._last_batch_ns = max(min(took_ns, self._last_batch_ns), 1), took_ns
+            self._pace.answered(slots, self._senders, now_ns, self.batch_ns)
 
-    def join(self, slots: int = 1) -> None:
-        """That many more slots have a client, which a batch may wait for."""
-        self._off_device += slots
+    def join(self, slot: int, sender: Sender | None = None) -> None:
+        """The slot has a client, which a batch may wait for."""
+        self._senders[slot] = sender or Sender()
+        self._awaited += 1
 
-    def leave(self, slot: int) -> None:
+    def leave(self, slot: int) -> Sender:
         """Its client is gone, and so is any request. The slot must not be on the device."""
-        self._off_device -= 1
-        if slot in self._waiting:
-            self._waiting.remove(slot)
+        if slot in self._silent:
+            self._silent.remove(slot)
+        else:
+            self._awaited -= 1
+        if slot in self.waiting:
+            self.waiting.remove(slot)
             self._states -= self._sizes[slot]
-        elif self._waiting and len(self._waiting) == self._off_device:
+        elif self.waiting and len(self.waiting) == self._awaited:
             self._all_in_reason = CLIENT_LEFT
+        self._away_since.pop(slot, None)
+        sender = self._senders.pop(slot)
+        sender.due_ns = 0
+        return sender
+
+    def shrink(self, states: int, now_ns: int) -> None:
+        """Keep batches to that many states for a while, since a larger one ran out of memory."""
+        self._set_limit(max(states, self._largest))
+        self._shrunk_until_ns = now_ns and now_ns + _SHRUNK_NS
 
     def wait(self, now_ns: int, not_before_ns: int = 0) -> tuple[int, int]:
         """Returns how long to sleep, and how many new requests should wake us early."""
-        waiting = self._waiting
+        waiting = self.waiting
         if waiting:
             timeout_ns = max(self._read_ns[waiting[0]] + self.max_wait_ns, not_before_ns) - now_ns
         elif self.max_wait_ns >= _SHORTEST_BLIND_WAIT_NS or not_before_ns > now_ns:
             timeout_ns = max(self.max_wait_ns, not_before_ns - now_ns)
         else:
             return IDLE_WAIT_NS, 1
-        to_fill = (self._room - self._states) // self._largest + 1
-        enough = min(to_fill, min(self._most_requests, self._off_device) - len(waiting))
+        enough = self.lacking()
         if waiting and (enough < 1 or timeout_ns < 0):
             return 0, 1
         return min(timeout_ns, IDLE_WAIT_NS), max(enough, 1)
+
+    def lacking(self) -> int:
+        """The fewest new requests after which the batch might not be able to grow."""
+        to_fill = (self._room - self._states) // self._largest + 1
+        return min(to_fill, min(self._most_requests, self._awaited) - len(self.waiting))
+
+    def _set_limit(self, states: int) -> None:
+        self._most_states = states
+        self._room = states - self._smallest  # up to here, one more request may fit
+
+    def _look_for_silent(self, now_ns: int) -> None:
+        """Stop waiting for the slots that have sent nothing since the last look."""
+        away = self._senders.keys() - self._silent.union(self.waiting, *self._on_device)
+        before, self._away_since = self._away_since, {slot: self._read_ns[slot] for slot in away}
+        silent = {slot for slot, _ in self._away_since.items() & before.items()}
+        self._silent |= silent
+        self._awaited -= len(silent)
+        self._next_look_ns = now_ns + max(_SILENT_WAITS * self.max_wait_ns, _SHORTEST_SILENCE_NS)
 
     def _what_fits(self) -> tuple[int, int]:
         """How many of the oldest requests fit into a batch, and their states."""
@@ -112,7 +177,7 @@ class Batcher:
             count = min(self._most_requests, self._most_states // self._largest)
             return count, count * self._largest
         count = states = 0
-        for slot in self._waiting:
+        for slot in self.waiting:
             if count == self._most_requests or states + self._sizes[slot] > self._most_states:
                 break
             count, states = count + 1, states + self._sizes[slot]

@@ -6,15 +6,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-import torch
-
 from bench.devices.protocol import Device
 from bench.engine.activity import RUNNING_THE_MODEL, Activity
-from bench.engine.batcher import Batcher
 from bench.engine.log import BatchLog, Recent
 from bench.engine.loop import LoopControl, serve
+from bench.engine.pipeline import Lane, Pipeline
+from bench.engine.scheduler import Scheduler
 from bench.host.clock import Clock
-from bench.host.process import freeze_objects
 from bench.plan.engine import EngineSpec
 from bench.store.server_recording import Stamps
 from bench.wire.socket_server import SocketServer
@@ -33,21 +31,24 @@ class Engine:
     def __init__(
         self,
         spec: EngineSpec,
-        device: Device,
+        copies: list[Device],
         log: BatchLog,
         transport: AgentEnd,
         clock: Clock,
         clients_come_and_go: bool = False,
     ) -> None:
-        self._device, self._log, self._transport, self._clock = device, log, transport, clock
+        self._device, self._log, self._transport, self._clock = copies[0], log, transport, clock
         self._control, self._recent, self._stamps_lock = LoopControl(), Recent(), threading.Lock()
-        self._batcher = Batcher(
-            transport.table,
-            max_states=spec.batch_limit,
-            max_wait_ns=round(spec.server.max_wait_ms * 1e6),
-            batch=spec.server.batch,
-            joined=0 if clients_come_and_go else None,
-        )
+        self._scheduler = Scheduler(spec.server, spec.is_open_loop)
+        self._pipeline, table = Pipeline(len(copies[0].buffers), log, clock), transport.table
+        if clients_come_and_go:
+            self._batcher = self._scheduler.add_model(0, table, spec.batch_limit)
+            self._add = self._batcher.add
+        else:
+            self._add = self._scheduler.add_copies(len(copies), table, spec.batch_limit)
+        for model, device in enumerate(copies):
+            batcher, device.on_ready = self._scheduler.batchers[model], transport.wake
+            self._pipeline.lanes[model] = Lane(device, table, batcher, transport.reply)
         self._clients = 0 if clients_come_and_go else spec.clients
         self._updates: deque[tuple[int, int, int]] = deque()
         self._joins: deque[tuple[int, int, int]] = deque()
@@ -55,18 +56,18 @@ class Engine:
             assert isinstance(transport, SocketServer)
             self._follow_clients(transport)
 
-    @torch.inference_mode()
     def serve(self) -> None:
-        """Returns after `stop`."""
-        freeze_objects()  # or a full collection would walk through them all, between two batches
-        serve(self._transport, self._batcher, self._device, self._log, self._clock, self._control)
-        self._device.on_ready = lambda: None
+        """Call it under `torch.inference_mode`. It returns after `stop`."""
+        waiter, control = self._transport, self._control
+        serve(waiter, self._receive, self._scheduler, self._pipeline, self._clock, control)
+        for lane in self._pipeline.lanes.values():
+            lane.device.on_ready = lambda: None
         # In that thread, no call to wake the transport can be under way.
         self._device.in_model_thread(self._transport.close)
 
     def drain(self) -> None:
         """The load is ending, so a batch may never fill: wait no more."""
-        self._batcher.max_wait_ns = 0
+        self._scheduler.stop_waiting()
 
     def stop(self) -> None:
         self._control.should_stop = True
@@ -102,11 +103,17 @@ class Engine:
             figures = self._recent.figures(now_ns)
         return figures | {"clients": self._clients, "version": self._transport.version}
 
+    def _receive(self, timeout_ns: int, enough: int) -> bool:
+        slots = self._transport.poll(timeout_ns, enough)
+        self._add(slots)
+        return bool(slots)
+
     def _follow_clients(self, transport: SocketServer) -> None:
         slots = transport.table.slots
 
         def join(index: int) -> None:
-            self._batcher.join(slots.games)
+            for slot in range(slots.count)[slots.of(index)]:
+                self._batcher.join(slot)
             self._clients += 1
             self._joins.append((index, transport.acceptor.connections, self._clock()))
 

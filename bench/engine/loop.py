@@ -4,12 +4,13 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from bench.devices.protocol import Device
-from bench.engine.batcher import Batcher
-from bench.engine.log import BatchLog
 from bench.engine.pipeline import Pipeline
+from bench.engine.scheduler import Scheduler
 from bench.host.clock import Clock
-from bench.wire.transport import AgentEnd
+from bench.wire.transport import Waiter
+
+# Sleeps as `Waiter.wait` does, hands new requests to their batchers, and says if there were any.
+Receive = Callable[[int, int], bool]
 
 
 @dataclass
@@ -23,63 +24,57 @@ class LoopControl:
 
 
 def serve(
-    transport: AgentEnd,
-    batcher: Batcher,
-    device: Device,
-    log: BatchLog,
+    waiter: Waiter,
+    receive: Receive,
+    scheduler: Scheduler,
+    pipeline: Pipeline,
     clock: Clock,
     control: LoopControl,
 ) -> None:
-    """Call it under `torch.inference_mode`, in the thread that made the device.
-
-    A device with one pair of buffers is full as soon as a batch starts, so the loop gathers, runs
-    and replies in turn. With two, it reads and gathers the next batch while one runs.
+    """A pipeline of depth 1 is full as soon as a batch starts, so the loop gathers, runs and
+    replies in turn. With 2, it reads and gathers the next batch while one runs.
     """
-    pipeline = Pipeline(transport.table, device, transport.reply, log, clock)
     running, between_batches = pipeline.running, control.between_batches
-    device.on_ready = transport.wake
-    transport.may_yield = pipeline.depth == 1
+    waiter.may_yield = pipeline.depth == 1
     timeout_ns, enough, read_beside_ns = 0, 1, 0
     while not control.should_stop:
         if running:
-            read_beside_ns += _read_beside_device(transport, batcher, timeout_ns, enough, clock)
+            read_beside_ns += _read_beside_device(waiter, receive, timeout_ns, enough, clock)
             if pipeline.oldest_is_ready():
-                batcher.release(pipeline.answer_oldest())
+                pipeline.answer_oldest()
         else:
             control.progress += 1
-            batcher.add(transport.poll(timeout_ns, enough))
+            receive(timeout_ns, enough)
 
         if between_batches:
-            while running:
-                batcher.release(pipeline.answer_oldest())
+            pipeline.finish()
             for _ in range(len(between_batches)):
                 between_batches.popleft()()
 
         now_ns = clock()
-        if batch := batcher.close(now_ns, pipeline.needed_at_ns() if running else 0):
+        if batch := scheduler.close(now_ns, pipeline.needed_at_ns() if running else 0):
             control.progress += 1
-            pipeline.start(batch, now_ns, transport.waited_ns, read_beside_ns)
-            transport.waited_ns = read_beside_ns = 0
+            pipeline.start(batch, now_ns, waiter.waited_ns, read_beside_ns)
+            waiter.waited_ns = read_beside_ns = 0
             if len(running) == pipeline.depth:
-                batcher.release(pipeline.answer_oldest())
+                pipeline.answer_oldest()
             now_ns = clock()
 
         if running:
-            timeout_ns, enough = batcher.wait(now_ns, pipeline.needed_at_ns())
+            timeout_ns, enough = scheduler.wait(now_ns, pipeline.needed_at_ns())
             timeout_ns = min(timeout_ns, pipeline.patience_ns())
         else:
-            timeout_ns, enough = batcher.wait(now_ns)
+            timeout_ns, enough = scheduler.wait(now_ns, 0)
 
 
 def _read_beside_device(
-    transport: AgentEnd, batcher: Batcher, timeout_ns: int, enough: int, clock: Clock
+    waiter: Waiter, receive: Receive, timeout_ns: int, enough: int, clock: Clock
 ) -> int:
-    """Poll while a batch runs. Returns the time spent on reading requests.
+    """Receive while a batch runs. Returns the time spent on reading requests.
 
     This sleep is left out of `waited_ns`, which is to explain why the device was idle.
     """
-    waited_ns, before_ns = transport.waited_ns, clock()
-    arrived = transport.poll(timeout_ns, enough)
-    batcher.add(arrived)
-    slept_ns, transport.waited_ns = transport.waited_ns - waited_ns, waited_ns
-    return clock() - before_ns - slept_ns if arrived else 0
+    waited_ns, before_ns = waiter.waited_ns, clock()
+    has_any = receive(timeout_ns, enough)
+    slept_ns, waiter.waited_ns = waiter.waited_ns - waited_ns, waited_ns
+    return clock() - before_ns - slept_ns if has_any else 0

@@ -1,6 +1,7 @@
 """The model of an agent or of a `local` observer, with its batch log and profiler."""
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -31,6 +32,11 @@ class ModelRunner:
         """With `finds_steps`, `finish` also looks for batch sizes at which the cost jumps."""
         self._opened = open_device(spec, clock, set_up)
         self.device = self._opened.device
+        self.copies = [self.device]
+        unchecked = structs.replace(spec, model=replace(spec.model, check=False))
+        while len(self.copies) < spec.copies:  # a simulated device holds no model, and serves all
+            copy = self.device if spec.curve else open_device(unchecked, clock, set_up).device
+            self.copies.append(copy)
         self.log, self._finds_steps = BatchLog(), finds_steps
         self._advance = set_up.advance
         self.slots = slots_of(spec, self.device.signature)
@@ -41,13 +47,12 @@ class ModelRunner:
             self._profiler = self.device.in_model_thread(lambda: Profiler(on_cuda, clock))
 
     def finish(self, process: ProcessHeader) -> tuple[ProcessHeader, Tables]:
-        """Close the device. Returns the header with the model's details, and its tables."""
+        """Returns the header with the model's details, and its tables."""
         tables, names = self.log.tables(self.device.padded), list[str]()
         if self._profiler:
             tables["profile"], names = self.device.in_model_thread(self._profiler.finish)
         elif warmed := self._opened.warmed_sizes:  # a simulated device has its curve instead
             tables["costs"] = self._costs(warmed)
-        self.device.close()
         model = self._opened.model
         header = structs.replace(
             process,

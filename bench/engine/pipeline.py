@@ -3,11 +3,12 @@
 import itertools
 from collections import deque
 from collections.abc import Callable
+from typing import NoReturn
 
 import numpy as np
 
-from bench.devices.protocol import BufferPair, Device, Ticket
-from bench.engine.batcher import Batch
+from bench.devices.protocol import Device, Ticket
+from bench.engine.batcher import Batch, Batcher
 from bench.engine.log import BatchLog
 from bench.host.clock import Clock
 from bench.wire.slots import FEWEST_FOR_NUMPY, SlotTable
@@ -16,71 +17,100 @@ SendReplies = Callable[[list[int], memoryview], list[int]]
 _WAKE_UP_NS = 100_000  # how late the loop may be, when it has slept until a batch is to close
 
 
+class Lane:
+    """One model, and the way of its requests. Lanes take turns on the device.
+
+    A model may change its input. So if a batch may have to run again, `in_place` must be False.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        table: SlotTable,
+        batcher: Batcher,
+        send: SendReplies,
+        in_place: bool = True,
+    ) -> None:
+        self.device, self.table, self.batcher, self.send = device, table, batcher, send
+        self.version = 0  # of the weights
+        self.most_states, self.reply_bytes = table.slots.most_states, table.slots.reply_bytes
+        self.runs_in_place = in_place and device.adopt(table.states)
+        self.row_bytes, self.row_length = table.rows.data.cast("B"), table.rows[0].nbytes
+        # What its last batches took, from which `needed_at_ns` predicts.
+        self.forward_ns: dict[int, int] = {}
+        self.last_forward_ns = 0
+
+
 class _Running:
     """A batch on the device. Each pair of buffers has one of these, for batch after batch."""
 
-    def __init__(self, buffer: int, pair: BufferPair) -> None:
-        self.buffer, self.states, self.replies = buffer, pair.states, pair.replies
-        self.batch: Batch = ([], 0, 0)
+    def __init__(self, buffer: int) -> None:
+        self.buffer = buffer
+        self.batch: Batch = ([], 0, 0, 0)
         self.ticket: Ticket = None
         self.closed_ns = self.gathered_ns = self.submitted_ns = 0
         self.waited_ns = self.read_beside_ns = 0
 
 
-class Pipeline:
-    """Holds one batch for each of the device's pairs of buffers. They finish in order."""
+def _raise(batch: Batch, error: Exception) -> NoReturn:
+    raise error
 
-    def __init__(
-        self, table: SlotTable, device: Device, send: SendReplies, log: BatchLog, clock: Clock
-    ) -> None:
-        self._table, self._device, self._send = table, device, send
-        self._log, self._clock = log, clock
-        self._most_states, self._reply_bytes = table.slots.most_states, table.slots.reply_bytes
-        self._runs_in_place = device.adopt(table.states)
-        self._row_bytes, self._row_length = table.rows.data.cast("B"), table.rows[0].nbytes
-        self._turns = itertools.cycle([_Running(*each) for each in enumerate(device.buffers)])
+
+class Pipeline:
+    """Holds up to `depth` batches, of any lanes. They finish in order."""
+
+    def __init__(self, depth: int, log: BatchLog, clock: Clock) -> None:
+        self.lanes: dict[int, Lane] = {}  # by their model's number
         self.running: deque[_Running] = deque()
-        self.depth = len(device.buffers)
-        # What the last batches took, from which `needed_at_ns` predicts.
-        self._forward_ns: dict[int, int] = {}
-        self._last_forward_ns = self._last_end_ns = 0
+        self.depth, self._log, self._clock = depth, log, clock
+        # Gets a batch for which the model raised. Its requests are neither answered nor released.
+        self.on_failure: Callable[[Batch, Exception], None] = _raise
+        self._turns = itertools.cycle(map(_Running, range(depth)))
+        self._last_end_ns = self._last_done_ns = 0
 
     def start(self, batch: Batch, closed_ns: int, waited_ns: int, read_beside_ns: int = 0) -> None:
-        slots, states, _ = batch
+        """After a failure, finish the running batches before you start another."""
+        slots, states, _, model = batch
         slots.sort()
-        own, first, count = next(self._turns), slots[0], len(slots)
-        are_full = states == count * self._most_states
-        if slots[-1] + 1 - first == count:  # they lie side by side
-            length = self._row_length
-            self._log.add_requests(self._row_bytes[first * length : (first + count) * length])
-            is_in_place = self._runs_in_place and (are_full or count == 1)
+        own, lane, first, count = next(self._turns), self.lanes[model], slots[0], len(slots)
+        are_full, in_place_at = states == count * lane.most_states, None
+        if lane.runs_in_place and slots[-1] + 1 - first == count and (are_full or count == 1):
+            in_place_at = first * lane.most_states
         else:
-            self._log_scattered(slots)
-            is_in_place = False
-        if not is_in_place:
-            self._gather(slots, are_full, own.states)
+            _gather(lane.table, slots, are_full, lane.device.buffers[own.buffer].states)
         own.gathered_ns = self._clock()
-        in_place_at = first * self._most_states if is_in_place else None
-        own.ticket = self._device.submit(own.buffer, states, in_place_at)
+        try:
+            own.ticket = lane.device.submit(own.buffer, states, in_place_at)
+        except Exception as error:
+            self.on_failure(batch, error)
+            return
         own.submitted_ns, own.closed_ns, own.batch = self._clock(), closed_ns, batch
         own.waited_ns, own.read_beside_ns = waited_ns, read_beside_ns
         self.running.append(own)
 
-    def answer_oldest(self) -> int:
-        """Waits for it, if need be. Returns how many requests it held."""
+    def answer_oldest(self) -> None:
+        """Waits for it, if need be."""
         own, clock, log = self.running.popleft(), self._clock, self._log
-        slots, states, reason = own.batch
+        slots, states, reason, model = own.batch
+        lane = self.lanes[model]
         # With one buffer, the agent does nothing else between submitting and waiting.
         awaited_ns = clock() if self.depth > 1 else own.submitted_ns
-        start_ns, end_ns = self._device.wait(own.ticket)
+        try:
+            start_ns, end_ns = lane.device.wait(own.ticket)
+        except Exception as error:
+            self.on_failure(own.batch, error)
+            return
         ready_ns = clock()
-        log.add_replied(self._send(slots, own.replies[: states * self._reply_bytes]))
+        self._log_requests(lane, slots)  # first, since a reply lets RPC's threads fill its slot
+        replies = lane.device.buffers[own.buffer].replies[: states * lane.reply_bytes]
+        log.add_replied(lane.send(slots, replies))
+        done_ns = clock()
         row = log.batches.pack(
             own.closed_ns,
             start_ns,
             end_ns,
             ready_ns,
-            clock(),
+            done_ns,
             own.waited_ns,
             len(slots),
             states,
@@ -90,45 +120,59 @@ class Pipeline:
             own.submitted_ns,
             awaited_ns,
             own.read_beside_ns,
+            model,
+            lane.version,
+            False,
         )
         log.batches.write(row)
+        began_ns = own.closed_ns
         if self.depth > 1:
-            self._forward_ns[states] = self._last_forward_ns = end_ns - start_ns
-            self._last_end_ns = end_ns
-        return len(slots)
+            lane.forward_ns[states] = lane.last_forward_ns = end_ns - start_ns
+            began_ns = max(began_ns, self._last_done_ns)
+            self._last_end_ns, self._last_done_ns = end_ns, done_ns
+        lane.batcher.release(slots, done_ns, done_ns - began_ns)
+
+    def finish(self) -> None:
+        while self.running:
+            self.answer_oldest()
 
     def oldest_is_ready(self) -> bool:
-        return self._device.ready(self.running[0].ticket)
+        oldest = self.running[0]
+        return self.lanes[oldest.batch[3]].device.ready(oldest.ticket)
 
     def patience_ns(self) -> int:
         """How long the loop may sleep before it asks `oldest_is_ready` again."""
-        return self._device.patience_ns(self.running[0].ticket)
+        oldest = self.running[0]
+        return self.lanes[oldest.batch[3]].device.patience_ns(oldest.ticket)
 
     def needed_at_ns(self) -> int:
         """When to close the next batch, so that it is there just as the running one ends."""
         running = self.running[0]
-        _, states, _ = running.batch
-        forward_ns = self._forward_ns.get(states, self._last_forward_ns)
+        _, states, _, model = running.batch
+        lane = self.lanes[model]
+        forward_ns = lane.forward_ns.get(states, lane.last_forward_ns)
         end_ns = max(running.gathered_ns, self._last_end_ns) + forward_ns
         lead_ns = (running.submitted_ns - running.closed_ns) * 3 // 2 + _WAKE_UP_NS
         return end_ns - lead_ns
 
-    def _log_scattered(self, slots: list[int]) -> None:
-        if len(slots) >= FEWEST_FOR_NUMPY:
-            self._log.add_requests(self._table.rows.take(slots, 0).data)
-            return
-        add, rows, length = self._log.add_requests, self._row_bytes, self._row_length
-        for slot in slots:
-            add(rows[slot * length : (slot + 1) * length])
+    def _log_requests(self, lane: Lane, slots: list[int]) -> None:
+        add, rows, length, first = self._log.add_requests, lane.row_bytes, lane.row_length, slots[0]
+        if slots[-1] + 1 - first == len(slots):  # they lie side by side
+            add(rows[first * length : (first + len(slots)) * length])
+        elif len(slots) >= FEWEST_FOR_NUMPY:
+            add(lane.table.rows.take(slots, 0).data)
+        else:
+            for slot in slots:
+                add(rows[slot * length : (slot + 1) * length])
 
-    def _gather(self, slots: list[int], are_full: bool, buffer: memoryview) -> None:
-        table = self._table
-        if are_full and len(slots) >= FEWEST_FOR_NUMPY:
-            target = np.ndarray((len(slots), table.slots.request_bytes), np.uint8, buffer)
-            table.states.take(slots, 0, target, "clip")  # the default mode would copy twice
-            return
-        start, views, sizes, state_bytes = 0, table.views, table.sizes, table.slots.state_bytes
-        for slot in slots:
-            length = sizes[slot] * state_bytes
-            buffer[start : start + length] = views[slot][:length]
-            start += length
+
+def _gather(table: SlotTable, slots: list[int], are_full: bool, buffer: memoryview) -> None:
+    if are_full and len(slots) >= FEWEST_FOR_NUMPY:
+        target = np.ndarray((len(slots), table.slots.request_bytes), np.uint8, buffer)
+        table.states.take(slots, 0, target, "clip")  # the default mode would copy twice
+        return
+    start, views, sizes, state_bytes = 0, table.views, table.sizes, table.slots.state_bytes
+    for slot in slots:
+        length = sizes[slot] * state_bytes
+        buffer[start : start + length] = views[slot][:length]
+        start += length

@@ -58,7 +58,9 @@ def interpreter_command(function: str, *args: int | float | str | None) -> list[
 
 
 def freeze_objects() -> None:
-    """Hide all present objects from the garbage collector. Open files are still closed at exit."""
+    """Hide all present objects from the garbage collector, which would else pause a batch to walk
+    through them. Open files are still closed at exit.
+    """
     _frozen_files.extend(map(weakref.ref, _files()))
     gc.freeze()
 

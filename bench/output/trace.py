@@ -111,6 +111,7 @@ def _batches(trace: TraceWriter, events: Events, tracks: list[str]) -> Iterator[
                 args["reason"] = CLOSE_REASONS[own["reason"][i]]
             if own["padded"][i] != size:
                 args["padded"] = own["padded"][i]
+            args |= _model_of(events, row)
             tracks[row] = trace.track(process.name, _numbered("batches", lane_of[0][i]))
             yield trace.slice(
                 tracks[row], f"batch of {size}", own["closed"][i], own["done"][i], args
@@ -118,6 +119,15 @@ def _batches(trace: TraceWriter, events: Events, tracks: list[str]) -> Iterator[
             track = trace.track(process.name, _numbered(device, lane_of[1][i]))
             times = own["forward_start"][i], own["forward_end"][i]
             yield trace.slice(track, "forward", *times, {"states": size})
+
+
+def _model_of(events: Events, batch: int) -> dict[str, object]:
+    """Which model and weights ran that batch, where an agent may have several."""
+    batches = events.batches
+    names = events.agents[batches.agent[batch]].models
+    if not names:
+        return {}
+    return {"model": names.get(batches.model[batch]), "version": int(batches.version[batch])}
 
 
 def _requests(trace: TraceWriter, events: Events, batch_tracks: list[str]) -> Iterator[str]:
@@ -143,6 +153,8 @@ def _requests(trace: TraceWriter, events: Events, batch_tracks: list[str]) -> It
         if sent - think_start >= _SHORTEST_THINK_NS:
             yield trace.slice(track, think, think_start, sent)
         args = {"states": states} if states > 1 else {}
+        if batch >= 0:
+            args |= _model_of(events, batch)
         if sent > due:
             args["backlog_us"] = (sent - due) / 1e3
         yield trace.slice(track, "request", sent, received, args)

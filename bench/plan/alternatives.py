@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from bench.errors import BadInput
 from bench.plan import changes
-from bench.plan.settings import SETTINGS, Options, Point, Tag, names_of
+from bench.plan.settings import SETTINGS, USUAL_WAIT_MS, Options, Point, Tag, names_of
 from bench.plan.sweep import Plan, checked
 
 DEFAULTS = {"repeats": "5", "duration_s": "2"}
@@ -24,7 +24,7 @@ def workloads_of(plan: Plan) -> list[Point]:
             "advise also runs the model in each worker, which emulated workers cannot do; give "
             "--think spin or --think sleep, or plan for them with `tune`"
         )
-    wait_ms = max(point.max_wait_ms for point in plan.points) or Point.max_wait_ms
+    wait_ms = max(point.fixed_wait_ms for point in plan.points) or USUAL_WAIT_MS
     plain = {
         replace(point, transport="rpc", cuda_graphs=False, overlap=False, max_wait_ms=wait_ms)
         for point in plan.points
@@ -67,6 +67,7 @@ def _alternatives_to(base: Point, options: Options, direct: str, on_cuda: bool) 
     if changes.is_valid(alone, one_process, options):
         points.append(changes.apply(alone, one_process))
     points += [base, replace(base, max_wait_ms=0.0), server, at_once]
+    points.append(replace(server, max_wait_ms="auto"))
     if base.supply() > base.states_per_request:
         points.append(replace(server, overlap=True))
     if has_games:

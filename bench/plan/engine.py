@@ -24,6 +24,8 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     most_states: int
     batch_limit: int  # the most states in one batch
     expects_full_batches: bool  # if so, the largest batch size is warmed up first
+    is_open_loop: bool = False
+    copies: int = 1  # of the model; slot n uses copy n modulo this
 
     @property
     def device(self) -> str:
@@ -55,4 +57,6 @@ def engine_spec(
         most_states=point.states_per_request,
         batch_limit=point.batch_limit(index),
         expects_full_batches=not (point.rate or point.worker),
+        is_open_loop=bool(point.rate),
+        copies=point.model_copies if point.served else min(point.model_copies, point.in_flight),
     )

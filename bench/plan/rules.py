@@ -17,7 +17,7 @@ def check(point: Point, options: Options) -> None:
     _check_workload(point)
     _check_sizes(point)
     blocked_ms = 0 if point.is_emulated else point.think_ms * point.states_per_request
-    slowest_ms = max(blocked_ms, point.max_wait_ms * point.served)
+    slowest_ms = max(blocked_ms, point.fixed_wait_ms * point.served)
     if slowest_ms >= options.timeout_s * 1000:
         raise BadInput(
             f"a request would think or wait for {slowest_ms:g} ms, which counts as a hang; "
@@ -68,6 +68,12 @@ def _check_processes(point: Point) -> None:
         )
     if not point.served:
         return
+    games = len(point.observers_of(point.agents - 1)) * point.in_flight
+    if point.model_copies > games:
+        raise BadInput(
+            f"--model_copies {point.model_copies} would leave some copies idle, since an agent has "
+            f"only {games} game(s); raise --observers or --in_flight"
+        )
     devices = split_devices(point.device)
     if len(devices) not in (1, point.agents):
         raise BadInput(f"--device names {len(devices)} devices, but --agents is {point.agents}")

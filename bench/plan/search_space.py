@@ -8,7 +8,7 @@ from typing import Any
 
 from bench.errors import BadInput
 from bench.plan import rules
-from bench.plan.settings import Options, Point, Tag, names_of
+from bench.plan.settings import USUAL_WAIT_MS, Options, Point, Tag, names_of
 from bench.store.curve import Curve
 
 DEFAULTS = {"repeats": "5", "duration_s": "1.5", "warmup_s": "0.3"}
@@ -74,7 +74,7 @@ def _searched_values(point: Point, name: str, curve: Curve | None) -> list[objec
     if name == "max_batch":
         return [None, *_batch_limits(point, curve)]
     if name == "max_wait_ms":
-        return [*_waits_ms(point, curve)]
+        return [*_waits_ms(point, curve), "auto"]
     return [False, True]
 
 
@@ -101,7 +101,7 @@ def _before_steps(curve: Curve) -> list[int]:
 def _waits_ms(point: Point, curve: Curve | None) -> list[float]:
     """The waits worth trying, given how long the smallest and the largest batch take."""
     if not curve:
-        return [0.0, Point.max_wait_ms]
+        return [0.0, USUAL_WAIT_MS]
     shortest = curve.cost_us(1) / 1e3 / 10
-    longest = max(Point.max_wait_ms, 2 * curve.cost_us(point.batch_limit()) / 1e3)
+    longest = max(USUAL_WAIT_MS, 2 * curve.cost_us(point.batch_limit()) / 1e3)
     return [wait for wait in _WAITS_MS if not wait or shortest <= wait <= longest]

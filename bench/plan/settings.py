@@ -21,6 +21,7 @@ _GROUPS = (PROCESSES, BATCHING, MODEL, DEVICE, LOAD, LENGTH, RUN)
 TRANSPORTS = ("rpc", "rpc_shm", "rpc_tcp", "tcp", "shm", "local")
 DTYPES = ("float32", "float64", "float16", "uint8", "int8", "int16", "int32", "int64", "bool")
 DAY_S = 86_400
+USUAL_WAIT_MS = 10.0
 Role = Literal["coordinator", "agent", "observer"]
 ModelArgs = dict[str, Any]  # the keyword arguments of a user's own function
 Part = TypeVar("Part", "ModelSettings", "ServerSettings")
@@ -128,9 +129,9 @@ class ServerSettings:
     max_batch: int | None = _is(
         None, v.whole(1, 1 << 24), BATCHING, "most states in a batch",
         "all in flight, or half with overlap", tags=Tag.NEEDS_AGENT | Tag.FORECAST | Tag.TUNED)
-    max_wait_ms: float = _is(
-        10.0, v.number(0, DAY_S), BATCHING,
-        "longest wait for a batch to fill; 0 takes what is there",
+    max_wait_ms: float | Literal["auto"] = _is(
+        USUAL_WAIT_MS, v.number_or_auto(0, DAY_S), BATCHING,
+        "longest wait for a batch to fill; 0 takes what is there; auto waits only where that pays",
         tags=Tag.NEEDS_AGENT | Tag.FORECAST | Tag.ADVISED | Tag.TUNED)
     overlap: bool = _is(
         False, v.boolean, BATCHING, "gather the next batch and answer the last while one runs",
@@ -151,6 +152,10 @@ class ServerSettings:
     @property
     def served(self) -> bool:
         return self.transport != "local"
+
+    @property
+    def fixed_wait_ms(self) -> float:
+        return 0 if self.max_wait_ms == "auto" else self.max_wait_ms
 
     @property
     def agent_names(self) -> list[str]:
@@ -190,6 +195,8 @@ class LoadSettings:
     states_per_request: int = _is(
         1, v.whole(1, 1 << 20), LOAD, "states in a request; with worker or think_from, the most",
         tags=Tag.CAPACITY | Tag.THINKING)
+    model_copies: int = _is(
+        1, v.whole(1, 1024), LOAD, "copies of the model, as in a league; the games share them out")
     rate: float | None = _is(
         None, v.number(0.001, limits.RATE), LOAD, "open loop: requests a second, in total",
         tags=Tag.FORECAST)

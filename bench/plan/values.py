@@ -53,6 +53,16 @@ def number(low: float, high: float) -> Callable[[str], float]:
     return parse
 
 
+def number_or_auto(low: float, high: float) -> Callable[[str], float | str]:
+    def parse(text: str) -> float | str:
+        try:
+            return "auto" if text.lower() == "auto" else number(low, high)(text)
+        except ValueError as error:
+            raise ValueError(f"{error}, or auto") from None
+
+    return parse
+
+
 def choice(*names: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() not in names:

@@ -2,10 +2,13 @@
 
 from typing import ClassVar
 
+import torch
+
 from bench.engine.activity import Activity, SetUp
 from bench.engine.engine import Engine
 from bench.engine.model_runner import ModelRunner
 from bench.host.clock import Clock
+from bench.host.process import freeze_objects
 from bench.roles.job import Endpoint, Job
 from bench.roles.member import Member
 from bench.wire.transport import open_server
@@ -26,10 +29,12 @@ class Agent(Member):
         if not job.transport.startswith("rpc"):
             model.device.signature.check_plain_keys()
         transport = open_server(job.transport, self._host, model.slots, clock)
-        self._engine = Engine(spec, model.device, model.log, transport, clock)
+        self._engine = Engine(spec, model.copies, model.log, transport, clock)
         return Endpoint(transport.address, model.slots, model.device.signature)
 
+    @torch.inference_mode()
     def serve(self) -> None:
+        freeze_objects()
         self._engine.serve()
 
     def drain(self) -> None:

@@ -66,9 +66,7 @@ class Observer(Member):
             spec, profiles = job.engine(index), job.profile and index == 0
             model = ModelRunner(spec, self._clock, self._set_up, profiles, job.finds_steps)
             self._model, self._signature = model, model.device.signature
-            self._client = LocalClient(
-                model.slots, spec.batch_limit, model.device, model.log, self._clock
-            )
+            self._client = LocalClient(spec, model.slots, model.copies, model.log, self._clock)
         self._monitor.prepare(point.world_size, self._model.device.name if self._model else "")
         self._rng = np.random.default_rng([point.seed, self._rank])
         # Forked processes start with the same global generators, which users' code may draw on.

@@ -96,7 +96,7 @@ class ServerAgent(Callee):
             record = replace(record, clock_port=self._clock_port)
             self._recorder = AgentRecorder(record)
         self._engine = Engine(
-            spec, opened.device, BatchLog(), self._transport, clock, clients_come_and_go=True
+            spec, [opened.device], BatchLog(), self._transport, clock, clients_come_and_go=True
         )
         info = ConnectionInfo(
             addresses=_addresses_of(self._listener),
@@ -119,7 +119,11 @@ class ServerAgent(Callee):
     def serve(self) -> None:
         assert self._engine
         try:
-            self._engine.serve()
+            import torch
+
+            process.freeze_objects()
+            with torch.inference_mode():
+                self._engine.serve()
         finally:
             # A process that uses a GPU may take seconds to end, and clients should not wait for it.
             self._transport.acceptor.close()

@@ -13,7 +13,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import psutil
@@ -84,7 +84,7 @@ class ServerSettings(Struct, frozen=True):
     transport: str
     batch: bool
     max_batch: int
-    max_wait_ms: Annotated[float, Meta(ge=0)]
+    max_wait_ms: Annotated[float, Meta(ge=0)] | Literal["auto"]
     overlap: bool
     states_per_request: int
 

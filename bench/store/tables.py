@@ -26,6 +26,9 @@ BATCHES = (
     "submitted",  # the agent had handed it to the device, and was free for other work
     "awaited",  # the agent turned back to it
     "read_beside",  # time spent reading requests while the device was busy, since the last batch
+    "model",  # its number among the agent's models or copies
+    "version",  # of that model's weights
+    "failed",  # 1 if the model raised for this batch's one request
 )
 # `client_left` is a kind of `all_in`: the last client that the batch waited for has left.
 CLOSE_REASONS = ("all_in", "full", "deadline", "client_left")
@@ -74,6 +77,9 @@ DEFAULTS: dict[tuple[str, str], int] = {
     ("batches", "submitted"): 0,
     ("batches", "awaited"): 0,
     ("batches", "read_beside"): 0,
+    ("batches", "model"): 0,
+    ("batches", "version"): 0,
+    ("batches", "failed"): 0,
     ("cpu", "spun"): 0,
     ("cpu", "idle"): -1,
     ("profile", "thread"): 0,

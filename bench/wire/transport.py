@@ -12,21 +12,24 @@ from bench.wire.tcp_client import TcpClient
 from bench.wire.tcp_server import TcpServer
 
 
-class AgentEnd(Protocol):
+class Waiter(Protocol):
+    waited_ns: int  # time asleep so far
+    may_yield: bool  # whether a wait may begin by yielding the core, with Python's lock held
+
+    def wake(self) -> None:
+        """End the sleep, from any thread."""
+
+
+class AgentEnd(Waiter, Protocol):
     address: Address
     table: SlotTable
     version: int  # of the weights, for the replies' headers
-    waited_ns: int  # time asleep in `poll` so far
-    may_yield: bool  # whether `poll` may begin a wait by yielding the core, with Python's lock held
 
     def poll(self, timeout_ns: int, enough: int = 1) -> list[int]:
         """The slots whose requests have arrived, oldest first.
 
         It sleeps only while none has. It may sleep on until `enough` have, and may wake early.
         """
-
-    def wake(self) -> None:
-        """End the sleep of `poll`, from any thread."""
 
     def reply(self, slots: list[int], replies: memoryview) -> list[int]:
         """Answer these slots, in rising order. Their replies lie one after another.

@@ -7,10 +7,13 @@ from typing import Any
 import torch
 
 from bench.devices.protocol import Device
-from bench.engine.batcher import ALL_IN, Batcher
+from bench.engine.batcher import ALL_IN
 from bench.engine.log import BatchLog
-from bench.engine.pipeline import Pipeline
+from bench.engine.pipeline import Lane, Pipeline
+from bench.engine.scheduler import Scheduler
 from bench.host.clock import Clock
+from bench.plan.engine import EngineSpec
+from bench.plan.settings import ServerSettings
 from bench.wire.layout import Buffer
 from bench.wire.slots import Slots, SlotTable
 
@@ -21,14 +24,18 @@ class LocalClient:
     """With overlap, a batch starts as soon as it is full, while the observer thinks."""
 
     def __init__(
-        self, slots: Slots, max_states: int, device: Device, log: BatchLog, clock: Clock
+        self, spec: EngineSpec, slots: Slots, copies: list[Device], log: BatchLog, clock: Clock
     ) -> None:
-        self._slots, self._clock = slots, clock
-        self._device, self._kind = device, "cuda" if device.name.startswith("cuda") else "cpu"
-        self._table = SlotTable(slots)
-        self._pipeline = Pipeline(self._table, device, self._deliver, log, clock)
+        self._slots, self._clock, self._device = slots, clock, copies[0]
+        self._kind = "cuda" if self._device.name.startswith("cuda") else "cpu"
+        self._table = table = SlotTable(slots)
+        self._pipeline = Pipeline(len(self._device.buffers), log, clock)
         self._overlaps = self._pipeline.depth > 1
-        self._batcher = Batcher(self._table, max_states=max_states, max_wait_ns=0)
+        self._scheduler = Scheduler(ServerSettings(max_wait_ms=0))
+        self._add = self._scheduler.add_copies(len(copies), table, spec.batch_limit)
+        for model, device in enumerate(copies):
+            batcher = self._scheduler.batchers[model]
+            self._pipeline.lanes[model] = Lane(device, table, batcher, self._deliver)
         self._answered: list[int] = []  # the games of the last batch
         self._replies = [b""] * slots.games
 
@@ -36,7 +43,7 @@ class LocalClient:
         self._table.views[game][: len(states)] = states
         self._table.sizes[game] = len(states) // self._slots.state_bytes
         self._table.read_ns[game] = self._clock()
-        self._batcher.add([game])
+        self._add([game])
 
     def flush(self) -> None:
         if self._overlaps:
@@ -47,7 +54,7 @@ class LocalClient:
         if not self._pipeline.running:
             time.sleep((timeout_ns or 0) / 1e9)
             return []
-        self._batcher.release(self._pipeline.answer_oldest())
+        self._pipeline.answer_oldest()
         return self._answered
 
     def poll_for_a_worker(self, timeout_ns: int | None) -> list[int]:
@@ -67,9 +74,9 @@ class LocalClient:
     def _start_if_room(self, not_before_ns: int) -> None:
         if len(self._pipeline.running) < self._pipeline.depth:
             now_ns = self._clock()
-            if batch := self._batcher.close(now_ns, not_before_ns):
-                games, states, _ = batch  # an observer never waits for requests of its own
-                self._pipeline.start((games, states, ALL_IN), now_ns, 0)
+            if batch := self._scheduler.close(now_ns, not_before_ns):
+                games, states, _, model = batch  # an observer never waits for requests of its own
+                self._pipeline.start((games, states, ALL_IN, model), now_ns, 0)
 
     def _deliver(self, games: list[int], replies: memoryview) -> list[int]:
         data, start = bytes(replies), 0

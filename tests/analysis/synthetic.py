@@ -58,6 +58,8 @@ def lockstep(
         states=count,
         padded=count,
         reason=np.full(rounds, CLOSE_REASONS.index(reason)),
+        model=np.zeros(rounds, int),
+        version=np.zeros(rounds, int),
     )
     stamps = (sent - think * US, sent, sent, read, replied, received)
     requests = Requests(

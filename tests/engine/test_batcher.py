@@ -11,13 +11,15 @@ class Queue:
     """A batcher, and the table in which its requests arrive."""
 
     def __init__(
-        self, slots=4, smallest=1, largest=1, max_states=4, max_wait_ns=5 * MS, batch=True
+        self, slots=4, smallest=1, largest=1, max_states=4, max_wait_ns=5 * MS, batch=True, **rules
     ):
         self.table = SlotTable(Slots(slots, 1, 2, 2, largest, smallest))
         self.batcher = Batcher(
-            self.table, max_states=max_states, max_wait_ns=max_wait_ns, batch=batch
+            self.table, max_states=max_states, max_wait_ns=max_wait_ns, batch=batch, **rules
         )
         self.free = list(range(slots))
+        for slot in self.free:
+            self.batcher.join(slot)
 
     def add(self, *sizes, at=0):
         slots = [self.free.pop(0) for _ in sizes]
@@ -39,7 +41,7 @@ def test_each_rule():
     ]:
         queue = Queue(**rules)
         queue.add(*sizes)
-        taken, states, reason = queue.batcher.close(now)
+        taken, states, reason, _ = queue.batcher.close(now)
         assert (len(taken), reason) == expected and states == sum(sizes[: len(taken)])
 
 
@@ -53,10 +55,10 @@ def test_it_waits_exactly_until_the_deadline():
 def test_all_in_counts_only_the_slots_that_are_not_on_the_device():
     queue = Queue(max_states=3)
     queue.add(1, 1, 1, 1)
-    assert queue.batcher.close(0) == ([0, 1, 2], 3, FULL)
-    assert queue.batcher.close(0) == ([3], 1, ALL_IN)
+    assert queue.batcher.close(0) == ([0, 1, 2], 3, FULL, 0)
+    assert queue.batcher.close(0) == ([3], 1, ALL_IN, 0)
     assert queue.batcher.wait(0)[0] > 0, "with every slot on the device, it would spin"
-    queue.batcher.release(3)
+    queue.batcher.release([0, 1, 2])
     queue.batcher.add([0, 1])
     assert queue.batcher.close(0) is None and queue.batcher.wait(0)[1] == 1
 
@@ -66,9 +68,9 @@ def test_a_batch_that_can_grow_stays_open_until_the_device_needs_it():
     queue.add(1)
     assert queue.batcher.close(MS, not_before_ns=3 * MS) is None
     assert queue.batcher.wait(MS, not_before_ns=3 * MS) == (2 * MS, 2)
-    assert queue.batcher.close(3 * MS, not_before_ns=3 * MS) == ([0], 1, DEADLINE)
+    assert queue.batcher.close(3 * MS, not_before_ns=3 * MS) == ([0], 1, DEADLINE, 0)
     queue.add(1, 1, 1)
-    assert queue.batcher.close(3 * MS, not_before_ns=9 * MS) == ([1, 2, 3], 3, ALL_IN)
+    assert queue.batcher.close(3 * MS, not_before_ns=9 * MS) == ([1, 2, 3], 3, ALL_IN, 0)
 
 
 @given(
@@ -79,13 +81,14 @@ def test_a_batch_that_can_grow_stays_open_until_the_device_needs_it():
     st.booleans(),
 )
 def test_requests_leave_in_order_whole_and_in_time(arrivals, slots, most, max_wait_ns, batch):
-    queue = Queue(slots, largest=4, max_states=most, max_wait_ns=max_wait_ns, batch=batch)
+    rules = {"max_states": most, "max_wait_ns": max_wait_ns, "batch": batch, "is_open_loop": True}
+    queue = Queue(slots, largest=4, **rules)
     batcher, table = queue.batcher, queue.table
     sent, served, now = [], [], 0
 
     def serve():
         while closed := batcher.close(now):
-            taken, states, reason = closed
+            taken, states, reason, _ = closed
             assert 0 < states == sum(table.sizes[slot] for slot in taken) <= most
             assert batch or len(taken) == 1
             assert now - table.read_ns[taken[0]] <= max_wait_ns
@@ -93,7 +96,7 @@ def test_requests_leave_in_order_whole_and_in_time(arrivals, slots, most, max_wa
             assert (reason == ALL_IN) == (len(taken) == slots)
             served.extend(taken)
             queue.free += taken
-            batcher.release(len(taken))
+            batcher.release(taken)
 
     for size, gap in [*arrivals, (0, 10 * MS)]:
         arrival = now + gap
@@ -112,11 +115,38 @@ def test_requests_leave_in_order_whole_and_in_time(arrivals, slots, most, max_wa
 
 def test_all_in_counts_those_that_have_joined():
     queue = Queue()
-    batcher = queue.batcher = Batcher(queue.table, max_states=4, max_wait_ns=5 * MS, joined=0)
-    for _ in range(4):
-        batcher.join()
+    batcher = queue.batcher
     queue.add(1, 1, 1)
     batcher.leave(1)  # with its request
     assert batcher.close(0) is None
     batcher.leave(3)
-    assert batcher.close(0) == ([0, 2], 2, CLIENT_LEFT)
+    assert batcher.close(0) == ([0, 2], 2, CLIENT_LEFT, 0)
+
+
+def test_a_silent_client_is_not_waited_for_until_it_asks_again():
+    queue = Queue(slots=2, max_wait_ns=10 * MS)
+    batcher, now, waits = queue.batcher, 0, []
+
+    def ask(slots):
+        nonlocal now
+        queue.free, sent = list(slots), now
+        queue.add(*[1] * len(slots), at=now)
+        while not (batch := batcher.close(now)):
+            now += batcher.wait(now)[0]
+        batcher.release(batch[0])
+        waits.append((now - sent) // MS)
+        now += MS
+
+    for slots in [[0]] * 6 + [[0, 1], [0]]:
+        ask(slots)
+    assert waits == [10, 10, 10, 10, 0, 0, 0, 10]
+
+
+def test_batches_stay_small_for_ten_seconds_after_memory_ran_out():
+    queue = Queue()
+    queue.batcher.shrink(2, now_ns=MS)
+    queue.add(1, 1, 1, 1)
+    assert queue.batcher.close(10_000 * MS)[0] == [0, 1]
+    queue.batcher.release([0, 1])
+    queue.batcher.add([0, 1])
+    assert queue.batcher.close(10_001 * MS)[0] == [2, 3, 0, 1]

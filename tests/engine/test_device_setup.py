@@ -132,7 +132,7 @@ def test_a_wrong_answer_ends_the_run(spoil, monkeypatch):
 
 def test_overlap_that_mixes_up_its_buffers_ends_the_run(monkeypatch):
     flags = {"model": f"{USERS}:two_inputs", "overlap": True}
-    opened({"seed": 0}, **flags).device.close()
+    opened({"seed": 0}, **flags)
     submit = CpuDevice.submit
     monkeypatch.setattr(CpuDevice, "submit", lambda self, buffer, *args: submit(self, 0, *args))
     with pytest.raises(RunFailed, match="with --overlap True"):
@@ -141,7 +141,7 @@ def test_overlap_that_mixes_up_its_buffers_ends_the_run(monkeypatch):
 
 def test_a_model_that_samples_is_not_checked():
     for seed in range(20):  # with two actions, equal answers to two calls are likely
-        opened(overlap=True, observers=1, out_features=2, seed=seed).device.close()
+        opened(overlap=True, observers=1, out_features=2, seed=seed)
     assert opened(overlap=True).warmed_sizes == (1, 2, 3, 4)
 
 

@@ -43,8 +43,10 @@ class Running:
         self.transport = open_server(transport, "127.0.0.1", self.slots, clock)
         with torch.inference_mode():
             device = (ThreadedCpuDevice if overlap else CpuDevice)(NEGATES, spec.batch_limit, clock)
-        self.engine = Engine(spec, device, BatchLog(), self.transport, clock, True)
-        self.thread = threading.Thread(target=self.engine.serve, daemon=True)
+        self.engine = Engine(spec, [device], BatchLog(), self.transport, clock, True)
+        self.thread = threading.Thread(
+            target=torch.inference_mode()(self.engine.serve), daemon=True
+        )
 
     def __enter__(self):
         self.thread.start()

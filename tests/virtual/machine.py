@@ -11,9 +11,8 @@ from functools import partial
 import numpy as np
 
 from bench.devices.simulated import SimulatedDevice
-from bench.engine.batcher import Batcher
+from bench.engine.engine import Engine
 from bench.engine.log import BatchLog
-from bench.engine.loop import LoopControl, serve
 from bench.engine.timing import Timer, with_steps
 from bench.store import tables
 from bench.store.archive import Archive
@@ -180,12 +179,12 @@ class _Group:
         self._job, self._repeat = job, repeat
         self._transit_ns = round(machine.transit_us.get(job.transport[:3], 0) * 1e3)
         self._reply_ns = round(machine.reply_us * 1e3)
-        self._clock, self._control = VirtualClock(), LoopControl()
+        self._clock = VirtualClock()
         self._models = {
             name: _Model(machine, job, repeat, index, self._clock)
             for index, name in enumerate(job.point.model_runners)
         }
-        self._batchers, self._agent_tasks = [], []
+        self._engines, self._agent_tasks = [], []
 
     def measure(self):
         point, clock = self._job.point, self._clock
@@ -199,28 +198,23 @@ class _Group:
         for observer in observers.values():
             clock.run_until(lambda observer=observer: observer.is_finished)
         phases.append(("stop", clock()))
-        for batcher in self._batchers:
-            batcher.max_wait_ns = 0
+        for engine in self._engines:
+            engine.drain()
         for observer in observers.values():
             observer.should_stop = True
         self._join(tasks)
-        self._control.should_stop = True
+        for engine in self._engines:
+            engine.stop()
         self._join(self._agent_tasks)
         self._join([clock.start(model.finish) for model in self._models.values()])
         return self._archive(observers, [*phases, ("end", clock())])
 
     def _start_agent(self, index, name):
-        point, model = self._job.point, self._models[name]
+        spec, model = self._job.engine(index), self._models[name]
         server = MemoryServer(model.slots, self._clock, self._transit_ns, self._reply_ns)
-        batcher = Batcher(
-            server.table,
-            max_states=point.batch_limit(index),
-            max_wait_ns=round(point.max_wait_ms * 1e6),
-            batch=point.batch,
-        )
-        parts = server, batcher, model.device, model.log, self._clock, self._control
-        self._batchers.append(batcher)
-        self._agent_tasks.append(self._clock.start(serve, *parts))
+        engine = Engine(spec, [model.device] * spec.copies, model.log, server, self._clock)
+        self._engines.append(engine)
+        self._agent_tasks.append(self._clock.start(engine.serve))
         return server
 
     def _client(self, index, name, servers):
@@ -228,8 +222,8 @@ class _Group:
         if servers:
             return MemoryClient(servers[index % point.agents], index // point.agents)
         assert not point.rate, "the local client would sleep on the real clock"
-        model, requests = self._models[name], point.batch_limit() // point.states_per_request
-        return LocalClient(model.slots, requests, model.device, model.log, self._clock)
+        spec, model = self._job.engine(index), self._models[name]
+        return LocalClient(spec, model.slots, [model.device] * spec.copies, model.log, self._clock)
 
     def _join(self, tasks):
         for task in tasks:

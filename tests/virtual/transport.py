@@ -53,6 +53,9 @@ class MemoryServer:
     def wake(self):
         raise AssertionError("a simulated device never wakes the loop")
 
+    def close(self):
+        pass
+
     def reply(self, slots, replies):
         stamps = []
         for slot in slots:

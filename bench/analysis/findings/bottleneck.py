@@ -7,6 +7,7 @@ from bench.analysis.findings.forecast import USABLE_SHARE, Gain
 from bench.analysis.findings.load import headroom
 from bench.analysis.result import Finding, Metrics
 from bench.analysis.units import duration, number, percent
+from bench.plan.values import to_text
 
 _NOTABLE = 0.12  # of the agent's time; a smaller share is never named as a cause
 _SLOWER = 3  # times the others' thinking
@@ -83,11 +84,12 @@ def _caused_by_waiting(evidence: RunEvidence, thinking: float) -> Finding | None
     if not (is_sooner and point.batch and time and metrics.think_s) or thinking < _NOTABLE:
         return None
     if (time.filling or 0) >= _NOTABLE and (who := _slow_observer(evidence)):
+        limit = to_text(point.max_wait_ms)
         return evidence.with_remedy(
             "slow_observer",
             f"Batches wait for a slow observer: {who}. For {percent(time.filling)} of its time the "
-            f"agent holds the others' requests, for up to --max_wait_ms {point.max_wait_ms:g}, "
-            "and the device idles.",
+            f"agent holds the others' requests, for up to --max_wait_ms {limit}, and the "
+            "device idles.",
         )
     if time.forward < _NOTABLE:
         return None

@@ -15,7 +15,7 @@ from bench.analysis.read.events import Events
 from bench.analysis.read.servers import Servers
 from bench.analysis.result import Changes, Finding, IdleSpan, Metrics, SpanShare
 from bench.plan.changes import apply, as_flags, is_valid
-from bench.plan.settings import Options, Point
+from bench.plan.settings import USUAL_WAIT_MS, Options, Point
 
 WORTH = 1.2  # the least gain that is worth proposing, given how rough a forecast is
 _CLEARLY_BETTER = 1.05  # what a change must gain over a simpler one to be preferred
@@ -162,8 +162,8 @@ def _server_changes(evidence: RunEvidence, chosen: Changes) -> Iterator[Changes]
         yield {"transport": "tcp"}
     if point.batch:
         yield {"max_wait_ms": 0}
-        if point.max_wait_ms < Point.max_wait_ms:
-            yield {"max_wait_ms": Point.max_wait_ms}
+        if point.fixed_wait_ms < USUAL_WAIT_MS:
+            yield {"max_wait_ms": USUAL_WAIT_MS}
         for size in _batch_limits(evidence, point):
             yield {"max_batch": size}
     else:  # batching alone may wait for batches that never fill

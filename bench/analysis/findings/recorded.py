@@ -98,7 +98,7 @@ def _waiting_to_fill(events: Events, agent: int, settings: ServerSettings) -> Fi
     batches, requests = events.batches, events.requests
     is_own = (batches.agent == agent) & events.inside(batches.closed)
     is_timed_out = is_own & (batches.reason == CLOSE_REASONS.index("deadline"))
-    if not (settings.max_wait_ms and is_timed_out.any()):
+    if settings.max_wait_ms == "auto" or not (settings.max_wait_ms and is_timed_out.any()):
         return None
     rows = np.flatnonzero(events.measured & (events.of_batch(is_own) == 1))
     batch, read = requests.batch[rows], requests.read[rows]

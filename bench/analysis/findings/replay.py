@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from bench.analysis.metrics.workload import Workload
-from bench.engine.batcher import Batch, Batcher
+from bench.engine.batcher import Batch
+from bench.engine.scheduler import Scheduler
 from bench.plan.settings import Point
 from bench.wire.slots import Slots, SlotTable
 
@@ -48,6 +49,13 @@ class _ReplayedBatch(NamedTuple):
     host_us: float
 
 
+class _OnDevice(NamedTuple):
+    batch: Batch
+    end_ns: int  # of its forward
+    done_ns: int  # when its last reply leaves
+    took_ns: int
+
+
 class _Replay:
     """Times are in microseconds, except for the batcher's, whose names end in `_ns`."""
 
@@ -76,12 +84,9 @@ class _Replay:
         sizes = [point.fewest_states, point.states_per_request, *workload.request_states]
         most, fewest = max(sizes) * self.bundle, min(sizes) * self.bundle
         self.table = SlotTable(Slots(self.observers, self.games, 1, 1, most, fewest))
-        self.batcher = Batcher(
-            self.table,
-            max_states=max(limit, most),
-            max_wait_ns=round(point.max_wait_ms * 1e6),
-            batch=point.batch,
-        )
+        self.scheduler = Scheduler(point, is_open_loop=bool(point.rate))
+        copies = min(point.model_copies, self.table.slots.count)
+        self.add = self.scheduler.add_copies(copies, self.table, max(limit, most))
         self.due = [0.0] * self.table.slots.count  # when each slot's latency began
         self.coming: list[tuple[int, int]] = []  # a heap of each request's `read_ns` and slot
 
@@ -113,28 +118,32 @@ class _Replay:
         self.last_due[observer] += gap * self.bundle
         return self.last_due[observer]
 
-    def close(self, now: float, running: int, ends_at: float, lead: float) -> tuple[float, Batch]:
+    def close(self, now: float, running: _OnDevice | None, lead: float) -> tuple[float, Batch]:
         """The next batch and when it closes, if the agent is free from `now` on.
 
-        The device holds `running` requests until `ends_at`. It needs the next batch `lead` earlier.
+        The device needs the next batch `lead` before the `running` one ends.
         """
-        batcher, coming = self.batcher, self.coming
-        now_ns, end_ns = round(now * 1e3), round(ends_at * 1e3)
-        needed_ns = end_ns - round(lead * 1e3)
-        if len(coming) == len(self.due):  # no request is waiting
-            now_ns = max(now_ns, coming[0][0])
+        scheduler, coming, now_ns = self.scheduler, self.coming, round(now * 1e3)
+        if len(coming) == len(self.due) and self.point.max_wait_ms != "auto":
+            now_ns = max(now_ns, coming[0][0])  # skip the time in which no request waits
         arrived: list[int] = []
         while True:
-            if running and now_ns >= end_ns:
-                batcher.release(running)
-                running = 0
+            if running and now_ns >= running.end_ns:
+                self._release(running)
+                running = None
             while coming and coming[0][0] <= now_ns:
                 arrived.append(heapq.heappop(coming)[1])
-            batcher.add(arrived)
-            if batch := batcher.close(now_ns, needed_ns):
-                batcher.release(running)  # answered before yet another batch can close
+            self.add(arrived)
+            needed_ns = running.end_ns - round(lead * 1e3) if running else 0
+            if batch := scheduler.close(now_ns, needed_ns):
+                if running:  # answered before yet another batch can close
+                    self._release(running)
                 return now_ns / 1e3, batch
-            now_ns, arrived = self._poll(now_ns, *batcher.wait(now_ns, needed_ns))
+            now_ns, arrived = self._poll(now_ns, *scheduler.wait(now_ns, needed_ns))
+
+    def _release(self, running: _OnDevice) -> None:
+        slots, _, _, model = running.batch
+        self.scheduler.batchers[model].release(slots, running.done_ns, running.took_ns)
 
     def _poll(self, now_ns: int, timeout_ns: int, enough: int) -> tuple[int, list[int]]:
         """Sleep until `enough` requests have arrived. Returns the time then, and their slots."""
@@ -158,10 +167,11 @@ class _Replay:
         batches: list[_ReplayedBatch] = []
         latencies: list[float] = []
         agent_free = device_free = last_done = host = launch = 0.0
-        running = 0
+        on_device = None
         while len(latencies) < wanted or len(batches) < _FEWEST_BATCHES:
             lead = host / 2 + launch
-            closed, (slots, states, _) = self.close(agent_free, running, device_free, lead)
+            closed, batch = self.close(agent_free, on_device, lead)
+            slots, states, _, _ = batch
             running = len(slots)
             host = overheads.host_per_batch + overheads.host_per_request * running * self.bundle
             forward, launch = self.forward_us(states), self.launch_us(states)
@@ -175,7 +185,8 @@ class _Replay:
                 self.send(slot, replied)
             done = device_free + host / 2
             agent_free = max(closed + host + launch, last_done) if overlap else done
-            last_done = done
+            times = device_free, done, done - max(closed, last_done)
+            on_device, last_done = _OnDevice(batch, *(round(us * 1e3) for us in times)), done
             batches.append(_ReplayedBatch(done, running, forward, host))
         return self._summarise(batches, latencies)
 

@@ -31,7 +31,7 @@ def agents_unbalanced(evidence: Evidence) -> Finding | None:
 
 
 def waiting_to_fill(evidence: RunEvidence) -> Finding | None:
-    metrics, max_wait_ms = evidence.metrics, evidence.point.max_wait_ms
+    metrics, max_wait_ms = evidence.metrics, evidence.point.fixed_wait_ms
     reasons, time, means = metrics.close_reasons, metrics.agent_time, metrics.stages_s.means()
     if not (max_wait_ms and reasons and reasons.deadline and time and time.filling):
         return None

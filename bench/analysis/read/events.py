@@ -95,6 +95,8 @@ class Batches(Columns):
     states: np.ndarray
     padded: np.ndarray
     reason: np.ndarray  # index into CLOSE_REASONS; negative when unknown
+    model: np.ndarray  # a key of its device's `models`, if that has any
+    version: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,6 +143,7 @@ class DeviceInfo:
     parameters: int | None = None
     largest_batch: int | None = None
     costs_ns: tuple[tuple[int, int], ...] = ()  # of a few batch sizes, each timed alone
+    models: dict[int, str] = field(default_factory=dict)  # the names of a server's, or of copies
 
     @property
     def is_simulated(self) -> bool:

@@ -51,7 +51,9 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
             host=own.host,
             clock_host=own.clock_host,
             cores=own.cores,
-            device=_device(group, name) if name in point.model_runners else None,
+            device=_device(group, name, point.model_copies)
+            if name in point.model_runners
+            else None,
             clock=Correction(True, fit.offsets_ns[0], fit.drift, fit.bound_ns, fit.round_trip_ns),
             spinning=_cores(cpu, "spun", correct[name]),
             idle_cores=_cores(cpu, "idle", correct[name]) if (cpu["idle"] >= 0).all() else None,
@@ -76,7 +78,7 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
         pads_batches=has_graphs
         or bool(point.pad_batches or (batches.padded > batches.states).any()),
         max_batch=point.batch_limit(),
-        max_wait_ns=point.max_wait_ms * 1e6,
+        max_wait_ns=np.inf if point.max_wait_ms == "auto" else point.max_wait_ms * 1e6,
         rate=point.rate,
         never_sent=sum(each.never_sent for each in headers),
         emulated_workers=point.observers * point.in_flight if point.is_emulated else 0,
@@ -158,7 +160,7 @@ def _observed(group: Group, name: str, correct: Correct, path: Path) -> Part:
     }
 
 
-def _device(group: Group, name: str) -> DeviceInfo:
+def _device(group: Group, name: str, copies: int) -> DeviceInfo:
     own, costs = group.header.processes[name], group.tables.get(f"{name}/costs")
     return DeviceInfo(
         name=own.device,
@@ -170,6 +172,7 @@ def _device(group: Group, name: str) -> DeviceInfo:
         parameters=own.parameters,
         largest_batch=own.largest_batch,
         costs_ns=() if costs is None else tuple(costs.tolist()),
+        models={n: f"copy {n + 1}" for n in range(copies)} if copies > 1 else {},
     )
 
 

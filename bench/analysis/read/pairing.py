@@ -181,6 +181,8 @@ def _batches(processes: list[Recording], skip: int) -> tuple[Batches, Keyed, np.
         states=states,
         padded=states,
         reason=np.broadcast_to(np.int8(-1), len(agent)),
+        model=np.broadcast_to(np.int8(0), len(agent)),
+        version=np.broadcast_to(np.int8(0), len(agent)),
     )
     batch_of = np.repeat(np.arange(len(agent)), requests)
     at = closed[batch_of]

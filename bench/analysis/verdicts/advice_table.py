@@ -96,7 +96,8 @@ class Rows:
             )
         parts, changes = [f"in each worker ({result.resolved.device})"], []
         if point.served:
-            wait = f"wait {point.max_wait_ms:g} ms" if point.max_wait_ms else "no wait"
+            wait = f"wait {point.fixed_wait_ms:g} ms" if point.fixed_wait_ms else "no wait"
+            wait = "auto wait" if point.max_wait_ms == "auto" else wait
             parts = [f"{point.transport} server", "overlap" if point.overlap else wait]
             changes.append("add a server")
         if self._has_more_games(result):
@@ -186,7 +187,7 @@ def break_even(rows: Rows) -> tuple[float, float]:
         slack_s = batch * server.settings.agents * (1 / base_rate - 1 / rate)
         return server.stages_s.means()["forward"] + slack_s, batch
 
-    in_turn = [r for r in rows.servers if r.settings.max_wait_ms and not r.settings.overlap]
+    in_turn = [r for r in rows.servers if r.settings.fixed_wait_ms and not r.settings.overlap]
     return max(map(allowed, in_turn or rows.servers))
 
 

@@ -67,11 +67,11 @@ def _remedy(nearest: PointResult, shares: dict[str, float], space: Space) -> str
     point, time = nearest.settings, nearest.agent_time
     if max(shares, key=shares.__getitem__) == "in transit and copies":
         return "Only a faster transport, smaller states or more cores would lower that."
-    is_wait_fixed = point.max_wait_ms and "max_wait_ms" not in space.free
+    is_wait_fixed = point.fixed_wait_ms and "max_wait_ms" not in space.free
     if time and (time.filling or 0) > time.forward and is_wait_fixed:
         return (
-            f"Batches wait for up to --max_wait_ms {point.max_wait_ms:g}; leave that flag out, so "
-            "that it is searched."
+            f"Batches wait for up to --max_wait_ms {point.fixed_wait_ms:g}; leave that flag out, "
+            "so that it is searched."
         )
     busy = f"The model runs for {percent(time.forward)} of the time. " if time else ""
     flag = "rate" if point.rate else "in_flight" if point.in_flight > 1 else "observers"

@@ -188,6 +188,7 @@ class _Family:
         forecast = self._forecast(point)
         latency = math.log(max(forecast.p95_us + self._jitter_us, 1) / self._unit_us)
         forward_ms = self._anchor.stages_s.means()["forward"] * 1e3
+        wait_ms = forward_ms if point.max_wait_ms == "auto" else point.max_wait_ms
         # Settings that batch alike are near each other, however differently they are written.
         # Each divisor is the difference at which two settings stop being similar.
         features = [
@@ -196,7 +197,7 @@ class _Family:
             point.overlap / 0.6,
             math.log(point.rate or point.in_flight) / 1.5,
             math.log(point.observers) / 0.7,
-            math.log1p(point.max_wait_ms / max(forward_ms, 0.01)) / 4,
+            math.log1p(wait_ms / max(forward_ms, 0.01)) / 4,
             math.log(point.batch_limit()) / 5,
         ]
         keeps_up = forecast.requests_per_s >= _KEEPS_UP * (point.rate or 0)
