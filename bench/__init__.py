@@ -3,13 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from bench.errors import BadInput, BenchError, RunFailed, Stop
+from bench.errors import BadInput, BenchError, ModelError, RunFailed, Stop, Timeout
 from bench.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from bench.server.server import Server
 
-__all__ = ["BadInput", "BenchError", "RunFailed", "Server", "Stop", "__version__", "load", "run"]
+__all__ = [
+    "BadInput",
+    "BenchError",
+    "ModelError",
+    "RunFailed",
+    "Server",
+    "Stop",
+    "Timeout",
+    "__version__",
+    "load",
+    "run",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -29,6 +29,14 @@ class WrongAnswers(RunFailed):
     is_lasting = True
 
 
+class ModelError(RunFailed):
+    """The served model raised for this request. The message holds its traceback."""
+
+
+class Timeout(RunFailed, TimeoutError):
+    """A call had no reply within its `timeout_s`. The client stays usable."""
+
+
 class PeerLost(RunFailed):
     """Another process stopped answering: a consequence, whose cause lies elsewhere."""
 
@@ -53,6 +61,13 @@ class Damaged(BadInput):
 
 # What may end a group only because of its settings, so that a command can go on with others.
 FAILURES_OF_A_SETTING = (BadInput, OutOfMemory, WrongAnswers)
+
+
+class Declined(Exception):
+    """A server cannot do what a control call asked, and goes on as it was."""
+
+    def __init__(self, reason: Exception) -> None:
+        self.reason = reason
 
 
 class Interrupted(BenchError):

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bench.client.infer import Infer
-from bench.devices.protocol import run_batch
+from bench.devices.protocol import answer
 from bench.engine.activity import SetUp
 from bench.engine.device_setup import open_device
 from bench.environments.stepping import Environments
 from bench.models.source import Given
 from bench.plan.engine import engine_spec
 from bench.plan.sweep import make_plan
+from tests.exchanges import infer_from
 from tests.launching import ROOT
 
 MODELS, ENVS, WORKERS = (ROOT / f"tests/users_{name}.py" for name in ("models", "envs", "workers"))
@@ -29,12 +29,11 @@ class Served:
         self.opened = open_device(spec, time.perf_counter_ns, set_up, given)
         self.signature = self.opened.device.signature
         self.state = self.signature.state.describe()
-        self.infer = Infer(self.signature, self.point.states_per_request, self._exchange)
+        most = self.point.states_per_request
+        self.infer = infer_from(self._exchange, self.signature, most)
         adapter = pickle.loads(pickle.dumps(self.opened.model.adapter))
         # As a server's client, which with an environment takes its observations.
-        self.client = Infer(
-            self.signature, self.point.states_per_request, self._exchange, adapter=adapter
-        )
+        self.client = infer_from(self._exchange, self.signature, most, adapter)
         self.remarks = {remark.level: remark.text for remark in self.opened.model.remarks}
 
     @classmethod
@@ -55,9 +54,6 @@ class Served:
             seen.append((self.signature.state.decode(states), self.signature.reply.decode(reply)))
         return seen
 
+    @torch.inference_mode()
     def _exchange(self, states):
-        device, count = self.opened.device, len(states) // self.signature.state.nbytes
-        device.buffers[0].states[: len(states)] = states
-        with torch.inference_mode():
-            run_batch(device, count)
-        return bytes(device.buffers[0].replies[: count * self.signature.reply.nbytes])
+        return answer(self.opened.device, states)

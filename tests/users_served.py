@@ -5,7 +5,7 @@ import time
 import numpy as np
 import torch
 
-RAISE, SLOW, HANG = 1, 2, 3  # as in tests/server/clients.py
+RAISE, SLOW, HANG, BREAK = 1, 2, 3, 4  # as in tests/server/clients.py
 
 
 class Stamped(torch.nn.Module):
@@ -15,11 +15,13 @@ class Stamped(torch.nn.Module):
         super().__init__()
         self.first = torch.nn.Parameter(torch.zeros(1))
         self.register_buffer("last", torch.zeros(1))
+        self.is_broken = False
 
     def forward(self, states):
         first = self.first.expand(len(states)).clone()
         commands = states[:, 1].tolist()
-        if RAISE in commands:
+        self.is_broken |= BREAK in commands
+        if RAISE in commands or self.is_broken:
             raise KeyError("the model's own bug")
         time.sleep(600 if HANG in commands else 0.5 if SLOW in commands else 0.0002)
         return torch.stack([states[:, 0], first, self.last.expand(len(states))], 1)

@@ -104,6 +104,27 @@ def server(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
     return alternate(cases, rounds), targets
 
 
+def uses(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
+    """Requests/s of bench.Server in training programs, or for `stacked` microseconds a call."""
+    samples: Samples = {}
+    has_jax = bool(importlib.util.find_spec("jax"))
+    for use in ("idle", "league", "stacked", "faults", *["jax"] * has_jax):
+        flags = ["--rounds", str(3 * rounds), "--seconds", str(seconds / 6)]
+        samples |= output_of([sys.executable, str(TOOLS / "server_uses.py"), use, *flags])
+    targets: list[Target] = [("mean batch of 8 workers on a 5 ms model", None, ">= 7")]
+    for wait in ("auto", 10):
+        targets.append((f"beside an idle client, wait {wait}", f"alone, wait {wait}", ">= 0.9"))
+    for models in ("two small models", "two 5 ms models"):
+        fixed = [name for name in samples if name.startswith(models) and "auto" not in name]
+        best = max(fixed, key=lambda name: median(samples[name]))
+        targets.append((f"{models}, wait auto", best, ">= 0.8"))
+    for transport in ("shm", "tcp"):
+        targets.append((f"stacked, {transport}", f"as one state, {transport}", "<= 1.3"))
+        for case in ("1 bad in 1,000", "beside an always bad client"):
+            targets.append((f"{case}, {transport}", f"no bad state, {transport}", ">= 0.8"))
+    return samples, targets + [("JAX", "JAX, padded by hand", ">= 0.8")] * has_jax
+
+
 def bursts(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
     """Requests/s of 4 observers with 64 games each, small states and no model."""
     load = "--observers 4 --in_flight 64 --state_size 64 --model noop --max_wait_ms 0"
@@ -271,8 +292,8 @@ def show(samples: Samples, targets: list[Target]) -> None:
 
 
 def main() -> None:
-    every = (transports, server, bursts, device, compiled, shapes, start, check, analysis, recorder)
-    parts = {part.__name__: part for part in every}
+    serving = (transports, server, uses, bursts, device, compiled, shapes)
+    parts = {part.__name__: part for part in (*serving, start, check, analysis, recorder)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
     parser.add_argument("--rounds", type=int, default=5)

@@ -132,11 +132,12 @@ def _with_profiles(
 
 
 def _summary(recording: Recording) -> RecordingSummary:
+    served = recording.server.tables if recording.server else {}
     return RecordingSummary(
         host=recording.header.host,
         pid=recording.header.pid,
         name=recording.name,
-        events=len(recording.columns) + (recording.server.events if recording.server else 0),
+        events=len(recording.columns) + sum(map(len, served.values())),
         dropped=recording.dropped,
         clock="corrected" if recording.fit else "uncorrected",
         ending=recording.ending,

@@ -133,5 +133,4 @@ def _replies(device: Device, batches: list[np.ndarray]) -> np.ndarray:
     """One row for each state, from a model with one output."""
     state, reply = device.signature.state, device.signature.reply
     records = np.concatenate(served_answers(device, [state.encode(list(b)) for b in batches]))
-    device.close()
     return reply.columns(records)[0].reshape(len(records), -1)

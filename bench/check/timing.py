@@ -43,7 +43,6 @@ def stamps(device: str) -> str:
                     time.sleep(late_s)
                     found.append(np.ravel([served.wait(ticket) for ticket in tickets]) - began)
             worst = max(worst, _error(found, [1, 2, 2, 3], pause_ns))
-        served.close()
     return _verdict("batches' stamps", worst, pause_ns)
 
 

@@ -2,51 +2,106 @@
 
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
+from bench.client.codec import Codec
 from bench.client.connection import Connection, ConnectionInfo
 from bench.client.infer import Infer
+from bench.errors import BadInput, BenchError, ServerClosed, Stop
+from bench.wire.layout import Buffer
 
+_LONGEST_NAME = 200
 _clients: "weakref.WeakValueDictionary[int, Client]" = weakref.WeakValueDictionary()
 
 
 class Client(Infer):
-    """`client(state)` returns the model's reply, and `client.many(states)` a list of them.
+    """An `infer` for one of a server's models.
 
-    It takes one of the server's slots at its first call, and keeps that until it is closed or
+    It takes one of the model's slots at its first call, and keeps that until it is closed or
     dropped, or its process ends. A copy that was pickled or forked is a client of its own.
     """
 
-    def __init__(self, info: ConnectionInfo) -> None:
-        connection = Connection(info)
-        self._info, self._connection = info, connection
-        signature, most_states = info.signature, info.slots.most_states
-        super().__init__(
-            signature, most_states, connection.exchange, None, connection.version, info.adapter
-        )
+    def __init__(self, info: ConnectionInfo, name: str, sealed: bytes | None = None) -> None:
+        self._connection = Connection(info, checked_name(name), sealed)
+        super().__init__(self._connection)
+        self._was_told_closed = False
+        # All clients that `using` connects, and those of them that this one keeps alive.
+        self._related = weakref.WeakValueDictionary({name: self})
+        self._kept: dict[str, Client] = {}
         _clients[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Client, (self._info,)
+        own = self._connection
+        return Client, (own.info, own.name, own.sealed)
+
+    def using(self, name: str) -> "Client":
+        """The client of another model of the same server. It is the same one each time."""
+        other = self._related.get(checked_name(name))
+        if other is None:
+            try:
+                other = Client(self._connection.info, name)
+            except ServerClosed as error:
+                raise self._error_for(error) from None
+            other._related = self._related
+            other = self._related.setdefault(name, other)
+            self._forget_ended()
+        # A cycle would keep their slots until the next garbage collection.
+        if name not in self._kept and not other._keeps(self):
+            self._kept[name] = other
+        return other
 
     def close(self) -> None:
-        """Give up the slot, so that no batch waits for this client. Its next call joins again."""
-        self._leave(wait=True)
+        """Give up the slot, and those of the clients from `using`. A next call joins again."""
+        for client in (self, *self._kept.values()):
+            client._turns.abandon(client._connection.close, wait_s=-1)
 
-    def _leave(self, wait: bool) -> None:
-        if self._turn.acquire(wait):
-            try:
-                self._connection.close()
-            finally:
-                self._turn.release()
-                self._wake_others()
+    def _keeps(self, other: "Client") -> bool:
+        return self is other or any(each._keeps(other) for each in list(self._kept.values()))
+
+    def _forget_ended(self) -> None:
+        """A league's models come and go, and a client would keep a removed one's memory."""
+        for name, other in list(self._kept.items()):
+            if other._turns.in_turn(other._close_if_ended):
+                self._kept.pop(name, None)
+
+    def _close_if_ended(self) -> bool:
+        if has_ended := self._turns.is_idle() and self._connection.has_ended():
+            self._connection.close()
+        return has_ended
+
+    def _encode(self, encode: Callable[[Codec], Buffer]) -> tuple[Buffer, Codec]:
+        """A state that does not fit may be meant for a newer model of this name."""
+        try:
+            return super()._encode(encode)
+        except BadInput:
+            if self._turns.in_turn(self._connection.has_ended):
+                self._connection.look_up()
+        return super()._encode(encode)
+
+    def _error_for(self, outcome: BenchError) -> BaseException:
+        """A worker that catches `Exception` in a loop must end too."""
+        if isinstance(outcome, ServerClosed):
+            was_told, self._was_told_closed = self._was_told_closed, True
+            if was_told:
+                return Stop(*outcome.args)
+        return super()._error_for(outcome)
+
+
+def checked_name(name: object) -> str:
+    if not (isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME and name.isprintable()):
+        raise BadInput(
+            f"a model's name is a str of 1 to {_LONGEST_NAME} printable characters, not "
+            f"{repr(name)[:_LONGEST_NAME]}"
+        )
+    return str(name)
 
 
 def release_idle_clients(info: ConnectionInfo) -> None:
     """They would keep a closed server's memory until their next call."""
     for client in _living():
-        if client._info.addresses == info.addresses:
-            client._leave(wait=False)
+        if client._connection.info.addresses == info.addresses:
+            client._turns.in_turn(client._close_if_ended)
 
 
 def _living() -> list[Client]:
@@ -58,7 +113,7 @@ def _after_fork() -> None:
     """The slots stay the parent's, and a lock may be held by a thread that the child lacks."""
     for client in _living():
         client._connection.close()
-        Client.__init__(client, client._info)
+        Infer.__init__(client, client._connection)
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,23 +1,16 @@
-"""`--worker`: the blocking `infer` that a user's own loop is handed, also by `bench.Server`."""
+"""`infer`: what a user's own loop calls, as a `--worker` or as a client of `bench.Server`."""
 
+import numbers
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from time import perf_counter_ns
 from typing import Any
 
-from bench.environments.adapter import EnvAdapter
-from bench.errors import BadInput
-from bench.wire.layout import Buffer, Signature
-
-
-@dataclass(eq=False)
-class _Call:
-    """Of a thread that found a request under way."""
-
-    states: bytes
-    count: int
-    replies: list[Any] | None = None
-    version: int = 0
+from bench.client.codec import Codec
+from bench.client.turns import Call, Exchange, Request, Turns
+from bench.errors import BadInput, BenchError, Timeout
+from bench.plan.settings import DAY_S
+from bench.wire.layout import Buffer
 
 
 class Infer:
@@ -27,127 +20,129 @@ class Infer:
     meanwhile share the next, as far as they fit.
     """
 
-    def __init__(
-        self,
-        signature: Signature,
-        max_states: int,
-        exchange: Callable[[bytes], Buffer],
-        think: Callable[[int], None] | None = None,
-        version: Callable[[], int] = lambda: 0,
-        adapter: EnvAdapter | None = None,
-    ) -> None:
-        """`exchange` sends one request and returns its reply. `think` gets a number of states.
+    def __init__(self, exchange: Exchange, think: Callable[[int], None] | None = None) -> None:
+        """`think` gets the number of states before each request."""
+        self._exchange, self._think, self._turns = exchange, think, Turns(exchange)
+        self._of_thread, self._last_version = threading.local(), 0
 
-        `version` gives that of the weights behind the last reply. With an `adapter`, states are
-        an environment's observations, and replies hold its actions.
-        """
-        self.max_states, self._adapter = max_states, adapter
-        self._example = adapter.example if adapter else signature.example_state
-        self._encode, self._decode = signature.state.encode, signature.reply.decode
-        self._encode_one = signature.state.encoder_of_one()
-        self._decode_one = signature.reply.decoder_of_one()
-        self._exchange, self._think, self._last_version = exchange, think, version
-        self._of_thread = threading.local()
-        self._turn = threading.Lock()  # held by the thread whose request is under way
-        self._waiting: list[_Call] = []  # oldest first
-        self._turn_ended = threading.Condition()
-
-    def __call__(self, state: Any) -> Any:
+    def __call__(self, state: Any, timeout_s: float | None = None) -> Any:
+        deadline_ns = None if timeout_s is None else _deadline_ns(timeout_s)
         if self._think:
             self._think(1)
-        adapter = self._adapter
-        encoded = self._encode_one(adapter.state(state) if adapter else state)
-        if self._waiting or not self._turn.acquire(False):
-            return self._adapted(self._answer_with_others(_Call(encoded, 1)))[0]
+        codec = self._exchange.codec
         try:
-            reply = self._decode_one(bytearray(self._exchange(encoded)))
-            self._of_thread.version = self._last_version()
-            return adapter.reply(reply) if adapter else reply
-        finally:
-            self._turn.release()
-            if self._waiting:
-                self._wake_others()
+            encoded: Buffer = codec.encode_one(state)
+        except BadInput:
+            encoded, codec = self._encode(lambda codec: codec.encode_one(state))
+        asked = self._turns.ask(encoded, codec, deadline_ns)
+        return asked.codec.decode_one(self._reply_of(asked, timeout_s))
+
+    @property
+    def max_states(self) -> int:
+        return self._exchange.codec.max_states
 
     @property
     def example(self) -> Any:
         """A state that fits, which is the caller's to change."""
-        return self._example()
+        return self._exchange.codec.example()
 
     @property
     def version(self) -> int:
         """Of the weights behind this thread's last reply, or if it had none, behind the last."""
-        return getattr(self._of_thread, "version", self._last_version())
+        return getattr(self._of_thread, "version", self._last_version)
 
-    def many(self, states: Iterable[Any]) -> list[Any]:
+    def many(self, states: Iterable[Any], timeout_s: float | None = None) -> list[Any]:
         """One request of up to `max_states` states."""
-        states = list(states)
-        if len(states) > self.max_states:
-            raise BadInput(
-                f"infer.many got {len(states)} states, but states_per_request is "
-                f"{self.max_states}; raise it"
-            )
-        if not states:
-            return []
+        deadline_ns, states = _deadline_ns(timeout_s), list(states)
+        encoded, codec = self._encode(lambda codec: codec.encode_many(states))
+        reply, codec = self._ask_in_parts(encoded, codec, deadline_ns, timeout_s)
+        return codec.decode_many(reply)
+
+    def stacked(self, states: Any, timeout_s: float | None = None) -> Any:
+        """Arrays with any number of states along their leading axis, and the same out."""
+        deadline_ns = _deadline_ns(timeout_s)
+        encoded, codec = self._encode(lambda codec: codec.encode_stacked(states))
+        reply, codec = self._ask_in_parts(encoded, codec, deadline_ns, timeout_s)
+        return codec.decode_stacked(reply)
+
+    def submit(self, state: Any) -> "Pending":
+        """Send a state, and return without waiting for its reply."""
         if self._think:
-            self._think(len(states))
-        encoded = self._encode(list(map(self._adapter.state, states)) if self._adapter else states)
-        if self._waiting or not self._turn.acquire(False):
-            return self._adapted(self._answer_with_others(_Call(encoded, len(states))))
-        try:
-            replies = self._decode(self._exchange(encoded))
-            self._of_thread.version = self._last_version()
-            return self._adapted(replies)
-        finally:
-            self._turn.release()
-            if self._waiting:
-                self._wake_others()
+            self._think(1)
+        return Pending(self, self._turns.submit(*self._encode(lambda c: c.encode_one(state))))
+
+    def using(self, name: str) -> "Infer":
+        """The client of another model of the same server."""
+        if name != "default":
+            raise BadInput(
+                f"a benchmark has one model, and none named {name!r}; to measure what several "
+                "cost, use --model_copies"
+            )
+        return self
 
     def wait_until_idle(self) -> None:
         """Returns once the request that is under way, if any, has its reply."""
-        self._turn.acquire()
-        self._turn.release()
-        self._wake_others()
+        self._turns.finish()
 
-    def _adapted(self, replies: list[Any]) -> list[Any]:
-        return list(map(self._adapter.reply, replies)) if self._adapter else replies
+    def _encode(self, encode: Callable[[Codec], Buffer]) -> tuple[Buffer, Codec]:
+        codec = self._exchange.codec
+        return encode(codec), codec
 
-    def _answer_with_others(self, call: _Call) -> list[Any]:
-        self._waiting.append(call)
-        try:
-            while call.replies is None:
-                with self._turn_ended:
-                    self._turn_ended.wait_for(lambda: call.replies or self._turn.acquire(False))
-                    if call.replies:
-                        break
-                try:
-                    self._send_oldest()
-                finally:
-                    self._turn.release()
-                    self._wake_others()
-        except BaseException:
-            with self._turn_ended:
-                if call in self._waiting:
-                    self._waiting.remove(call)
-            raise
-        self._of_thread.version = call.version
-        return call.replies
+    def _ask_in_parts(
+        self, states: Buffer, codec: Codec, deadline_ns: int | None, timeout_s: float | None
+    ) -> tuple[bytearray, Codec]:
+        """In requests of `max_states`. Returns all replies, and what decodes them."""
+        step, replies, answering = codec.max_states * codec.state_bytes, [], codec
+        for start in range(0, len(states), step):
+            part = memoryview(states)[start : start + step]
+            if self._think:
+                self._think(len(part) // codec.state_bytes)
+            asked = self._turns.ask(part, codec, deadline_ns)
+            replies.append(self._reply_of(asked, timeout_s))
+            if start and asked.codec is not answering:
+                raise BadInput("the model was replaced by another kind in the middle of this call")
+            answering = asked.codec
+        return replies[0] if len(replies) == 1 else bytearray().join(replies), answering
 
-    def _send_oldest(self) -> None:
-        """If the request fails, its calls stay waiting: each thread meets the failure itself."""
-        calls, room = [], self.max_states
-        for call in self._waiting[:room]:
-            if call.count > room:
-                break
-            calls.append(call)
-            room -= call.count
-        replies = self._decode(self._exchange(b"".join(call.states for call in calls)))
-        with self._turn_ended:
-            for call in calls:
-                call.version = self._last_version()
-                call.replies, replies = replies[: call.count], replies[call.count :]
-                if call in self._waiting:
-                    self._waiting.remove(call)
+    def _reply_of(self, asked: Request | Call, timeout_s: float | None) -> bytearray:
+        outcome = asked.outcome
+        if type(outcome) is tuple:
+            self._of_thread.version = self._last_version = outcome[1]
+            return outcome[0]
+        if isinstance(outcome, BenchError):
+            raise self._error_for(outcome)
+        raise Timeout(f"no reply came within timeout_s={timeout_s}")
 
-    def _wake_others(self) -> None:
-        with self._turn_ended:
-            self._turn_ended.notify_all()
+    def _error_for(self, outcome: BenchError) -> BaseException:
+        """A new one, since several threads may raise it."""
+        return type(outcome)(*outcome.args)
+
+
+class Pending:
+    """The reply to `infer.submit`, which may not have come yet."""
+
+    def __init__(self, infer: Infer, call: Call) -> None:
+        self._infer, self._call = infer, call
+
+    def done(self) -> bool:
+        """Whether `result` would return or raise at once."""
+        turns = self._infer._turns
+        turns.await_sending(self._call)
+        turns.await_reply(self._call, perf_counter_ns())
+        return self._call.outcome is not None
+
+    def result(self, timeout_s: float | None = None) -> Any:
+        """After `bench.Timeout` or an interrupt, it can be asked for again."""
+        call = self._call
+        self._infer._turns.await_reply(call, _deadline_ns(timeout_s))
+        return call.codec.decode_one(self._infer._reply_of(call, timeout_s).copy())
+
+
+def _deadline_ns(timeout_s: float | None) -> int | None:
+    if timeout_s is None:
+        return None
+    if not (isinstance(timeout_s, numbers.Real) and float(timeout_s) >= 0):
+        raise BadInput(
+            f"timeout_s must be None or a number of seconds from 0 up, not {timeout_s!r}"
+        )
+    return perf_counter_ns() + int(float(timeout_s) * 1e9) if timeout_s <= DAY_S else None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from bench.wire.layout import Signature
+from bench.wire.layout import Buffer, Signature
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -74,3 +74,11 @@ class Device(Protocol):
 def run_batch(device: Device, count: int) -> tuple[int, int]:
     """Run the states in the first pair of buffers, and wait for them."""
     return device.wait(device.submit(0, count))
+
+
+def answer(device: Device, states: Buffer) -> bytes:
+    """The replies to these encoded states. No other batch may be on the device."""
+    pair, count = device.buffers[0], len(states) // device.signature.state.nbytes
+    pair.states[: len(states)] = states
+    run_batch(device, count)
+    return bytes(pair.replies[: count * device.signature.reply.nbytes])

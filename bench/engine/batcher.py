@@ -134,6 +134,11 @@ class Batcher:
         sender.due_ns = 0
         return sender
 
+    def take_alone(self, slot: int, sender: Sender) -> Batch:
+        """Join, with a request that goes straight to the device."""
+        self._senders[slot] = sender
+        return [slot], self._sizes[slot], FULL, self.model
+
     def shrink(self, states: int, now_ns: int) -> None:
         """Keep batches to that many states for a while, since a larger one ran out of memory."""
         self._set_limit(max(states, self._largest))

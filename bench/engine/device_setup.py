@@ -28,11 +28,14 @@ from bench.plan.engine import EngineSpec
 from bench.wire.layout import Signature
 from bench.wire.slots import Slots
 
+_QUICK_NS, _GROWN_BYTES = 100_000_000, 64 << 20
+
 
 @dataclass(frozen=True)
 class OpenDevice:
     device: Device
     model: LoadedModel  # as it is before any compiling
+    batch_limit: int
     warmed_sizes: tuple[int, ...] | None = None  # None where a first call costs no more
     tf32: tuple[str, ...] | None = None  # on a GPU, what may run as tf32
 
@@ -61,6 +64,9 @@ def open_device(
         eager = vetted(eager, spec, where, set_up.advance)
     if is_strict and (refusals := [r.text for r in eager.remarks if r.level == "refusal"]):
         raise BadInput(" ".join(refusals))
+    if spec.grows_to > capacity:
+        set_up.begin("finding the largest batch")
+        capacity = _largest_quick_batch(eager, spec, where, clock, set_up)
     size_for: Callable[[int], int] | None = None
     has_graphs = spec.server.cuda_graphs and where.type == "cuda"  # they pad by themselves
     if padding.should_pad(spec.server.pad_batches, eager) and not has_graphs:
@@ -69,7 +75,7 @@ def open_device(
         pairs = 2 if spec.server.overlap else 1
         simulated = SimulatedDevice(spec.curve, eager.signature, capacity, clock, pairs)
         simulated.padded = size_for or simulated.padded
-        return OpenDevice(simulated, eager)
+        return OpenDevice(simulated, eager, capacity)
     model = compiled(eager, spec, where, capacity, set_up)
     if size_for:
         model = padding.padded(model, size_for)
@@ -78,10 +84,10 @@ def open_device(
         device = make_device(model, eager, spec, where, sizes, clock, set_up)
         device.padded = size_for or device.padded
         set_up.begin("running the model at each batch size")
-        warmed = _warm_up(device, spec, clock, set_up)
+        warmed = _warm_up(device, spec, capacity, clock, set_up)
     set_up.begin("setting up")
     tf32 = uses_of_tf32() if isinstance(device, CudaDevice) else None
-    return OpenDevice(device, eager, tuple(warmed), tf32)
+    return OpenDevice(device, eager, capacity, tuple(warmed), tf32)
 
 
 def select(spec: EngineSpec) -> torch.device:
@@ -192,12 +198,44 @@ def make_device(
     return device
 
 
-def _warm_up(device: Device, spec: EngineSpec, clock: Clock, set_up: SetUp) -> list[int]:
+@torch.inference_mode()
+def _largest_quick_batch(
+    eager: LoadedModel, spec: EngineSpec, where: torch.device, clock: Clock, set_up: SetUp
+) -> int:
+    """For a server that was told no size: double the batch while it is quick, small and works."""
+    signature, size = eager.signature, 1
+    where = torch.device("cpu") if eager.module is None else where
+    most = min(spec.grows_to, _GROWN_BYTES // max(signature.state.nbytes, signature.reply.nbytes))
+
+    def takes_ns(states: bytes) -> int:
+        start_ns = clock()
+        eager_answer(eager, states, where)
+        set_up.advance()
+        return clock() - start_ns
+
+    while size < most:
+        larger = min(2 * size, most)
+        states = signature.draw(larger, np.random.default_rng(0))
+        try:  # a first call at a size may compile
+            if takes_ns(states) > _QUICK_NS and takes_ns(states) > _QUICK_NS:
+                break
+        except Exception as error:
+            size //= 2 if is_out_of_memory(error) else 1  # to leave some memory free
+            break
+        size = larger
+    return max(size, spec.batch_limit)
+
+
+def _warm_up(
+    device: Device, spec: EngineSpec, capacity: int, clock: Clock, set_up: SetUp
+) -> list[int]:
     """Run each batch size once, since a first call may plan, compile or load kernels.
 
     The likeliest sizes go first, until time or memory runs out. Returns the padded sizes that ran.
     """
-    sizes = list(range(spec.fewest_states, spec.batch_limit + 1, spec.fewest_states))
+    if device.name == "cpu" and device.padded is int:  # there, a first call costs little more
+        capacity = spec.batch_limit
+    sizes = list(range(spec.fewest_states, capacity + 1, spec.fewest_states))
     if spec.expects_full_batches:
         sizes = [sizes[-1], *sizes[:-1]]
     until_ns, warmed = clock() + limits.WARMING_S * 10**9, set[int]()

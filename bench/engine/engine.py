@@ -1,69 +1,108 @@
 """The engine: it batches requests and answers them, for a benchmark and a `bench.Server` alike."""
 
-import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import TypeVar
 
 from bench.devices.protocol import Device
 from bench.engine.activity import RUNNING_THE_MODEL, Activity
-from bench.engine.log import BatchLog, Recent
+from bench.engine.example import Example
+from bench.engine.faults import Faults, GuardedLane
+from bench.engine.log import BatchLog
 from bench.engine.loop import LoopControl, serve
+from bench.engine.pace import Sender
 from bench.engine.pipeline import Lane, Pipeline
 from bench.engine.scheduler import Scheduler
+from bench.errors import Declined
 from bench.host.clock import Clock
 from bench.plan.engine import EngineSpec
-from bench.store.server_recording import Stamps
 from bench.wire.socket_server import SocketServer
-from bench.wire.transport import AgentEnd
+from bench.wire.transport import AgentEnd, Waiter
 
 T = TypeVar("T")
 
 
 class Engine:
-    """The thread that made the device calls `serve`. Any thread may call the other methods.
+    """A loop over lanes, each of which is one model.
 
-    A benchmark's clients are known in advance, and one that leaves is an error. With
-    `clients_come_and_go`, a batch waits only for those that have joined.
+    The thread that makes the devices calls `serve`, and adds and removes models: before that, or
+    through `between_batches`. Any thread may call the other methods.
     """
 
-    def __init__(
-        self,
-        spec: EngineSpec,
-        copies: list[Device],
-        log: BatchLog,
-        transport: AgentEnd,
-        clock: Clock,
-        clients_come_and_go: bool = False,
-    ) -> None:
-        self._device, self._log, self._transport, self._clock = copies[0], log, transport, clock
-        self._control, self._recent, self._stamps_lock = LoopControl(), Recent(), threading.Lock()
+    def __init__(self, spec: EngineSpec, waiter: Waiter, log: BatchLog, clock: Clock) -> None:
+        self._waiter, self._clock, self._control = waiter, clock, LoopControl()
         self._scheduler = Scheduler(spec.server, spec.is_open_loop)
-        self._pipeline, table = Pipeline(len(copies[0].buffers), log, clock), transport.table
-        if clients_come_and_go:
-            self._batcher = self._scheduler.add_model(0, table, spec.batch_limit)
-            self._add = self._batcher.add
-        else:
-            self._add = self._scheduler.add_copies(len(copies), table, spec.batch_limit)
+        self._pipeline = Pipeline(2 if spec.server.overlap else 1, log, clock)
+        # For each transport, what takes its new requests.
+        self._sources: dict[AgentEnd, Callable[[list[int]], None]] = {}
+        self._joining: deque[Callable[[], None]] = deque()
+        self._faults = Faults(self._pipeline, clock, self._run_next, self._advance)
+
+    def add_copies(self, end: AgentEnd, copies: list[Device], max_states: int) -> None:
+        """For a benchmark: the clients are known in advance, and any failure ends the run."""
+        self._sources[end] = self._scheduler.add_copies(len(copies), end.table, max_states)
         for model, device in enumerate(copies):
-            batcher, device.on_ready = self._scheduler.batchers[model], transport.wake
-            self._pipeline.lanes[model] = Lane(device, table, batcher, transport.reply)
-        self._clients = 0 if clients_come_and_go else spec.clients
-        self._updates: deque[tuple[int, int, int]] = deque()
-        self._joins: deque[tuple[int, int, int]] = deque()
-        if clients_come_and_go:
-            assert isinstance(transport, SocketServer)
-            self._follow_clients(transport)
+            self._add(Lane(device, end.table, self._scheduler.batchers[model], end.reply))
+
+    def add_model(
+        self,
+        number: int,
+        name: str,
+        device: Device,
+        end: SocketServer,
+        max_states: int,
+        on_left: Callable[[int], None],
+    ) -> GuardedLane:
+        """For a server: clients come and go, and a failure stays with its request."""
+        example = Example(device, name)
+        batcher = self._scheduler.add_model(number, end.table, max_states)
+        lane, faults = GuardedLane(name, device, end, batcher, example), self._faults
+
+        def add(slots: list[int]) -> None:
+            batcher.add(faults.without_suspects(lane, slots) if lane.history.suspects else slots)
+
+        def free(slot: int) -> None:
+            if number in self._pipeline.lanes:
+                if not faults.forget(lane, slot):
+                    batcher.leave(slot)
+                on_left(slot)
+
+        # Its last request may be on the device, and that reply must not reach the next client.
+        end.on_leave = lambda slot, error: self.between_batches(partial(free, slot))
+        self._pipeline.on_failure, self._sources[end] = faults.note, add
+        self._add(lane)
+        return lane
+
+    def remove_model(self, lane: GuardedLane) -> None:
+        """The requests that wait for it are answered first."""
+        self._receive(0, 1)
+        while batch := lane.batcher.close(1 << 62):
+            self._faults.run(batch)
+        self._faults.answer_held(lane)
+        lane.end.dismiss()
+        self._scheduler.remove_model(lane.batcher.model)
+        del self._sources[lane.end], self._pipeline.lanes[lane.batcher.model]
+
+    def join(self, lane: GuardedLane, slot: int, sender: Sender) -> None:
+        """Call it before that client can send anything."""
+        self._joining.append(partial(lane.batcher.join, slot, sender))
+
+    def waiting(self, lane: GuardedLane) -> int:
+        """How many requests the loop has taken, and not yet put into a batch."""
+        return len(lane.batcher.waiting) + sum(each is lane for each, _ in list(self._faults.held))
 
     def serve(self) -> None:
         """Call it under `torch.inference_mode`. It returns after `stop`."""
-        waiter, control = self._transport, self._control
-        serve(waiter, self._receive, self._scheduler, self._pipeline, self._clock, control)
-        for lane in self._pipeline.lanes.values():
+        pipeline = self._pipeline
+        serve(self._waiter, self._receive, self._scheduler, pipeline, self._clock, self._control)
+        pipeline.finish()
+        for lane in pipeline.lanes.values():
             lane.device.on_ready = lambda: None
-        # In that thread, no call to wake the transport can be under way.
-        self._device.in_model_thread(self._transport.close)
+            lane.device.in_model_thread(lambda: None)  # then it is not about to wake the waiter
+        for end in self._sources:
+            end.close()
 
     def drain(self) -> None:
         """The load is ending, so a batch may never fill: wait no more."""
@@ -76,58 +115,42 @@ class Engine:
         return Activity(RUNNING_THE_MODEL, self._control.progress)
 
     def between_batches(self, work: Callable[[], T]) -> Future[T]:
-        """Have the loop do that, in order of these calls, once no batch is on the device."""
+        """Have the loop do that, in order of these calls, once no batch is on the device.
+
+        A `Declined` error goes to the caller. Any other ends the engine.
+        """
         result: Future[T] = Future()
-        self._control.between_batches.append(lambda: result.set_result(work()))
-        self._transport.wake()
+
+        def do() -> None:
+            try:
+                result.set_result(work())
+            except Declined as declined:
+                result.set_exception(declined.reason)
+
+        self._control.between_batches.append(do)
+        self._waiter.wake()
         return result
 
-    def update(self, load_weights: Callable[[], object]) -> Future[int]:
-        """Its result is the version of the new weights, once every later batch will use them."""
-
-        def swap() -> int:
-            start_ns = self._clock()
-            load_weights()
-            self._transport.version += 1
-            self._updates.append((self._transport.version, start_ns, self._clock()))
-            return self._transport.version
-
-        return self.between_batches(swap)
-
-    def take_stamps(self, keep: Callable[[Stamps], object]) -> dict[str, float]:
-        """Empty the log into `keep`, and return the figures of the last few seconds."""
-        with self._stamps_lock:
-            log, now_ns = self._log.take(), self._clock()
-            keep(Stamps(self._device.name, log, _take_all(self._updates), _take_all(self._joins)))
-            self._recent.add(log["batches"], now_ns)
-            figures = self._recent.figures(now_ns)
-        return figures | {"clients": self._clients, "version": self._transport.version}
+    def _add(self, lane: Lane) -> None:
+        self._pipeline.lanes[lane.batcher.model], lane.device.on_ready = lane, self._waiter.wake
 
     def _receive(self, timeout_ns: int, enough: int) -> bool:
-        slots = self._transport.poll(timeout_ns, enough)
-        self._add(slots)
-        return bool(slots)
+        self._waiter.wait(timeout_ns, enough)
+        has_any = False
+        for end, add in self._sources.items():
+            slots = end.take()
+            while self._joining:  # only now, since one of these requests may be a newcomer's
+                self._joining.popleft()()
+            if slots:
+                add(slots)
+                has_any = True
+        if self._faults.held:
+            self._faults.plan_trial()
+        return has_any
 
-    def _follow_clients(self, transport: SocketServer) -> None:
-        slots = transport.table.slots
+    def _run_next(self, work: Callable[[], None]) -> None:
+        self._control.between_batches.appendleft(work)
+        self._waiter.wake()
 
-        def join(index: int) -> None:
-            for slot in range(slots.count)[slots.of(index)]:
-                self._batcher.join(slot)
-            self._clients += 1
-            self._joins.append((index, transport.acceptor.connections, self._clock()))
-
-        def free(index: int) -> None:
-            for slot in range(slots.count)[slots.of(index)]:
-                self._batcher.leave(slot)
-            transport.vacate(index)
-            self._clients -= 1
-
-        transport.on_join = join
-        # Its last request may be on the device, and that reply must not reach the next client.
-        transport.on_leave = lambda index, error: self.between_batches(lambda: free(index))
-
-
-def _take_all(items: deque[T]) -> list[T]:
-    """Another thread may be adding more."""
-    return [items.popleft() for _ in range(len(items))]
+    def _advance(self) -> None:
+        self._control.progress += 1

@@ -11,6 +11,7 @@ from bench.devices.protocol import Device, Ticket
 from bench.engine.batcher import Batch, Batcher
 from bench.engine.log import BatchLog
 from bench.host.clock import Clock
+from bench.store.tables import BATCHES
 from bench.wire.slots import FEWEST_FOR_NUMPY, SlotTable
 
 SendReplies = Callable[[list[int], memoryview], list[int]]
@@ -66,6 +67,7 @@ class Pipeline:
         # Gets a batch for which the model raised. Its requests are neither answered nor released.
         self.on_failure: Callable[[Batch, Exception], None] = _raise
         self._turns = itertools.cycle(map(_Running, range(depth)))
+        self.answered = 0  # batches so far
         self._last_end_ns = self._last_done_ns = 0
 
     def start(self, batch: Batch, closed_ns: int, waited_ns: int, read_beside_ns: int = 0) -> None:
@@ -125,12 +127,28 @@ class Pipeline:
             False,
         )
         log.batches.write(row)
+        self.answered += 1
         began_ns = own.closed_ns
         if self.depth > 1:
             lane.forward_ns[states] = lane.last_forward_ns = end_ns - start_ns
             began_ns = max(began_ns, self._last_done_ns)
             self._last_end_ns, self._last_done_ns = end_ns, done_ns
         lane.batcher.release(slots, done_ns, done_ns - began_ns)
+
+    def answer_by_hand(
+        self, batch: Batch, start_ns: int, send: Callable[[], list[int]], has_failed: bool
+    ) -> None:
+        """Reply to and log a batch that was tried outside the pipeline, from `start_ns` on."""
+        slots, states, reason, model = batch
+        lane, end_ns = self.lanes[model], self._clock()
+        self._log_requests(lane, slots)
+        self._log.add_replied(send())
+        row = dict.fromkeys(("closed", "gathered", "forward_start"), start_ns)
+        row |= dict.fromkeys(("submitted", "awaited", "forward_end", "ready"), end_ns)
+        row |= {"done": self._clock(), "requests": len(slots), "states": states, "reason": reason}
+        row |= {"model": model, "version": lane.version, "failed": has_failed}
+        self._log.batches.add(*(row.get(column, 0) for column in BATCHES))
+        lane.batcher.release(slots, row["done"], lane.batcher.batch_ns)
 
     def finish(self) -> None:
         while self.running:

@@ -1,13 +1,15 @@
-"""The owner's half of an update: check new weights, and copy them to where the agent reads them."""
+"""The caller's half of an update: check new weights, and copy them to a file for the agent."""
 
 import os
+import pickle
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
-from bench.errors import BadInput
+from bench.errors import BadInput, in_one_line
 from bench.wire.casting import cast, to_array
 
 _MOST_NAMED = 3
@@ -15,16 +17,45 @@ _MOST_NAMED = 3
 
 @dataclass(frozen=True)
 class Entry:
-    """Where one tensor lies in the memory file that the owner and the agent share."""
+    """Where one tensor lies in the file."""
 
     shape: tuple[int, ...]
     dtype: str
     offset: int  # tied weights have the same
     runs_as_float16: bool = False
+    may_be_nan: bool = False  # since it was at the start
+
+
+@dataclass(frozen=True)
+class WeightFacts:
+    """What an update of one model must be like."""
+
+    fixed_because: str | None = None  # why there can be none
+    takes_any_nesting: bool = False  # the model has its own `load_state_dict`
+    entries: dict[str, Entry] = field(default_factory=dict)
+    extras: dict[str, Entry] = field(default_factory=dict)  # what may change beside the weights
+    layers: dict[str, str] = field(default_factory=dict)  # a stable-baselines3 policy's classes
+
+
+def pickled_nesting(weights: Any) -> bytes:
+    """The same nesting, with a NumPy array for each array of any library."""
+
+    def as_numpy(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: as_numpy(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return getattr(value, "_make", type(value))(map(as_numpy, value))
+        if hasattr(value, "detach"):
+            return to_array(value, "the weights")
+        return np.asarray(value) if hasattr(value, "__array__") else value
+
+    try:
+        return bytes(cloudpickle.dumps(as_numpy(weights)))
+    except (TypeError, pickle.PicklingError) as error:
+        raise BadInput(f"the weights cannot be copied: {in_one_line(error)}") from None
 
 
 def stage(state_dict: Mapping[str, Any], entries: Mapping[str, Entry], fd: int) -> None:
-    """The agent reads the file only when it is told to, so a failure halfway does no harm."""
     _check_keys(state_dict, entries)
     first_names: dict[int, str] = {}
     for name, entry in entries.items():
@@ -72,4 +103,9 @@ def fit(key: str, value: Any, entry: Entry) -> np.ndarray:
     array = cast(to_array(value, name), entry.dtype, name, entry.runs_as_float16)
     if array.shape != entry.shape:
         raise BadInput(f"{name} has shape {array.shape}, but the served model's has {entry.shape}")
+    # The example's answer would not show it, if the model ends in an argmax.
+    if array.dtype.kind == "f" and array.size and not entry.may_be_nan and np.isnan(array.min()):
+        raise BadInput(
+            f"{name} holds NaN; has the training diverged? The old weights go on serving"
+        )
     return array

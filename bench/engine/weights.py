@@ -1,72 +1,85 @@
-"""The agent's half of an update: copy the weights from shared memory into the served model."""
+"""The agent's half of an update: load the staged weights into the model, or put the old back."""
 
 import copy
+import logging
 import mmap
 import os
-from collections.abc import Iterable
+import pickle
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from bench.devices.checking import TOLERANCES, Frozen, check_answers
-from bench.engine.activity import SetUp
-from bench.engine.device_setup import OpenDevice
-from bench.engine.staging import Entry
-from bench.errors import BadInput, RunFailed
+from bench.engine.staging import Entry, WeightFacts
+from bench.host.shared_file import contents_of
 from bench.models.files.sb3_policy import Predictor, layers_of
 from bench.models.load import LoadedModel
-from bench.plan.engine import EngineSpec
 
 _ALIGNMENT = 64
-_CHANGE = 0.25  # the most by which the check changes a weight, as a share of it
+_NOT_SAVED = type | ModuleType | FunctionType | MethodType | logging.Logger
 
 
-class Weights:
+class Swap(NamedTuple):
+    """Made ready beside the loop, so that serving pauses only for these."""
+
+    load: Callable[[], object]
+    undo: Callable[[], object]
+    keep: Callable[[], object] = lambda: None
+
+
+def weights_of(model: LoadedModel) -> "ModuleWeights | OwnWeights":
+    return OwnWeights(model) if model.weighted is None else ModuleWeights(model, model.weighted)
+
+
+class ModuleWeights:
     """Updates the weights in place, since CUDA graphs and compiled code hold their addresses."""
 
-    def __init__(self, model: LoadedModel, fd: int) -> None:
-        self._module = module = model.weighted
-        self._extras = model.module.extras() if isinstance(model.module, Predictor) else {}
-        self.extras: dict[str, Entry] = {}
-        self.layers = layers_of(model.module.policy) if isinstance(model.module, Predictor) else {}
-        self.entries: dict[str, Entry] = {}
-        self.fixed_because: str | None = None
-        if module is None:
-            self.fixed_because = "it is no torch module"
-            return
-        self._staged, size = module.state_dict(), 0
+    def __init__(self, model: LoadedModel, module: torch.nn.Module) -> None:
+        predictor = model.module if isinstance(model.module, Predictor) else None
+        self._module, self._extras = module, predictor.extras() if predictor else {}
+        entries, extras, size = {}, {}, 0
         by_memory: dict[object, Entry] = {}
-        for name, tensor in self._staged.items():
+        for name, tensor in module.state_dict().items():
             if not _is_plain(tensor):
-                self.fixed_because = f"its state_dict's {name!r} is no plain tensor"
+                self.facts = WeightFacts(f"its state_dict's {name!r} is no plain tensor")
                 return
             is_reduced = tensor.is_floating_point() and tensor.itemsize < 4
             dtype = np.dtype("float32" if is_reduced else str(tensor.dtype).removeprefix("torch."))
             memory = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
             if memory not in by_memory:
-                is_half = tensor.dtype == torch.float16
-                by_memory[memory] = Entry(tuple(tensor.shape), dtype.name, size, is_half)
+                is_half, has_nan = tensor.dtype == torch.float16, bool(tensor.isnan().any())
+                by_memory[memory] = Entry(tuple(tensor.shape), dtype.name, size, is_half, has_nan)
                 size += (tensor.numel() * dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT
-            self.entries[name] = by_memory[memory]
+            entries[name] = by_memory[memory]
         for name, tensor in self._extras.items():
-            self.extras[name] = Entry(tuple(tensor.shape), "float64", size)
+            extras[name] = Entry(tuple(tensor.shape), "float64", size)
             size += 8 * tensor.numel()
-        os.ftruncate(fd, size + 1)  # it takes no memory before the first update
-        shared = mmap.mmap(fd, size + 1)
+        layers, self._size = layers_of(predictor.policy) if predictor else {}, size + 1
+        self.facts = WeightFacts(entries=entries, extras=extras, layers=layers)
+
+    def prepare(self, fd: int, extras: Iterable[str]) -> Swap:
+        """For the weights in that file, and its extras of those names."""
+        os.ftruncate(fd, self._size)
+        staged = mmap.mmap(fd, self._size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
 
         def view(entry: Entry) -> torch.Tensor:
-            return torch.from_numpy(np.ndarray(entry.shape, entry.dtype, shared, entry.offset))
+            return torch.from_numpy(np.ndarray(entry.shape, entry.dtype, staged, entry.offset))
 
-        for name, entry in self.entries.items():
-            self._staged[name] = view(entry)
-        self._staged_extras = {name: view(entry) for name, entry in self.extras.items()}
+        new = self._module.state_dict()  # a copy of it keeps its layers' versions
+        old = copy.copy(new)
+        for name, entry in self.facts.entries.items():
+            new[name], old[name] = view(entry), old[name].to("cpu", copy=True)
+        new_extras = {name: view(self.facts.extras[name]) for name in extras}
+        old_extras = {name: self._extras[name].to("cpu", copy=True) for name in new_extras}
+        return Swap(partial(self._load, new, new_extras), partial(self._load, old, old_extras))
 
-    def load(self, extras: Iterable[str]) -> None:
-        """Copy the staged weights and those extras into the model, between two batches."""
-        assert self._module is not None
-        self._module.load_state_dict(self._staged)
-        for name in extras:
-            self._extras[name].copy_(self._staged_extras[name])
+    def _load(self, weights: dict[str, Any], extras: dict[str, torch.Tensor]) -> None:
+        self._module.load_state_dict(weights)
+        for name, values in extras.items():
+            self._extras[name].copy_(values)
 
 
 def _is_plain(value: object) -> bool:
@@ -74,37 +87,48 @@ def _is_plain(value: object) -> bool:
     return is_tensor and value.layout == torch.strided and not value.is_quantized  # type: ignore[attr-defined]
 
 
-@torch.inference_mode()
-def check_updates_arrive(opened: OpenDevice, spec: EngineSpec, set_up: SetUp) -> None:
-    """Change the weights for a moment, and check that the device's answers follow.
+class OwnWeights:
+    """Of a model that is no torch module, such as a JAX model with a `load_state_dict`."""
 
-    Graphs and compiled code might hold a copy of the weights, and go on serving that.
-    """
-    flags = ["--cuda_graphs True"] if spec.server.cuda_graphs else []
-    if spec.model.compile != "none":
-        flags.append(f"--compile {spec.model.compile}")
-    module, what = opened.model.weighted, " and ".join(flags)
-    if not flags or module is None:
-        return
-    refusal = f"with {what}, updates of the weights would not reach the served model"
-    if spec.model.compile != "none" and torch._inductor.config.freezing:
-        raise BadInput(f"{refusal}, since inductor is set to freeze them; turn its `freezing` off")
-    set_up.begin("checking that updates arrive")
-    saved = module.state_dict()
-    for name, tensor in saved.items():
-        saved[name] = tensor.to("cpu", copy=True)
-    changed, generator = copy.copy(saved), torch.Generator().manual_seed(0)
-    for name, _ in module.named_parameters(remove_duplicate=False):
-        if name in saved and saved[name].is_floating_point():
-            noise = torch.rand(saved[name].shape, generator=generator)
-            changed[name] = saved[name] * (1 + _CHANGE * (2 * noise - 1))
-    module.load_state_dict(changed)
-    device, tolerance = opened.device, TOLERANCES[spec.model.precision]
-    try:
-        where, capacity = torch.device(device.name), spec.batch_limit
-        check_answers(device, opened.model, where, capacity, tolerance, what, set_up.advance)
-    except Frozen:
-        raise
-    except RunFailed as error:
-        raise BadInput(f"{refusal}; serve it without that. After one, {error}") from None
-    module.load_state_dict(saved)
+    def __init__(self, model: LoadedModel) -> None:
+        self._owner: Any = getattr(model.function, "__self__", model.function)
+        self._kept: bytes | None = None  # the last update, pickled
+        self.facts = WeightFacts(takes_any_nesting=True)
+        if isinstance(self._owner, torch.nn.Module):
+            self.facts = WeightFacts(
+                "it is a module's method; serve the module, with model_method="
+            )
+        elif not callable(getattr(self._owner, "load_state_dict", None)):
+            self.facts = WeightFacts("it is no torch module, and has no load_state_dict method")
+
+    def prepare(self, fd: int, extras: Iterable[str]) -> Swap:
+        pickled, before = contents_of(fd), self._kept
+        weights, saved = pickle.loads(pickled), [] if before else _save(self._owner, set())
+
+        def undo() -> None:
+            if before:
+                self._owner.load_state_dict(pickle.loads(before))
+            for restore in saved:
+                restore()
+
+        load = partial(self._owner.load_state_dict, weights)
+        return Swap(load, undo, keep=partial(setattr, self, "_kept", pickled))
+
+
+def _save(value: Any, seen: set[int]) -> list[Callable[[], object]]:
+    """Steps that make an object as it is now. Before the first update, nothing else can."""
+    if id(value) in seen or isinstance(value, _NOT_SAVED):
+        return []
+    seen.add(id(value))
+    if isinstance(value, np.ndarray):
+        return [partial(np.copyto, value, value.copy())] if value.flags.writeable else []
+    if isinstance(value, torch.Tensor):
+        return [partial(value.detach().copy_, value.detach().to("cpu", copy=True))]
+    steps: list[Callable[[], object]] = []
+    if isinstance(value, dict):
+        steps, items = [value.clear, partial(value.update, dict(value))], list(value.values())
+    elif isinstance(value, list):
+        steps, items = [value.clear, partial(value.extend, list(value))], list(value)
+    else:
+        items = list(value) if isinstance(value, tuple) else [getattr(value, "__dict__", None)]
+    return steps + [step for item in items for step in _save(item, seen)]

@@ -1,10 +1,10 @@
 """A process's clock, and which other processes share it."""
 
-import contextlib
 import socket
 import time
 from collections.abc import Callable
-from pathlib import Path
+
+from bench.host.tracebacks import reraise_if_users
 
 WORST_DRIFT = 200e-6  # of two clocks, each off by 100 ppm
 Clock = Callable[[], int]
@@ -29,7 +29,9 @@ class SkewedClock:
 
 def clock_host() -> str:
     """Equal for processes that can share a monotonic clock."""
-    with contextlib.suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{socket.gethostname()}/{boot[:8]}"
-    return socket.gethostname()
+    try:
+        with open("/proc/sys/kernel/random/boot_id", "rb") as file:
+            return f"{socket.gethostname()}/{file.read(8).decode()}"
+    except OSError as error:
+        reraise_if_users(error)
+        return socket.gethostname()

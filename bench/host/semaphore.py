@@ -16,6 +16,8 @@ CACHE_LINE_BYTES = 64  # a semaphore fits into one
 # Whether another core may see our writes in another order than we made them.
 REORDERS_WRITES = platform.machine() != "x86_64"
 _S_NS = 1_000_000_000
+# Calls through the first release Python's lock, which is needless for those that are quick.
+_BLOCKING, _QUICK = ctypes.CDLL(None), ctypes.PyDLL(None)
 _MOST_POSTS = range(1 << 16)
 
 
@@ -25,8 +27,7 @@ class Semaphore:
     def __init__(self, memory: np.ndarray, is_new: bool = False) -> None:
         self._memory = memory  # keeps it mapped
         address = ctypes.c_void_p(memory.ctypes.data)
-        # Calls through the first release Python's lock, which is needless for those that are quick.
-        blocking, quick = ctypes.CDLL(None), ctypes.PyDLL(None)
+        blocking, quick = _BLOCKING, _QUICK
         if is_new:
             quick.sem_init(address, 1, 0)
         self._deadline = (ctypes.c_long * 2)()

@@ -1,7 +1,8 @@
-"""Wait until descriptors can be read, whatever their numbers: `select.select` fails from 1024."""
+"""Wait for a queue, or for descriptors of any number: `select.select` fails from 1024."""
 
 import ctypes
 import functools
+import queue
 import select
 from collections.abc import Callable, Iterable
 from typing import Protocol, TypeVar
@@ -11,6 +12,7 @@ class HasDescriptor(Protocol):
     def fileno(self) -> int: ...
 
 
+T = TypeVar("T")
 File = TypeVar("File", bound=HasDescriptor)
 
 
@@ -48,3 +50,17 @@ def precise_waiter(descriptor: int) -> Callable[[int], bool]:
         return bool(ppoll() > 0)
 
     return wait
+
+
+def get_within(items: queue.SimpleQueue[T], timeout_ns: int | None) -> T:
+    """`items.get`, for a queue with one reader.
+
+    In CPython 3.11, the first `get` to find the queue empty works its timeout out again. If that
+    has passed by then, it waits for ever. So the first one here never blocks.
+    """
+    if timeout_ns is None:
+        return items.get()
+    try:
+        return items.get_nowait()
+    except queue.Empty:
+        return items.get(timeout=timeout_ns / 1e9)

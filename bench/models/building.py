@@ -47,6 +47,8 @@ def build(spec: EngineSpec, device: torch.device, given: Given) -> Built:
     if settings.has_own_model:
         source = _own(structs.replace(spec, model=settings), device, given)
         example = source.example if given.example is None else given.example
+        if example is None and not source.state:
+            example = given.usual_example
         if environment and example is None:
             return Built(source, environment[0].for_own_model(), environment)
         return Built(source, [example], environment)

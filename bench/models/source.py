@@ -54,3 +54,4 @@ class Given:
 
     factory: Callable[..., Any] | None = None
     example: Any = None
+    usual_example: Any = None  # of the server's first model, for one that brings none

@@ -59,9 +59,9 @@ _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?")
 _QUOTE = r"\u0022"
 # For each table of a server's recording: its event's name, start, end and arguments.
 _SERVER_EVENTS = {
-    "requests": ("request", "sent", "received", ("slot", "states")),
-    "served": ("received", "read", None, ("slot",)),
-    "batches": ("batch", "closed", "done", ("requests", "states")),
+    "requests": ("request", "sent", "received", ("model", "version", "states", "failed")),
+    "served": ("received", "read", None, ("states",)),
+    "batches": ("batch", "closed", "done", ("model", "version", "requests", "states", "failed")),
 }
 
 
@@ -132,9 +132,11 @@ def _server_lines(
     process: Recording, kind: str, table: np.ndarray, origin_ns: int, skip: int
 ) -> Iterator[tuple[float, str]]:
     name, start, end, shown = _SERVER_EVENTS[kind]
+    models = process.server.models if process.server else {}
     table = table[np.argsort(table[start], kind="stable")[skip:]]
     for at, row in zip(process.placement.correct(table[start], origin_ns), table):
-        words = [f"{column}={row[column]}" for column in shown]
+        values = {each: int(row[each]) for each in shown if each != "failed" or row[each]}
+        words = [_argument(n, models.get(v) if n == "model" else v) for n, v in values.items()]
         if end:
             words.append(f"duration_us={(row[end] - row[start]) / 1e3:.1f}")
         yield _line(at, process.title, MISSING, name, " ".join(words))

@@ -24,6 +24,7 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     most_states: int
     batch_limit: int  # the most states in one batch
     expects_full_batches: bool  # if so, the largest batch size is warmed up first
+    grows_to: int = 0  # the engine may raise `batch_limit` this far, if such batches are quick
     is_open_loop: bool = False
     copies: int = 1  # of the model; slot n uses copy n modulo this
 

@@ -1,9 +1,8 @@
 """The settings of a `bench.Server`: its engine from its arguments, and its code from a point."""
 
 import json
-import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,9 +23,13 @@ from bench.plan.settings import (
     names_of,
 )
 from bench.plan.sweep import point_of
-from bench.plan.values import file_of, to_text
+from bench.plan.values import file_of, split_devices, to_text
 
 _SERVER_TAKES = names_of(ModelSettings, Tag.ENGINE, Tag.CAPACITY, ServerSettings)
+_EACH_MODEL_TAKES = names_of(ModelSettings, Tag.PER_MODEL)
+_SIZES = {"observers", "world_size"}
+_FEWEST_CLIENTS = 256  # of each model, unless an argument limits them
+_LARGEST_GROWN_BATCH = 4096
 _TRANSPORTS = ("shm", "tcp")
 _LONGEST_LINE = 100
 
@@ -38,62 +41,95 @@ class Objects:
     model_name: str | None = None
     takes_args: bool = False  # whether that model is a function that makes one
     has_example: bool = False
+    # Whether the model could have a method of that name. Only an object can show that it has none.
+    may_have: Callable[[str | None], bool] = bool
 
 
 @dataclass(frozen=True)
 class ServerPlan:
-    engine: EngineSpec
+    engine: EngineSpec  # of the first agent
     timeout_s: float
     warnings: tuple[str, ...]
+    values: dict[str, Any]  # the settings that arguments and the config gave
+    limits_clients: bool  # whether `observers` was an argument
 
 
 def plan_server(settings: Mapping[str, Any], objects: Objects, has_address: bool) -> ServerPlan:
     """Check a server's arguments, which are those of `bench.run` and override their `config`."""
-    texts = {lookup(key).name: to_text(v) for key, v in settings.items() if v is not None}
+    texts = _as_texts(settings)
     given = {
         name: SETTINGS[name].read(text) for name, text in texts.items() if name in _SERVER_TAKES
     }
     _check_given(given, objects, has_address)
     if has_address:
         given["transport"] = "tcp"
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = {"transport": "shm", "max_wait_ms": "auto"}
     warnings: list[str] = []
     if "config" in texts:
-        values = _from_config(texts["config"], _overridden(given, objects), warnings)
-    values = {"transport": "shm", **values, **given}
-    if objects.model_name:
-        values["model"] = f"<{objects.model_name}>"
+        values |= _from_config(texts["config"], _overridden(given, objects), warnings)
+    values |= given
+    values.setdefault("agents", len(split_devices(values.get("device") or "auto")))
     if objects.has_example:
         values["env"] = given.get("env")
     elif objects.model_name and not (objects.takes_args or values.keys() & {"state_size", "env"}):
         raise BadInput(f"pass example= with the {objects.model_name}: one state, without a batch")
-    options = Options(**{k: values.pop(k) for k in list(values) if not SETTINGS[k].sweeps})
-    point = point_of(values)
+    plan = _plan(values, objects, limits_clients=bool(given.keys() & _SIZES))
+    # A config file's seed only makes the model.
+    engine = structs.replace(plan.engine, sampling_seed=given.get("seed"))
+    return replace(plan, engine=engine, warnings=tuple(warnings))
+
+
+def plan_added_model(
+    server: ServerPlan, settings: Mapping[str, Any], objects: Objects
+) -> EngineSpec:
+    """A further model has the server's settings, except for those given, and for `model_args`."""
+    given = {name: SETTINGS[name].read(text) for name, text in _as_texts(settings).items()}
+    if shared := [name for name in given if name not in _EACH_MODEL_TAKES]:
+        raise BadInput(f"{shared[0]} holds for all of a server's models, so add cannot set it")
+    _check_given(given, objects, has_address=False)
+    if file_of(given.get("model")):  # the agent may be in another folder
+        given["model"] = os.path.join(os.getcwd(), given["model"])
+    values = server.values | {"model_args": None} | ({"env": None} if objects.has_example else {})
+    if not objects.may_have(values.get("model_method")):
+        values["model_method"] = None
+    engine = _plan(values | given, objects, server.limits_clients).engine
+    return structs.replace(engine, sampling_seed=server.engine.sampling_seed)
+
+
+def _as_texts(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {lookup(key).name: to_text(v) for key, v in settings.items() if v is not None}
+
+
+def _plan(values: dict[str, Any], objects: Objects, limits_clients: bool) -> ServerPlan:
+    if objects.model_name:
+        values = values | {"model": f"<{objects.model_name}>"}
+    options = Options(**{name: v for name, v in values.items() if not SETTINGS[name].sweeps})
+    chosen = {name: value for name, value in values.items() if SETTINGS[name].sweeps}
+    is_sized = any(values.get(name) for name in _SIZES)
+    point = point_of(chosen if is_sized else chosen | {"observers": 8 * (values["agents"] or 1)})
     _check(point, options, objects)
+    declared, limit, grows_to = point.observers * point.in_flight, point.batch_limit(), 0
+    clients = declared if limits_clients else max(declared, _FEWEST_CLIENTS)
+    if point.batch and not is_sized:
+        supply = clients * point.states_per_request
+        limit = min(point.max_batch, supply) if point.max_batch else limit
+        grows_to = 0 if point.max_batch else min(supply, _LARGEST_GROWN_BATCH)
     engine = structs.replace(
         engine_spec(point, model_args=options.model_args),
-        sampling_seed=given.get("seed"),  # a config file's seed only makes the model
         # Each client has one request in flight, of any size up to the most.
-        clients=point.observers * point.in_flight,
+        clients=clients,
         games=1,
         fewest_states=1,
+        batch_limit=limit,
+        grows_to=grows_to,
         expects_full_batches=False,
     )
-    return ServerPlan(engine, options.timeout_s, tuple(warnings))
+    return ServerPlan(engine, options.timeout_s, (), values, limits_clients)
 
 
 def server_lines(point: Point, options: Options, config: str | None = None) -> str:
     """The code that starts a server with that point's settings, or with a config that has them."""
-    own, comment = point, []
-    if point.agents > 1:
-        own = replace(point, observers=math.ceil(point.observers / point.agents))
-        own = replace(own, agents=1, device=_for_a_server("device", point.device_of(0)))
-        comment = [f"# Start {point.agents} of these, each with its own device and workers."]
-    if config:
-        names = ("agents", "observers", "device") if point.agents > 1 else ()
-        chosen = {"config": config, **{name: getattr(own, name) for name in names}}
-    else:
-        chosen = _differing(own, options)
+    chosen = {"config": config} if config else _differing(point, options)
     # Unlike repr, JSON gives a string the quotes that formatters prefer.
     words = [
         f"{name}={json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value}"
@@ -102,10 +138,10 @@ def server_lines(point: Point, options: Options, config: str | None = None) -> s
     opening = f"with bench.Server({', '.join(words)}) as server:"
     if len(opening) > _LONGEST_LINE:
         opening = "\n".join(["with bench.Server(", *_filled(words), ") as server:"])
-    clients = own.observers * own.in_flight
-    who = "workers" if own.is_emulated or own.in_flight == 1 else "requests in flight"
+    clients = point.observers * point.in_flight
+    who = "workers" if point.is_emulated or point.in_flight == 1 else "requests in flight"
     use = f"    infer = server.client()  # one for each of {clients:,} {who}; reply = infer(state)"
-    return "\n".join(["import bench", *comment, opening, use])
+    return "\n".join(["import bench", opening, use])
 
 
 def _filled(words: list[str]) -> list[str]:
@@ -119,7 +155,8 @@ def _filled(words: list[str]) -> list[str]:
 
 
 def _differing(point: Point, options: Options) -> dict[str, Any]:
-    default = {**vars(Point(transport="shm", width=point.out_features)), **vars(Options())}
+    usual = Point(transport="shm", max_wait_ms="auto", width=point.out_features)
+    default = {**vars(usual), **vars(Options())}
     values = {**vars(point), **vars(options)}
     for name in ("transport", "device"):
         values[name] = _for_a_server(name, values[name])
@@ -140,8 +177,8 @@ def _for_a_server(name: str, value: Any) -> Any:
 def _overridden(given: Mapping[str, Any], objects: Objects) -> set[str]:
     """The settings that arguments override, and that a config file therefore cannot set."""
     names = set(given)
-    if names & {"observers", "world_size"}:
-        names |= {"observers", "world_size"}
+    if names & _SIZES:
+        names |= _SIZES
     if objects.model_name:
         names |= {"model"} if objects.takes_args else {"model", "model_args"}
     return names
@@ -180,11 +217,6 @@ def _check_given(given: Mapping[str, Any], objects: Objects, has_address: bool) 
 
 
 def _check(point: Point, options: Options, objects: Objects) -> None:
-    if point.agents > 1:
-        raise BadInput(
-            f"a server has one agent, not {point.agents}; start one for each device, each with "
-            "agents=1, its own device= and its share of the observers"
-        )
     if objects.has_example and not point.has_own_model:
         raise BadInput(f"example= is for your own model; {point.model} takes state_size=")
     rules.check(point, options)

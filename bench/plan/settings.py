@@ -39,6 +39,7 @@ class Tag(enum.Flag):
     FORECAST = enum.auto()  # `tune` can predict its effect without measuring it
     ADVISED = enum.auto()  # `advise` chooses its values
     TUNED = enum.auto()  # `tune` searches it, unless the user sets it
+    PER_MODEL = enum.auto()  # of the server or the load, yet `server.add` may set it
     RESUME = enum.auto()  # `--resume` may change it
     PATH = enum.auto()  # names a file or folder
     CODE = enum.auto()  # may name the user's code or model file
@@ -128,7 +129,8 @@ class ServerSettings:
         tags=Tag.NEEDS_AGENT | Tag.FORECAST)
     max_batch: int | None = _is(
         None, v.whole(1, 1 << 24), BATCHING, "most states in a batch",
-        "all in flight, or half with overlap", tags=Tag.NEEDS_AGENT | Tag.FORECAST | Tag.TUNED)
+        "all in flight, or half with overlap",
+        tags=Tag.NEEDS_AGENT | Tag.FORECAST | Tag.TUNED | Tag.PER_MODEL)
     max_wait_ms: float | Literal["auto"] = _is(
         USUAL_WAIT_MS, v.number_or_auto(0, DAY_S), BATCHING,
         "longest wait for a batch to fill; 0 takes what is there; auto waits only where that pays",
@@ -138,13 +140,13 @@ class ServerSettings:
         tags=Tag.FORECAST | Tag.ADVISED | Tag.TUNED)
     pad_batches: bool | None = _is(
         None, v.boolean, BATCHING, "pad batches to a few sizes, for a model that compiles for each",
-        "True for a JAX model")
+        "True for a JAX model", tags=Tag.PER_MODEL)
     device: str = _is(
         "auto", v.device, DEVICE,
         "auto, cpu, cuda, cuda:N or sim:FILE, or one for each agent joined by +")
     cuda_graphs: bool = _is(
         False, v.boolean, DEVICE, "replay a CUDA graph for each padded batch size",
-        tags=Tag.NEEDS_TORCH | Tag.ADVISED | Tag.TUNED, is_last=True)
+        tags=Tag.NEEDS_TORCH | Tag.ADVISED | Tag.TUNED | Tag.PER_MODEL, is_last=True)
     threads: int = _is(
         1, v.whole(1, 1024), DEVICE, "torch threads in each process that runs the model",
         is_last=True)
@@ -194,7 +196,7 @@ class LoadSettings:
         "1, or 64 with rate", tags=Tag.CAPACITY | Tag.FORECAST)
     states_per_request: int = _is(
         1, v.whole(1, 1 << 20), LOAD, "states in a request; with worker or think_from, the most",
-        tags=Tag.CAPACITY | Tag.THINKING)
+        tags=Tag.CAPACITY | Tag.THINKING | Tag.PER_MODEL)
     model_copies: int = _is(
         1, v.whole(1, 1024), LOAD, "copies of the model, as in a league; the games share them out")
     rate: float | None = _is(
@@ -308,7 +310,8 @@ class Options:
     config: str | None = _is(
         None, v.plain, RUN, "a YAML file of settings, or a shipped scenario's name")
     model_args: ModelArgs | None = _is(  # noqa: RUF009
-        None, v.json_object, RUN, "keyword arguments for your model, as JSON", tags=Tag.ENGINE)
+        None, v.json_object, RUN, "keyword arguments for your model, as JSON",
+        tags=Tag.ENGINE | Tag.PER_MODEL)
     repeats: int = _is(
         1, v.whole(1, limits.REPEATS), RUN, "runs of each point, interleaved, in fresh processes")
     timeout_s: float = _is(

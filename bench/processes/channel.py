@@ -4,7 +4,6 @@ A message is the lengths of two parts, then JSON, and then the bytes to which th
 text is left to the standard library, which keeps file names that are not valid UTF-8.
 """
 
-import contextlib
 import json
 import socket
 import struct
@@ -14,13 +13,16 @@ from typing import Any
 
 import msgspec
 
+from bench.host.shared_file import SharedFile
+from bench.host.tracebacks import reraise_if_users
 from bench.processes.messages import AnyMessage, Beat, Message
 
 BEAT_S = 0.5
 SILENCE_S = 6  # without a message for this long, a peer is stopped or cut off
 _LENGTHS = struct.Struct("<QQ")
 _BYTES_AT = "\0bytes"  # the key of a JSON object that stands for bytes, and says where they are
-_LONGEST_READ = 1 << 18
+_FILE = "\0file"  # and of one that stands for the next descriptor that a Unix socket brought
+_LONGEST_READ, _MOST_FILES = 1 << 18, 4
 
 
 class Channel:
@@ -34,18 +36,23 @@ class Channel:
         self.heard_s = time.monotonic()
         self._beaten_s = 0.0
         self._unread, self._lock = bytearray(), threading.Lock()
+        self._files: list[SharedFile] = []  # that came ahead of their messages' ends
 
     def fileno(self) -> int:
         return self.sock.fileno()
 
     def send(self, message: Message) -> bool:
         """False if the peer is gone. Reading finds that out too."""
-        parts = _encode(message)
-        with self._lock, contextlib.suppress(OSError):
-            for part in parts:
-                self.sock.sendall(part)
-            return True
-        return False
+        (first, *others), fds = _encode(message)
+        try:
+            with self._lock:
+                sent = socket.send_fds(self.sock, [first], fds) if fds else 0
+                for part in (first[sent:], *others):
+                    self.sock.sendall(part)
+        except OSError as error:
+            reraise_if_users(error)
+            return False
+        return True
 
     def beat(self) -> None:
         if time.monotonic() - self._beaten_s >= BEAT_S:
@@ -59,12 +66,16 @@ class Channel:
         """Call when the socket is readable. Its end, or anything but messages, clears `is_open`."""
         messages = []
         try:
-            data = self.sock.recv(_LONGEST_READ)
+            data, fds, _, _ = socket.recv_fds(self.sock, _LONGEST_READ, _MOST_FILES)
+            self._files += map(SharedFile, fds)
             self._unread += data
             while message := self._take_message():
                 messages.append(message)
             self.is_open, self.heard_s = bool(data), time.monotonic()
-        except (OSError, ValueError, msgspec.ValidationError, RecursionError):
+        except OSError as error:
+            reraise_if_users(error)
+            self.is_open = False
+        except (ValueError, IndexError, msgspec.ValidationError, RecursionError):
             self.is_open = False
         return [message for message in messages if not isinstance(message, Beat)]
 
@@ -78,6 +89,8 @@ class Channel:
         whole, self._unread = memoryview(self._unread), self._unread[text_end + binary_bytes :]
 
         def with_bytes(content: dict[str, Any]) -> Any:
+            if _FILE in content:
+                return self._files.pop(0)
             where = content.get(_BYTES_AT)
             return bytes(whole[text_end:][slice(*where)]) if where else content
 
@@ -91,14 +104,22 @@ def convert(content: Any, kind: Any) -> Any:
     return msgspec.convert(content, kind, builtin_types=[bytes])
 
 
-def _encode(message: Message) -> list[bytes]:
+def _encode(message: Message) -> tuple[list[bytes], list[int]]:
+    """The message's parts, and the descriptors that go with it."""
     binary: list[bytes] = []
+    fds: list[int] = []
 
     def refer_to(data: bytes) -> dict[str, list[int]]:
         start = sum(map(len, binary))
         binary.append(data)
         return {_BYTES_AT: [start, start + len(data)]}
 
-    content = msgspec.to_builtins(message, builtin_types=[bytes], enc_hook=lambda n: n.item())
+    def as_builtin(value: Any) -> Any:
+        if not isinstance(value, SharedFile):
+            return value.item()  # one of NumPy's numbers
+        fds.append(value.fd)
+        return {_FILE: True}
+
+    content = msgspec.to_builtins(message, builtin_types=[bytes], enc_hook=as_builtin)
     text = json.dumps(content, default=refer_to).encode()
-    return [_LENGTHS.pack(len(text), sum(map(len, binary))) + text, *binary]
+    return [_LENGTHS.pack(len(text), sum(map(len, binary))) + text, *binary], fds

@@ -3,14 +3,15 @@
 import functools
 import itertools
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from bench.errors import PeerLost
+from bench.errors import BenchError, PeerLost
 from bench.host.waiting import readable
 from bench.processes.channel import Channel, convert
-from bench.processes.messages import Answer, Call
+from bench.processes.failure import from_exception, to_error
+from bench.processes.messages import Answer, Blame, Call, Failure, Message
 from bench.roles.callee import Callee
 from bench.wire.handshake import Acceptor, Address, Listener, join
 
@@ -37,7 +38,10 @@ class Caller:
         for answer in self.channel.read():
             if isinstance(answer, Answer):
                 method, future = self._open.pop(answer.number)
-                future.set_result(convert(answer.value, _types_of(method)[1]))
+                if answer.failure:
+                    future.set_exception(to_error(answer.failure, ""))
+                else:
+                    future.set_result(convert(answer.value, _types_of(method)[1]))
         if not self.channel.is_open:
             for number in list(self._open):
                 self._fail(number)
@@ -52,14 +56,26 @@ def answer_calls(channel: Channel, callee: Callee) -> None:
     """For a thread of its own. Returns when the caller hangs up."""
 
     def send_answer(number: int, done: Future[Any]) -> None:
-        channel.send(Answer(number, done.result()))
+        error = done.exception()
+        if isinstance(error, BenchError):
+            channel.send(
+                Answer(number, None, Failure(Blame.CAUSE, str(error), "", error.exit_code))
+            )
+        elif error:
+            channel.send(Answer(number, None, from_exception("the model", error)))
+        else:
+            channel.send(Answer(number, done.result()))
 
-    while channel.is_open:
-        for call in channel.read():
+    def submit(calls: list[Message]) -> None:
+        """A function of its own, so that no file of a call stays open until the next."""
+        for call in calls:
             if isinstance(call, Call):
                 args = convert(call.args, _types_of(getattr(type(callee), call.method))[0])
                 answer = callee.submit(call.method, args)
                 answer.add_done_callback(functools.partial(send_answer, call.number))
+
+    while channel.is_open:
+        submit(channel.read())
 
 
 @functools.cache
@@ -79,7 +95,7 @@ class SocketControl:
         acceptor = Acceptor(listener, len(names))
         while len(acceptor.accepted) < len(names):
             acceptor.accept_next(None)
-        acceptor.stop_listening()
+        acceptor.close()
         self._callers = {
             names[index]: Caller(names[index], Channel(sock, None))
             for index, sock in acceptor.accepted.items()
@@ -90,10 +106,15 @@ class SocketControl:
 
     def receive_answers(self) -> None:
         """For a thread of its own."""
-        callers = {caller.channel: caller for caller in self._callers.values()}
-        while channels := [channel for channel in callers if channel.is_open]:
-            for channel in readable(channels, -1):
-                callers[channel].receive()
+        receive_answers(self._callers.values())
+
+
+def receive_answers(callers: Iterable[Caller]) -> None:
+    """Returns when all their peers have hung up."""
+    by_channel = {caller.channel: caller for caller in callers}
+    while channels := [channel for channel in by_channel if channel.is_open]:
+        for channel in readable(channels, -1):
+            by_channel[channel].receive()
 
 
 def join_coordinator(address: Address, index: int) -> Channel:

@@ -2,10 +2,7 @@
 
 import os
 import signal
-import sysconfig
 import time
-import traceback
-from pathlib import Path
 
 from bench.errors import (
     BadInput,
@@ -17,10 +14,9 @@ from bench.errors import (
     WrongAnswers,
     is_out_of_memory,
 )
+from bench.host.tracebacks import users_traceback
 from bench.processes.messages import Blame, Failure
 
-_PACKAGE = str(Path(__file__).resolve().parents[1]) + os.sep
-_STDLIB = sysconfig.get_path("stdlib") + os.sep
 _GRACE_S = 1.5  # for a cause to surface after its consequence
 _KINDS = {"out of memory": OutOfMemory, "wrong answers": WrongAnswers}
 
@@ -45,12 +41,7 @@ def from_exception(name: str, error: BaseException) -> Failure:
     if isinstance(error, BenchError):
         blame = Blame.CONSEQUENCE if isinstance(error, PeerLost) else Blame.CAUSE
         return Failure(blame, f"{name} failed", str(error), error.exit_code)
-    summary = traceback.TracebackException.from_exception(error)
-    link: traceback.TracebackException | None = summary
-    while link:
-        link.stack = users_frames(link.stack)
-        link = link.__cause__ or link.__context__
-    detail = "".join(summary.format()).rstrip()
+    detail = users_traceback(error)
     is_lasting = not isinstance(error, OSError)  # a disk or a connection may recover
     if is_out_of_memory(error):
         remedy = "\nLower --max_batch, --in_flight or --states_per_request, or try --precision."
@@ -67,26 +58,6 @@ def from_status(name: str, status: int) -> Failure:
     cause = f"signal {-code}" if code < 0 else f"exit code {code}"
     hint = "if nobody killed it, the host ran out of memory" if code == -signal.SIGKILL else ""
     return Failure(Blame.CAUSE, f"{name} died ({cause})", hint)
-
-
-def users_frames(stack: traceback.StackSummary) -> traceback.StackSummary:
-    """The stack from the user's first frame on, without ours."""
-    if os.environ.get("ACTORBENCH_TRACEBACK"):
-        return stack
-    kept: list[traceback.FrameSummary] = []
-    for frame in stack:
-        path = os.path.realpath(frame.filename)
-        is_ours = path.startswith(_PACKAGE) and not path.startswith(_PACKAGE + "examples")
-        is_plumbing = (
-            frame.filename.startswith("<")
-            or (path.startswith(_STDLIB) and "site-packages" not in path)
-            or any(f"site-packages{os.sep}{name}{os.sep}" in path for name in ("torch", "numpy"))
-        )
-        if is_ours and frame.name == "_run_child":
-            kept.clear()  # what lies above the fork is the launcher's script
-        elif not is_ours and (kept or not is_plumbing):
-            kept.append(frame)
-    return traceback.StackSummary.from_list(kept)
 
 
 class Failures:

@@ -6,8 +6,10 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from bench.errors import RunFailed
+from bench.plan.engine import EngineSpec
 from bench.plan.settings import Role
 from bench.roles.job import Job
+from bench.store.server_recording import RecordingSettings
 from bench.wire.handshake import Address
 
 
@@ -191,15 +193,22 @@ class Failure(Message, frozen=True):
 class StartServer(Message, frozen=True, kw_only=True):
     """From the owner of a `bench.Server` to its supervisor. Any later message closes the server."""
 
-    transport: str
+    engine: EngineSpec  # of the first agent and model
     host: str
     port: int  # 0 takes a free one
     timeout_s: float
-    answers_clock_probes: bool
+    control_token: bytes
+    key: bytes  # of the seals on models' descriptions
+    record: RecordingSettings | None
     scratch: str  # a folder that compiling may make
 
+    @property
+    def stamps_delay_s(self) -> float:
+        """How long to wait for an idle client's last stamps, which `tcp` holds back."""
+        return 0.25 if self.record and self.engine.server.transport == "tcp" else 0
 
-# From a coordinator or a server's owner to a member, and back.
+
+# From a caller, such as a coordinator, to a member or a server, and back.
 
 
 class Call(Message, frozen=True):
@@ -211,6 +220,7 @@ class Call(Message, frozen=True):
 class Answer(Message, frozen=True):
     number: int
     value: Any
+    failure: Failure | None = None  # if the call was declined
 
 
 AnyMessage = (

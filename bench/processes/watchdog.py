@@ -13,9 +13,10 @@ import psutil
 from bench.devices.protocol import MODEL_THREAD
 from bench.engine.activity import RUNNING_THE_MODEL, Activity
 from bench.host.cpu_time import waited_for_a_core_ns
+from bench.host.tracebacks import users_frames
 from bench.host.waiting import readable
 from bench.processes.channel import BEAT_S, Channel
-from bench.processes.failure import from_exception, users_frames
+from bench.processes.failure import from_exception
 from bench.processes.messages import Beat, Blame, EndGroup, Failure, Joining
 
 _PATIENCE_S = 1  # lets whoever is waited for report its own hang first

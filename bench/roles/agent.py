@@ -29,13 +29,16 @@ class Agent(Member):
         if not job.transport.startswith("rpc"):
             model.device.signature.check_plain_keys()
         transport = open_server(job.transport, self._host, model.slots, clock)
-        self._engine = Engine(spec, model.copies, model.log, transport, clock)
+        self._engine = Engine(spec, transport.waiter, model.log, clock)
+        self._engine.add_copies(transport, model.copies, spec.batch_limit)
+        self._waiter = transport.waiter
         return Endpoint(transport.address, model.slots, model.device.signature)
 
     @torch.inference_mode()
     def serve(self) -> None:
         freeze_objects()
         self._engine.serve()
+        self._waiter.close()
 
     def drain(self) -> None:
         self._engine.drain()

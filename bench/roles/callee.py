@@ -5,6 +5,8 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
+from bench.errors import Declined
+
 _NOTHING = nullcontext()
 
 
@@ -27,11 +29,14 @@ class Callee:
         future: Future[Any] = Future()
         if method not in self.INSTANT:
             self._calls.put((method, args, future))
-        elif isinstance(result := getattr(self, method)(*args), Future):
-            return result
-        else:
-            future.set_result(result)
-        return future
+            return future
+        try:
+            result = getattr(self, method)(*args)
+        except Declined as declined:
+            future.set_exception(declined.reason)
+            return future
+        future.set_result(result)
+        return result if isinstance(result, Future) else future
 
     def work(self, while_configuring: AbstractContextManager[None] = _NOTHING) -> None:
         """Returns after `LAST_CALL`. An exception is the process's failure, and answers no call."""

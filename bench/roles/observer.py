@@ -11,10 +11,11 @@ from typing import ClassVar
 import numpy as np
 import torch
 
+from bench.client.codec import Codec
 from bench.client.infer import Infer
 from bench.engine.activity import RUNNING_THE_MODEL, Activity, SetUp
 from bench.engine.model_runner import ModelRunner
-from bench.errors import BadInput, Stop
+from bench.errors import BadInput
 from bench.host.clock import Clock
 from bench.plan import user_code
 from bench.plan.settings import Point
@@ -30,6 +31,7 @@ from bench.workload.games import after_thinking, open_games
 from bench.workload.local_client import LocalClient
 from bench.workload.request_log import RequestLog
 from bench.workload.thinking import Thinking, think
+from bench.workload.worker_exchange import WorkerExchange
 from bench.workload.worker_threads import until_stopped
 
 _LONGEST_POLL_NS = 20_000_000
@@ -51,6 +53,7 @@ class Observer(Member):
         self._is_polling = self._stopping = False
         self._idle_turns = 0
         self._fleet: Fleet | None = None
+        self._worker: WorkerExchange | None = None
 
     def configure(self, job: Job, index: int, agent: Endpoint | None) -> None:
         point = user_code.anchored(job.point)
@@ -115,6 +118,8 @@ class Observer(Member):
 
     def stop(self) -> None:
         self._stopping = True
+        if self._worker:
+            self._worker.should_stop = True
 
     def run(self, start_ns: int) -> None:
         """Send from `start_ns` on the coordinator's clock until told to stop."""
@@ -217,41 +222,16 @@ class Observer(Member):
         self._never_sent = schedule.count_due(stopped_ns)
 
     def _run_worker(self, log: RequestLog) -> None:
-        client, clock, point = self._client, self._clock, self._job.point
-        think_start, is_first = clock(), True
-        flush, poll = client.flush, client.poll
-        if isinstance(client, LocalClient):
-            flush, poll = lambda: None, client.poll_for_a_worker  # that starts the batch too
-
-        def exchange(states: bytes) -> Buffer:
-            nonlocal think_start, is_first
-            if self._stopping:
-                raise Stop
-            self._is_polling = True
-            sent = clock()
-            client.send(0, states)
-            flush()
-            log.sent(0, think_start, sent, sent)
-            if is_first:
-                is_first = False
-                self._started.set_result(None)
-            while not poll(None):
-                pass
-            think_start = clock()
-            log.received(0, think_start)
-            while log.must_wait:  # for another worker, which is still setting itself up
-                time.sleep(_LONGEST_POLL_NS / 1e9)
-                self._idle_turns += 1
-                think_start = clock()
-            self._is_polling = False
-            return client.reply(0)
+        point, on_first = self._job.point, partial(self._started.set_result, None)
+        codec = Codec(self._signature, point.states_per_request)
+        exchange = self._worker = WorkerExchange(codec, self._client, log, self._clock, on_first)
+        exchange.should_stop = self._stopping
 
         def think_about(states: int) -> None:
             think(point.think, point.think_ms * states * 1e6)
 
-        thinking = think_about if point.think_ms else None
-        infer = Infer(self._signature, point.states_per_request, exchange, thinking)
-        with until_stopped(lambda: self._stopping and not self._is_polling):
+        infer = Infer(exchange, think_about if point.think_ms else None)
+        with until_stopped(lambda: self._stopping and not exchange.is_polling):
             while not self._stopping:
                 self._play(infer, rank=self._rank, seed=int(self._rng.integers(2**31)))
         if not self._stopping:
@@ -260,8 +240,9 @@ class Observer(Member):
 
     def _load_activity(self) -> Activity:
         log, point = self._log, self._job.point
-        step = len(log) + (self._fleet.idle_turns if self._fleet else self._idle_turns)
-        if not (self._fleet.is_polling if self._fleet else self._is_polling):
+        load = self._fleet or self._worker
+        step = len(log) + (load.idle_turns if load else self._idle_turns)
+        if not (load.is_polling if load else self._is_polling):
             doing = "running its worker, which did not call infer"
             return Activity(doing if point.worker else "making its next state", step)
         if point.served:

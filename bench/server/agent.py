@@ -1,182 +1,206 @@
-"""A server's agent: an engine for clients that come and go, which its owner calls.
+"""A server's agent: an engine whose models and clients come and go, as its supervisor says."""
 
-The owner imports this module too, so torch is imported only inside the agent's process.
-"""
-
+import contextlib
+import gc
+import itertools
+import logging
 import os
-import pickle
+import socket
+import sys
 import threading
+import time
+import weakref
 from concurrent.futures import Future
-from dataclasses import replace
+from functools import partial
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from msgspec import Struct
+from msgspec import structs
 
-from bench.client.connection import ConnectionInfo
+from bench.client.greeting import Greeting
 from bench.engine.activity import Activity, SetUp
-from bench.engine.staging import Entry
-from bench.errors import BadInput, blaming_memory_on
-from bench.host import network, process
+from bench.engine.log import BatchLog
+from bench.engine.pace import Sender
+from bench.errors import BadInput, Declined, in_one_line
+from bench.host import process
+from bench.host.shared_file import SharedFile
 from bench.plan.engine import EngineSpec
+from bench.processes.messages import StartServer
 from bench.roles.callee import Callee
-from bench.server import objects
+from bench.server.calls import AgentFigures, ModelFacts, Updating
+from bench.server.ledger import Ledger
 from bench.server.objects import Packed
-from bench.store.server_recording import AgentRecorder, RecordingSettings
-from bench.wire.handshake import Address, Listener
-from bench.wire.shm_server import ShmServer
-from bench.wire.slots import Slots
-from bench.wire.tcp_server import TcpServer
+from bench.wire.shm_server import ShmWaiter
+from bench.wire.tcp_server import TcpWaiter
 
-if TYPE_CHECKING:
-    from bench.engine.engine import Engine
+if TYPE_CHECKING:  # the supervisor imports this module too, and must not import torch
+    from bench.server.hosted_model import HostedModel
 
-AGENT = "the server's agent"  # its name in a failure's message
 INSIDE_AGENT = "ACTORBENCH_AGENT"  # a variable of the agent's environment
 _FILES_OF_ITS_OWN = 200
 _STAMPS_S = 0.25
 _STOPPING_S = 0.2
-_IMPORTING_S = 300
-
-
-class Ready(Struct, frozen=True, kw_only=True):
-    """What the owner learns when the agent can serve."""
-
-    pickled_info: bytes  # a `ConnectionInfo`, which may hold an environment's spaces
-    weights: dict[str, Entry]
-    extras: dict[str, Entry]  # what an update may change beside them
-    layers: dict[str, str]  # the class of each part of a stable-baselines3 policy
-    fixed_because: str | None  # why the weights cannot be updated
-    warnings: tuple[str, ...]
 
 
 class ServerAgent(Callee):
-    INSTANT: ClassVar[set[str]] = {"update", "await_updates", "stats"}
-    LAST_CALL = "serve"
+    """Its supervisor makes one change of the models at a time."""
 
-    def __init__(
-        self,
-        listener: Listener,
-        weights_fd: int,
-        timeout_s: float,
-        clock_port: int | None,
-        set_up: SetUp,
-    ) -> None:
-        super().__init__()
-        self._listener, self._weights_fd, self._set_up = listener, weights_fd, set_up
-        self._timeout_s, self._clock_port = timeout_s, clock_port
-        self._engine: Engine | None = None
-        self._has_stopped = threading.Event()
-        self._recorder: AgentRecorder | None = None
+    INSTANT: ClassVar[set[str]] = {"add", "remove", "update", "admit", "catch_up", "figures"}
 
-    def configure(self, spec: EngineSpec, model: Packed, record: RecordingSettings | None) -> Ready:
-        set_up, clock = self._set_up, perf_counter_ns
-        set_up.begin("importing torch", _IMPORTING_S)
-        from bench.engine import device_setup, weights
+    def __init__(self, start: StartServer, index: int, set_up: SetUp) -> None:
         from bench.engine.engine import Engine
-        from bench.engine.log import BatchLog
 
+        super().__init__()
+        self._start, self._index, self._set_up = start, index, set_up
+        spec, clock, log = start.engine, perf_counter_ns, BatchLog()
         if spec.clients + _FILES_OF_ITS_OWN > (files := process.raise_file_limit()):
             raise BadInput(
                 f"{spec.clients:,} clients each need an open file, but the limit is {files:,}; "
-                "raise `ulimit -n`, or lower observers or in_flight"
+                "raise `ulimit -n`, or pass fewer as observers="
             )
-        with blaming_memory_on("loading the model", "use a smaller model, or free some memory"):
-            given = objects.unpack(model, device_setup.select(spec))
-        set_up.begin("setting up")
-        opened = device_setup.open_device(spec, clock, set_up, given, is_strict=True)
-        self._weights = updatable = weights.Weights(opened.model, self._weights_fd)
-        if not updatable.fixed_because:
-            weights.check_updates_arrive(opened, spec, set_up)
-        opened.model.generators.seed(spec.sampling_seed)
-        signature = opened.device.signature
-        slots = device_setup.slots_of(spec, signature)
-        self._transport = self._open_transport(spec.server.transport, slots)
-        if record:
-            record = replace(record, clock_port=self._clock_port)
-            self._recorder = AgentRecorder(record)
-        self._engine = Engine(
-            spec, [opened.device], BatchLog(), self._transport, clock, clients_come_and_go=True
-        )
-        info = ConnectionInfo(
-            addresses=_addresses_of(self._listener),
-            host_id=network.host_id(),
-            slots=slots,
-            signature=signature,
-            adapter=opened.model.adapter,
-            timeout_s=self._timeout_s,
-            record=record,
-        )
-        return Ready(
-            pickled_info=pickle.dumps(info),
-            weights=updatable.entries,
-            extras=updatable.extras,
-            layers=updatable.layers,
-            fixed_because=updatable.fixed_because,
-            warnings=tuple(remark.text for remark in opened.model.remarks),
-        )
+        is_tcp = spec.server.transport == "tcp"
+        self._waiter = TcpWaiter(clock, start.timeout_s) if is_tcp else ShmWaiter(clock)
+        self._engine = Engine(spec, self._waiter, log, clock)
+        self._ledger = Ledger(log, start.record, clock)
+        self._models: dict[int, HostedModel] = {}
+        self._senders: weakref.WeakValueDictionary[object, Sender] = weakref.WeakValueDictionary()
+        self._is_loading, self._has_stopped = False, threading.Event()
 
     def serve(self) -> None:
-        assert self._engine
-        try:
-            import torch
+        import torch
 
-            process.freeze_objects()
+        try:
             with torch.inference_mode():
                 self._engine.serve()
         finally:
             # A process that uses a GPU may take seconds to end, and clients should not wait for it.
-            self._transport.acceptor.close()
+            for model in self._models.values():
+                model.end.close()
             self._has_stopped.set()
-            self._finish_recording()
+            self._ledger.close()
 
-    def update(self, extras: list[str]) -> Future[int]:
-        """Load the staged weights, and the staged extras of those names. Gives their version."""
-        assert self._engine
-        return self._engine.update(lambda: self._weights.load(extras))
+    def add(
+        self, number: int, name: str, spec: EngineSpec, model: Packed, path: list[str]
+    ) -> Future[ModelFacts]:
+        """`path` is where the caller imports from."""
+        sys.path += [folder for folder in path if folder not in sys.path]
+        spec = structs.replace(spec, index=self._index, run_id=str(number))
+        return self._engine.between_batches(partial(self._add, number, name, spec, model))
 
-    def await_updates(self) -> Future[None]:
-        """Done when no earlier update still reads the staged weights."""
-        assert self._engine
+    def remove(self, number: int) -> Future[None]:
+        return self._engine.between_batches(partial(self._remove, number))
+
+    def update(
+        self, number: int, file: SharedFile, extras: list[str], how: Updating
+    ) -> Future[int]:
+        """Load the weights in that file, and its extras of those names. Gives their version."""
+        model = self._models[number]
+        try:
+            swap = model.weights.prepare(file.fd, extras)
+        except Exception as error:
+            raise Declined(BadInput(f"the weights cannot be read: {in_one_line(error)}")) from None
+
+        def update() -> int:
+            start_ns = perf_counter_ns()
+            model.update(swap, how)
+            if how != "test only":
+                self._ledger.note_update(model.lane.name, model.lane.version, start_ns)
+            return model.lane.version
+
+        return self._engine.between_batches(update)
+
+    def admit(self, number: int, connection: SharedFile, greeting: Greeting) -> bool:
+        """Give that client a slot, even during a batch. False if none is free."""
+        model, sock = self._models[number], socket.socket(fileno=connection.detach())
+
+        def on_join(slot: int) -> None:
+            model.end.table.rows[slot, 0] = self._ledger.note_join(number, slot, greeting)
+            model.senders[slot] = sender = self._sender_of(model, greeting)
+            self._engine.join(model.lane, slot, sender)
+
+        is_admitted = model.end.admit(sock, on_join=on_join)
+        if not is_admitted:
+            sock.close()
+        return is_admitted
+
+    def catch_up(self) -> Future[None]:
+        """Done when the slots of clients that have left are free."""
         return self._engine.between_batches(lambda: None)
 
-    def stats(self) -> dict[str, Any]:
-        if not self._engine:
-            return {}
-        return self._engine.take_stamps(self._recorder.add if self._recorder else lambda _: None)
+    def figures(self) -> AgentFigures:
+        return self._ledger.figures(
+            {
+                number: {
+                    "clients": len(model.end.clients),
+                    "waiting": self._engine.waiting(model.lane),
+                    "version": model.lane.version,
+                }
+                for number, model in self._models.copy().items()
+            }
+        )
 
-    def activity(self) -> Activity | None:
-        if self._running == "configure":
-            return self._set_up.activity
-        return self._engine.activity() if self._engine and self._running else None
+    def activity(self) -> Activity:
+        return self._set_up.activity if self._is_loading else self._engine.activity()
 
-    def record_until(self, should_exit: threading.Event) -> None:
+    def watch_until(self, should_exit: threading.Event) -> None:
         """For a thread of its own. Afterwards it stops the engine, or else ends the process."""
         while not should_exit.wait(_STAMPS_S):
-            self.stats()  # that empties the log
-        if self._engine:
-            self._engine.stop()
+            self._warn_of_waiting(self.figures())
+            self._ledger.save()
+        time.sleep(self._start.stamps_delay_s)
+        self._engine.stop()
         if not self._has_stopped.wait(_STOPPING_S):  # it is setting up, or in a long batch
-            self._finish_recording()
+            self._ledger.close()
             os._exit(0)
 
-    def _finish_recording(self) -> None:
-        self.stats()
-        if self._recorder:
-            self._recorder.close()
+    def _add(self, number: int, name: str, spec: EngineSpec, packed: Packed) -> ModelFacts:
+        from bench.devices.generators import Generators
+        from bench.server.hosted_model import HostedModel
 
-    def _open_transport(self, transport: str, slots: Slots) -> ShmServer | TcpServer:
-        if transport == "tcp":
-            return TcpServer(self._listener, slots, perf_counter_ns, self._timeout_s)
-        shared = ShmServer(self._listener, slots, perf_counter_ns)
-        threading.Thread(target=shared.watch_sockets, daemon=True).start()
-        return shared
+        self._is_loading, generators = True, Generators(None)
+        try:
+            model = HostedModel(spec, packed, perf_counter_ns, self._set_up)
+            facts = model.start(self._engine, self._waiter, number, name, self._ledger.note_leave)
+            generators = model.opened.model.generators
+        except Exception as error:
+            for other in self._models.values():  # a failed capture of a graph may spoil the GPU
+                other.lane.example.check()
+            raise Declined(error) from None
+        finally:  # checking a model seeds the generators that all models share
+            seed = spec.sampling_seed
+            generators.seed(None if seed is None else seed + (self._index << 32) + (number << 40))
+            self._is_loading = False
+        model.end.receipts = self._ledger.note_model(
+            number, name, spec, model.opened.device.name, model.opened.batch_limit
+        )
+        self._models[number] = model
+        if not number:
+            process.freeze_objects()
+        return facts
 
+    def _remove(self, number: int) -> None:
+        import torch
 
-def _addresses_of(listener: Listener) -> tuple[Address, ...]:
-    """On "0.0.0.0", one for each interface that another host might reach."""
-    where, token = listener.address
-    if isinstance(where, str) or where[0] != "0.0.0.0":
-        return (listener.address,)
-    hosts = [host for _, host in network.interfaces() if not network.is_loopback(host)]
-    return tuple(Address((host, where[1]), token) for host in hosts or [network.LOOPBACK])
+        self._engine.remove_model(self._models[number].lane)
+        self._ledger.note_removal(number)
+        del self._models[number]
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _sender_of(self, model: "HostedModel", greeting: Greeting) -> Sender:
+        """One thread's clients of different models are one sender, as it asks them in turn."""
+        thread = greeting.clock_host, greeting.pid, greeting.thread
+        senders = (self._senders.setdefault((thread, n), Sender()) for n in itertools.count())
+        return next(each for each in senders if each not in list(model.senders.values()))
+
+    def _warn_of_waiting(self, figures: AgentFigures) -> None:
+        wait_ms, waits = self._start.engine.server.max_wait_ms, figures.whole.mostly_waits()
+        if wait_ms == "auto" or not waits:
+            return
+        with contextlib.suppress(OSError):  # whichever agent makes this folder first
+            os.makedirs(os.path.join(self._start.scratch, "warned of waiting"))
+            logging.getLogger("actorbench").warning(
+                f"actorbench server: requests spend {waits[0] * 1e3:.3g} ms of their "
+                f"{waits[1] * 1e3:.3g} ms waiting for other clients, while the device idles. "
+                f'Try max_wait_ms="auto" in place of {wait_ms:g}.'
+            )

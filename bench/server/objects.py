@@ -1,4 +1,4 @@
-"""A model and an example that the owner has as objects, on their way to the agent."""
+"""A model and an example that the user has as objects, on their way to the agent."""
 
 import contextlib
 import inspect
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 
 from bench.errors import BadInput, in_one_line
+from bench.host.shared_file import SharedFile, contents_of
 from bench.models.source import Given
 from bench.plan import rules
 from bench.plan.server import Objects
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Packed:
-    data: bytes  # a pickle of `Given`
+    file: SharedFile  # a pickle of `Given`
     is_by_torch: bool
     picks_its_device: bool = False
 
@@ -36,31 +37,40 @@ def is_named(model: object) -> bool:
     return model is None or isinstance(model, str | os.PathLike)
 
 
-def describe(model: Any, example: Any) -> Objects:
+def describe(model: Any, example: Any, is_added: bool = False) -> Objects:
     if is_named(model):
         return Objects(has_example=example is not None)
     name = getattr(model, "__name__", type(model).__name__)
-    return Objects(name, _is_factory(model, example) or is_sb3_model(model), example is not None)
+    takes_args = _is_factory(model, example, is_added) or is_sb3_model(model)
+
+    def may_have(method: str | None) -> bool:
+        return bool(method and (takes_args or hasattr(model, method)))
+
+    return Objects(name, takes_args, example is not None, may_have)
 
 
-def pack(model: Any, example: Any, reference: str) -> Packed:
-    """`reference` is the plan's model, which counts if `model` is no object."""
-    example = None if example is None else _as_arrays(example)
+def pack(model: Any, example: Any, reference: str, objects: Objects, usual: Any = None) -> Packed:
+    """`reference` is the plan's model, which counts if `model` is no object.
+
+    `usual` is the example for a model that is given none and brings none.
+    """
+    given = Given(None, None if example is None else _as_arrays(example), usual)
     if is_sb3_model(model):
-        return _dump(Given(factory_of(model), example))
+        return _dump(replace(given, factory=factory_of(model)))
     if is_named(model):
         with contextlib.suppress(BadInput):  # the agent may still be able to import it
-            return _dump(Given(_of_main_script(reference), example))
-        return _dump(Given(None, example))
-    if _is_factory(model, example):
-        return _dump(Given(model, example))
+            return _dump(replace(given, factory=_of_main_script(reference)))
+        return _dump(given)
+    if objects.takes_args:
+        return _dump(replace(given, factory=model))
     torch = sys.modules.get("torch")
     if torch and isinstance(model, torch.jit.ScriptModule):  # it refuses to be pickled
         saved = io.BytesIO()
         torch.jit.save(model, saved)
-        return _dump(Given(_Script(saved.getvalue()), example))
+        return _dump(replace(given, factory=_Script(saved.getvalue())))
     is_module = torch and isinstance(model, torch.nn.Module)
-    return replace(_dump(Given(partial(_same, model), example)), picks_its_device=not is_module)
+    packed = _dump(replace(given, factory=partial(_same, model)))
+    return replace(packed, picks_its_device=not is_module)
 
 
 def unpack(packed: Packed, device: "torch.device") -> Given:
@@ -69,10 +79,11 @@ def unpack(packed: Packed, device: "torch.device") -> Given:
 
     from bench.models.preparing import from_gpus_to
 
+    data = contents_of(packed.file.fd)
     if not packed.is_by_torch:
-        return pickle.loads(packed.data)
+        return pickle.loads(data)
     where = None if packed.picks_its_device else from_gpus_to(device)
-    given: Given = torch.load(io.BytesIO(packed.data), map_location=where, weights_only=False)
+    given: Given = torch.load(io.BytesIO(data), map_location=where, weights_only=False)
     if isinstance(given.factory, _Script):
         return replace(given, factory=partial(given.factory, device))
     return given
@@ -85,9 +96,17 @@ def _as_arrays(example: Any) -> Any:
     return layout.decode(layout.encode([example]))[0]
 
 
-def _is_factory(model: Any, example: Any) -> bool:
-    """A plain function that comes with an example is the model itself."""
+def _is_factory(model: Any, example: Any, is_added: bool) -> bool:
+    """A plain function that comes with an example is the model itself.
+
+    An added model needs no example, so there that also holds for a function that needs arguments.
+    """
     is_function = inspect.isroutine(model) or isinstance(model, partial)
+    if is_function and is_added:
+        try:
+            inspect.signature(model).bind()
+        except (TypeError, ValueError):
+            return False
     return inspect.isclass(model) or (is_function and example is None)
 
 
@@ -106,10 +125,10 @@ def _dump(given: Given) -> Packed:
     try:
         with _carrying_unimportable_code():
             if not (torch := sys.modules.get("torch")):
-                return Packed(cloudpickle.dumps(given), is_by_torch=False)
+                return Packed(SharedFile.in_memory(cloudpickle.dumps(given)), is_by_torch=False)
             saved = io.BytesIO()
             torch.save(given, saved, pickle_module=cloudpickle)
-            return Packed(saved.getvalue(), is_by_torch=True)
+            return Packed(SharedFile.in_memory(saved.getvalue()), is_by_torch=True)
     except Exception as error:
         raise BadInput(
             f"the model cannot be copied to the server's process: {in_one_line(error)}; put a "

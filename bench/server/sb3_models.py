@@ -61,6 +61,8 @@ def check_layers(model: Any, served: dict[str, str]) -> None:
 
 
 def check_nothing_is_left_behind(extras: Collection[str], served: Collection[str]) -> None:
+    if not served:  # then a learner without torch need not import it
+        return
     from bench.models.files.sb3_policy import EXPLORATION_RATE
 
     if missing := [name for name in served if name not in {*extras, EXPLORATION_RATE}]:

@@ -89,17 +89,26 @@ class ServerSettings(Struct, frozen=True):
     states_per_request: int
 
 
-class ServerHeader(Struct, frozen=True, omit_defaults=True):
-    """Marks a chunk of a server's recording. A client's has only the id."""
+class ServedClient(Struct, frozen=True, array_like=True):
+    """Who is at the other end of a connection."""
 
-    id: str
-    settings: ServerSettings | None = None
-    device: str = ""
-    batches_before: Annotated[int, Meta(ge=0)] = 0  # run before this chunk's, whether saved or not
+    connection: int
+    model: int
+    slot: int
+    host: str
+    clock_host: str
+    pid: int
 
-    @property
-    def table_names(self) -> tuple[str, ...]:
-        return tables.OF_AN_AGENT if self.settings else tables.OF_A_CLIENT
+
+class ServerHeader(Struct, frozen=True, kw_only=True):
+    """Marks a chunk of the recording of a server's agent."""
+
+    settings: ServerSettings
+    device: str
+    models: list[tuple[int, str]]  # the number and name of each that the chunk's batches ran
+    clients: list[ServedClient]  # those whose stamps are in the chunk
+    batches_before: Annotated[int, Meta(ge=0)]  # run before this chunk's, whether saved or not
+    batches_deleted: Annotated[int, Meta(ge=0)] = 0  # of those, to stay within `record_mb`
 
 
 ServerStamps = Archive[ServerHeader]
@@ -122,17 +131,24 @@ class ChunkHeader(RecordedProcess, frozen=True, kw_only=True):
 Chunk = Archive[ChunkHeader]
 
 
+def part_of(path: Path) -> tuple[Path, int]:
+    """The name that all parts of a file share, and which of them this is."""
+    found = re.fullmatch(rf"(.+-[0-9a-f]{{8}})\.([0-9]+){SUFFIX}", path.name)
+    return (path.with_name(found[1] + SUFFIX), int(found[2])) if found else (path, 0)
+
+
 class ChunkFile:
-    def __init__(self, folder: Path, process: RecordedProcess) -> None:
-        self._path = folder / f"{process.file_stem()}{SUFFIX}"
-        self._process, self._size = process, 0
+    def __init__(self, folder: Path, process: RecordedProcess, part: int | None = None) -> None:
+        """A process may write several files in turn, as numbered parts."""
+        self.path = folder / f"{process.file_stem()}{'' if part is None else f'.{part}'}{SUFFIX}"
+        self._process, self.size = process, 0
         # With keep_last: the chunks that a rewrite of the file keeps, each with its event count.
         self._newest: deque[tuple[int, bytes]] = deque()
         self._newest_events = self._newest_bytes = 0
 
     @property
     def is_new(self) -> bool:
-        return not self._size
+        return not self.size
 
     def append(
         self,
@@ -152,14 +168,14 @@ class ChunkFile:
             header = structs.replace(header, format=SERVER_FORMAT, server=stamps.header)
         body = Archive(header, made.tables | (stamps.tables if stamps else {})).encode()
         chunk = _FRAME.pack(_MAGIC, len(body)) + body
-        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with self._path.open("ab") as file:
+            with self.path.open("ab") as file:
                 file.write(chunk)
         except OSError:
-            os.truncate(self._path, self._size)
+            os.truncate(self.path, self.size)
             raise
-        self._size += len(chunk)
+        self.size += len(chunk)
         if keep_last:
             self._forget_old_chunks(len(events), chunk, keep_last)
 
@@ -175,10 +191,10 @@ class ChunkFile:
             old_count, old_chunk = newest.popleft()
             self._newest_events -= old_count
             self._newest_bytes -= len(old_chunk)
-        if self._size > 2 * self._newest_bytes:
+        if self.size > 2 * self._newest_bytes:
             with contextlib.suppress(RunFailed):  # the file is whole as it is, only longer
-                write_atomically(self._path, b"".join(data for _, data in newest))
-                self._size = self._newest_bytes
+                write_atomically(self.path, b"".join(data for _, data in newest))
+                self.size = self._newest_bytes
 
 
 def read_chunks(path: Path) -> Iterator[tuple[Chunk | None, int]]:
@@ -206,10 +222,9 @@ def _decode(data: bytes, path: Path) -> Chunk:
     if not is_named.all() or (events["detail"] >= len(header.details)).any():
         raise Damaged(path, "an event refers to a name or a detail that its chunk lacks")
     if header.server:
-        chunk.require(list(header.server.table_names), path)
-    if header.server and header.server.settings:
-        served, senders, batches = (chunk.tables[kind] for kind in tables.OF_AN_AGENT)
-        if not tables.holds_all(batches, served) or len(senders) != len(served):
+        chunk.require(list(tables.OF_A_SERVER), path)
+        served, numbers, batches, _ = (chunk.tables[kind] for kind in tables.OF_A_SERVER)
+        if not tables.holds_all(batches, served) or len(numbers) != len(served):
             raise Damaged(path, "its batches do not hold the requests that it served")
     return chunk
 

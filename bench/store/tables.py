@@ -32,11 +32,11 @@ BATCHES = (
 )
 # `client_left` is a kind of `all_in`: the last client that the batch waited for has left.
 CLOSE_REASONS = ("all_in", "full", "deadline", "client_left")
-# In a server's recording: who sent each row of SERVED, and what a client saw of each request.
-# `number` counts a connection's requests from 0.
-SENDERS = ("connection", "number")
-REQUESTS = ("slot", "connection", "number", "sent", "received", "states")
-OF_AN_AGENT, OF_A_CLIENT = ("served", "senders", "batches"), ("requests",)
+# In a server's recording, a `slot` of SERVED is a connection, and its requests count from 1. These
+# are the number of each row of SERVED, and the stamps that clients sent, on their own clocks.
+NUMBERS = ("number",)
+CLIENT_STAMPS = ("connection", "number", "sent", "received")
+OF_A_SERVER = ("served", "numbers", "batches", "client_stamps")
 PROBES = ("round", "sent", "reference", "received")
 # Running totals. `used` includes child processes, but not `spun`, which RPC's threads spin away.
 # `idle` is that of the host's cores, or -1 in the files of release 0.1.0.
@@ -60,8 +60,8 @@ COLUMNS: dict[str, tuple[str, ...]] = {
     "timers": TIMERS,
     "served": SERVED,
     "batches": BATCHES,
-    "senders": SENDERS,
-    "requests": REQUESTS,
+    "numbers": NUMBERS,
+    "client_stamps": CLIENT_STAMPS,
     "probes": PROBES,
     "cpu": CPU,
     "gpu": GPU,

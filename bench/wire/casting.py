@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from bench.errors import BadInput, in_one_line
+from bench.host.tracebacks import reraise_if_users
 
 _LARGEST_FLOAT16 = np.finfo(np.float16).max
 
@@ -16,6 +17,7 @@ def to_array(value: Any, name: str) -> np.ndarray:
     try:
         array = np.asarray(_readable(value))
     except (TypeError, ValueError, RuntimeError) as error:
+        reraise_if_users(error)
         raise BadInput(f"{name} cannot be read as an array: {in_one_line(error)}") from None
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 

@@ -4,9 +4,11 @@ docs/wire.md has the rules.
 """
 
 import struct
+from collections.abc import Callable
 
 import numpy as np
 
+from bench.wire.handshake import LONGEST_TEXT, shortened
 from bench.wire.slots import row_views
 
 HEADER = struct.Struct("<IIQII")
@@ -14,13 +16,16 @@ HEADER_DTYPE = np.dtype(
     [("game", "<u4"), ("count", "<u4"), ("number", "<u8"), ("version", "<u4"), ("status", "<u4")]
 )
 ECHOED_BYTES = 16  # a reply repeats its request's game, count and number
-OK, FAILED = 0, 1  # a frame that says FAILED holds `count` bytes of text
+# A frame with one of the middle three holds `count` bytes of text.
+OK, DROPPED, MODEL_RAISED, MODEL_REMOVED, RECEIPT = range(5)
+# For a recording: a header, and when its request was sent and the reply received.
+RECEIPT_FRAME = struct.Struct(HEADER.format + "qq")
 LONGEST_READ = 1 << 20
 # A client's requests wait for `flush` up to this many bytes. Past that, sending them together saves
 # little beside the copying.
 LONGEST_HOLD = 1 << 16
 FEWEST_FOR_NUMPY = 8  # below this many frames, a loop is faster
-_LONGEST_TEXT = 8000
+_STAMPS = struct.Struct("<qq")
 _HEADER_BYTES, _unpack = HEADER.size, HEADER.unpack_from
 
 
@@ -29,12 +34,12 @@ class BadFrame(ValueError):
 
 
 class PeerGaveUp(BadFrame):
-    """The peer sent a frame that says FAILED, with this text."""
+    """The peer sent a frame that is no request or reply, with this text."""
 
 
-def failure_frame(text: str) -> bytes:
-    data = text.encode()[:_LONGEST_TEXT]
-    return HEADER.pack(0, len(data), 0, 0, FAILED) + data
+def text_frame(status: int, text: str, number: int = 0) -> bytes:
+    data = shortened(text)
+    return HEADER.pack(0, len(data), number, 0, status) + data
 
 
 def broken_rule(number: int, count: int, due: int, most: int) -> str | None:
@@ -56,7 +61,7 @@ class FrameReader:
     def __init__(
         self, payloads: np.ndarray, counts: np.ndarray, due: np.ndarray, item_bytes: int
     ) -> None:
-        self.version = 0  # of the last frame that was read singly
+        self.on_receipt: Callable[[int, int, int], None] = lambda number, sent, received: None
         self._payloads, self._views = payloads, row_views(payloads)
         self._count_array, self._counts = counts, counts.data
         self._due_array, self._due = due, due.data
@@ -67,18 +72,23 @@ class FrameReader:
         self._header = b""  # the start of one that a read cut short
         # Of a payload that a read cut short: its game, and the part of its row still to be filled.
         self._game, self._unfilled = 0, self._views[0][:0]
-        self._failure: bytearray | None = None
+        self._other: tuple[int, int, bytearray] | None = None  # its status, number and payload
         self._is_between_frames = True
 
-    def feed(self, data: bytes) -> list[int]:
+    def feed(self, data: bytes | memoryview) -> list[int]:
         """Returns the games whose frames this completes."""
         if self._is_between_frames and len(data) == self._full_frame:  # by far the commonest read
-            game, count, number, self.version, status = _unpack(data)
+            game, count, number, _, status = _unpack(data)
             is_full = count == self._most_items and game < self._games and not status
             if is_full and number == self._due[game]:
                 self._views[game][:] = memoryview(data)[_HEADER_BYTES:]
                 self._counts[game], self._due[game] = count, -number
                 return [game]
+        if self._is_between_frames and len(data) == RECEIPT_FRAME.size + self._full_frame:
+            _, _, number, _, status, sent_ns, received_ns = RECEIPT_FRAME.unpack_from(data)
+            if status == RECEIPT:  # a client sends it along with its next request
+                self.on_receipt(number, sent_ns, received_ns)
+                return self.feed(memoryview(data)[RECEIPT_FRAME.size :])
         frames, rest = divmod(len(data), self._full_frame)
         if self._is_between_frames and not rest and frames >= FEWEST_FOR_NUMPY:
             games = self._read_full_frames(data, frames)
@@ -86,7 +96,7 @@ class FrameReader:
                 return games
         return self._read_any(memoryview(data))
 
-    def _read_full_frames(self, data: bytes, frames: int) -> list[int]:
+    def _read_full_frames(self, data: bytes | memoryview, frames: int) -> list[int]:
         """Returns none unless every frame is valid and has the greatest length."""
         headers = np.ndarray(frames, HEADER_DTYPE, data, strides=self._full_frame)
         indexes = headers["game"].astype(np.intp)
@@ -118,17 +128,19 @@ class FrameReader:
             self._unfilled[:size] = data[:size]
             self._unfilled, data = self._unfilled[size:], data[size:]
             if not self._unfilled:
-                if self._failure is not None:
-                    raise PeerGaveUp(self._failure.decode(errors="replace"))
-                games.append(self._game)
+                if self._other:
+                    self._end_other(*self._other)
+                else:
+                    games.append(self._game)
         self._is_between_frames = not (self._header or self._unfilled)
         return games
 
     def _begin_payload(self) -> None:
-        (game, count, number, self.version, status), self._header = _unpack(self._header), b""
+        (game, count, number, _, status), self._header = _unpack(self._header), b""
         if status:
-            self._failure = bytearray(min(count, _LONGEST_TEXT))
-            self._unfilled = memoryview(self._failure)
+            size = _STAMPS.size if status == RECEIPT else min(count, LONGEST_TEXT)
+            self._other = status, number, bytearray(size)
+            self._unfilled = memoryview(self._other[2])
             return
         if game >= self._games:
             raise BadFrame(f"there is no game {game}")
@@ -136,3 +148,9 @@ class FrameReader:
             raise BadFrame(rule)
         self._counts[game], self._due[game] = count, -number
         self._game, self._unfilled = game, self._views[game][: count * self._item_bytes]
+
+    def _end_other(self, status: int, number: int, payload: bytearray) -> None:
+        if status != RECEIPT:
+            raise PeerGaveUp(payload.decode(errors="replace"))
+        self._other = None
+        self.on_receipt(number, *_STAMPS.unpack(payload))

@@ -6,20 +6,22 @@ import secrets
 import select
 import socket
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from time import monotonic_ns
 from typing import NamedTuple
 
 from bench.errors import PeerLost
+from bench.host.tracebacks import reraise_if_users
 
 HELLO = struct.Struct("<32sI")  # the token, and the index that the client wants
 ANY_INDEX = 2**32 - 1
-# The client's index, the listener's monotonic clock, and the connection's number. A refusal has a
-# negative index, and its reason follows as text.
-ANSWER = struct.Struct("<iqq")
-_FULL, _REFUSED = -1, -2
-_LONGEST_REASON = 8000  # a new socket takes this many bytes without blocking
+# The client's index, and the listener's monotonic clock. In place of an index there may be one of
+# these codes. Then text follows, or with DESCRIBED a model's description, and the connection ends.
+ANSWER = struct.Struct("<iq")
+FULL, REFUSED, NO_MODEL, DESCRIBED = -1, -2, -3, -4
+LONGEST_TEXT = 8000
+_LONGEST_DESCRIPTION = 1 << 30  # it holds an example
 _MOST_UNAUTHENTICATED = 64
 _CONNECT_S = 5
 _LONGEST_QUIET_S = 10  # before the kernel asks whether a silent peer's host is still there
@@ -31,6 +33,18 @@ class Refused(PeerLost):
 
 class Full(Refused):
     """Every index is taken."""
+
+
+class NoModel(Refused):
+    """The server has no model of the name that was asked for."""
+
+
+class Described(Refused):
+    """The client does not know the model as it is now. `description` says how it is."""
+
+    def __init__(self, description: bytes) -> None:
+        super().__init__("the server sent the description of a model")
+        self.description = description
 
 
 class Address(NamedTuple):
@@ -59,28 +73,23 @@ class Listener:
         return Address(where.decode() if isinstance(where, bytes) else where, self.token)
 
 
-class Acceptor:
+class Authenticator:
     """The listening side of the handshake. It never blocks on a peer.
 
-    Its owner calls `accept_next`. Or it passes an `epoll` of its own, and calls `attend` for each
-    descriptor there that it does not know. Then `on_accept` gets each authenticated socket, which
-    stays in `epoll`, and its index below `capacity`. Each client also gets the descriptors `fds`.
+    `on_hello` gets each socket that has shown the token, and the index that it wants. Call
+    `attend_next`; or pass an `epoll`, and call `attend` for each descriptor that you do not know.
     """
 
     def __init__(
         self,
         listener: Listener,
-        capacity: int,
+        on_hello: Callable[[socket.socket, int], object],
+        expected: int,
         epoll: "select.epoll | None" = None,
-        on_accept: Callable[[socket.socket, int], None] | None = None,
-        fds: Sequence[int] = (),
     ) -> None:
-        self._listener, self._token = listener.sock, listener.token
-        self._capacity, self._fds, self._poller = capacity, fds, epoll or select.poll()
-        self._on_accept = on_accept or (lambda sock, index: self._poller.unregister(sock))
-        self.refusal: str | None = None  # if set, all who have the token are told this instead
-        self.connections = 0  # accepted so far
-        self.accepted: dict[int, socket.socket] = {}  # by index; removing one frees that index
+        """`expected` is how many clients may connect at the same moment."""
+        self._listener, self._token, self._on_hello = listener.sock, listener.token, on_hello
+        self._poller, self._most = epoll or select.poll(), _MOST_UNAUTHENTICATED + expected
         self._unauthenticated: dict[int, tuple[socket.socket, bytearray]] = {}  # by descriptor
         self._listener.setblocking(False)
         self._poller.register(self._listener, select.POLLIN)
@@ -91,7 +100,7 @@ class Acceptor:
             if fd == self._listener.fileno():
                 sock, _ = self._listener.accept()
                 sock.setblocking(False)
-                if len(self._unauthenticated) >= _MOST_UNAUTHENTICATED + self._capacity:
+                if len(self._unauthenticated) >= self._most:
                     self._hang_up(next(iter(self._unauthenticated)))
                 self._unauthenticated[sock.fileno()] = (sock, bytearray())
                 self._poller.register(sock, select.POLLIN)
@@ -102,69 +111,29 @@ class Acceptor:
         except OSError:
             self._hang_up(fd)
 
-    def accept_next(self, timeout_ms: float | None) -> dict[int, socket.socket]:
-        """Take each waiting connection one step further. Returns those that this has accepted."""
-        known = set(self.accepted)
+    def attend_next(self, timeout_ms: float | None) -> None:
+        """Take each waiting connection one step further."""
         for fd, _ in self._poller.poll(timeout_ms):
             self.attend(fd)
-        return {index: sock for index, sock in self.accepted.items() if index not in known}
-
-    def disconnect(self, index: int) -> None:
-        """The index stays taken."""
-        self._poller.unregister(self.accepted[index])
-        self.accepted[index].close()
-
-    def stop_listening(self) -> None:
-        for sock in [self._listener, *(sock for sock, _ in self._unauthenticated.values())]:
-            sock.close()
 
     def close(self) -> None:
-        self.stop_listening()
-        for sock in self.accepted.values():
+        for sock in [self._listener, *(sock for sock, _ in self._unauthenticated.values())]:
             sock.close()
 
     def _read_hello(self, fd: int) -> None:
         sock, hello = self._unauthenticated[fd]
         data = sock.recv(HELLO.size - len(hello))
+        hello += data
         if not data:
             self._hang_up(fd)
-            return
-        hello += data
-        if len(hello) < HELLO.size:
-            return
-        token, wanted = HELLO.unpack(hello)
-        if not hmac.compare_digest(token, self._token):
-            self._refuse(sock, _REFUSED, "the token is wrong; it may be that of an earlier server")
-        elif self.refusal:
-            self._refuse(sock, _REFUSED, self.refusal)
-        elif (index := self._free_index(wanted)) is None:
-            self._refuse(sock, _FULL, "no slot is free")
-        else:
-            self._accept(sock, index)
-
-    def _free_index(self, wanted: int) -> int | None:
-        """The lowest, since a batch of neighbouring slots needs no gathering."""
-        indexes = range(self._capacity)
-        if wanted != ANY_INDEX:
-            indexes = indexes[wanted : wanted + 1]
-        return next((index for index in indexes if index not in self.accepted), None)
-
-    def _accept(self, sock: socket.socket, index: int) -> None:
-        answer = ANSWER.pack(index, monotonic_ns(), self.connections + 1)
-        if self._fds:
-            socket.send_fds(sock, [answer], self._fds)
-        else:
-            sock.send(answer)
-        self.connections += 1
-        self.accepted[index] = self._unauthenticated.pop(sock.fileno())[0]
-        self._on_accept(sock, index)
-
-    def _refuse(self, sock: socket.socket, code: int, reason: str) -> None:
-        text = reason.encode(errors="replace")
-        if len(text) > _LONGEST_REASON:  # a traceback says the most at its two ends
-            text = text[: _LONGEST_REASON // 2 - 3] + b"..." + text[-_LONGEST_REASON // 2 :]
-        sock.send(ANSWER.pack(code, 0, 0) + text)
-        self._hang_up(sock.fileno())
+        elif len(hello) == HELLO.size:
+            self._poller.unregister(fd)
+            del self._unauthenticated[fd]
+            token, wanted = HELLO.unpack(hello)
+            if hmac.compare_digest(token, self._token):
+                self._on_hello(sock, wanted)
+            else:
+                refuse(sock, REFUSED, "the token is wrong; it may be that of an earlier server")
 
     def _hang_up(self, fd: int) -> None:
         if fd in self._unauthenticated:
@@ -172,50 +141,109 @@ class Acceptor:
             self._unauthenticated.pop(fd)[0].close()
 
 
+class Acceptor(Authenticator):
+    """Accepts one connection for each index below `capacity`."""
+
+    def __init__(self, listener: Listener, capacity: int) -> None:
+        super().__init__(listener, self._accept, capacity)
+        self._capacity = capacity
+        self.accepted: dict[int, socket.socket] = {}
+
+    def accept_next(self, timeout_ms: float | None) -> dict[int, socket.socket]:
+        """Returns the connections that this step has accepted."""
+        known = set(self.accepted)
+        self.attend_next(timeout_ms)
+        return {index: sock for index, sock in self.accepted.items() if index not in known}
+
+    def _accept(self, sock: socket.socket, wanted: int) -> None:
+        if (index := free_index(self.accepted, self._capacity, wanted)) is None:
+            refuse(sock, FULL)
+        else:
+            self.accepted[index] = sock
+            welcome(sock, index)
+
+
+def free_index(taken: Container[int], capacity: int, wanted: int) -> int | None:
+    """The lowest, since a batch of neighbouring slots needs no gathering."""
+    indexes = range(capacity) if wanted == ANY_INDEX else range(capacity)[wanted : wanted + 1]
+    return next((index for index in indexes if index not in taken), None)
+
+
+def welcome(sock: socket.socket, index: int, fds: Sequence[int] = ()) -> None:
+    answer = ANSWER.pack(index, monotonic_ns())
+    with contextlib.suppress(OSError):  # reading will show that the client is gone
+        socket.send_fds(sock, [answer], fds) if fds else sock.send(answer)
+
+
+def refuse(sock: socket.socket, code: int, reason: str = "no slot is free") -> None:
+    with sock, contextlib.suppress(OSError):
+        sock.send(ANSWER.pack(code, 0) + shortened(reason))
+
+
+def shortened(text: str) -> bytes:
+    """So few bytes that an idle socket takes them at once. A traceback says most at its ends."""
+    data = text.encode(errors="backslashreplace")
+    if len(data) > LONGEST_TEXT:
+        return data[: LONGEST_TEXT // 2 - 3] + b"..." + data[-LONGEST_TEXT // 2 :]
+    return data
+
+
 class Joined(NamedTuple):
     sock: socket.socket  # it blocks, with no timeout
     client_index: int
-    connection: int  # unlike an index, this number is never used again
     fds: list[int]
     # How far our monotonic clock is behind the listener's. On one host that is 0, unless the two
     # processes are in different time namespaces.
     behind_ns: int
 
 
-def join(address: Address, wanted: int, timeout_s: float | None) -> Joined:
-    """The connecting side. Without a timeout, the process's watchdog is the deadline."""
-    is_local = isinstance(address.where, str)
-    with contextlib.ExitStack() as on_failure:
+def join(address: Address, wanted: int, timeout_s: float | None, more: bytes = b"") -> Joined:
+    """The connecting side. `more` follows the hello.
+
+    Without a timeout, the process's watchdog is the deadline.
+    """
+    try:
+        sock = socket.socket(socket.AF_UNIX if isinstance(address.where, str) else socket.AF_INET)
         try:
-            sock = socket.socket(socket.AF_UNIX if is_local else socket.AF_INET)
-            on_failure.enter_context(sock)
-            sock.settimeout(timeout_s and _CONNECT_S)
-            sock.connect(address.where)
-            sock.settimeout(timeout_s)
-            before_ns = monotonic_ns()
-            sock.sendall(HELLO.pack(address.token, wanted))
-            answer, fds, _, _ = socket.recv_fds(sock, ANSWER.size, 1)
-            after_ns = monotonic_ns()
-            if len(answer) < ANSWER.size:
-                raise PeerLost("the agent closed its connection")
-            index, their_ns, connection = ANSWER.unpack(answer)
-            if index < 0:
-                raise (Full if index == _FULL else Refused)(read_reason(sock))
-        except OSError as error:
-            raise lost_agent(error) from error
-        sock.settimeout(None)
-        on_failure.pop_all()
-    behind_ns = 0 if before_ns <= their_ns <= after_ns else their_ns - after_ns
-    return Joined(sock, index, connection, fds, behind_ns)
+            return _shake_hands(sock, address, HELLO.pack(address.token, wanted) + more, timeout_s)
+        except BaseException:
+            sock.close()
+            raise
+    except OSError as error:
+        raise lost_agent(error) from error
 
 
-def read_reason(sock: socket.socket) -> str:
-    """The text that a peer sends before it hangs up."""
-    text = b""
-    with contextlib.suppress(ConnectionResetError):
-        while part := sock.recv(_LONGEST_REASON - len(text)):
-            text += part
-    return text.decode(errors="replace")
+def _shake_hands(
+    sock: socket.socket, address: Address, hello: bytes, timeout_s: float | None
+) -> Joined:
+    sock.settimeout(timeout_s and min(timeout_s, _CONNECT_S))
+    sock.connect(address.where)
+    sock.settimeout(timeout_s)
+    before_ns = monotonic_ns()
+    sock.sendall(hello)
+    answer, fds, _, _ = socket.recv_fds(sock, ANSWER.size, 2)
+    after_ns = monotonic_ns()
+    if len(answer) < ANSWER.size:
+        raise PeerLost("the agent closed its connection")
+    index, their_ns = ANSWER.unpack(answer)
+    if index == DESCRIBED:
+        raise Described(read_to_end(sock, _LONGEST_DESCRIPTION))
+    if index < 0:
+        kind = {FULL: Full, NO_MODEL: NoModel}.get(index, Refused)
+        raise kind(read_to_end(sock).decode(errors="replace"))
+    sock.settimeout(None)
+    return Joined(sock, index, fds, 0 if before_ns <= their_ns <= after_ns else their_ns - after_ns)
+
+
+def read_to_end(sock: socket.socket, most: int = 2 * LONGEST_TEXT) -> bytes:
+    """What a peer sends before it hangs up."""
+    data = bytearray()
+    try:
+        while part := sock.recv(min(most - len(data), 1 << 20)):
+            data += part
+    except ConnectionResetError as error:
+        reraise_if_users(error)
+    return bytes(data)
 
 
 def set_tcp_options(sock: socket.socket, timeout_s: float | None) -> None:
@@ -230,4 +258,5 @@ def set_tcp_options(sock: socket.socket, timeout_s: float | None) -> None:
 
 
 def lost_agent(error: OSError) -> PeerLost:
+    reraise_if_users(error)
     return PeerLost(f"cannot reach the agent: {error.strerror or error}")

@@ -3,33 +3,19 @@
 import functools
 import queue
 from collections import deque
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.distributed import rpc
 
 from bench.errors import PeerLost
 from bench.host.clock import Clock
+from bench.host.waiting import get_within
 from bench.wire.handshake import Address
 from bench.wire.layout import Buffer
 from bench.wire.slots import Slots, SlotTable
 
-T = TypeVar("T")
 _server: "RpcServer"
-
-
-def _get(items: queue.SimpleQueue[T], timeout_ns: int | None) -> T:
-    """`items.get`, for a queue with one reader.
-
-    In CPython 3.11, the first `get` to find the queue empty works its timeout out again. If that
-    has passed by then, it waits for ever. So the first one here never blocks.
-    """
-    if timeout_ns is None:
-        return items.get()
-    try:
-        return items.get_nowait()
-    except queue.Empty:
-        return items.get(timeout=timeout_ns / 1e9)
 
 
 @rpc.functions.async_execution
@@ -43,7 +29,7 @@ class RpcServer:
     def __init__(self, slots: Slots, clock: Clock) -> None:
         global _server
         self.address = Address(rpc.get_worker_info().name, token=b"")
-        self.waited_ns, self.may_yield, self.version = 0, False, 0
+        self.waiter, self.waited_ns, self.may_yield = self, 0, False
         self._clock, self._slots = clock, slots
         self.table = SlotTable(slots)
         self._futures: list[Any] = [None] * slots.count
@@ -64,19 +50,21 @@ class RpcServer:
             self._wake_ups.put(None)
         return future
 
-    def poll(self, timeout_ns: int, enough: int = 1) -> list[int]:
-        arrived = self._arrived
+    def wait(self, timeout_ns: int, enough: int = 1) -> None:
         if timeout_ns:
             # Set before looking, so that no request slips between. A stale wake-up does no harm.
             self._wake_at = enough
-            if len(arrived) < enough:
+            if len(self._arrived) < enough:
                 before = self._clock()
                 try:  # noqa: SIM105
-                    _get(self._wake_ups, timeout_ns)
+                    get_within(self._wake_ups, timeout_ns)
                 except queue.Empty:
                     pass
                 self.waited_ns += self._clock() - before
             self._wake_at = 0
+
+    def take(self) -> list[int]:
+        arrived = self._arrived
         return [arrived.popleft() for _ in range(len(arrived))]
 
     def wake(self) -> None:
@@ -122,7 +110,7 @@ class RpcClient:
                     self._replies[0] = only.wait()
                     return [0]
                 self._watch(0, only)
-            done = [_get(self._done, timeout_ns)]
+            done = [get_within(self._done, timeout_ns)]
             done += [self._done.get() for _ in range(self._done.qsize())]
             for game, future in done:
                 self._replies[game] = future.value()

@@ -1,6 +1,5 @@
-"""A client's end of `shm`."""
+"""An observer's end of `shm`, with any number of games."""
 
-import os
 from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
@@ -10,39 +9,29 @@ import numpy as np
 from bench.errors import PeerLost
 from bench.host.semaphore import REORDERS_WRITES, Semaphore, memory_barrier
 from bench.host.waiting import readable
-from bench.wire.frames import FEWEST_FOR_NUMPY, LONGEST_HOLD
-from bench.wire.handshake import Joined, Refused, read_reason
+from bench.wire.frames import FEWEST_FOR_NUMPY, HEADER, LONGEST_HOLD
+from bench.wire.handshake import Joined, read_to_end
 from bench.wire.layout import Buffer
-from bench.wire.shm_memory import SLOT_HEADER, Memory, lower_flags, raise_flags
+from bench.wire.shm_memory import lower_flags, map_for_client, raise_flags
 from bench.wire.slots import Slots, row_views
 
-_AGENT_CHECK_NS = 200_000_000  # how often a waiting client looks whether the agent died
+AGENT_CHECK_NS = 200_000_000  # how often a waiting client looks whether the agent died
 
 
 class ShmClient:
     def __init__(self, joined: Joined, slots: Slots) -> None:
-        self._sock, self.index, self.connection, fds, self._behind_ns = joined
-        if not fds:
-            self.close()
-            raise Refused("this process has too many open files to take the server's memory")
-        try:
-            memory = Memory(fds[0], slots)
-        finally:
-            os.close(fds[0])
+        self._sock, self.index, fds, self._behind_ns = joined
+        agent, memory = map_for_client(fds, slots)
         own = slots.of(self.index)
         self._slots, self._has_one_size = slots, slots.has_one_size
         self._states, self._replies = row_views(memory.states[own]), row_views(memory.replies[own])
         self._asked, self._answered = memory.asked[own].data, memory.answered[own].data
-        (
-            self._numbers,
-            self._counts,
-            self._sent_ns,
-            self._answered_numbers,
-            self._versions,
-            self._statuses,
-        ) = (memory.headers[name][own].data for name in SLOT_HEADER.names or ())
-        self._semaphore = Semaphore(memory.semaphores[1 + self.index])
-        self._post = Semaphore(memory.semaphores[0]).post
+        self._numbers, self._counts, self._sent_ns, self._answered_numbers, self._is_dropped = (
+            memory.headers[name][own].data
+            for name in ("number", "count", "sent_ns", "answered_number", "is_dropped")
+        )
+        self._semaphore, self._post = Semaphore(memory.semaphores[self.index]), agent.post
+        self._mapped = agent, memory
         self._all_numbers, self._all_sent_ns = (
             memory.headers[own][n] for n in ("number", "sent_ns")
         )
@@ -52,7 +41,6 @@ class ShmClient:
         self._announces_at_once = self._most_held == 1 and not REORDERS_WRITES
         self.flush: Callable[[], Any] = self._post if self._announces_at_once else self._flush
         self._wait, self._has_one_game = self._semaphore.wait, slots.games == 1
-        self._is_plain = slots.has_one_size and not REORDERS_WRITES
 
     def send(self, game: int, states: bytes) -> None:
         if self._has_one_size:
@@ -78,10 +66,11 @@ class ShmClient:
         if timeout_ns is not None:
             self._semaphore.set_deadline(timeout_ns)
         # Without a timeout, the last deadline serves until it has passed, which saves setting one.
-        if self._wait() or self._statuses[0]:
+        if self._wait() or self._is_dropped[0]:
             if readable([self._sock], 0):
-                raise PeerLost(read_reason(self._sock) or "the agent closed its connection")
-            self._semaphore.set_deadline(_AGENT_CHECK_NS)
+                reason = read_to_end(self._sock)[HEADER.size :].decode(errors="replace")
+                raise PeerLost(reason or "the agent closed its connection")
+            self._semaphore.set_deadline(AGENT_CHECK_NS)
             return []
         if self._has_one_game:
             return [0] if self._answered_numbers[0] == self._numbers[0] else []
@@ -94,21 +83,6 @@ class ShmClient:
         if self._has_one_size:
             return self._replies[game]
         return self._replies[game][: self._counts[game] * self._slots.reply_bytes]
-
-    def exchange(self, states: bytes) -> tuple[Buffer, int]:
-        """With one game: send, and wait. Returns the reply, and the version of its weights."""
-        if self._is_plain:  # what `send` would do; with cold caches, even a call counts
-            self._states[0][:] = states
-            self._numbers[0] += 1
-            self._sent_ns[0] = monotonic_ns() + self._behind_ns
-            self._asked[0] = 1
-        else:
-            self.send(0, states)
-        self._post()
-        if self._wait() or self._answered_numbers[0] != self._numbers[0]:
-            while not self.poll(None):
-                pass
-        return self._replies[0] if self._is_plain else self.reply(0), self._versions[0]
 
     def _announce(self) -> None:
         """Write the headers of the held requests, and then raise their flags."""
@@ -130,6 +104,4 @@ class ShmClient:
                 asked[game] = 1
 
     def close(self) -> None:
-        """Also drops every view of the memory, which a traceback that holds us would keep."""
         self._sock.close()
-        self.__dict__ = {"_sock": self._sock}

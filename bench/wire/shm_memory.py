@@ -12,26 +12,51 @@ import os
 
 import numpy as np
 
-from bench.host.semaphore import CACHE_LINE_BYTES
+from bench.host.semaphore import CACHE_LINE_BYTES, Semaphore
+from bench.wire.handshake import Refused
 from bench.wire.slots import Slots
 
-# The client writes the first three fields, and the agent the others.
-SLOT_HEADER = np.dtype(
-    {
-        "names": ["number", "count", "sent_ns", "answered_number", "version", "status"],
-        "formats": [np.uint64, np.int64, np.int64, np.int64, np.int64, np.int64],
-        "itemsize": CACHE_LINE_BYTES,
-    },
-    align=True,
-)
+_HEADER_FIELDS = {
+    # The client writes these. The last three are its own stamps of its last answered request.
+    "number": np.uint64,
+    "count": np.int64,
+    "sent_ns": np.int64,
+    "receipt_number": np.int64,
+    "receipt_sent_ns": np.int64,
+    "receipt_received_ns": np.int64,
+    # The agent writes these.
+    "answered_number": np.int64,
+    "version": np.uint32,
+    "is_dropped": np.uint32,
+}
+SLOT_HEADER = np.dtype(list(_HEADER_FIELDS.items()))
+assert SLOT_HEADER.itemsize == CACHE_LINE_BYTES
+
+
+def agent_semaphore(fd: int, is_new: bool = False) -> Semaphore:
+    """It has a file of its own, since it serves all of the agent's models."""
+    os.ftruncate(fd, CACHE_LINE_BYTES)
+    memory = np.ndarray(CACHE_LINE_BYTES, np.uint8, mmap.mmap(fd, CACHE_LINE_BYTES))
+    return Semaphore(memory, is_new)
+
+
+def map_for_client(fds: list[int], slots: Slots) -> tuple[Semaphore, "Memory"]:
+    """From the files that the handshake brought, which this closes."""
+    try:
+        if len(fds) < 2:
+            raise Refused("this process has too many open files to take the server's memory")
+        return agent_semaphore(fds[0]), Memory(fds[1], slots)
+    finally:
+        for fd in fds:
+            os.close(fd)
 
 
 class Memory:
-    """One agent's shared memory. All clients' slots adjoin, so that a batch can run in place."""
+    """One model's shared memory. All clients' slots adjoin, so that a batch can run in place."""
 
     def __init__(self, fd: int, slots: Slots) -> None:
         parts: list[tuple[tuple[int, ...], np.dtype]] = [
-            ((1 + slots.observers, CACHE_LINE_BYTES), np.dtype(np.uint8)),
+            ((slots.observers, CACHE_LINE_BYTES), np.dtype(np.uint8)),
             ((slots.count,), np.dtype(np.uint8)),
             ((slots.count,), np.dtype(np.uint8)),
             ((slots.count,), SLOT_HEADER),
@@ -45,7 +70,7 @@ class Memory:
         os.ftruncate(fd, starts[-1])
         memory = mmap.mmap(fd, starts[-1])
         (
-            self.semaphores,  # the agent's, then each client's
+            self.semaphores,  # each client's
             self.asked,  # a flag for each slot
             self.answered,
             self.headers,

@@ -3,50 +3,111 @@
 import bisect
 import contextlib
 import os
-import select
 import socket
+from collections.abc import Callable
 from time import monotonic_ns
+from typing import Any
 
 import numpy as np
 
 from bench.host.clock import Clock
 from bench.host.semaphore import REORDERS_WRITES, Semaphore, memory_barrier
-from bench.wire.frames import FAILED, broken_rule
-from bench.wire.handshake import Listener
-from bench.wire.shm_memory import SLOT_HEADER, Memory, lower_flags, raise_flags
+from bench.host.shared_file import SharedFile
+from bench.wire.frames import DROPPED, broken_rule, text_frame
+from bench.wire.shm_memory import SLOT_HEADER, Memory, agent_semaphore, lower_flags, raise_flags
 from bench.wire.slots import Slots, SlotTable
-from bench.wire.socket_server import SocketServer, closed_by_client, invalid_request
+from bench.wire.socket_server import SocketServer, SocketWaiter, closed_by_client, invalid_request
 
 _SOCKET_CHECK_NS = 50_000_000  # how often a busy agent looks for clients that came or died
 _BRIEF_NS = 200_000
 _FEWEST_FOR_NUMPY = 64  # below this many requests, a plain loop is faster with cold caches
 
 
-class ShmServer(SocketServer):
-    """A client can change its header at any time, so each field is read once and then checked."""
+class ShmWaiter(SocketWaiter):
+    """`games` is how many requests one post may stand for."""
 
-    def __init__(self, listener: Listener, slots: Slots, clock: Clock) -> None:
-        self._fd = os.memfd_create("actorbench")
-        self._memory = memory = Memory(self._fd, slots)
-        super().__init__(listener, SlotTable(slots, memory.states), [self._fd])
-        self._slots, self._clock, self._has_one_size = slots, clock, slots.has_one_size
-        self._semaphore, *others = (Semaphore(row, is_new=True) for row in memory.semaphores)
-        self._post_to = [semaphore.post for semaphore in others]
-        self._replies, self._reply_stride = memory.replies.reshape(-1).data, slots.answer_bytes
-        self._asked, self._answered = memory.asked.data, memory.answered.data
-        self._columns = {name: memory.headers[name] for name in SLOT_HEADER.names or ()}
-        self._numbers, self._counts, self._sent_ns, self._answered_numbers, self._versions, _ = (
-            column.data for column in self._columns.values()
-        )
-        self._indexes: dict[int, int] = {}  # of the clients, by their sockets' descriptors
+    def __init__(self, clock: Clock, games: int = 1) -> None:
+        super().__init__(clock)
+        self.fd, self._games = os.memfd_create("actorbench"), games
+        self._semaphore = agent_semaphore(self.fd, is_new=True)
+        self.on_hang_up: dict[int, Callable[[], None]] = {}  # by the sockets' descriptors
         self._check_at_ns, self._is_woken, self._last_wait_ns = 0, False, _BRIEF_NS
         self.may_yield = True
 
-    def poll(self, timeout_ns: int, enough: int = 1) -> list[int]:
-        if timeout_ns:
-            self._await_posts(-(-enough // self._slots.games), timeout_ns)
-        self._semaphore.drain()  # whoever raises a flag that is not seen below posts after this
-        flags, now_ns = self._asked.tobytes(), monotonic_ns()
+    def wait(self, timeout_ns: int, enough: int = 1) -> None:
+        is_busy = not timeout_ns or self._await_posts(-(-enough // self._games), timeout_ns)
+        self._is_woken = False
+        self._semaphore.drain()  # whoever raises a flag that `take` does not see posts after this
+        if not is_busy or self.clock() >= self._check_at_ns:
+            self._check_sockets()
+
+    def wake(self) -> None:
+        self._is_woken = True
+        self._semaphore.post()
+
+    def close(self) -> None:
+        super().close()
+        os.close(self.fd)
+
+    def _await_posts(self, posts: int, timeout_ns: int) -> bool:
+        """Returns whether they all came.
+
+        Sleeping and waking for each of several posts is slow. So if the last wait was brief, this
+        one begins by yielding the core instead, for as long as a brief wait takes.
+        """
+        semaphore, clock = self._semaphore, self.clock
+        before_ns = yield_until_ns = clock()
+        if posts > 1 and self._last_wait_ns < _BRIEF_NS and self.may_yield:
+            yield_until_ns += min(timeout_ns, _BRIEF_NS)
+        while posts and clock() < yield_until_ns:
+            if semaphore.take():
+                os.sched_yield()
+            else:
+                posts -= 1
+        if posts:
+            semaphore.set_deadline(max(before_ns + timeout_ns - clock(), 0))
+            while posts and not (self._is_woken or semaphore.wait()):
+                posts -= 1
+        self._last_wait_ns = clock() - before_ns
+        self.waited_ns += self._last_wait_ns
+        return not posts
+
+    def _check_sockets(self) -> None:
+        events = self.epoll.poll(0)
+        self._check_at_ns = 0 if events else self.clock() + _SOCKET_CHECK_NS
+        for fd, _ in events:
+            if on_hang_up := self.on_hang_up.get(fd):  # a client sends nothing, so this is its end
+                on_hang_up()
+            elif self.authenticator:
+                self.authenticator.attend(fd)
+                self.wake()  # a new client's next step will follow at once
+
+
+class ShmServer(SocketServer):
+    """A client can change its header at any time, so each field is read once and then checked."""
+
+    waiter: ShmWaiter
+
+    def __init__(self, waiter: ShmWaiter, slots: Slots) -> None:
+        self._file = SharedFile(os.memfd_create("actorbench"))
+        self._memory = memory = Memory(self._file.fd, slots)
+        super().__init__(waiter, SlotTable(slots, memory.states), [waiter.fd, self._file.fd])
+        self._slots, self._clock, self._has_one_size = slots, waiter.clock, slots.has_one_size
+        self._post_to: list[Any] = [None] * slots.observers
+        self._replies, self._reply_stride = memory.replies.reshape(-1).data, slots.answer_bytes
+        self._asked, self._answered = memory.asked.data, memory.answered.data
+        self._columns = columns = {name: memory.headers[name] for name in SLOT_HEADER.names or ()}
+        self._numbers, self._counts, self._sent_ns, self._answered_numbers, self._versions = (
+            columns[name].data
+            for name in ("number", "count", "sent_ns", "answered_number", "version")
+        )
+        self._receipts = [column.data for name, column in columns.items() if "receipt" in name]
+
+    def take(self) -> list[int]:
+        flags = self._asked.tobytes()
+        if 1 not in flags:
+            return []
+        now_ns = monotonic_ns()
         ahead_ns = self._clock() - now_ns
         if REORDERS_WRITES:
             memory_barrier()
@@ -54,13 +115,9 @@ class ShmServer(SocketServer):
         if len(flags) >= _FEWEST_FOR_NUMPY and flags.count(1) >= _FEWEST_FOR_NUMPY:
             slots = self._take_many(flags, now_ns, ahead_ns)
         slots = slots or self._take(flags, now_ns, ahead_ns)
-        if now_ns >= self._check_at_ns or (timeout_ns and not slots):
-            self._check_sockets(now_ns)
+        if self.receipts is not None:
+            self._read_receipts(slots)
         return slots
-
-    def wake(self) -> None:
-        self._is_woken = True
-        self._semaphore.post()
 
     def reply(self, slots: list[int], replies: memoryview) -> list[int]:
         if len(slots) >= _FEWEST_FOR_NUMPY and len(replies) == len(slots) * self._reply_stride:
@@ -91,44 +148,20 @@ class ShmServer(SocketServer):
 
     def vacate(self, index: int) -> None:
         """Also clears whatever the client was in the middle of."""
+        self._read_receipts([index])
         memory, own = self._memory, self._slots.of(index)
         memory.asked[own] = memory.answered[own] = memory.headers[own] = 0
-        Semaphore(memory.semaphores[1 + index], is_new=True)
         super().vacate(index)
 
-    def watch_sockets(self) -> None:
-        """For a thread of its own, so that `poll` notices at once who comes and who goes."""
-        with select.epoll() as changes:
-            changes.register(self._epoll, select.EPOLLIN | select.EPOLLET)
-            while changes.poll():
-                self._check_at_ns = 0
-                self.wake()
-
     def close(self) -> None:
+        self._read_receipts(list(self.clients))
         super().close()
-        os.close(self._fd)
+        self._file.close()
 
-    def _await_posts(self, posts: int, timeout_ns: int) -> None:
-        """One post may stand for all of an observer's games.
-
-        Sleeping and waking for each of several posts is slow. So if the last wait was brief, this
-        one begins by yielding the core instead, for as long as a brief wait takes.
-        """
-        semaphore, clock = self._semaphore, self._clock
-        before_ns = yield_until_ns = clock()
-        if posts > 1 and self._last_wait_ns < _BRIEF_NS and self.may_yield:
-            yield_until_ns += min(timeout_ns, _BRIEF_NS)
-        while posts and clock() < yield_until_ns:
-            if semaphore.take():
-                os.sched_yield()
-            else:
-                posts -= 1
-        if posts:
-            semaphore.set_deadline(max(before_ns + timeout_ns - clock(), 0))
-            while posts and not (self._is_woken or semaphore.wait()):
-                posts -= 1
-        self._is_woken, self._last_wait_ns = False, clock() - before_ns
-        self.waited_ns += self._last_wait_ns
+    def _read_receipts(self, slots: list[int]) -> None:
+        numbers, sent_ns, received_ns = self._receipts
+        for slot in slots:
+            self._note_receipt(slot, numbers[slot], sent_ns[slot], received_ns[slot])
 
     def _take(self, flags: bytes, now_ns: int, ahead_ns: int) -> list[int]:
         """The flagged slots whose headers are valid, oldest first."""
@@ -188,11 +221,14 @@ class ShmServer(SocketServer):
             self._versions,
             self.version,
         )
+        if version:
+            for slot in slots:
+                versions[slot] = version
+        if REORDERS_WRITES:  # a server's client takes its number as the sign that all is there
+            memory_barrier()
         for slot in slots:
             answered_numbers[slot] = number = -due[slot]
             due[slot] = number + 1
-            if version:
-                versions[slot] = version
 
     def _write_many(self, slots: list[int], replies: memoryview) -> None:
         """Like `_write`, for many replies of the greatest length."""
@@ -203,33 +239,31 @@ class ShmServer(SocketServer):
         self._memory.replies[which] = np.ndarray(
             (len(slots), self._reply_stride), np.uint8, replies
         )
-        self._columns["answered_number"][which] = numbers = -self._due_array[which]
-        self._due_array[which] = numbers + 1
         if self.version:
             self._columns["version"][which] = self.version
+        if REORDERS_WRITES:
+            memory_barrier()
+        self._columns["answered_number"][which] = numbers = -self._due_array[which]
+        self._due_array[which] = numbers + 1
 
     def _drop(self, index: int, rule: str | None) -> None:
         """Tell the client why. It can still write to its slots, so it has them until it closes."""
-        error = invalid_request(rule)
-        if sock := self.acceptor.accepted.get(index):
+        if sock := self.clients.get(index):
+            self._columns["is_dropped"][self._slots.of(index)] = True
+            self._tell(index, text_frame(DROPPED, str(invalid_request(rule))))
             with contextlib.suppress(OSError):
-                sock.send(str(error).encode())
                 sock.shutdown(socket.SHUT_WR)
-            self._columns["status"][self._slots.of(index)] = FAILED
-            self._post_to[index]()
 
-    def _check_sockets(self, now_ns: int) -> None:
-        self._check_at_ns = now_ns + _SOCKET_CHECK_NS
-        events = self._epoll.poll(0)
-        for fd, _ in events:
-            if fd in self._indexes:  # a client sends nothing, so this is its end
-                self._lose(self._indexes.pop(fd), closed_by_client())
-            else:
-                self.acceptor.attend(fd)
-        if events:
-            self._check_at_ns = now_ns
-            self.wake()  # a new client's next step will follow at once
+    def _tell(self, index: int, frame: bytes) -> None:
+        """The socket has room, unless the client never reads it."""
+        with contextlib.suppress(OSError):
+            self.clients[index].send(frame)
+        if post := self._post_to[index]:
+            post()
 
-    def _on_accept(self, sock: socket.socket, index: int) -> None:
-        self._indexes[sock.fileno()] = index
-        super()._on_accept(sock, index)
+    def _attach(self, sock: socket.socket, index: int) -> None:
+        self._post_to[index] = Semaphore(self._memory.semaphores[index], is_new=True).post
+        self.waiter.on_hang_up[sock.fileno()] = lambda: self._lose(index, closed_by_client())
+
+    def _detach(self, fd: int) -> None:
+        del self.waiter.on_hang_up[fd]

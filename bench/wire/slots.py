@@ -1,5 +1,6 @@
 """Slots: where each request lies, from its arrival until its reply is sent."""
 
+import mmap
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 # Below this many requests, a plain loop is faster than NumPy's indexing. That takes a microsecond
 # when it is called again and again, but twenty after a model or a sleep has emptied the caches.
 FEWEST_FOR_NUMPY = 100
+_MAP_NORESERVE = 0x4000
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,13 @@ class SlotTable:
     def __init__(self, slots: Slots, states: np.ndarray | None = None) -> None:
         self.slots = slots
         if states is None:
-            states = np.zeros((slots.count, slots.request_bytes), np.uint8)
+            # A server has many more slots than it may use, so only those in use take memory.
+            shape = slots.count, slots.request_bytes
+            memory = mmap.mmap(-1, shape[0] * shape[1], mmap.MAP_PRIVATE | _MAP_NORESERVE)
+            states = np.ndarray(shape, np.uint8, memory)
         self.states = states
         # Each row is the slot's number, when its request arrived, and how many states that has.
+        # A server's slots change hands, so there the first is the number of the connection.
         self.rows = np.zeros((slots.count, 3), np.int64)
         self.rows[:, 0], self.rows[:, 2] = range(slots.count), slots.most_states
         # For one slot at a time, a memoryview is several times as fast as an array.

@@ -1,4 +1,4 @@
-"""A client's end of `tcp`."""
+"""An observer's end of `tcp`, with any number of games."""
 
 import os
 
@@ -24,9 +24,9 @@ _pack, _HEADER_BYTES = HEADER.pack, HEADER.size
 
 
 class TcpClient:
-    def __init__(self, joined: Joined, slots: Slots, timeout_s: float | None = None) -> None:
-        self._sock, self.index, self.connection, _, _ = joined
-        set_tcp_options(self._sock, timeout_s)
+    def __init__(self, joined: Joined, slots: Slots) -> None:
+        self._sock, self.index, _, _ = joined
+        set_tcp_options(self._sock, None)
         self._fd, self._wait_precisely = self._sock.fileno(), precise_waiter(self._sock.fileno())
         self._state_bytes, self._reply_bytes = slots.state_bytes, slots.reply_bytes
         replies = np.zeros((slots.games, slots.answer_bytes), np.uint8)
@@ -95,15 +95,6 @@ class TcpClient:
         if self._lone_frame:
             return self._lone_frame[_HEADER_BYTES:]
         return self._replies[game][: self._counts[game] * self._reply_bytes]
-
-    def exchange(self, states: bytes) -> tuple[Buffer, int]:
-        """With one game: send, and wait. Returns the reply, and the version of its weights."""
-        self.send(0, states)
-        while not self.poll(None):
-            pass
-        if frame := self._lone_frame:
-            return frame[_HEADER_BYTES:], HEADER.unpack_from(frame)[3]
-        return self.reply(0), self._reader.version
 
     def close(self) -> None:
         self._sock.close()

@@ -5,6 +5,7 @@ import contextlib
 import os
 import select
 import socket
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,55 +14,69 @@ from bench.errors import BenchError, PeerLost
 from bench.host.clock import Clock
 from bench.host.waiting import precise_waiter
 from bench.wire import frames
-from bench.wire.frames import HEADER, HEADER_DTYPE, LONGEST_READ, OK, BadFrame, FrameReader
-from bench.wire.handshake import Listener, set_tcp_options
+from bench.wire.frames import (
+    HEADER,
+    HEADER_DTYPE,
+    LONGEST_READ,
+    OK,
+    RECEIPT_FRAME,
+    BadFrame,
+    FrameReader,
+)
+from bench.wire.handshake import LONGEST_TEXT, set_tcp_options
 from bench.wire.layout import Buffer
 from bench.wire.slots import Slots, SlotTable
-from bench.wire.socket_server import SocketServer, closed_by_client, invalid_request
+from bench.wire.socket_server import SocketServer, SocketWaiter, closed_by_client, invalid_request
 
-_MS_NS = 1_000_000
+_MS_NS, _WRITABLE = 1_000_000, select.EPOLLOUT
 _pack = HEADER.pack
 
 
 class _Connection:
-    __slots__ = ("feed", "first_slot", "is_lost", "read_bytes", "sock", "unsent")
-
-    def __init__(self, sock: socket.socket, reader: FrameReader, first_slot: int) -> None:
-        self.sock, self.feed, self.first_slot = sock, reader.feed, first_slot
-        # One byte more than can be there, so that a full read is rare and means "read again".
-        self.read_bytes = min(reader.most_in_flight + 1, LONGEST_READ)
-        self.unsent, self.is_lost = bytearray(), False
-
-
-class TcpServer(SocketServer):
-    """Never blocks on a peer, even one that sends half a frame or reads slowly."""
+    __slots__ = (
+        "arrived",
+        "feed",
+        "first_slot",
+        "read_bytes",
+        "read_ns",
+        "server",
+        "sock",
+        "unsent",
+    )
 
     def __init__(
-        self, listener: Listener, slots: Slots, clock: Clock, timeout_s: float | None = None
+        self, sock: socket.socket, reader: FrameReader, server: "TcpServer", first_slot: int
     ) -> None:
-        super().__init__(listener, SlotTable(slots))
-        self._slots, self._clock, self._timeout_s = slots, clock, timeout_s
-        self._connections: dict[int, _Connection] = {}  # by descriptor
-        self._by_index: list[Any] = [None] * slots.observers
-        self._most_events = slots.observers + 8
-        self._wait_precisely = precise_waiter(self._epoll.fileno())
-        self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._epoll.register(self._wake_fd, select.EPOLLIN)
+        self.sock, self.feed, self.server, self.first_slot = sock, reader.feed, server, first_slot
+        self.arrived, self.read_ns = server.arrived, server.table.read_ns
+        # One byte more than can be there, so that a full read is rare and means "read again".
+        self.read_bytes = min(reader.most_in_flight + RECEIPT_FRAME.size + 1, LONGEST_READ)
+        self.unsent = bytearray()
 
-    def poll(self, timeout_ns: int, enough: int = 1) -> list[int]:
-        """Reading cannot be put off, but returning to the loop for each request can."""
-        clock, connections, read_ns = self._clock, self._connections, self.table.read_ns
-        arrived: list[int] = []
-        now_ns = clock()
+
+class TcpWaiter(SocketWaiter):
+    """Reading cannot be put off, so this reads while it waits."""
+
+    def __init__(self, clock: Clock, timeout_s: float | None = None) -> None:
+        super().__init__(clock)
+        self.timeout_s = timeout_s
+        self.connections: dict[int, _Connection] = {}  # by descriptor
+        self._wait_precisely = precise_waiter(self.epoll.fileno())
+        self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self.epoll.register(self._wake_fd, select.EPOLLIN)
+
+    def wait(self, timeout_ns: int, enough: int = 1) -> None:
+        clock, connections, poll = self.clock, self.connections, self.epoll.poll
+        now_ns, most_events = clock(), len(connections) + 8
         until_ns = now_ns + timeout_ns
         while True:
             if timeout_ns >= _MS_NS:
                 # epoll rounds up to whole milliseconds; return early, and be asked for the rest.
-                events = self._epoll.poll((timeout_ns // _MS_NS - 0.5) / 1000, self._most_events)
+                events = poll((timeout_ns // _MS_NS - 0.5) / 1000, most_events)
             else:
                 if timeout_ns:
                     self._wait_precisely(timeout_ns)
-                events = self._epoll.poll(0, self._most_events)
+                events = poll(0, most_events)
             if timeout_ns:
                 self.waited_ns += clock() - now_ns
             for fd, event in events:
@@ -71,32 +86,62 @@ class TcpServer(SocketServer):
                     enough = 0
                     continue
                 try:
-                    if event & select.EPOLLOUT:
-                        self._send_unsent(connection)
+                    if event & _WRITABLE:
+                        connection.server.send_unsent(connection)
                     size = wanted = connection.read_bytes
                     while size == wanted:
                         data = connection.sock.recv(wanted)
                         at_ns, size, first = clock(), len(data), connection.first_slot
                         for game in connection.feed(data):
-                            read_ns[first + game] = at_ns
-                            arrived.append(first + game)
+                            connection.read_ns[first + game] = at_ns
+                            connection.arrived.append(first + game)
+                            enough -= 1
                     if not size:
-                        self._disconnect(connection, closed_by_client())
+                        connection.server.lose(connection, closed_by_client())
                 except BlockingIOError:
                     pass
                 except OSError as error:
-                    self._disconnect(connection, _lost_observer(error))
+                    connection.server.lose(connection, _lost_observer(error))
                 except BadFrame as rule:
-                    self._drop(connection, rule)
-            if len(arrived) >= enough:
-                return arrived
+                    connection.server.drop(connection, rule)
+            if enough <= 0:
+                return
             now_ns = clock()
             timeout_ns = until_ns - now_ns
             if timeout_ns <= 0:
-                return arrived
+                return
 
     def wake(self) -> None:
         os.eventfd_write(self._wake_fd, 1)
+
+    def close(self) -> None:
+        super().close()
+        fd, self._wake_fd = self._wake_fd, -1
+        os.close(fd)
+
+    def _attend(self, fd: int) -> None:
+        if fd == self._wake_fd:
+            with contextlib.suppress(BlockingIOError):
+                os.eventfd_read(fd)
+        elif self.authenticator:
+            self.authenticator.attend(fd)
+
+
+class TcpServer(SocketServer):
+    """Never blocks on a peer, even one that sends half a frame or reads slowly."""
+
+    waiter: TcpWaiter
+
+    def __init__(self, waiter: TcpWaiter, slots: Slots) -> None:
+        super().__init__(waiter, SlotTable(slots))
+        self._slots, self._clock = slots, waiter.clock
+        self._by_index: list[Any] = [None] * slots.observers
+        self.arrived: list[int] = []
+
+    def take(self) -> list[int]:
+        slots = self.arrived.copy()
+        self.arrived.clear()
+        return slots
 
     def reply(self, slots: list[int], replies: memoryview) -> list[int]:
         """All of a client's replies go in one send."""
@@ -123,9 +168,21 @@ class TcpServer(SocketServer):
             self._send(by_index[index], message)
         return stamps
 
-    def close(self) -> None:
-        super().close()
-        os.close(self._wake_fd)
+    def lose(self, connection: _Connection, error: BenchError) -> None:
+        connection.unsent = bytearray()
+        self._lose(connection.first_slot // self._slots.games, error)
+
+    def drop(self, connection: _Connection, rule: object) -> None:
+        error = invalid_request(rule)
+        if not connection.unsent:
+            with contextlib.suppress(OSError):
+                connection.sock.send(frames.text_frame(frames.DROPPED, str(error)))
+        self.lose(connection, error)
+
+    def send_unsent(self, connection: _Connection) -> None:
+        del connection.unsent[: connection.sock.send(connection.unsent)]
+        if not connection.unsent:
+            self.waiter.epoll.modify(connection.sock, select.EPOLLIN)
 
     def _frames(self, slots: list[int], replies: memoryview) -> list[bytes]:
         sizes, due, version = self.table.sizes, self._due, self.version
@@ -149,34 +206,20 @@ class TcpServer(SocketServer):
         headers["version"], self._due_array[indexes] = self.version, numbers + 1
         return rows
 
-    def _attend(self, fd: int) -> None:
-        if fd == self._wake_fd:
-            with contextlib.suppress(BlockingIOError):
-                os.eventfd_read(fd)
-        else:
-            self.acceptor.attend(fd)
-
-    def _on_accept(self, sock: socket.socket, index: int) -> None:
-        set_tcp_options(sock, self._timeout_s)
+    def _attach(self, sock: socket.socket, index: int) -> None:
+        set_tcp_options(sock, self.waiter.timeout_s)
         table, own = self.table, self._slots.of(index)
         counts, due = table.rows[own, 2], self._due_array[own]
         reader = FrameReader(table.states[own], counts, due, self._slots.state_bytes)
-        connection = _Connection(sock, reader, own.start)
-        self._connections[sock.fileno()] = self._by_index[index] = connection
-        super()._on_accept(sock, index)
+        reader.on_receipt = partial(self._note_receipt, own.start)
+        connection = _Connection(sock, reader, self, own.start)
+        self.waiter.connections[sock.fileno()] = self._by_index[index] = connection
 
-    def _drop(self, connection: _Connection, rule: object) -> None:
-        error = invalid_request(rule)
-        if not connection.unsent:
-            with contextlib.suppress(OSError):
-                connection.sock.send(frames.failure_frame(str(error)))
-        self._disconnect(connection, error)
+    def _detach(self, fd: int) -> None:
+        del self.waiter.connections[fd]
 
-    def _disconnect(self, connection: _Connection, error: BenchError) -> None:
-        if not connection.is_lost:
-            connection.is_lost, connection.unsent = True, bytearray()
-            del self._connections[connection.sock.fileno()]
-            self._lose(connection.first_slot // self._slots.games, error)
+    def _tell(self, index: int, frame: bytes) -> None:
+        self._send(self._by_index[index], frame)
 
     def _send(self, connection: _Connection, message: Buffer) -> None:
         """What the socket cannot take now is sent when it can."""
@@ -185,21 +228,15 @@ class TcpServer(SocketServer):
         except BlockingIOError:
             sent = 0
         except OSError as error:
-            self._disconnect(connection, _lost_observer(error))
+            self.lose(connection, _lost_observer(error))
             return
         if sent < len(message):
             if not connection.unsent:
-                self._epoll.modify(connection.sock, select.EPOLLIN | select.EPOLLOUT)
+                self.waiter.epoll.modify(connection.sock, select.EPOLLIN | _WRITABLE)
             connection.unsent += message[sent:]
-            if len(connection.unsent) > self._slots.games * (
-                HEADER.size + self._slots.answer_bytes
-            ):
-                self._drop(connection, "it was sent before the last reply was read")
-
-    def _send_unsent(self, connection: _Connection) -> None:
-        del connection.unsent[: connection.sock.send(connection.unsent)]
-        if not connection.unsent:
-            self._epoll.modify(connection.sock, select.EPOLLIN)
+            longest = HEADER.size + max(self._slots.answer_bytes, LONGEST_TEXT)
+            if len(connection.unsent) > self._slots.games * longest:
+                self.drop(connection, "it was sent before the last reply was read")
 
 
 def _lost_observer(error: OSError) -> PeerLost:

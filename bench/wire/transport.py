@@ -6,30 +6,36 @@ from bench.host.clock import Clock
 from bench.wire.handshake import Address, Listener, join
 from bench.wire.layout import Buffer
 from bench.wire.shm_client import ShmClient
-from bench.wire.shm_server import ShmServer
+from bench.wire.shm_server import ShmServer, ShmWaiter
 from bench.wire.slots import Slots, SlotTable
 from bench.wire.tcp_client import TcpClient
-from bench.wire.tcp_server import TcpServer
+from bench.wire.tcp_server import TcpServer, TcpWaiter
 
 
 class Waiter(Protocol):
+    """What an agent sleeps on."""
+
     waited_ns: int  # time asleep so far
     may_yield: bool  # whether a wait may begin by yielding the core, with Python's lock held
+
+    def wait(self, timeout_ns: int, enough: int = 1) -> None:
+        """Sleep until a request has arrived. It may sleep on until `enough` have, or wake early."""
 
     def wake(self) -> None:
         """End the sleep, from any thread."""
 
+    def close(self) -> None: ...
 
-class AgentEnd(Waiter, Protocol):
+
+class AgentEnd(Protocol):
     address: Address
     table: SlotTable
-    version: int  # of the weights, for the replies' headers
 
-    def poll(self, timeout_ns: int, enough: int = 1) -> list[int]:
-        """The slots whose requests have arrived, oldest first.
+    @property
+    def waiter(self) -> Waiter: ...
 
-        It sleeps only while none has. It may sleep on until `enough` have, and may wake early.
-        """
+    def take(self) -> list[int]:
+        """The slots whose requests have arrived, oldest first. Call it after each wait."""
 
     def reply(self, slots: list[int], replies: memoryview) -> list[int]:
         """Answer these slots, in rising order. Their replies lie one after another.
@@ -60,13 +66,18 @@ class ClientEnd(Protocol):
 
 
 def open_server(transport: str, host: str, slots: Slots, clock: Clock) -> AgentEnd:
+    server: TcpServer | ShmServer
     if transport == "tcp":
-        return TcpServer(Listener.on_port(host), slots, clock)
-    if transport == "shm":
-        return ShmServer(Listener.on_this_host(), slots, clock)
-    from bench.wire.rpc import RpcServer
+        server = TcpServer(TcpWaiter(clock), slots)
+        server.listen(Listener.on_port(host))
+    elif transport == "shm":
+        server = ShmServer(ShmWaiter(clock, slots.games), slots)
+        server.listen(Listener.on_this_host())
+    else:
+        from bench.wire.rpc import RpcServer
 
-    return RpcServer(slots, clock)
+        return RpcServer(slots, clock)
+    return server
 
 
 def open_client(transport: str, address: Address, observer: int, slots: Slots) -> ClientEnd:

@@ -43,10 +43,21 @@ class Running:
         self.transport = open_server(transport, "127.0.0.1", self.slots, clock)
         with torch.inference_mode():
             device = (ThreadedCpuDevice if overlap else CpuDevice)(NEGATES, spec.batch_limit, clock)
-        self.engine = Engine(spec, [device], BatchLog(), self.transport, clock, True)
+        self.engine = Engine(spec, self.transport.waiter, BatchLog(), clock)
+        self.engine.add_copies(self.transport, [device], spec.batch_limit)
+        self.transport.on_leave = lambda index, error: self.engine.between_batches(
+            lambda: self._make_room(index)
+        )
         self.thread = threading.Thread(
             target=torch.inference_mode()(self.engine.serve), daemon=True
         )
+
+    def _make_room(self, index):
+        """As a server does, but for clients with several games too."""
+        batcher = self.engine._scheduler.batchers[0]
+        for slot in range(self.slots.count)[self.slots.of(index)]:
+            batcher.join(slot, batcher.leave(slot))
+        self.transport.vacate(index)
 
     def __enter__(self):
         self.thread.start()
@@ -122,15 +133,18 @@ def test_an_honest_client_always_gets_its_own_replies(transport, games, overlap,
 @pytest.mark.parametrize("transport", ["tcp", "shm"])
 def test_a_second_request_on_a_busy_slot_is_refused_with_the_reason(transport):
     with Running(transport, max_wait_ms=50_000) as running:
-        offender, idle = running.client(), running.client()
+        offender, *others = (running.client() for _ in range(5))
         for _ in range(2):
             offender.send(0, bytes(8))
             offender.flush()
             until(lambda: running.transport._due[offender.index] < 0)
         with pytest.raises(PeerLost, match="number 2 came out of turn"):
             running.replies(offender, 1)
-        offender.close()
-        assert bytes(idle.exchange(np.int64(7).tobytes())[0]) == np.int64(-7).tobytes()
+        running.engine.drain()  # the offender's first request may have gone with it
+        for client in others:
+            client.send(0, np.int64(7).tobytes())
+            client.flush()
+        assert [running.replies(client, 1) for client in others] == [{0: [-7]}] * 4
 
 
 def test_a_client_that_never_reads_cannot_fill_the_engine_s_memory():
@@ -141,4 +155,5 @@ def test_a_client_that_never_reads_cannot_fill_the_engine_s_memory():
         with pytest.raises(RunFailed, match="before the last reply was read"):
             for number in (1, 2, 3):
                 sock.sendall(HEADER.pack(0, 1, number, 0, OK) + b"x")
-                transport.reply(until(lambda: transport.poll(0)), memoryview(bytes(16 << 20)))
+                slots = until(lambda: transport.waiter.wait(0) or transport.take())
+                transport.reply(slots, memoryview(bytes(16 << 20)))

@@ -31,7 +31,6 @@ def test_a_state_arrives_as_the_model_takes_it(name, state, overlap):
     served = Served(f"{MODELS}:{name}", overlap=overlap)
     assert served.infer(state).tolist() == [-1, 0, 1, 2]
     assert served.opened.model.parameters == (None if name == "with_numpy" else 0)
-    served.opened.device.close()
 
 
 def test_a_named_tuple_of_numbers_keeps_its_names():

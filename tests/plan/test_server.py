@@ -9,7 +9,7 @@ import pytest
 
 import bench
 from bench.errors import BadInput
-from bench.plan.server import Objects, plan_server, server_lines
+from bench.plan.server import Objects, plan_added_model, plan_server, server_lines
 from bench.plan.sweep import make_plan
 
 NAMED, MODULE = Objects(), Objects("Net", has_example=True)
@@ -34,7 +34,7 @@ def config():
 def test_a_config_gives_the_server_s_settings_and_its_load_is_ignored(config):
     plan = planned(config=config, episodes=[1, 2])
     spec, server = plan.engine, plan.engine.server
-    assert (spec.clients, server.max_wait_ms, spec.model_args) == (16, 0.5, {"size": 3})
+    assert (spec.clients, server.max_wait_ms, spec.model_args) == (256, 0.5, {"size": 3})
     assert (server.transport, spec.device, spec.model.model) == ("shm", "auto", "a, b/net.py:make")
     assert [text.split()[3] for text in plan.warnings] == ["transport", "device"]
     assert (spec.games, spec.fewest_states, spec.batch_limit) == (1, 1, 16)
@@ -53,7 +53,7 @@ def test_arguments_beat_the_config(config):
         ({"transport": "rpc"}, "shm or tcp"),
         ({"transport": "shm", "has_address": True}, "cannot leave its host"),
         ({"device": "sim:rtx3090"}, "only zeros"),
-        ({"agents": 2}, "one for each device"),
+        ({"agents": 3, "device": "cuda:0+cuda:1"}, "names 2 devices"),
         ({"observers": [2, 4]}, "whole number"),
         ({"obsrevers": 2}, "did you mean observers"),
         ({"config": "pytorch_rpc"}, "sweeps world_size over 4,10,18"),
@@ -103,9 +103,24 @@ def test_the_lines_start_that_point_s_server(flags, monkeypatch):
 def test_the_lines_leave_out_what_only_the_benchmark_has(config, monkeypatch):
     plan = make_plan({"agents": "2", "observers": "5", "device": "sim:rtx3090", "rate": "9"})
     lines = server_lines(plan.points[0], plan.options)
-    assert "Start 2 of these" in lines and "Server(observers=3, in_flight=64)" in lines
-    lines = server_lines(replace(plan.points[0], agents=1), plan.options, str(config))
-    assert 'Server(config="a, b/best.yaml")' in lines
-    assert started_by(lines, monkeypatch).engine.clients == 16
+    assert "Server(observers=5, agents=2, in_flight=64, max_wait_ms=10.0)" in lines
+    assert started_by(lines, monkeypatch).engine.clients == 5 * 64
     lines = server_lines(plan.points[0], plan.options, str(config))
-    assert started_by(lines, monkeypatch).engine.clients == 3 * 4  # the config's in_flight
+    assert 'Server(config="a, b/best.yaml")' in lines
+    assert started_by(lines, monkeypatch).engine.batch_limit == 16
+
+
+def test_a_server_waits_automatically_and_has_an_agent_for_each_device():
+    spec = planned(device="cuda:0+cuda:1").engine
+    assert (spec.server.max_wait_ms, spec.server.agents, spec.clients) == ("auto", 2, 256)
+
+
+def test_an_added_model_has_the_server_s_settings_but_not_its_arguments(config):
+    server = planned(config=config, model_method="act", precision="bf16", seed=4)
+    spec = plan_added_model(server, {"states_per_request": 2}, MODULE)
+    assert (spec.model.model_method, spec.model.precision, spec.sampling_seed) == ("act", "bf16", 4)
+    assert (spec.model_args, spec.model.env, spec.batch_limit) == (None, None, 32)
+    plain = plan_added_model(server, {}, replace(MODULE, may_have=lambda method: False))
+    assert plain.model.model_method is None
+    with pytest.raises(BadInput, match="overlap holds for all of a server's models"):
+        plan_added_model(server, {"overlap": True}, MODULE)

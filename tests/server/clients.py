@@ -8,7 +8,7 @@ import numpy as np
 from tests.launching import ROOT
 
 STAMPED = f"{ROOT}/tests/users_served.py:stamped"
-RAISE, SLOW, HANG = 1, 2, 3
+RAISE, SLOW, HANG, BREAK = 1, 2, 3, 4
 
 
 def state(x, command=0):
@@ -44,6 +44,11 @@ def ask_until(infer, first, version):
     while version not in seen:
         seen.update(ask(infer, first))
     return seen
+
+
+def publish(control):
+    version = control.stats()["version"] + 1
+    assert control.update(weights(version)) == version and "torch" not in sys.modules
 
 
 def idle(infer, has_joined):

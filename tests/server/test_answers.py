@@ -36,7 +36,16 @@ def test_servers_sample_alike_only_if_they_are_given_a_seed():
     assert (draws(seed=3) == draws(seed=3)).all()
 
 
-def test_a_model_that_mixes_its_batch_is_served_only_as_the_refusal_says():
+def test_adding_a_model_does_not_make_the_others_repeat_their_draws(shared, serve):
+    first, drawn = serve(sampler(), example=EXAMPLE), []
+    for _ in range(2):
+        drawn += [*first(EXAMPLE), *serve(sampler(), example=EXAMPLE)(EXAMPLE)]
+        with pytest.raises(bench.BadInput):
+            shared.add("refused", lambda states: states - states.mean(0))
+    assert len(set(drawn)) == 12
+
+
+def test_a_model_that_mixes_its_batch_is_served_only_as_the_refusal_says(serve):
     def centred(states):
         return states - states.mean(0)
 
@@ -44,8 +53,7 @@ def test_a_model_that_mixes_its_batch_is_served_only_as_the_refusal_says():
         bench.Server(centred, example=EXAMPLE)
     assert "--" not in str(caught.value)
     for remedy in ({"max_batch": 1}, {"check": False}):
-        with bench.Server(centred, example=EXAMPLE, **remedy) as server:
-            assert not server.client()(EXAMPLE + 1).any()
+        assert not serve(centred, example=EXAMPLE, **remedy)(EXAMPLE + 1).any()
 
 
 def test_an_example_that_is_too_large_is_refused_before_it_is_copied():
@@ -69,6 +77,10 @@ def test_a_server_with_an_environment_takes_its_observations_and_gives_its_actio
     with bench.Server(net, env=f"{ENVS}:pair", states_per_request=20) as server:
         infer = server.client()
         assert infer.many(observations) == [infer(each) for each in observations] == expected
+        stacked = tuple(np.array(column) for column in zip(*observations))
+        assert infer.stacked(stacked).tolist() == expected
+        server.add("old", net)
+        assert infer.using("old").many(observations) == expected
         assert env.observation_space.contains(infer.example)
         assert env.action_space.contains(infer(infer.example))
         assert server.update(net) == 1
@@ -122,27 +134,39 @@ def test_a_config_s_statistics_never_stand_in_for_a_live_model_s_own():
         assert_predicts(server.client(), trained)
 
 
-def test_an_image_policy_takes_frames_as_its_environment_gives_them():
+def test_an_image_policy_takes_frames_as_its_environment_gives_them(serve):
     pytest.importorskip("sb3_contrib")
     from tests.sb3_models import Trained
 
     trained = Trained("PPO", "image")
-    with bench.Server("policy.zip") as server:
-        assert_predicts(server.client(), trained)
+    infer = serve("policy.zip")
+    assert_predicts(infer, trained)
+    frames = np.array([trained.make_env().reset(seed=seed)[0] for seed in range(3)])
+    np.testing.assert_allclose(infer.stacked(frames), list(map(infer, frames)), atol=1e-4)
 
 
-def test_an_update_brings_the_exploration_rate_along():
+def test_an_update_brings_the_exploration_rate_along(shared, serve):
     pytest.importorskip("sb3_contrib")
     from tests.sb3_models import Trained
 
     trained = Trained("DQN", "box")
     trained.model.exploration_rate = 1.0
-    with bench.Server(trained.model, model_args={"deterministic": False}, seed=0) as server:
-        infer = server.client()
-        assert len({int(infer(infer.example)) for _ in range(200)}) == 5
-        trained.model.exploration_rate = 0.0
-        server.update(trained.model)
-        assert_predicts(infer, trained)
+    infer = serve(trained.model, model_args={"deterministic": False})
+    assert len({int(infer(infer.example)) for _ in range(200)}) == 5
+    trained.model.exploration_rate = 0.0
+    shared.update(trained.model, infer.name)
+    assert_predicts(infer, trained)
+
+
+def test_one_nan_fails_only_its_own_call_to_a_stock_policy(serve):
+    pytest.importorskip("sb3_contrib")
+    from tests.sb3_models import Trained
+
+    trained = Trained("PPO", "box")
+    infer = serve("policy.zip")
+    with pytest.raises(bench.ModelError, match="nan"):
+        infer(infer.example * np.nan)
+    assert_predicts(infer, trained)
 
 
 @pytest.mark.soak

@@ -15,7 +15,7 @@ import pytest
 
 import bench
 from tests.launching import ROOT, Launch, until
-from tests.server.clients import HANG, RAISE, SLOW, STAMPED, ask, state, weights
+from tests.server.clients import BREAK, HANG, SLOW, STAMPED, ask, state, weights
 
 
 def agent_of(server):
@@ -49,8 +49,8 @@ def test_every_waiting_and_later_call_gets_the_cause(transport, fault, cause):
         calls = [threads.submit(waiting, state(0))]
         until(lambda: server.stats()["clients"] == 2)
         if fault in ("raise", "hang"):
-            calls.append(threads.submit(faulty, state(0, RAISE if fault == "raise" else HANG)))
-            until(lambda: server.stats()["clients"] == 3)
+            calls.append(threads.submit(faulty, state(0, BREAK if fault == "raise" else HANG)))
+            until(lambda: server.stats()["waiting"] == 2)
             idle.close()  # now all are in
         else:
             agent_of(server).send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
@@ -61,12 +61,14 @@ def test_every_waiting_and_later_call_gets_the_cause(transport, fault, cause):
                 call()
             assert not isinstance(raised.value, bench.Stop)
     assert footprint() == before
+    with pytest.raises(bench.Stop, match=cause):  # so even a worker that goes on after errors ends
+        idle(state(0))
 
 
 def test_a_waiting_call_gets_the_cause_even_if_the_owner_closes_at_once():
     with ThreadPoolExecutor(1) as threads:
         with pytest.raises(bench.RunFailed), bench.Server(STAMPED) as server:
-            waiting = threads.submit(server.client(), state(0, RAISE))
+            waiting = threads.submit(server.client(), state(0, BREAK))
             while True:
                 server.stats()
         assert "own bug" in str(waiting.exception(10))
@@ -85,6 +87,10 @@ def test_closing_stops_the_workers_and_leaves_nothing():
     for call in (lambda: idle(state(0)), server.stats):
         with pytest.raises(bench.RunFailed, match="closed"):
             call()
+    for call in (lambda: idle(state(0)), lambda: idle.using("other")):
+        with pytest.raises(bench.Stop, match="closed") as raised:
+            call()
+        assert not isinstance(raised.value, Exception)
 
 
 def test_a_closed_server_lets_its_model_finish_its_files():
@@ -100,10 +106,12 @@ def test_a_closed_server_lets_its_model_finish_its_files():
 
 def test_a_very_long_error_does_not_hold_up_closing():
     def model(states):
-        if (states == 7).any():
+        sevens.extend(states[states == 7])
+        if sevens:
             raise ValueError("long " * 200_000)
         return states
 
+    sevens = []
     with bench.Server(model, example=np.zeros(1)) as server, pytest.raises(bench.RunFailed):
         server.client()([7.0])
     assert server._owner._supervisor.returncode == 0  # and so it was not killed
@@ -115,7 +123,12 @@ def test_what_cannot_start_says_why():
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         with pytest.raises(bench.BadInput, match=f"cannot listen on {address}"):
             bench.Server(address=address)
-    for wrong in ({"address": "::1"}, {"record": os.devnull}, {"model": threading.Lock()}):
+    for wrong in (
+        {"address": "::1"},
+        {"record": os.devnull},
+        {"record_mb": 0},
+        {"model": threading.Lock()},
+    ):
         with pytest.raises(bench.BadInput):
             bench.Server(**wrong)
     assert footprint() == before

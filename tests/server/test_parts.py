@@ -12,11 +12,15 @@ import torch
 from bench.devices.protocol import Model, run_batch
 from bench.engine import device_setup
 from bench.engine.activity import SetUp
-from bench.engine.log import BatchLog, Recent
+from bench.engine.frozen_weights import check_updates_arrive
+from bench.engine.log import BatchLog
 from bench.engine.staging import stage
-from bench.engine.weights import Weights, check_updates_arrive
+from bench.engine.stats import Recent, as_stats
+from bench.engine.weights import weights_of
 from bench.errors import BadInput
-from bench.plan.server import plan_server
+from bench.host.shared_file import SharedFile
+from bench.models.source import Given
+from bench.plan.server import Objects, plan_server
 from bench.server import objects
 from bench.store import tables
 from tests.users_served import Assorted
@@ -32,16 +36,17 @@ class Agent:
     def __init__(self, model, example=EXAMPLE, **settings):
         if objects.is_named(model):
             settings["model"] = model
-        self.spec = plan_server(settings, objects.describe(model, example), False).engine
-        given = objects.unpack(objects.pack(model, example, self.spec.model.model), CPU)
+        described = objects.describe(model, example)
+        self.spec = plan_server(settings, described, False).engine
+        given = objects.unpack(objects.pack(model, example, self.spec.model.model, described), CPU)
         self.set_up = SetUp(Path("scratch"))
         self.opened = device_setup.open_device(self.spec, time.perf_counter_ns, self.set_up, given)
-        self.device, self._file = self.opened.device, open("staged", "w+b")  # noqa: SIM115
-        self.weights = Weights(self.opened.model, self._file.fileno())
+        self.device, self.weights = self.opened.device, weights_of(self.opened.model)
 
     def update(self, state_dict):
-        stage(state_dict, self.weights.entries, self._file.fileno())
-        self.weights.load({})
+        file = SharedFile.in_memory()
+        stage(state_dict, self.weights.facts.entries, file.fd)
+        self.weights.prepare(file.fd, []).load()
 
     @torch.inference_mode()
     def answer(self, state=EXAMPLE):
@@ -110,7 +115,7 @@ def test_a_class_that_the_agent_could_not_import_travels_with_its_code(monkeypat
     spec.loader.exec_module(module)
     with monkeypatch.context() as owner:
         owner.setitem(sys.modules, spec.name, module)
-        packed = objects.pack(module.Net(), EXAMPLE, "")
+        packed = objects.pack(module.Net(), EXAMPLE, "", Objects())
     assert objects.unpack(packed, CPU).factory()(torch.zeros(1)) == 0
 
 
@@ -136,6 +141,7 @@ def test_a_stable_baselines3_file_takes_its_policy_s_weights():
             lambda weights: weights | {"tied.weight": weights["tied.weight"] + 1},
             "'hidden.weight' and 'tied.weight' differ",
         ),
+        (lambda weights: weights | {"shift": [0, np.nan]}, "'shift' holds NaN"),
         (lambda weights: Assorted(), r"takes net.state_dict\(\)"),
     ],
 )
@@ -171,23 +177,74 @@ def test_compiled_code_with_its_own_copy_of_a_weight_is_refused(keeps_a_copy, mo
             assert agent.answer() == pytest.approx(expected(net), abs=1e-6)
 
 
-def batches(*rows):
-    table = np.zeros(len(rows), tables.dtype_of(tables.BATCHES))
-    for row, (closed, states) in zip(table, rows):
-        row["closed"], row["forward_end"], row["states"] = closed, S // 4, states
-    return table
+def log_of(*rows, model=0, failed=0, waited=0):
+    """Each row is when a batch closes and its states. It has one request, and takes 0.25 s."""
+    batches = np.zeros(len(rows), tables.dtype_of(tables.BATCHES))
+    served = np.zeros(len(rows), tables.dtype_of(tables.SERVED))
+    for batch, request, (closed, states) in zip(batches, served, rows):
+        batch["closed"], batch["forward_end"], batch["states"] = closed, S // 4, states
+        request["read"], request["replied"] = closed - waited, closed + S // 4
+    batches["requests"], batches["model"], batches["failed"] = 1, model, failed
+    batches["waited"], batches["reason"] = waited, tables.CLOSE_REASONS.index("deadline")
+    return {"batches": batches, "served": served}
 
 
 def test_stats_describe_the_last_five_seconds():
-    recent = Recent()
-    recent.add(batches(), 50 * S)
-    assert set(recent.figures(50 * S).values()) == {0}
-    recent.add(batches((100 * S, 2), (100.5 * S, 4)), 101 * S)
-    assert recent.figures(101 * S) == {"states_per_s": 6, "mean_batch": 3, "device_share": 0.5}
+    def rates(now_ns):
+        stats = as_stats([recent.figures(now_ns)])
+        return [stats[key] for key in ("states_per_s", "mean_batch", "device_share")]
+
+    recent = Recent(model=0)
+    recent.add(log_of(), 50 * S)
+    assert rates(50 * S) == [0, 0, 0] and as_stats([recent.figures(50 * S)])["p50_s"] is None
+    recent.add(log_of((100 * S, 2), (100.5 * S, 4)), 101 * S)
+    assert rates(101 * S) == [6, 3, 0.5]
     for second in range(101, 1000):
-        recent.add(batches((second * S, 8)), (second + 1) * S)
-    assert recent.figures(1000 * S) == {"states_per_s": 8, "mean_batch": 8, "device_share": 0.25}
-    assert len(recent._earlier) == 6
+        recent.add(log_of((second * S, 99), model=1), second * S)
+        recent.add(log_of((second * S, 99), failed=1), second * S)
+        recent.add(log_of((second * S, 8)), (second + 1) * S)
+    assert rates(1000 * S) == [8, 8, 0.25] and len(recent._earlier) == 6
+    stats = as_stats([recent.figures(1000 * S, clients=2, version=4)] * 2)  # as for two agents
+    assert stats == {
+        **{"states_per_s": 16, "mean_batch": 8, "device_share": 0.25, "errors": 2 * 899},
+        **{"p50_s": pytest.approx(0.25, rel=0.01), "p95_s": pytest.approx(0.25, rel=0.01)},
+        "close_reasons": {"all_in": 0, "full": 0, "deadline": 10},
+        **{"waiting": 0, "clients": 4, "version": 4},
+    }
+
+
+@pytest.mark.parametrize(("waited_s", "expected"), [(0.2, None), (0.3, (0.3, 0.55))])
+def test_waiting_is_noticed_once_it_is_most_of_the_latency(waited_s, expected):
+    recent = Recent()
+    recent.add(log_of(*((S + n * S // 4, 1) for n in range(12)), waited=waited_s * S), 5 * S)
+    assert recent.figures(5 * S).mostly_waits() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "trouble", "limit"),
+    [
+        ({}, None, 256),
+        ({"states_per_request": 100}, None, 4096),
+        ({}, "slow", 32),
+        ({}, "memory", 16),
+        ({}, "error", 32),
+        ({"max_batch": 100}, None, 100),
+        ({"observers": 3}, None, 3),
+    ],
+)
+def test_with_no_size_given_batches_may_be_as_large_as_is_quick(settings, trouble, limit):
+    clock = [0]
+
+    def model(states):
+        if len(states) > 40 and trouble in ("memory", "error"):
+            raise MemoryError if trouble == "memory" else ValueError
+        clock[0] += len(states) * 3_000_000 * (trouble == "slow")
+        return states
+
+    spec = plan_server(settings, Objects("model", has_example=True), False).engine
+    given = Given(lambda: model, EXAMPLE)
+    opened = device_setup.open_device(spec, lambda: clock[0], SetUp(Path("scratch")), given)
+    assert opened.batch_limit == limit
 
 
 def test_taking_the_log_leaves_only_the_batch_that_is_under_way():

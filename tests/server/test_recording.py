@@ -2,14 +2,16 @@
 
 import multiprocessing
 import os
+import resource
 import signal
+import threading
 
 import pytest
 
 import bench
 from bench import timeline
 from tests.launching import codes
-from tests.server.clients import STAMPED, ask, weights
+from tests.server.clients import RAISE, STAMPED, ask, state, weights
 
 FORK = multiprocessing.get_context("fork")
 
@@ -19,30 +21,26 @@ def result_of(folder):
     return result
 
 
-def test_an_idle_client_makes_batches_wait_until_either_remedy_is_followed():
-    def record(folder, closes_idle_client=False, **settings):
-        with bench.Server(STAMPED, observers=2, record=folder, **settings) as server:
-            idle, busy = server.client(), server.client()
-            ask(idle, count=1)
-            ask(busy, count=40)
-            if closes_idle_client:
-                idle.close()
-                ask(busy, count=40)
+def test_a_client_that_asks_now_and_then_makes_batches_wait_until_the_remedy_is_followed(capfd):
+    def record(folder, rounds, **settings):
+        with bench.Server(STAMPED, record=folder, **settings) as server:
+            rare, busy = server.client(), server.client()
+            for _ in range(rounds):
+                ask(rare, count=1), ask(busy, count=3)
         return result_of(folder)
 
-    before = record("before", closes_idle_client=True, max_wait_ms=10)
+    before = record("before", 40, max_wait_ms=10)
     (finding,) = (each for each in before["findings"] if each["code"] == "waiting_to_fill")
-    # The agent may learn of the leaving only after one more batch.
-    assert before["close_reasons"]["deadline"] in (40, 41) and before["batches"] == 81
-    assert before["stages_s"]["queue"]["p95"] >= 0.01 and "close()" in finding["text"]
-    after = record("after", **finding["changes"])
+    assert before["batches"] == 160 and before["stages_s"]["queue"]["p50"] >= 0.01
+    assert capfd.readouterr().err.count('Try max_wait_ms="auto" in place of 10.') == 1
+    after = record("after", 40, **finding["changes"])
     assert "waiting_to_fill" not in codes(after) and after["stages_s"]["queue"]["p50"] < 0.005
 
 
 def test_a_recording_has_stages_and_updates_beside_the_user_s_own():
     timeline.start("learner", "own")
     try:
-        with bench.Server(STAMPED, observers=3, max_wait_ms=1, record="tl") as server:
+        with bench.Server(STAMPED, record="tl") as server:
             infer = server.client()
             ask(infer, count=7)
             workers = [FORK.Process(target=ask, args=(infer, x, 50)) for x in (100, 200)]
@@ -63,18 +61,30 @@ def test_a_recording_has_stages_and_updates_beside_the_user_s_own():
         assert [(span["name"], span["count"]) for span in content["spans"]["names"]] == [(name, 2)]
 
 
-@pytest.mark.soak
-def test_a_killed_client_s_recording_says_that_events_may_be_missing():
+@pytest.mark.parametrize("transport", ["tcp", pytest.param("shm", marks=pytest.mark.soak)])
+def test_a_killed_client_loses_nothing_and_writes_nothing(transport, command):
     def ask_and_die(infer):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
         ask(infer, count=3)
+        assert threading.active_count() == 1
         os.kill(os.getpid(), signal.SIGKILL)
 
-    with bench.Server(STAMPED, observers=1, record="tl") as server:
+    with bench.Server(STAMPED, transport=transport, observers=1, record="tl") as server:
         worker = FORK.Process(target=ask_and_die, args=(server.client(),))
         worker.start()
         worker.join(60)
-        ask(server.client(), count=5)  # in the same slot
+        infer = server.client()
+        ask(infer, count=5)  # in the same slot
+        server.add("old", STAMPED), server.update(weights(1), "old")
+        with pytest.raises(bench.ModelError):
+            infer(state(0, RAISE))
+        ask(infer.using("old"), count=2)
+        server.remove("old")
     result = result_of("tl")
-    assert any("last events of client may be missing" in note for note in result["notes"])
-    assert result["requests"] + result["unpaired"]["batch_keys"] == 8
-    assert result["unpaired"]["requests"] == result["clock"]["out_of_order"] == 0
+    assert worker.exitcode == -signal.SIGKILL and result["requests"] == 10
+    assert not any(result["unpaired"].values()) and not result["clock"]["out_of_order"]
+    assert [note.split(".")[0] for note in result["notes"]] == [
+        "The model raised for 1 of the 11 requests to agent"
+    ]
+    events = command("report", "tl", "--events").out
+    assert events.count('request\tmodel="old" version=1') == 2

@@ -14,7 +14,7 @@ import pytest
 import bench
 from bench.client.client import Client
 from bench.wire.frames import HEADER, OK
-from bench.wire.handshake import ANY_INDEX, join, read_reason
+from bench.wire.handshake import read_to_end
 from tests.launching import until
 from tests.server import clients
 from tests.server.clients import SLOW, STAMPED, ask, state, weights
@@ -135,26 +135,35 @@ def test_after_ctrl_c_a_call_gets_its_own_reply(server):
 
 
 def test_only_the_token_gets_in_and_only_states_are_read(server):
-    info = server.client()._info
+    info, control = server._info, server.control()
     (address,) = info.addresses
+    for token in (bytes(32), control._address.token):
+        with pytest.raises(bench.RunFailed, match="token is wrong"):
+            Client(dataclasses.replace(info, addresses=(address._replace(token=token),)), "default")
+    with pytest.raises(bench.RunFailed, match="not from this client's server"):
+        Client(dataclasses.replace(info, key=bytes(32)), "default")
+    control._address = control._address._replace(token=address.token)
     with pytest.raises(bench.RunFailed, match="token is wrong"):
-        Client(dataclasses.replace(info, addresses=(address._replace(token=bytes(32)),)))(state(0))
+        control.stats()
     if not isinstance(address.where, str):
         assert address.where[0] == "127.0.0.1"
-        with join(address, ANY_INDEX, 10).sock as sock:
+        with server.client()._connection._connect(server._first_description[:32], 10).sock as sock:
             sock.sendall(HEADER.pack(7, 1, 1, 0, OK) + pickle.dumps(state(0)))
-            assert "invalid request: there is no game 7" in read_reason(sock)
+            assert b"invalid request: there is no game 7" in read_to_end(sock)
     ask(server.client(), count=1)
 
 
-def test_only_the_owner_updates(server):
-    with pytest.raises(TypeError, match=r"server\.client\(\)"):
+def test_any_process_updates_and_only_the_owner_closes(server):
+    with pytest.raises(TypeError, match=r"client\(\) or control\(\)"):
         pickle.dumps(server)
 
-    def in_child():
-        with server, pytest.raises(bench.BadInput, match="process that started"):
+    def leave_the_with():
+        with server:
             server.stats()
 
-    child = start(in_child)
-    child.join(30)
-    assert child.exitcode == 0 and ask(server.client(), count=1)
+    version, spawn = server.stats()["version"], multiprocessing.get_context("spawn")
+    children = [start(leave_the_with), start(clients.publish, server.control(), context=spawn)]
+    for child in children:
+        child.join(30)
+    assert [child.exitcode for child in children] == [0, 0]
+    assert ask(server.client(), count=1) == [version + 1]

@@ -2,6 +2,7 @@
 
 import json
 import queue
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,13 +17,13 @@ from bench.analysis.metrics.summary import summarise
 from bench.analysis.read.events import Correction
 from bench.analysis.read.saved_run import open_run
 from bench.analysis.think_source import read_think_times
-from bench.store import chunks, codec, server_recording, tables
+from bench.store import chunks, codec
 from bench.store.folder import RunFolder
 from bench.store.headers import SweepHeader
-from bench.store.server_recording import Stamps
 from tests.launching import ROOT, codes, written
 from tests.store.made_up_server import MadeUpServer
 
+AUTO = {"max_wait_ms": "auto"}
 STAGES = {
     "backlog": 0,
     "to_agent": 1,
@@ -61,7 +62,7 @@ def steady(server, rounds=range(10), slots=(0,), period=20, **how):
 
 def one_client(**settings):
     server = MadeUpServer(**settings)
-    server.join(0, -1, server.process())
+    server.join(0)
     return server
 
 
@@ -75,7 +76,7 @@ def drop_chunks(pattern, unwanted):
 def test_every_stage_share_and_close_reason_is_exact():
     server = MadeUpServer()
     for slot in (0, 1):
-        server.join(slot, -1, server.process())
+        server.join(slot)
     for start in range(0, 200, 20):
         server.batch({0: start, 1: start + 2}, states=3, reason="full" if start else "all_in")
     server.close()
@@ -98,12 +99,12 @@ def test_a_run_s_own_stamps_give_the_run_s_figures():
     with pytest.MonkeyPatch.context() as patch:  # the recording starts before its stamps
         patch.setattr("time.perf_counter_ns", lambda: 0)
         server = MadeUpServer()
-    log = {kind: stamps[f"agent/{kind}"] for kind in ("served", "batches")}
-    server.agent.add(Stamps("cpu", log, [], [(0, 1, 0), (1, 2, 0)]))
+    server.served, server.batches = (stamps[f"agent/{k}"].copy() for k in ("served", "batches"))
+    server.served["slot"] += 1  # the connection
     for slot, name in enumerate(("observer2", "observer3")):
-        process, sends = server.process(), stamps[f"{name}/sends"]
-        for sent, received in zip(sends["sent"], stamps[f"{name}/receipts"]["received"]):
-            process.add(slot, slot + 1, sent, received, 1)
+        server.join(slot)
+        times = zip(stamps[f"{name}/sends"]["sent"], stamps[f"{name}/receipts"]["received"])
+        server.client_stamps += [(slot + 1, n, *each) for n, each in enumerate(times, 1)]
     server.close()
     found = result()
     for key in ("requests_per_s", "close_reasons", "agent_time", "agent latency (seconds)"):
@@ -111,32 +112,20 @@ def test_a_run_s_own_stamps_give_the_run_s_figures():
     assert stages_ms(found) == stages_ms(expected)
 
 
-@given(st.lists(st.sampled_from(["join 0", "join 1", "ask 0", "ask 1", "log", "joins"])))
-def test_each_served_request_gets_its_connection_and_number(steps):
-    """The agent takes its log and then its joins, and may go on serving in between."""
-    numbers, current, served, joins, log = server_recording._RequestNumbers(), {}, [], [], []
-    expected, found = [], []
-    for now, step in enumerate(["join 0", "join 1", *steps, "log", "joins"], 1):
-        if step == "log":
-            log, served = log + served, []
-        elif step == "joins":
-            found += numbers.assign(np.array(log, tables.dtype_of(tables.SERVED)), joins).tolist()
-            log, joins = [], []
-        elif step.startswith("join"):
-            joins.append((int(step[-1]), now, now))
-            current[int(step[-1])] = [now, 0]
-        else:
-            served.append((int(step[-1]), 0, 1, now))
-            expected.append(tuple(current[int(step[-1])]))
-            current[int(step[-1])][1] += 1
-    assert found == expected
+@given(st.lists(st.lists(st.integers(1, 3))))
+def test_each_served_request_gets_its_number_on_its_connection(handfuls):
+    agent, sent = MadeUpServer().agent, Counter()
+    for connections in handfuls:
+        expected = [sent.update([each]) or sent[each] for each in connections]
+        assert agent._numbers(np.array(connections, int))["number"].tolist() == expected
+    agent.close()
 
 
 def test_a_killed_client_s_unrecorded_requests_shift_none_of_its_successor_s():
     server = one_client()
     steady(server, range(3))
     steady(server, range(3, 5), forward=9, unrecorded=[0])
-    server.join(0, 99, server.process())
+    server.join(0)
     steady(server, range(5, 10))
     server.close()
     found = result()
@@ -144,26 +133,50 @@ def test_a_killed_client_s_unrecorded_requests_shift_none_of_its_successor_s():
     assert stages_ms(found) == stages_ms(found, "p95") == STAGES
     assert found["think_s"]["p95"] == pytest.approx(0.011)
     assert found["unpaired"] == {"requests": 0, "receipts": 0, "batch_keys": 2}
-    assert found["notes"][0].startswith("2 of the 10 requests that agent served are in no client")
+    assert found["notes"][0].startswith("2 of the 10 requests that agent served have no stamps")
 
 
-@pytest.mark.parametrize(("recorded", "rounds", "unrecorded"), [(7, 7, 0), (2, 10, 8)])
-def test_a_tail_that_a_client_lost_at_the_end_lowers_no_rate(recorded, rounds, unrecorded):
-    server = one_client()
-    server.join(1, -1, server.process())
-    steady(server, range(recorded), slots=(0, 1))
-    steady(server, range(recorded, 10), slots=(0, 1), unrecorded=[0])
-    server.clients.pop(0).flush(is_last=False)
-    server.update(190, 195)
+def test_stamps_that_come_a_chunk_after_their_request_are_joined_to_it():
+    server, late = one_client(), []
+    for start in range(0, 200, 20):
+        server.batch({0: start})
+        server.client_stamps, late = late, server.client_stamps
+        server.hand_over()
+    server.client_stamps = late
     server.close()
     found = result()
-    assert found["requests"] == recorded + rounds and stages_ms(found) == STAGES
-    assert found["window_s"] == pytest.approx(0.129 if rounds == 7 else 0.195)
-    assert "last events of client may be missing" in found["notes"][0]
-    assert found["unpaired"]["batch_keys"] == unrecorded
+    assert found["requests"] == 10 and stages_ms(found) == STAGES and not found["notes"]
 
 
-def test_a_request_that_its_client_did_not_count_gives_no_wrong_stage():
+def test_failed_requests_are_counted_and_not_measured():
+    server = one_client()
+    steady(server, range(4))
+    steady(server, range(4, 6), forward=0, failed=1)
+    steady(server, range(6, 10))
+    server.close()
+    found = result()
+    assert found["requests"] == 8 and stages_ms(found) == STAGES
+    assert found["notes"][0].startswith("The model raised for 2 of the 10 requests")
+
+
+def test_a_recording_keeps_its_newest_part_and_says_what_it_dropped():
+    server = one_client(most_bytes=10**6)
+    for first in range(0, 20_000, 2000):
+        for number in range(first, first + 2000):
+            server.batch({0: number * 20})
+        server.hand_over()
+    server.close()
+    assert 0.75e6 < sum(path.stat().st_size for path in Path("tl").iterdir()) <= 1e6
+    found = result()
+    dropped = 20_000 - found["batches"]
+    assert found["requests"] == found["batches"] and stages_ms(found) == STAGES
+    assert found["notes"] == [
+        f"To stay within record_mb, agent dropped its oldest {dropped:,} of 20,000 batches."
+    ]
+    assert found["window"]["end_s"] > 400
+
+
+def test_a_request_without_its_client_s_stamps_gives_no_wrong_stage():
     server = one_client()
     steady(server, range(3))
     steady(server, [3], unrecorded=[0])
@@ -171,7 +184,7 @@ def test_a_request_that_its_client_did_not_count_gives_no_wrong_stage():
     server.close()
     found = result()
     assert stages_ms(found) == STAGES and found["clock"]["out_of_order"] == 0
-    assert found["unpaired"] == {"requests": 2, "receipts": 0, "batch_keys": 4}
+    assert found["unpaired"] == {"requests": 0, "receipts": 0, "batch_keys": 1}
 
 
 @pytest.mark.parametrize("cause", ["a stuck disk", "a lost chunk", "the oldest are dropped"])
@@ -184,7 +197,7 @@ def test_lost_stamps_are_outside_the_window(cause, monkeypatch):
     with monkeypatch.context() as patch:
         if cause == "a stuck disk":
             patch.setattr(server.agent._backlog, "put_nowait", is_full)
-        server.join(0, 39, server.clients[0])
+        server.join(0)
         steady(server, range(2, 4), forward=9)
     steady(server, range(4, 10))
     server.close()
@@ -192,7 +205,6 @@ def test_lost_stamps_are_outside_the_window(cause, monkeypatch):
         drop_chunks("agent*", [2, 3])
     if cause == "the oldest are dropped":
         drop_chunks("agent*", range(4))
-        drop_chunks("client*", range(3))
     found = result()
     assert found["requests"] == found["batches"] == 6 and stages_ms(found) == STAGES
     assert shares(found, 109) == {"forward": 24, "host": 12, "filling": 0, "no_requests": 73}
@@ -212,50 +224,28 @@ def test_a_recording_that_is_still_being_written():
     assert "is torn" in found["notes"][0] and "of agent may be missing" in found["notes"][1]
 
 
-def test_without_the_clients_files_the_agent_s_side_is_reported():
-    server = MadeUpServer()
-    server.join(0, -1)
-    steady(server, wait=10, reason="deadline", period=30)
+def test_without_the_clients_stamps_the_agent_s_side_is_reported():
+    server = one_client()
+    steady(server, wait=10, reason="deadline", period=30, unrecorded=[0])
     server.close()
     found = result()
     assert found["requests_per_s"] is None and found["close_reasons"]["deadline"] == 10
     assert "10 of the 10 requests" in found["notes"][0] and codes(found) == ["waiting_to_fill"]
-    assert found["findings"][0]["changes"] == {"max_wait_ms": 0}  # lone requests cannot be split
+    assert found["findings"][0]["changes"] == {"max_wait_ms": "auto"}
     assert "of the mean agent latency of 15.0 ms" in found["findings"][0]["text"]
     assert result(skip=4)["batches"] == 6
 
 
-def test_without_the_agent_s_file_the_clients_side_is_reported():
-    server = one_client()
-    steady(server)
-    server.close()
-    next(Path("tl").glob("agent*")).unlink()
-    found = result()
-    assert found["observer latency (seconds)"]["max"] == pytest.approx(0.009)
-    assert not stages_ms(found) and "10 request(s) of a server's clients" in found["notes"][0]
-
-
-@pytest.mark.parametrize("is_probed", [True, False])
-def test_a_remote_client_s_clock_is_corrected(is_probed, monkeypatch):
-    ahead_ns = 10**12
-
-    def probe(*args):
-        if not is_probed:
-            raise TimeoutError
-        return [(server.ns(-0.001) + ahead_ns, server.ns(0), server.ns(0.001) + ahead_ns)]
-
-    server = MadeUpServer(clock_port=1)
-    monkeypatch.setattr(chunks, "clock_host", lambda: "another")
-    monkeypatch.setattr(server_recording, "probe", probe)
-    server.join(0, -1, server.process(("127.0.0.1", 1)), ahead_ns if is_probed else 0)
+def test_a_remote_client_s_clock_is_fitted_to_its_own_requests():
+    server = MadeUpServer()
+    server.join(0, ahead_ns=10**12)
     steady(server)
     server.close()
     found = result()
     assert found["requests"] == 10 and not any(found["unpaired"].values())
-    if is_probed:
-        assert stages_ms(found) == STAGES and found["clock"]["offsets_s"]["client"] == 1000
-    else:
-        assert "on a second port" in finding(found, "clock_uncertain")["text"]
+    # No probe can tell the way there from the way back, so each gets half of their sum.
+    assert stages_ms(found) == STAGES | {"to_agent": 1.5, "to_observer": 1.5}
+    assert found["clock"]["offsets_s"]["client"] == pytest.approx(1000.0005, abs=1e-9)
 
 
 def test_servers_in_one_folder_keep_their_own_requests_and_settings():
@@ -279,11 +269,9 @@ def test_an_earlier_server_is_left_out_with_all_its_clients():
     later = one_client()
     steady(later)
     later.close()
-    for server in (later, earlier):  # each has a client whose file is newer than the agent's
-        server.process().add(1, 9, server.ns(500), server.ns(509), 1)
     found = result()
     assert found["requests"] == 10 and stages_ms(found) == STAGES
-    assert found["notes"][0].startswith("3 recording(s) of an earlier run")
+    assert found["notes"][0].startswith("1 recording(s) of an earlier run")
 
 
 def test_what_one_server_lost_is_outside_every_server_s_window():
@@ -327,16 +315,31 @@ def test_updates_are_spans_in_the_trace_and_every_event_is_listed(command):
     assert "call update less often" in " ".join(command("report", "tl").out.split())
     events = json.loads(Path("tl/trace.json").read_text())["traceEvents"]
     updates = [(each["dur"], each["args"]) for each in events if each["name"] == "update"]
-    assert updates == [(10_000, {"version": version}) for version in range(1, 11)]
+    assert updates == [
+        (10_000, {"model": "default", "version": version}) for version in range(1, 11)
+    ]
     (found,) = written("tl")["benchmark_results"]
     assert shares(found, 199)["host"] == 120 and "agent_bound" not in codes(found)
     lines = [line.split("\t")[1:] for line in command("report", "tl", "--events").out.splitlines()]
     assert len(lines) - 1 == sum(each["events"] for each in written("tl")["recordings"]) == 40
     assert lines[1:5] == [
-        ["client", "-", "request", "slot=0 states=1 duration_us=9000.0"],
-        ["agent", "-", "received", "slot=0"],
-        ["agent", "-", "batch", "requests=1 states=1 duration_us=6000.0"],
-        ["agent", "-", "update", "version=1 duration_us=10000.0"],
+        ["client", "-", "request", 'model="default" version=0 states=1 duration_us=9000.0'],
+        ["agent", "-", "received", "states=1"],
+        ["agent", "-", "batch", 'model="default" version=0 requests=1 states=1 duration_us=6000.0'],
+        ["agent", "-", "update", 'model="default" version=1 duration_us=10000.0'],
+    ]
+
+
+def test_each_request_in_the_trace_names_its_model_and_version(command):
+    server = one_client()
+    server.batch({0: 0}, version=3)
+    server.batch({0: 20}, model=1, version=5)
+    server.close()
+    command("report", "tl")
+    events = json.loads(Path("tl/trace.json").read_text())["traceEvents"]
+    assert [each["args"] for each in events if each["name"] == "request" and "dur" in each] == [
+        {"model": "default", "version": 3},
+        {"model": 'the "old" one', "version": 5},
     ]
 
 
@@ -350,12 +353,12 @@ def test_skip_and_think_from_read_a_server_s_recording():
 
 @pytest.mark.parametrize(
     ("apart", "forward", "changes"),
-    [(0.5, 1, {"max_wait_ms": 0}), (0.5, 10, {}), (6, 6, None), (0.5, 30, None)],
+    [(0.5, 1, AUTO), (0.5, 10, AUTO), (6, 6, None), (0.5, 30, None)],
     ids=["cheap batches", "costly batches", "requests trickle in", "a small part"],
 )
-def test_no_wait_is_proposed_only_where_it_must_help(apart, forward, changes):
+def test_another_wait_is_proposed_only_where_it_must_help(apart, forward, changes):
     server = one_client()
-    server.join(1, -1, server.process())
+    server.join(1)
     period = 15 + forward + 0.1
     for start in np.arange(10) * period:
         server.batch({0: start, 1: start + apart}, wait=10, forward=forward, reason="deadline")
@@ -365,7 +368,7 @@ def test_no_wait_is_proposed_only_where_it_must_help(apart, forward, changes):
         assert "waiting_to_fill" not in codes(found)
         return
     own = finding(found, "waiting_to_fill")
-    assert own["changes"] == changes and "--" not in own["text"] and "close()" in own["text"]
+    assert own["changes"] == changes and "--" not in own["text"]
     assert f"about 9.75 ms of the mean latency of {14.75 + forward:.1f} ms" in own["text"]
     assert not {"transport_bound", "observer_bound"} & set(codes(found))
 
@@ -406,9 +409,8 @@ def test_the_bottleneck_is_named(times, code, words):
 
 def test_clients_that_each_ask_once_have_no_think_time():
     server = MadeUpServer()
-    process = server.process()
     for start in range(0, 400, 40):
-        server.join(0, start - 1, process)
+        server.join(0, pid=7)
         server.batch({0: start})
     server.close()
     found = result()
@@ -433,7 +435,7 @@ def test_a_newer_format_is_refused(monkeypatch):
 def test_batches_that_contradict_their_requests_are_damage():
     server = one_client()
     server.batch({0: 0})
-    server.served *= 2
+    server.served.clear()
     server.close()
     with pytest.raises(bench.BadInput, match=r"is damaged.*do not hold the requests"):
         result()

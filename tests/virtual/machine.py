@@ -212,7 +212,8 @@ class _Group:
     def _start_agent(self, index, name):
         spec, model = self._job.engine(index), self._models[name]
         server = MemoryServer(model.slots, self._clock, self._transit_ns, self._reply_ns)
-        engine = Engine(spec, [model.device] * spec.copies, model.log, server, self._clock)
+        engine = Engine(spec, server, model.log, self._clock)
+        engine.add_copies(server, [model.device] * spec.copies, spec.batch_limit)
         self._engines.append(engine)
         self._agent_tasks.append(self._clock.start(engine.serve))
         return server

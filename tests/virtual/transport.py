@@ -42,10 +42,13 @@ class MemoryServer:
         self.replies = [Inbox(clock, transit_ns) for _ in range(slots.observers)]
         self._clock, self._reply_ns = clock, reply_ns
 
-    def poll(self, timeout_ns, enough=1):
+    def wait(self, timeout_ns, enough=1):
         before_ns = self._clock()
-        arrived = self.requests.take(timeout_ns)
+        self._arrived = self.requests.take(timeout_ns)
         self.waited_ns += self._clock() - before_ns
+
+    def take(self):
+        arrived = self._arrived
         for at_ns, slot in arrived:
             self.table.read_ns[slot] = at_ns
         return [slot for _, slot in arrived]

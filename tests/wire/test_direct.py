@@ -20,11 +20,16 @@ SLOTS = Slots(observers=2, games=2, state_bytes=4, reply_bytes=4 << 20, most_sta
 MS = 1_000_000
 
 
+def poll(server, timeout_ns, enough=1):
+    server.waiter.wait(timeout_ns, enough)
+    return server.take()
+
+
 def while_serving(server, job, *args):
     with ThreadPoolExecutor() as pool:
         future = pool.submit(job, *args)
         while not future.done():
-            assert not server.poll(MS)
+            assert not poll(server, MS)
         return future.result()
 
 
@@ -39,7 +44,7 @@ def ask(client, game, states):
 
 
 def receive(server):
-    while not (slots := server.poll(MS)):
+    while not (slots := poll(server, MS)):
         pass
     return [(slot, server.table.states[slot].tobytes()) for slot in slots]
 
@@ -97,7 +102,7 @@ def test_a_slow_reader_holds_up_nobody_and_loses_nothing(pair):
 def test_descriptors_from_1024_up(many_files, pair):
     kind, server = pair
     client = connect(kind, server, 0)
-    assert not server.poll(MS // 5) and not client.poll(MS // 5)
+    assert not poll(server, MS // 5) and not client.poll(MS // 5)
     ask(client, 1, b"high")
     assert receive(server) == [(1, b"high")]
 
@@ -115,7 +120,7 @@ def test_requests_keep_their_own_stamps_and_their_order_over_shm():
         sent.append(time.perf_counter_ns() + 10**12)
         ask(client, game, b"data")
         time.sleep(0.05)
-    slots = server.poll(0)
+    slots = poll(server, 0)
     assert slots == [3, 0, 2]
     assert all(0 <= server.table.read_ns[slot] - at < 40 * MS for slot, at in zip(slots, sent))
 
@@ -129,7 +134,7 @@ def test_an_observer_gets_all_its_replies_at_once(pair):
         ask(clients[client], game, states)
     arrived = []
     while len(arrived) < 3:
-        arrived += server.poll(MS)
+        arrived += poll(server, MS)
     stamps = server.reply(sorted(arrived), memoryview(b"AABBBBCC"))
     assert stamps[0] == stamps[1] < stamps[2]
     answers = [{g: bytes(client.reply(g)) for g in client.poll(10**9)} for client in clients]
@@ -150,8 +155,8 @@ def test_each_end_notices_that_the_other_is_gone(pair):
 
 def test_another_thread_can_end_the_server_s_sleep(pair):
     _, server = pair
-    threading.Timer(0.05, server.wake).start()
-    assert server.poll(1000 * 10**9, enough=4) == []  # or the test's own time limit ends it
+    threading.Timer(0.05, server.waiter.wake).start()
+    assert poll(server, 1000 * 10**9, enough=4) == []  # or the test's own time limit ends it
 
 
 def test_joining_a_server_that_never_answers_has_a_deadline(pair):

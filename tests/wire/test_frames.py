@@ -6,7 +6,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.wire.frames import HEADER, OK, BadFrame, FrameReader, PeerGaveUp, failure_frame
+from bench.wire.frames import (
+    DROPPED,
+    HEADER,
+    OK,
+    RECEIPT,
+    RECEIPT_FRAME,
+    BadFrame,
+    FrameReader,
+    PeerGaveUp,
+    text_frame,
+)
 
 GAMES = 20
 
@@ -23,9 +33,10 @@ def stream(frames):
     return b"".join(HEADER.pack(game, len(data) // 4, 1, 0, OK) + data for game, data in frames)
 
 
-def read(data, cuts, games=3):
+def read(data, cuts, games=3, on_receipt=lambda *stamps: None):
     rows, counts = np.zeros((games, 12), np.uint8), np.zeros(games, np.int64)
     reader = FrameReader(rows, counts, np.ones(games, np.int64), 4)
+    reader.on_receipt = on_receipt
     edges = [0, *sorted(cut % (len(data) + 1) for cut in cuts), None]
     parts = [data[start:end] for start, end in itertools.pairwise(edges)]
     return [
@@ -74,5 +85,13 @@ def test_a_bad_header_is_refused(game, count, number, rule):
 @given(st.text(min_size=1, max_size=30), st.lists(st.integers(0)))
 def test_a_failure_brings_its_text(text, cuts):
     with pytest.raises(PeerGaveUp) as raised:
-        read(failure_frame(text), cuts)
+        read(text_frame(DROPPED, text), cuts)
     assert str(raised.value) == text
+
+
+@given(st.lists(st.integers(0)))
+def test_a_receipt_comes_ahead_of_a_request_however_they_are_split(cuts):
+    frames, receipts = [(0, bytes(range(12)))], []
+    data = RECEIPT_FRAME.pack(0, 0, 7, 0, RECEIPT, 100, 200) + stream(frames)
+    assert read(data, cuts, on_receipt=lambda *stamps: receipts.append(stamps)) == frames
+    assert receipts == [(7, 100, 200)]

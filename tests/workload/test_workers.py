@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import bench
-from bench.client.infer import Infer
 from bench.wire.layout import Layout, Signature
+from tests.exchanges import infer_from
 from tests.launching import QUICK, USERS, errors_in, until
 from tests.serving_in_process import WORKERS
 
@@ -29,20 +29,20 @@ def test_calls_that_wait_share_the_next_request(fails):
             raise bench.Stop
         return (np.frombuffer(states, np.int64) * 10).tobytes()
 
-    infer = Infer(Signature(NUMBER, NUMBER, None), 3, exchange)
+    infer = infer_from(exchange, Signature(NUMBER, NUMBER, None), 3)
     with ThreadPoolExecutor(4) as pool:
         calls = [pool.submit(infer.many, [1])]
         until(lambda: sizes)
         for states in ([2, 3], [4], [5]):
             calls.append(pool.submit(infer.many, states))
-            until(lambda: len(infer._waiting) == len(calls) - 1)
+            until(lambda: len(infer._turns._waiting) == len(calls) - 1)
         may_answer.set()
     if fails:
         assert all(isinstance(call.exception(), bench.Stop) for call in calls)
     else:
         assert [call.result() for call in calls] == [[10], [20, 30], [40], [50]]
         assert sizes == [1, 3, 1]
-    assert not infer._waiting
+    assert all(call.is_given_up for call in infer._turns._waiting)
 
 
 def test_each_thread_gets_its_own_answer_and_all_end_with_the_run(measure):

@@ -115,18 +115,16 @@ def _waiting_to_fill(events: Events, agent: int, settings: ServerSettings) -> Fi
     is_in_vain = np.median(timed_out.closed - timed_out.last_read) >= settings.max_wait_ms * 1e6 / 2
     if wait_ns < WAITING_SHARE * latency_ns.mean() or not (is_better_without or is_in_vain):
         return None
-    remedy = "close() those that stay idle. A shorter wait could split these costly batches"
-    if is_better_without:
-        remedy = "close() those that stay idle, or try max_wait_ms=0"
+    remedy = 'try max_wait_ms="auto", which waits only for those that are due back'
     where = f" of {events.processes[agent].name}" if len(events.agents) > 1 else ""
     return Finding(
         "waiting_to_fill",
         f"{percent(is_timed_out.sum() / is_own.sum())} of batches{where} waited out "
         f"max_wait_ms={settings.max_wait_ms:g}, at a mean size of "
         f"{number(batches.states[is_own].mean())}. That is about {duration(wait_ns / 1e9)} of "
-        f"{whose} of {duration(latency_ns.mean() / 1e9)}. A batch waits for every connected "
-        f"client, so {remedy}.",
-        {"max_wait_ms": 0} if is_better_without else {},
+        f"{whose} of {duration(latency_ns.mean() / 1e9)}. A fixed wait is for every "
+        f"client that has lately asked, so {remedy}.",
+        {"max_wait_ms": "auto"},
     )
 
 

@@ -4,7 +4,6 @@ import math
 
 from bench.analysis.findings.evidence import (
     Evidence,
-    RecordingEvidence,
     RunEvidence,
     cores_are_full,
 )
@@ -104,16 +103,6 @@ def unstable(evidence: Evidence) -> Finding | None:
 
 def clock_uncertain(evidence: Evidence) -> Finding | None:
     clock, latency = evidence.metrics.clock, evidence.metrics.observer_latency
-    if isinstance(evidence, RecordingEvidence) and evidence.servers.settings:
-        roles = [each.role for each in evidence.events.processes if not each.clock.is_corrected]
-        if set(roles) == {"observer"}:
-            return Finding(
-                "clock_uncertain",
-                f"{len(roles):,} client process(es) on other hosts could not probe the server's "
-                "clock, so to_agent and to_observer may be off by any amount. Their sum is exact, "
-                "as is the latency. Clients probe on a second port of the server's host; check "
-                "that no firewall blocks it.",
-            )
     if unprobed := [name for name, offset in clock.offsets_s.items() if offset is None]:
         return Finding(
             "clock_uncertain",

@@ -18,6 +18,7 @@ from bench.analysis.read.events import (
 )
 from bench.analysis.read.pairing import pair
 from bench.analysis.read.recordings import Recording, Recordings
+from bench.analysis.read.server_tables import AgentTables
 from bench.analysis.read.servers import Servers, read_servers
 from bench.analysis.result import Unpaired, Window
 from bench.errors import BadInput
@@ -73,7 +74,7 @@ def read_events(found: Recordings, skip: int) -> RecordedEvents:
         events=replace(events, notes=notes, lasts_until=end),
         window=window,
         unpaired=Unpaired(
-            requests=paired.unpaired.requests + servers.without_agent,
+            requests=paired.unpaired.requests,
             receipts=paired.unpaired.receipts,
             batch_keys=paired.unpaired.batch_keys + servers.without_client,
         ),
@@ -142,12 +143,13 @@ def _process(recording: Recording, on_device: list[DeviceWork]) -> Process:
         )
     role: Role | Literal["recorded"] = "recorded"
     if recording.server:
-        role = "agent" if recording.server.header.settings else "observer"
+        role = "agent" if isinstance(recording.server, AgentTables) else "observer"
+    models = recording.server.models if recording.server else {}
     return Process(
         name=recording.title,
         role=role,
         host=recording.header.host,
-        device=None if device is None else DeviceInfo(device),
+        device=None if device is None else DeviceInfo(device, models=models),
         clock=clock,
         other_work=None if device is None else _other_work(recording),
         device_work=Intervals.union([each.when for each in on_device]) if on_device else None,
@@ -157,7 +159,8 @@ def _process(recording: Recording, on_device: list[DeviceWork]) -> Process:
 def _device_of(server: Recording) -> str | None:
     """The device that a process runs its batches on, or None if it runs none."""
     if server.server:
-        return server.server.header.device if len(server.server.tables.get("batches", ())) else None
+        own = server.server
+        return own.device if isinstance(own, AgentTables) and len(own.tables["batches"]) else None
     devices = server.columns.device[server.columns.rows(tables.BATCH)]
     if not len(devices):
         return None

@@ -12,7 +12,7 @@ from msgspec import structs
 from bench.analysis.read.recorded_columns import ColumnBuilder
 from bench.errors import BadInput
 from bench.host.machine import usable_memory
-from bench.store import chunks, tail
+from bench.store import chunks, tables, tail
 from bench.store.archive import Archive
 from bench.store.chunks import Chunk, ChunkHeader, RecordedProcess, ServerStamps
 from bench.store.sizes import in_units
@@ -54,7 +54,7 @@ class ProcessFiles:
         self.columns.add(chunk)
         self._probes.append(chunk.tables["probes"].copy())
         if server := header.server:
-            own = {kind: chunk.tables[kind] for kind in server.table_names}
+            own = {kind: chunk.tables[kind] for kind in tables.OF_A_SERVER}
             self.server_chunks.append(Archive(server, own))
         if header.flushed_wall_ns:
             self.wall_readings.append((header.flushed_wall_ns, header.flushed_ns))
@@ -87,8 +87,9 @@ class ProcessFiles:
 
 def read_files(folders: list[Path], notes: list[str], progress: OnProgress) -> list[ProcessFiles]:
     paths = _find(folders)
-    _check_size(folders, [file for path, tails in paths.items() for file in (path, *tails)])
-    total, done = sum(map(size_of, paths)) or 1, 0
+    everything = [file for own in paths.values() for file in own]
+    _check_size(folders, everything)
+    total, done = sum(map(size_of, everything)) or 1, 0
 
     def advance(size: int) -> None:
         nonlocal done
@@ -96,8 +97,8 @@ def read_files(folders: list[Path], notes: list[str], progress: OnProgress) -> l
         progress("reading the recordings", min(done / total, 1))
 
     found: dict[str, ProcessFiles] = {}
-    for path, tails in paths.items():
-        file = _read(path, tails, advance)
+    for path, own in paths.items():
+        file = _read(path, own, advance)
         if file.is_torn:
             notes.append(f"The last chunk of {path.name} is torn, and was skipped.")
         if not file.is_empty:
@@ -134,12 +135,14 @@ def size_of(path: Path) -> int:
 
 
 def _find(folders: list[Path]) -> dict[Path, list[Path]]:
-    """Each process's file of chunks, which may not exist yet, with the blocks of its tail."""
+    """Each process's files: its chunks, in parts or whole, and then the blocks of its tail."""
     paths: dict[Path, list[Path]] = {}
     for folder in folders:
         if not os.path.isdir(folder):
             raise BadInput(f"{folder} is no folder")
-        own: dict[Path, list[Path]] = {path: [] for path in folder.rglob(f"*{chunks.SUFFIX}")}
+        own: dict[Path, list[Path]] = {}
+        for path in sorted(folder.rglob(f"*{chunks.SUFFIX}"), key=chunks.part_of):
+            own.setdefault(chunks.part_of(path)[0], []).append(path)
         for block in folder.rglob(f"*.[0-9]*{tail.SUFFIX}"):
             own.setdefault(block.with_suffix("").with_suffix(chunks.SUFFIX), []).append(block)
         if not own:
@@ -154,32 +157,28 @@ def _hint(folder: Path) -> str:
     return f"; for a profiler's trace, name the file: {trace}" if trace else ""
 
 
-def _read(path: Path, tails: list[Path], advance: Callable[[int], None]) -> ProcessFiles:
+def _read(path: Path, own: list[Path], advance: Callable[[int], None]) -> ProcessFiles:
     # The tail comes first: a program that still runs moves events from there into chunks.
+    tails = [each for each in own if each.suffix == tail.SUFFIX]
     blocks = [block for block in map(tail.read_block, tails) if block]
     file = ProcessFiles(path)
-    for chunk, size in chunks.read_chunks(path) if path.exists() or not tails else []:
-        if chunk:
-            file.add(chunk)
-        file.is_torn = not chunk
-        advance(size)
+    for part in [each for each in own if each not in tails] or [path]:
+        # A server that still runs deletes its oldest parts, and a program may have only a tail.
+        for chunk, size in chunks.read_chunks(part) if part.exists() or own == [part] else []:
+            if chunk:
+                file.add(chunk)
+            file.is_torn = not chunk
+            advance(size)
     file.add_tail(blocks)
     return file
 
 
 def _latest_run(files: list[ProcessFiles], notes: list[str]) -> list[ProcessFiles]:
     """Leave out the files of an earlier run of the program into the same folder."""
-    servers = {file: file.header.server for file in files if file.header.server}
-    agents = {server.id: file for file, server in servers.items() if server.settings}
-    # A server's clients belong to the same run as its agent.
-    leaders = {
-        file: agents.get(servers[file].id, file) if file in servers else file for file in files
-    }
-    stale = _stale_paths([file for file in files if leaders[file] is file])
-    current = [file for file in files if leaders[file].path not in stale]
-    if left_out := len(files) - len(current):
-        notes.append(f"{left_out} recording(s) of an earlier run of the program were left out.")
-    return current
+    stale = _stale_paths(files)
+    if stale:
+        notes.append(f"{len(stale)} recording(s) of an earlier run of the program were left out.")
+    return [file for file in files if file.path not in stale]
 
 
 def _stale_paths(files: list[ProcessFiles]) -> set[Path]:

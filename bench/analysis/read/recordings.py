@@ -17,31 +17,12 @@ from bench.analysis.read.recording_files import (
     read_files,
     unobserved,
 )
+from bench.analysis.read.server_tables import ServerTables, with_clients
 from bench.errors import BadInput
-from bench.store.chunks import Arguments, ChunkHeader, ServerHeader, ServerStamps
+from bench.store.chunks import Arguments, ChunkHeader
 from bench.store.clock_fit import ClockFit, fit_clock
-from bench.store.tables import Tables
 
 _UNPACKED_AT_ONCE = 50_000  # events
-
-
-@dataclass(frozen=True)
-class ServerTables:
-    """The tables of a `bench.Server`'s agent or of a client process, on its own clock.
-
-    If an agent lost stamps, these are only its longest series of batches without a gap. Across a
-    gap, nobody could tell its work from its waiting.
-    """
-
-    header: ServerHeader
-    tables: Tables
-    batches_before: int  # how many are missing or left out, on each side
-    batches_after: int
-
-    @property
-    def events(self) -> int:
-        """How many lines `--events` prints for it."""
-        return sum(len(table) for kind, table in self.tables.items() if kind != "senders")
 
 
 class Event(NamedTuple):
@@ -63,7 +44,7 @@ class Recording:
     header: ChunkHeader
     columns: Recorded  # by their start
     vocabulary: Vocabulary
-    server: ServerTables | None  # if a `bench.Server` or its clients wrote the file
+    server: ServerTables | None  # for a `bench.Server`'s agent or client
     dropped: int
     ending: Ending
     fit: ClockFit | None  # None if uncorrected
@@ -109,7 +90,10 @@ class Recordings:
 
 def read_recordings(folders: list[Path], progress: OnProgress = unobserved) -> Recordings:
     notes: list[str] = []
-    files = read_files(folders, notes, progress)
+    sources: list[tuple[ProcessFiles, ServerTables | None]] = []
+    for file in read_files(folders, notes, progress):
+        sources += with_clients(file) if file.server_chunks else [(file, None)]
+    files, servers = [file for file, _ in sources], [server for _, server in sources]
     fits = _fit_clocks(files)
     placed = [fit or _by_wall_clock(file, files, fits) for file, fit in zip(files, fits)]
     origin_ns, wall_ns = min(
@@ -117,7 +101,8 @@ def read_recordings(folders: list[Path], progress: OnProgress = unobserved) -> R
         for f, fit in zip(files, placed)
     )
     processes = [
-        _recording(*each, origin_ns) for each in zip(files, _distinct_names(files), fits, placed)
+        _recording(*each, origin_ns)
+        for each in zip(files, servers, _distinct_names(files), fits, placed)
     ]
     return Recordings(processes, origin_ns, wall_ns, notes + _what_is_missing(processes))
 
@@ -134,15 +119,18 @@ def _distinct_names(files: list[ProcessFiles]) -> list[str]:
 
 
 def _recording(
-    file: ProcessFiles, name: str, fit: ClockFit | None, placement: ClockFit, origin_ns: int
+    file: ProcessFiles,
+    server: ServerTables | None,
+    name: str,
+    fit: ClockFit | None,
+    placement: ClockFit,
+    origin_ns: int,
 ) -> Recording:
     header = file.header
     columns, vocabulary = file.columns.finish()
     first_kept = max(len(columns["start"]) - header.keep_last, 0) if header.keep_last else 0
     stamps = columns["start"][first_kept:]
     order = first_kept + np.argsort(stamps, kind="stable")
-    server = _merge_chunks(file.server_chunks) if file.server_chunks else None
-    file.server_chunks.clear()
     if server and "requests" in server.tables:
         stamps = server.tables["requests"]["sent"]
     extent = (int(stamps.min()), int(stamps.max())) if len(stamps) else (header.flushed_ns,) * 2
@@ -170,24 +158,6 @@ def _recording(
     )
 
 
-def _merge_chunks(chunks: list[ServerStamps]) -> ServerTables:
-    series: list[list[ServerStamps]] = []
-    total = -1
-    for chunk in chunks:
-        if chunk.header.batches_before != total:
-            series.append([])
-        series[-1].append(chunk)
-        total = chunk.header.batches_before + _batches([chunk])
-    kept = max(series, key=_batches)
-    tables = {kind: np.concatenate([each.tables[kind] for each in kept]) for kind in kept[0].tables}
-    before = kept[0].header.batches_before
-    return ServerTables(chunks[-1].header, tables, before, total - before - _batches(kept))
-
-
-def _batches(chunks: list[ServerStamps]) -> int:
-    return sum(len(chunk.tables.get("batches", ())) for chunk in chunks)
-
-
 def _what_is_missing(processes: list[Recording]) -> list[str]:
     def named(ending: Ending) -> str:
         counts = Counter(each.header.name for each in processes if each.ending == ending)
@@ -197,7 +167,7 @@ def _what_is_missing(processes: list[Recording]) -> list[str]:
     notes = [
         f"{each.name} dropped {each.dropped:,} of its {each.header.total:,} events."
         for each in processes
-        if each.dropped
+        if each.dropped and not each.server  # an agent says what it has lost in batches
     ]
     if names := named("killed"):
         notes.append(
@@ -208,7 +178,7 @@ def _what_is_missing(processes: list[Recording]) -> list[str]:
         notes.append(
             f"The last events of {names} may be missing: the process was killed, is still "
             "running, or could not write. `bench.timeline` keeps such events in .tail files, so "
-            "copy those too. A bench.Server and its clients write none."
+            "copy those too. A bench.Server writes none."
         )
     return notes
 

@@ -49,7 +49,7 @@ class RankListener:
         return [Connection(rank, Channel(sock)) for rank, sock in accepted.items()]
 
     def close(self) -> None:
-        self._acceptor.stop_listening()
+        self._acceptor.close()
 
 
 def addresses(connections: list[Connection]) -> list[str]:

@@ -2,7 +2,7 @@ import queue
 
 import pytest
 
-from bench.wire.rpc import _get
+from bench.host.waiting import get_within
 
 
 @pytest.mark.timeout(30)
@@ -11,6 +11,6 @@ def test_a_timeout_that_passes_at_once_still_ends_the_wait():
     items = queue.SimpleQueue()
     for number in range(20_000):
         items.put(number)
-        assert _get(items, 1) == number
+        assert get_within(items, 1) == number
         with pytest.raises(queue.Empty):
-            _get(items, 1)
+            get_within(items, 1)

@@ -1,0 +1,58 @@
+"""`--worker`: carry the requests of a user's loop over an observer's transport, and log them."""
+
+import time
+from collections.abc import Callable
+
+from bench.client.codec import Codec
+from bench.client.turns import Request
+from bench.errors import Stop
+from bench.host.clock import Clock
+from bench.wire.transport import ClientEnd
+from bench.workload.local_client import LocalClient
+from bench.workload.request_log import RequestLog
+
+_PAUSE_S = 0.02
+
+
+class WorkerExchange:
+    def __init__(
+        self,
+        codec: Codec,
+        client: ClientEnd,
+        log: RequestLog,
+        clock: Clock,
+        on_first: Callable[[], object],
+    ) -> None:
+        self.codec, self._client, self._log, self._clock = codec, client, log, clock
+        self.should_stop = self.is_polling = False
+        self.idle_turns = 0
+        self._on_first: Callable[[], object] | None = on_first
+        self._think_start = clock()
+        self._flush, self._poll = client.flush, client.poll
+        if isinstance(client, LocalClient):  # its poll starts the batch too
+            self._flush, self._poll = lambda: None, client.poll_for_a_worker
+
+    def send(self, request: Request, deadline_ns: int | None) -> None:
+        if self.should_stop:
+            raise Stop
+        self.is_polling = True
+        sent = self._clock()
+        self._client.send(0, bytes(request.states))
+        self._flush()
+        self._log.sent(0, self._think_start, sent, sent)
+        request.link, request.is_sent, self.is_polling = self._client, True, False
+        if self._on_first:
+            self._on_first()
+            self._on_first = None
+
+    def receive(self, request: Request, deadline_ns: int | None) -> None:
+        self.is_polling = True
+        if self._poll(deadline_ns and max(deadline_ns - time.perf_counter_ns(), 0)):
+            self._think_start = self._clock()
+            self._log.received(0, self._think_start)
+            request.outcome = bytearray(self._client.reply(0)), 0
+            while self._log.must_wait:  # for another worker, which is still setting itself up
+                time.sleep(_PAUSE_S)
+                self.idle_turns += 1
+                self._think_start = self._clock()
+        self.is_polling = False
