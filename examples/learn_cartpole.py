@@ -71,9 +71,7 @@ def main(record: str | None) -> None:
     optimizer = torch.optim.Adam(policy.parameters(), lr=3e-3)
     episodes: Any = multiprocessing.Queue(WORKERS)  # short, so that episodes stay fresh
     example = np.zeros(4, np.float32)
-    with bench.Server(
-        model=policy, example=example, observers=WORKERS, max_wait_ms=1, record=record
-    ) as server:
+    with bench.Server(model=policy, example=example, record=record) as server:
         for seed in range(WORKERS):
             args = (server.client(), episodes, seed)
             multiprocessing.Process(target=play, args=args, daemon=True).start()

@@ -22,7 +22,7 @@ import torch
 import bench
 
 FORK = multiprocessing.get_context("fork")
-STATE, WORKERS, WARM_UP_S = np.ones(4, np.float32), 8, 0.15
+STATE, WORKERS, WARM_UP_S = np.ones(4, np.float32), 8, 0.06
 Cases = dict[str, Callable[[float], float]]
 Step = Callable[[int], object]  # gets its number
 servers = contextlib.ExitStack()

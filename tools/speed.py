@@ -109,7 +109,7 @@ def uses(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
     samples: Samples = {}
     has_jax = bool(importlib.util.find_spec("jax"))
     for use in ("idle", "league", "stacked", "faults", *["jax"] * has_jax):
-        flags = ["--rounds", str(3 * rounds), "--seconds", str(seconds / 6)]
+        flags = ["--rounds", str(5 * rounds), "--seconds", str(seconds / 12)]
         samples |= output_of([sys.executable, str(TOOLS / "server_uses.py"), use, *flags])
     targets: list[Target] = [("mean batch of 8 workers on a 5 ms model", None, ">= 7")]
     for wait in ("auto", 10):

@@ -1,14 +1,16 @@
 """An open file or socket that a control call hands to another process of this host."""
 
+import io
 import mmap
 import os
 
 
 class SharedFile:
-    """It owns its descriptor, and closes that when it is dropped."""
+    """It owns its descriptor, which is closed at the latest when it is dropped."""
 
     def __init__(self, fd: int) -> None:
-        self.fd = fd
+        # Unlike a `__del__` of ours, a file's cannot swallow the exception of a signal handler.
+        self.fd, self.close = fd, io.FileIO(fd).close
 
     @staticmethod
     def in_memory(data: bytes = b"") -> "SharedFile":
@@ -16,16 +18,6 @@ class SharedFile:
         with open(shared.fd, "wb", closefd=False) as file:
             file.write(data)
         return shared
-
-    def detach(self) -> int:
-        fd, self.fd = self.fd, -1
-        return fd
-
-    def close(self) -> None:
-        if (fd := self.detach()) >= 0:
-            os.close(fd)
-
-    __del__ = close
 
 
 def contents_of(fd: int) -> bytes:

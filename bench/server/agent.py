@@ -111,7 +111,8 @@ class ServerAgent(Callee):
 
     def admit(self, number: int, connection: SharedFile, greeting: Greeting) -> bool:
         """Give that client a slot, even during a batch. False if none is free."""
-        model, sock = self._models[number], socket.socket(fileno=connection.detach())
+        model, sock = self._models[number], socket.socket(fileno=os.dup(connection.fd))
+        connection.close()
 
         def on_join(slot: int) -> None:
             model.end.table.rows[slot, 0] = self._ledger.note_join(number, slot, greeting)

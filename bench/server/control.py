@@ -128,8 +128,11 @@ def _staged(weights: Any, facts: ModelFacts) -> tuple[SharedFile, list[str]]:
         return SharedFile.in_memory(pickled_nesting(weights)), []
     sb3_models.check_nothing_is_left_behind(extras, served.extras)
     file = SharedFile.in_memory()
-    stage(weights, served.entries, file.fd)
-    stage(extras, {name: served.extras[name] for name in extras}, file.fd)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(file.close)
+        stage(weights, served.entries, file.fd)
+        stage(extras, {name: served.extras[name] for name in extras}, file.fd)
+        on_failure.pop_all()
     return file, list(extras)
 
 

@@ -116,14 +116,14 @@ class Dispatcher(Callee):
             (length,) = LENGTH.unpack(_read(sock, LENGTH.size))
             who = msgspec.msgpack.decode(_read(sock, length), type=Greeting)
             try:
-                self._place(sock, who)
+                with contextlib.closing(SharedFile(os.dup(sock.fileno()))) as connection:
+                    self._place(sock, connection, who)
             except Declined as declined:
                 is_unknown = isinstance(declined.reason, BadInput) and not self._failure
                 code = handshake.NO_MODEL if is_unknown else handshake.REFUSED
                 handshake.refuse(sock, code, str(declined.reason))
 
-    def _place(self, sock: socket.socket, who: Greeting) -> None:
-        connection = SharedFile(os.dup(sock.fileno()))
+    def _place(self, sock: socket.socket, connection: SharedFile, who: Greeting) -> None:
         for may_wait in (True, False):
             with self._admitting:
                 facts = self._find(who.model)

@@ -10,6 +10,7 @@ import select
 import socket
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -41,6 +42,7 @@ _TELLING_S = 0.6
 def main(owner_pid: int, owner_fd: int, control_fd: int) -> None:
     process.set_name("supervisor")
     process.raise_file_limit()
+    warnings.simplefilter("ignore", ResourceWarning)  # a call's files are closed by dropping them
     for fd in (owner_fd, control_fd):
         os.set_inheritable(fd, False)
     owner, messages = Channel(socket.socket(fileno=owner_fd), None), list[Message]()

@@ -53,3 +53,41 @@ def test_a_traced_model_s_constants_come_along():
 def test_aot_without_the_toolkit_is_refused():
     with pytest.raises(bench.BadInput, match=r'needs the CUDA toolkit.*compile="inductor"'):
         bench.Server(Doubling(), example=STATE, compile="aot")
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_two_gpus_serve_two_models_and_refuse_bad_weights_alike(graphs):
+    net, settings = Doubling(), {"cuda_graphs": graphs, "overlap": True, "max_batch": 8}
+    with bench.Server(net, example=STATE, device="cuda:0+cuda:1", **settings) as server:
+        server.add("old", net)
+        clients = [server.client() for _ in range(4)]
+        assert server.update({"weight": 3 * torch.eye(4)}) == 1
+        with pytest.raises(bench.BadInput, match="has NaN"):
+            server.update({"weight": torch.full((4, 4), torch.inf)})  # times the example's zeros
+        for infer in clients:
+            assert (infer(ONES).tolist(), infer.using("old")(ONES).tolist()) == ([3] * 4, [2] * 4)
+        server.remove("old")
+        assert clients[0](ONES).tolist() == [3] * 4
+
+
+def test_a_bad_state_on_a_gpu_fails_alone_and_so_does_a_model_that_cannot_be_captured():
+    class Picky(Doubling):
+        def forward(self, states):
+            if states.min().item() < 0:
+                raise ValueError("negative")
+            return super().forward(states) + 0 * torch.rand_like(states)
+
+    class Samples(Doubling):
+        def forward(self, states):
+            return super().forward(states) + 0 * torch.rand_like(states)
+
+    with bench.Server(Picky(), example=STATE, overlap=True, max_batch=8) as server:
+        server.add("graphed", Samples(), cuda_graphs=True)
+        with pytest.raises(bench.BadInput, match="cannot be captured"):
+            server.add("refused", Picky(), cuda_graphs=True)
+        clients = [server.client() for _ in range(4)]
+        pending = [infer.submit(ONES * x) for x, infer in zip((1, 2, -1, 4), clients)]
+        with pytest.raises(bench.ModelError, match="negative"):
+            pending.pop(2).result()
+        assert [each.result()[0] for each in pending] == [2, 4, 8]
+        assert clients[0].using("graphed")(ONES).tolist() == [2] * 4

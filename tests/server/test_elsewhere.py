@@ -50,6 +50,20 @@ def test_the_example_learns():
     assert lengths[0] < 30 and lengths[-1] > 150 and not run.err
 
 
+@pytest.mark.soak
+def test_the_league_example_gets_better():
+    run = Launch(ROOT / "examples/league.py", launcher=[sys.executable], env=OURS).finish()
+    won = [int(line.split()[3].rstrip("%")) for line in run.out.splitlines()]
+    assert won[0] + 10 < won[-1] and won[-1] > 70 and not run.err
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("flags", [[], ["--transport", "tcp", "--overlap", "--agents", 2]], ids=str)
+def test_no_reply_is_wrong_while_all_goes_wrong(flags):
+    words = (ROOT / "tools/server_soak.py", "--requests", 300_000, *flags)
+    assert "MB on disk" in Launch(*words, launcher=[sys.executable], env=OURS).finish().out
+
+
 CELLS = [
     """
 import time, numpy as np, torch, bench
