@@ -1,6 +1,7 @@
 """Run batches on a GPU: pinned buffers, and for overlap a stream each for the two copies."""
 
 import bisect
+import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable
@@ -160,8 +161,7 @@ class CudaDevice(Device):
         """Make a graph for each size. Padding rows keep earlier states, which are valid ones.
 
         No stream waits for another here: a plain `copy_` blocks, and `torch.cuda.graph` begins by
-        synchronising the whole device. If this raises, the process must end: torch may still be on
-        the capture's stream, with a generator that can draw no more.
+        synchronising the whole device.
         """
         side = torch.cuda.Stream()
         # Graphs run one at a time and copy their results out, so they can share their memory.
@@ -179,6 +179,7 @@ class CudaDevice(Device):
             except RuntimeError as error:
                 # Ending a failed capture raises too, and hides the first error.
                 cause = error.__context__ or error
+                self._leave_failed_capture()
                 if is_out_of_memory(cause):
                     raise cause from None
                 raise _cannot_capture(cause) from None
@@ -186,6 +187,17 @@ class CudaDevice(Device):
             on_each()
         rising = sorted(sizes)
         self.padded = lambda count: rising[bisect.bisect_left(rising, count)]
+
+    def _leave_failed_capture(self) -> None:
+        """Torch may still be on the capture's stream, with a generator that can draw no more until
+        a capture has ended well. A server's other models need both.
+        """
+        torch.cuda.set_stream(self._compute)
+        with contextlib.suppress(RuntimeError), torch.cuda.stream(torch.cuda.Stream()):
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(capture_error_mode="thread_local")
+            self._lanes[0].replies.raw.zero_()
+            graph.capture_end()
 
     def _launch(self, lane: _Lane, count: int, ticket: _Ticket) -> None:
         if lane.graphs:
