@@ -12,7 +12,9 @@ from bench.errors import BadInput, BenchError, ServerClosed, Stop
 from bench.wire.layout import Buffer
 
 _LONGEST_NAME = 200
-_clients: "weakref.WeakValueDictionary[int, Client]" = weakref.WeakValueDictionary()
+# Weak dictionaries would run Python code whenever a client is dropped, and Python ignores a signal
+# handler's exception there. So this module uses plain references.
+_clients: set["weakref.ref[Client]"] = set()
 
 
 class Client(Infer):
@@ -27,9 +29,9 @@ class Client(Infer):
         super().__init__(self._connection)
         self._was_told_closed = False
         # All clients that `using` connects, and those of them that this one keeps alive.
-        self._related = weakref.WeakValueDictionary({name: self})
+        self._related = {name: weakref.ref(self)}
         self._kept: dict[str, Client] = {}
-        _clients[id(self)] = self
+        _clients.add(weakref.ref(self, _clients.discard))
 
     def __reduce__(self) -> tuple[Any, ...]:
         own = self._connection
@@ -37,15 +39,15 @@ class Client(Infer):
 
     def using(self, name: str) -> "Client":
         """The client of another model of the same server. It is the same one each time."""
-        other = self._related.get(checked_name(name))
-        if other is None:
+        reference = self._related.get(checked_name(name))
+        if (other := reference and reference()) is None:
             try:
                 other = Client(self._connection.info, name)
             except ServerClosed as error:
                 raise self._error_for(error) from None
-            other._related = self._related
-            other = self._related.setdefault(name, other)
             self._forget_ended()
+            other._related = self._related
+            other = self._related.setdefault(name, weakref.ref(other))() or other
         # A cycle would keep their slots until the next garbage collection.
         if name not in self._kept and not other._keeps(self):
             self._kept[name] = other
@@ -64,6 +66,9 @@ class Client(Infer):
         for name, other in list(self._kept.items()):
             if other._turns.in_turn(other._close_if_ended):
                 self._kept.pop(name, None)
+        for name, reference in list(self._related.items()):
+            if reference() is None:
+                self._related.pop(name, None)
 
     def _close_if_ended(self) -> bool:
         if has_ended := self._turns.is_idle() and self._connection.has_ended():
@@ -105,8 +110,7 @@ def release_idle_clients(info: ConnectionInfo) -> None:
 
 
 def _living() -> list[Client]:
-    """Unlike a loop over a weak set, this is safe while another thread makes a client."""
-    return [client for reference in _clients.valuerefs() if (client := reference())]
+    return [client for reference in _clients.copy() if (client := reference())]
 
 
 def _after_fork() -> None:

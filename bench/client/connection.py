@@ -103,8 +103,6 @@ class Connection:
         if joined:
             joined[0].close()
 
-    __del__ = close
-
     def _has_room_for(self, request: Request) -> bool:
         return len(request.states) <= self.codec.max_states * self.codec.state_bytes
 

@@ -7,6 +7,7 @@ makes the call and stores its result in one step of the interpreter.
 
 import select
 import socket
+import weakref
 from time import monotonic_ns, perf_counter_ns
 from typing import Any
 
@@ -53,6 +54,8 @@ class Link:
 
     def __init__(self, sock: socket.socket, slots: Slots, is_recorded: bool) -> None:
         self._sock, self._is_recorded = sock, is_recorded
+        self._on_drop = weakref.finalize(self, sock.close)  # unlike `__del__`, it can be cancelled
+        self._on_drop.atexit = False  # the user's exit handlers and threads may still ask
         self._state_bytes, self._reply_bytes = slots.state_bytes, slots.reply_bytes
         self._wait_for_data = precise_waiter(sock.fileno())
         self._read_bytes = (
@@ -73,6 +76,7 @@ class Link:
     def close(self) -> None:
         """Also drops every view of shared memory, which a traceback that holds us would keep."""
         self._sock.close()
+        self._on_drop.detach()
         self.__dict__ = {"_sock": self._sock}
 
     def _begin(self, request: Request) -> None:
