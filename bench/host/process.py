@@ -136,3 +136,14 @@ def noting_signals() -> Iterator[list[str]]:
     finally:
         for signum, handler in previous.items():
             signal.signal(signum, handler or signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def importing_for_good() -> Iterator[None]:
+    """The garbage collector never looks at what this imports, which saves a sixth of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

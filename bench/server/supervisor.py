@@ -5,6 +5,7 @@ closes the server or dies. If an agent fails first, this process stays, and tell
 everyone who connects.
 """
 
+import importlib
 import os
 import select
 import socket
@@ -131,6 +132,8 @@ def _run_agent(
     set_up = SetUp(Path(start.scratch), lambda line: say_on_stderr(with_arguments(line)))
     set_up.begin("importing torch", _IMPORTING_S)
     watchdog.activity = lambda: set_up.activity
+    with process.importing_for_good():
+        importlib.import_module("bench.server.hosted_model")
     agent = ServerAgent(start, index, set_up)
     watchdog.activity = agent.activity
     watchdog.start_thread(partial(answer_calls, Channel(calls, None), agent))

@@ -1,6 +1,5 @@
 """A fork server forks a fresh process for each member that the supervisor asks for."""
 
-import gc
 import socket
 import time
 from pathlib import Path
@@ -45,9 +44,9 @@ class ForkServer:
         self._scratch = Path(process.scratch_path())
         self._children = Children(self._scratch, supervisor.beat, _LONGEST_STOP_S)
         self._digests = Digests(supervisor.beat)
-        self._torch_problem = inspection.import_torch()
-        self._rpc_problem = inspection.import_rpc()
-        gc.freeze()  # or each member's collector would copy the pages that it shares
+        with process.importing_for_good():  # or each member would copy the pages that it shares
+            self._torch_problem = inspection.import_torch()
+            self._rpc_problem = inspection.import_rpc()
 
     def serve(self) -> Exit | None:
         """Returns the supervisor's last message, or None if it was lost."""
