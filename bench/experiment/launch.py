@@ -92,7 +92,8 @@ def without_missing_rpc(plan: Plan, hosts: list[Host]) -> Plan:
     cause = f"host {lacking.name}: {lacking.rpc_problem}"
     if "transport" not in plan.named:
         direct = preflight.direct_transport(max(plan.points, key=lambda p: p.world_size), hosts)
-        Progress().say(f"note: {cause}, so the default transport is {direct}")
+        if direct != "rpc":  # otherwise there is none, and the plan will be refused
+            Progress().say(f"note: {cause}, so the default transport is {direct}")
         return replace(plan, points=tuple(replace(each, transport=direct) for each in plan.points))
     others = tuple(point for point in plan.points if not point.transport.startswith("rpc"))
     if others:

@@ -62,10 +62,9 @@ def check_point(point: Point, wire: Wire, hosts: list[Host], world: World | None
     where = {name: hosts[rank % len(hosts)] for name, rank in ranks.items()}
     for name, host in where.items():
         if host.rpc_problem and point.transport.startswith("rpc"):
-            raise BadInput(
-                f"host {host.name}: {host.rpc_problem}; use --transport "
-                f"{direct_transport(point, hosts)}"
-            )
+            other = direct_transport(point, hosts)
+            remedy = "run it on Linux" if other == "rpc" else f"use --transport {other}"
+            raise BadInput(f"host {host.name}: {host.rpc_problem}; {remedy}")
         needed = _files(len(ranks), point.transport)
         if needed > host.file_limit:
             raise BadInput(
