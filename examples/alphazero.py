@@ -28,12 +28,12 @@ class Node:
         assert self.priors is not None
         priors, boldness = self.priors, EXPLORATION * math.sqrt(self.visits)
 
-        def promise(column: int) -> float:
+        def puct(column: int) -> float:
             child = self.children.get(column)
             visits, score = (child.visits, child.score) if child else (0, 0.0)
             return float(score / max(visits, 1) + boldness * priors[column] / (1 + visits))
 
-        column = max(np.flatnonzero(self.board[-1] == 0).tolist(), key=promise)
+        column = max(np.flatnonzero(self.board[-1] == 0).tolist(), key=puct)
         if column not in self.children:
             board, row = self.board.copy(), int(np.count_nonzero(self.board[:, column]))
             board[row, column] = 1

@@ -42,8 +42,7 @@ class Measured:
     def group(self, index=0):
         return self._run.read_events(index, 0)
 
-    def typical_states_per_s(self, index=0, agent=0):
+    def typical_states_per_s(self, index=0):
         """At the pace of the median batch, which a stall of the machine does not change."""
         batches = self.group(index).batches
-        own = batches.take(batches.agent == np.unique(batches.agent)[agent])
-        return np.median(own.states) / np.median(np.diff(own.forward_end)) * 1e9
+        return np.median(batches.states) / np.median(np.diff(batches.forward_end)) * 1e9

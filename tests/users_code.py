@@ -197,20 +197,6 @@ def branching():
     return Module(forward), np.zeros(4, np.float32)
 
 
-def stalling():
-    """Loses 0.1 s in every 0.3."""
-    due_s = 0
-
-    def forward(states):
-        nonlocal due_s
-        if time.monotonic() > due_s:
-            due_s = time.monotonic() + 0.3
-            time.sleep(0.1)
-        return states.flatten(1)[:, 0]
-
-    return Module(forward)
-
-
 def every_tenth_is_slow():
     calls = itertools.count()
 

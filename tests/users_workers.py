@@ -1,4 +1,4 @@
-"""Workers that use threads, and workers that have something to tidy up."""
+"""Workers that use threads, and workers that have exit handlers."""
 
 import atexit
 import gzip
@@ -43,8 +43,8 @@ def faulty_thread(infer, *, rank, seed):
         infer(STATE)
 
 
-def untidy(infer, *, rank, seed):
-    """Writes down what it makes, and leaves the tidying to Python."""
+def leaves_things_open(infer, *, rank, seed):
+    """Writes down what it makes, and leaves the clean-up to Python."""
     memory, folder = shared_memory.SharedMemory(create=True, size=8), tempfile.TemporaryDirectory()
     lock = multiprocessing.get_context("spawn").Lock()
     simulator = subprocess.Popen(["sleep", "60"], start_new_session=True)

@@ -36,10 +36,12 @@ def serve(
     """
     running, between_batches = pipeline.running, control.between_batches
     waiter.may_yield = pipeline.depth == 1
-    timeout_ns, enough, read_beside_ns = 0, 1, 0
+    timeout_ns, enough, read_during_forward_ns = 0, 1, 0
     while not control.should_stop:
         if running:
-            read_beside_ns += _read_beside_device(waiter, receive, timeout_ns, enough, clock)
+            read_during_forward_ns += _receive_during_forward(
+                waiter, receive, timeout_ns, enough, clock
+            )
             if pipeline.oldest_is_ready():
                 pipeline.answer_oldest()
         else:
@@ -54,8 +56,8 @@ def serve(
         now_ns = clock()
         if batch := scheduler.close(now_ns, pipeline.needed_at_ns() if running else 0):
             control.progress += 1
-            pipeline.start(batch, now_ns, waiter.waited_ns, read_beside_ns)
-            waiter.waited_ns = read_beside_ns = 0
+            pipeline.start(batch, now_ns, waiter.waited_ns, read_during_forward_ns)
+            waiter.waited_ns = read_during_forward_ns = 0
             if len(running) == pipeline.depth:
                 pipeline.answer_oldest()
             now_ns = clock()
@@ -67,7 +69,7 @@ def serve(
             timeout_ns, enough = scheduler.wait(now_ns, 0)
 
 
-def _read_beside_device(
+def _receive_during_forward(
     waiter: Waiter, receive: Receive, timeout_ns: int, enough: int, clock: Clock
 ) -> int:
     """Receive while a batch runs. Returns the time spent on reading requests.

@@ -50,7 +50,7 @@ class _Running:
         self.batch: Batch = ([], 0, 0, 0)
         self.ticket: Ticket = None
         self.closed_ns = self.gathered_ns = self.submitted_ns = 0
-        self.waited_ns = self.read_beside_ns = 0
+        self.waited_ns = self.read_during_forward_ns = 0
 
 
 def _raise(batch: Batch, error: Exception) -> NoReturn:
@@ -70,7 +70,9 @@ class Pipeline:
         self.answered = 0  # batches so far
         self._last_end_ns = self._last_done_ns = 0
 
-    def start(self, batch: Batch, closed_ns: int, waited_ns: int, read_beside_ns: int = 0) -> None:
+    def start(
+        self, batch: Batch, closed_ns: int, waited_ns: int, read_during_forward_ns: int = 0
+    ) -> None:
         """After a failure, finish the running batches before you start another."""
         slots, states, _, model = batch
         slots.sort()
@@ -87,7 +89,7 @@ class Pipeline:
             self.on_failure(batch, error)
             return
         own.submitted_ns, own.closed_ns, own.batch = self._clock(), closed_ns, batch
-        own.waited_ns, own.read_beside_ns = waited_ns, read_beside_ns
+        own.waited_ns, own.read_during_forward_ns = waited_ns, read_during_forward_ns
         self.running.append(own)
 
     def answer_oldest(self) -> None:
@@ -121,7 +123,7 @@ class Pipeline:
             own.gathered_ns,
             own.submitted_ns,
             awaited_ns,
-            own.read_beside_ns,
+            own.read_during_forward_ns,
             model,
             lane.version,
             False,

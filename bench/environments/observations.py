@@ -79,7 +79,7 @@ class FlattenedBySpace:
 
 
 @dataclass(frozen=True)
-class Joined:
+class Concatenated:
     """Several parts in one row."""
 
     parts: tuple[Read, ...]
@@ -136,7 +136,7 @@ class Observations:
             ) from None
         # As gymnasium's FlattenObservation has it, with each choice one-hot.
         flat = (_flat(self._readers[path], part) for path, part in numeric.items())
-        self._flattened = Joined(tuple(flat))
+        self._flattened = Concatenated(tuple(flat))
 
     def for_own_model(self) -> list[Any]:
         """The example states to try on a model that brings none, in order."""

@@ -16,11 +16,11 @@ def hold_back() -> None:
 
 
 def _hold_or_show(
-    message: Warning | str, category: type[Warning], *place: Any, **more: Any
+    message: Warning | str, category: type[Warning], *source: Any, **more: Any
 ) -> None:
     text = " ".join(str(message).split())
     is_deprecation = issubclass(category, DeprecationWarning | FutureWarning) or "deprecat" in text
     if is_deprecation and re.search(r"(?<![a-z])(rpc|rref|tensorpipe)", text, re.IGNORECASE):
         held[:] = held or [text]
     else:
-        _show(message, category, *place, **more)
+        _show(message, category, *source, **more)

@@ -156,7 +156,7 @@ class Joining(Message, frozen=True):
     """The sender has made more connections since it last said so."""
 
 
-class Joined(Message, frozen=True):
+class AllJoined(Message, frozen=True):
     """The coordinator has met every member."""
 
 
@@ -238,7 +238,7 @@ AnyMessage = (
     | Listening
     | Notice
     | Joining
-    | Joined
+    | AllJoined
     | FilesRead
     | Done
     | StartServer

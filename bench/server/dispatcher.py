@@ -109,7 +109,7 @@ class Dispatcher(Callee):
         }
         return as_stats([each.whole for each in agents]) | {"models": models}
 
-    def place(self, sock: socket.socket) -> None:
+    def greet(self, sock: socket.socket) -> None:
         """Answer a client that has shown the token."""
         with sock, contextlib.suppress(OSError, msgspec.DecodeError):
             sock.settimeout(_GREETING_S)
@@ -117,13 +117,13 @@ class Dispatcher(Callee):
             who = msgspec.msgpack.decode(_read(sock, length), type=Greeting)
             try:
                 with contextlib.closing(SharedFile(os.dup(sock.fileno()))) as connection:
-                    self._place(sock, connection, who)
+                    self._give_slot(sock, connection, who)
             except Declined as declined:
                 is_unknown = isinstance(declined.reason, BadInput) and not self._failure
                 code = handshake.NO_MODEL if is_unknown else handshake.REFUSED
                 handshake.refuse(sock, code, str(declined.reason))
 
-    def _place(self, sock: socket.socket, connection: SharedFile, who: Greeting) -> None:
+    def _give_slot(self, sock: socket.socket, connection: SharedFile, who: Greeting) -> None:
         for may_wait in (True, False):
             with self._admitting:
                 facts = self._find(who.model)

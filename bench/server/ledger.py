@@ -14,7 +14,7 @@ from bench.host.clock import Clock
 from bench.plan.engine import EngineSpec
 from bench.server.calls import AgentFigures
 from bench.store import tables
-from bench.store.chunks import ServedClient, ServerSettings
+from bench.store.chunks import RecordedSettings, ServedClient
 from bench.store.server_recording import AgentRecorder, RecordingSettings, Stamps
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class Ledger:
         """Returns the log for its clients' own stamps, if they are recorded."""
         self._names[number], self._by_model[number] = name, Recent(number)
         if self._record and not self._recorder:
-            settings = ServerSettings(
+            settings = RecordedSettings(
                 transport=spec.server.transport,
                 batch=spec.server.batch,
                 max_batch=batch_limit,

@@ -62,7 +62,7 @@ def main(owner_pid: int, owner_fd: int, control_fd: int) -> None:
         agents = _start_agents(start, children, [owner.sock, control.sock, listener.sock])
         dispatcher = Dispatcher(agents, _addresses_of(listener), start)
         _in_thread(receive_answers, agents)
-        listening = [_Listening(listener, dispatcher.place, start.engine.clients)]
+        listening = [_Listening(listener, dispatcher.greet, start.engine.clients)]
     listening.append(_Listening(control, partial(_answer_control, dispatcher), 0))
     try:
         _supervise(children, listening, dispatcher, owner, owner_pid)

@@ -78,7 +78,7 @@ class Detail(Struct, frozen=True, omit_defaults=True, gc=False):
     keys: tuple[str, ...] = ()  # a batch's
 
 
-class ServerSettings(Struct, frozen=True):
+class RecordedSettings(Struct, frozen=True):
     """The settings of a `bench.Server` that its report needs."""
 
     transport: str
@@ -103,7 +103,7 @@ class ServedClient(Struct, frozen=True, array_like=True):
 class ServerHeader(Struct, frozen=True, kw_only=True):
     """Marks a chunk of the recording of a server's agent."""
 
-    settings: ServerSettings
+    settings: RecordedSettings
     device: str
     models: list[tuple[int, str]]  # the number and name of each that the chunk's batches ran
     clients: list[ServedClient]  # those whose stamps are in the chunk

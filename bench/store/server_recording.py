@@ -21,9 +21,9 @@ from bench.store import chunks, tables
 from bench.store.archive import Archive
 from bench.store.chunks import (
     BufferedEvent,
+    RecordedSettings,
     ServedClient,
     ServerHeader,
-    ServerSettings,
     ServerStamps,
 )
 
@@ -52,7 +52,7 @@ class Stamps:
 class AgentRecorder:
     """Writes in a thread of its own, so that a stuck disk loses stamps and delays nobody."""
 
-    def __init__(self, record: RecordingSettings, settings: ServerSettings, device: str) -> None:
+    def __init__(self, record: RecordingSettings, settings: RecordedSettings, device: str) -> None:
         self._settings, self._device = settings, device
         self._parts = _Parts(record)
         self._chunk_bytes = record.most_bytes // _PARTS

@@ -157,7 +157,7 @@ class Layout:
     @property
     def offsets(self) -> list[int]:
         """Where each field starts in a record."""
-        return [place[1] for place in (self.dtype.fields or {}).values()]
+        return [field[1] for field in (self.dtype.fields or {}).values()]
 
     def describe(self) -> str:
         return ", ".join(

@@ -55,6 +55,6 @@ class Thinking:
 
     def _draw(self, count: int, weights: np.ndarray) -> np.ndarray:
         """Evenly spaced and then shuffled, so that even a short run has its share of pauses."""
-        places = (self._rng.permutation(count) + self._rng.random()) / count
+        positions = (self._rng.permutation(count) + self._rng.random()) / count
         ends = np.cumsum(weights)
-        return np.searchsorted(ends, places * ends[-1]).clip(max=len(ends) - 1)
+        return np.searchsorted(ends, positions * ends[-1]).clip(max=len(ends) - 1)

@@ -10,7 +10,7 @@ import pytest
 from bench.errors import RunFailed
 from bench.experiment import launch as launching
 from bench.plan.sweep import make_plan
-from bench.processes.messages import Done, Joined, Joining
+from bench.processes.messages import AllJoined, Done, Joining
 from bench.processes.supervisor import supervisor as supervising
 from tests.launching import LOCAL, QUICK, Launch, launch_run, sim, site, torchrun, until, written
 
@@ -48,7 +48,7 @@ def joining_with(supervisor, monkeypatch, heard):
 
 
 def test_a_group_may_join_for_as_long_as_it_makes_progress(monkeypatch):
-    joining_with(supervising.Supervisor(), monkeypatch, [*[Joining()] * 50, Joined(), Done()])
+    joining_with(supervising.Supervisor(), monkeypatch, [*[Joining()] * 50, AllJoined(), Done()])
     with pytest.raises(RunFailed, match="hung for 30 s while its members were joining"):
         joining_with(supervising.Supervisor(), monkeypatch, [Joining()])
 

@@ -20,10 +20,10 @@ from tests.server import clients
 from tests.server.clients import SLOW, STAMPED, ask, state, weights
 
 FORK = multiprocessing.get_context("fork")
-MAIN, PLACES = threading.main_thread().ident, 4
+MAIN, SLOTS = threading.main_thread().ident, 4
 SETTINGS = {
     "shm": {"observers": 2, "in_flight": 2, "max_wait_ms": 20},
-    "tcp": {"observers": PLACES, "max_wait_ms": 20, "overlap": True, "states_per_request": 3},
+    "tcp": {"observers": SLOTS, "max_wait_ms": 20, "overlap": True, "states_per_request": 3},
 }
 
 
@@ -60,7 +60,7 @@ def test_clients_work_under_every_start_method_without_torch(server):
 
 
 def test_a_pool_s_tasks_come_and_go(server):
-    with FORK.Pool(PLACES) as pool:
+    with FORK.Pool(SLOTS) as pool:
         tasks = [(server.client(), 100 * task, 2) for task in range(40)]
         assert len(pool.starmap(ask, tasks, chunksize=1)) == 40
 
@@ -73,14 +73,14 @@ def test_each_reply_matches_its_version_under_a_stream_of_updates(server):
         in_processes = pool.starmap_async(clients.ask_until, tasks, chunksize=1)
         own = [(shared, 300), (shared, 400), (server.client(), 500)]
         in_threads = [threads.submit(clients.ask_until, *each, last) for each in own]
-        until(lambda: server.stats()["clients"] == PLACES)
+        until(lambda: server.stats()["clients"] == SLOTS)
         for version in range(first + 1, last + 1):
             assert server.update(weights(version)) == version
             assert ask(shared, 600, 1) == [version]
         seen = in_processes.get(60) + [future.result(60) for future in in_threads]
     assert all(len(versions) > 5 for versions in seen)
     stats = server.stats()
-    assert stats["version"] == last and 1 < stats["mean_batch"] <= PLACES
+    assert stats["version"] == last and 1 < stats["mean_batch"] <= SLOTS
     assert stats["states_per_s"] > 0 and 0 < stats["device_share"] <= 1
 
 
@@ -101,12 +101,12 @@ def test_wrong_weights_and_bad_states_harm_nobody_else(server):
 
 
 def test_one_too_many_is_refused_until_a_slot_is_free(server):
-    *seated, extra = (server.client() for _ in range(PLACES + 1))
-    for infer in seated:
+    *joined, extra = (server.client() for _ in range(SLOTS + 1))
+    for infer in joined:
         ask(infer, count=1)  # the others are idle, and hold each batch up for max_wait_ms
     with pytest.raises(bench.BadInput, match=r"4 slot\(s\) for clients are all taken"):
         extra(state(0))
-    seated[0].close()
+    joined[0].close()
     ask(extra, count=1)
 
 
@@ -117,7 +117,7 @@ def test_a_killed_client_leaves_its_slot_clean(how, server):
     assert has_joined.wait(30)
     time.sleep(0.1)  # for its slow request to reach the device
     victim.kill(), victim.join()
-    heirs = [server.client() for _ in range(PLACES)]
+    heirs = [server.client() for _ in range(SLOTS)]
     for infer in heirs:
         ask(infer, count=1)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from bench.host.clock import clock_host
 from bench.store import tables
-from bench.store.chunks import ServedClient, ServerSettings
+from bench.store.chunks import RecordedSettings, ServedClient
 from bench.store.server_recording import AgentRecorder, RecordingSettings, Stamps
 from tests.launching import until
 
@@ -28,7 +28,7 @@ class MadeUpServer:
 
     def __init__(self, origin_ns=None, most_bytes=1 << 28, **settings):
         record = RecordingSettings(os.path.abspath("tl"), most_bytes)
-        self.agent = AgentRecorder(record, ServerSettings(**SETTINGS | settings), "cpu")
+        self.agent = AgentRecorder(record, RecordedSettings(**SETTINGS | settings), "cpu")
         self.origin_ns = origin_ns or perf_counter_ns() + 10**9
         self.served, self.batches, self.client_stamps, self.updates = [], [], [], []
         self.clients, self.connections, self.free = {}, {}, 0

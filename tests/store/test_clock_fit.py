@@ -50,7 +50,7 @@ def server():
 
 @given(junk=st.binary(max_size=300))
 def test_the_server_answers_junk_with_the_time_and_goes_on(server, junk):
-    with socket.create_connection(server.address) as stranger:
-        stranger.send(junk)
+    with socket.create_connection(server.address) as outsider:
+        outsider.send(junk)
         rows = probe(server.address, time.perf_counter_ns, 5)
     assert all(sent <= reference <= received for sent, reference, received in rows)

@@ -57,10 +57,10 @@ def pair(request):
 def test_unauthenticated_connections_neither_get_in_nor_stall_the_loop(pair):
     kind, server = pair
     where, _ = server.address
-    strangers = [socket.socket(socket.AF_INET if kind == "tcp" else socket.AF_UNIX) for _ in "abc"]
-    for stranger, words in zip(strangers, (b"", b"half", b"GET / HTTP/1.1\r\n" * 9)):
-        stranger.connect(where)
-        stranger.send(words)
+    outsiders = [socket.socket(socket.AF_INET if kind == "tcp" else socket.AF_UNIX) for _ in "abc"]
+    for outsider, words in zip(outsiders, (b"", b"half", b"GET / HTTP/1.1\r\n" * 9)):
+        outsider.connect(where)
+        outsider.send(words)
     with pytest.raises(PeerLost):
         connect(kind, server, 0, Address(where, bytes(32)))
     client = connect(kind, server, 1)

@@ -60,8 +60,8 @@ def test_an_exception_in_a_thread_fails_the_run(measuring_command):
     assert "observer2 raised KeyError" in errors_in(done.err)[0] and "own bug" in done.err
 
 
-def test_a_run_that_ends_well_lets_a_worker_tidy_up(measure):
-    done = measure("--worker", f"{WORKERS}:untidy", "--observers", 1, *QUICK)
+def test_a_run_that_ends_well_runs_a_worker_s_exit_handlers(measure):
+    done = measure("--worker", f"{WORKERS}:leaves_things_open", "--observers", 1, *QUICK)
     assert Path("ended").read_text() == "-9"
     assert Path("plain.txt").read_bytes() == b"unflushed"
     assert gzip.decompress(Path("packed.gz").read_bytes()) == b"unflushed"

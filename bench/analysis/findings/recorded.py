@@ -14,7 +14,7 @@ from bench.analysis.metrics.agent_time import cut_time
 from bench.analysis.read.events import Batches, Events
 from bench.analysis.result import Finding, Metrics, SpanShare
 from bench.analysis.units import duration, number, percent
-from bench.store.chunks import ServerSettings
+from bench.store.chunks import RecordedSettings
 from bench.store.server_recording import UPDATE_SPAN
 from bench.store.tables import CLOSE_REASONS
 
@@ -94,7 +94,7 @@ def _mostly_thinks(metrics: Metrics) -> bool:
     return bool(think and latency and think.p50 > latency.p50)
 
 
-def _waiting_to_fill(events: Events, agent: int, settings: ServerSettings) -> Finding | None:
+def _waiting_to_fill(events: Events, agent: int, settings: RecordedSettings) -> Finding | None:
     batches, requests = events.batches, events.requests
     is_own = (batches.agent == agent) & events.inside(batches.closed)
     is_timed_out = is_own & (batches.reason == CLOSE_REASONS.index("deadline"))

@@ -24,7 +24,7 @@ from bench.analysis.result import Unpaired, Window
 from bench.errors import BadInput
 from bench.plan.settings import Role
 from bench.store import tables
-from bench.store.chunks import ServerSettings
+from bench.store.chunks import RecordedSettings
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def read_events(found: Recordings, skip: int) -> RecordedEvents:
     )
 
 
-def _setup(servers: list[ServerSettings]) -> Setup:
+def _setup(servers: list[RecordedSettings]) -> Setup:
     """A setting in which the servers differ is unknown."""
     transports, limits = {each.transport for each in servers}, {each.max_batch for each in servers}
     return Setup(

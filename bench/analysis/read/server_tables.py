@@ -10,7 +10,7 @@ from bench.analysis.read.recording_files import ProcessFiles
 from bench.errors import Damaged
 from bench.store import chunks, tables
 from bench.store.archive import Archive
-from bench.store.chunks import RecordedProcess, ServerSettings, ServerStamps
+from bench.store.chunks import RecordedProcess, RecordedSettings, ServerStamps
 from bench.store.tables import Tables
 
 _NUMBER_BITS = 40  # of a request's key; the rest hold its connection
@@ -26,7 +26,7 @@ class AgentTables:
     Across a gap, nobody could tell its work from its waiting.
     """
 
-    settings: ServerSettings
+    settings: RecordedSettings
     device: str
     models: dict[int, str]
     tables: Tables  # `served` and `batches`

@@ -10,14 +10,14 @@ from bench.analysis.read.agent_log import AgentLog
 from bench.analysis.read.events import Part
 from bench.analysis.read.recordings import Recording, Recordings
 from bench.analysis.read.server_tables import AgentTables, ClientTables
-from bench.store.chunks import ServerSettings
+from bench.store.chunks import RecordedSettings
 
 
 @dataclass(frozen=True)
 class Servers:
     """What all servers in the folders did."""
 
-    settings: dict[int, ServerSettings] = field(default_factory=dict)  # by the agent's index
+    settings: dict[int, RecordedSettings] = field(default_factory=dict)  # by the agent's index
     requests: list[Part] = field(default_factory=list)
     batches: list[Part] = field(default_factory=list)
     without_client: int = 0  # served requests whose client sent no stamps

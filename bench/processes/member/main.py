@@ -13,11 +13,11 @@ from bench.host.streams import DiscardOnErrorStream
 from bench.processes import control, deprecation
 from bench.processes.member.user_files import reporting_reads
 from bench.processes.messages import (
+    AllJoined,
     AnySpec,
     CoordinatorSpec,
     Done,
     FollowerSpec,
-    Joined,
     Listening,
     Notice,
     TimerSpec,
@@ -73,7 +73,7 @@ def _coordinate(spec: CoordinatorSpec, watchdog: Watchdog) -> None:
     met_at = listener.sock.getsockname()
     watchdog.parent.send(Listening(listener.address))
     coordinator = Coordinator(_await_members(spec, listener, watchdog), address)
-    watchdog.parent.send(Joined())
+    watchdog.parent.send(AllJoined())
     watchdog.activity = coordinator.activity
     group = coordinator.measure(spec.job, spec.spare_ranks, met_at)
     RunFolder(Path(spec.folder)).save(spec.point, spec.repeat, group)

@@ -18,6 +18,7 @@ from bench.processes import torchrun
 from bench.processes.channel import SILENCE_S
 from bench.processes.failure import Failures, to_error
 from bench.processes.messages import (
+    AllJoined,
     AnySpec,
     Blame,
     Digest,
@@ -33,7 +34,6 @@ from bench.processes.messages import (
     Host,
     Inspect,
     Inspected,
-    Joined,
     Message,
     Notice,
     Signalled,
@@ -140,7 +140,7 @@ class Supervisor:
             for _, message in self._listen(_TURN_S):
                 if isinstance(message, Done):
                     return
-                has_met, heard_s = has_met or isinstance(message, Joined), time.monotonic()
+                has_met, heard_s = has_met or isinstance(message, AllJoined), time.monotonic()
         text = f"the group hung for {limit_s:g} s while its members were joining it"
         raise to_error(
             Failure(Blame.HANG, text, "If it is only slow, raise --timeout_s."), self.when
