@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +15,7 @@ import bench
 from bench.analysis.load import load, load_report
 from bench.errors import BadInput, Damaged
 from bench.experiment import resume
+from bench.host import machine
 from bench.output.publish import render_text, write_files
 from bench.output.report_json import render_json
 from bench.store import tables
@@ -191,3 +193,16 @@ def test_an_unfinished_run_of_0_1_0_opens_and_compares_but_is_not_resumed(superv
     with pytest.raises(BadInput, match=r"actorbench 0\.1\.0, .* cannot be resumed; start a new"):
         resume.begin(supervisor, Path("copy"), {})
     command("report", "copy")
+
+
+def test_an_unfinished_run_of_0_2_0_is_resumed(supervisor, virtual):
+    shutil.copytree(SAMPLES / "0.2.0/run", "copy")
+    path, here = Path("copy/run.json"), machine.describe()
+    header = json.loads(path.read_text())
+    header["machine"] |= {"cpu": here.cpu, "cores": here.cores}
+    header["versions"]["torch"] = str(torch.__version__)
+    path.write_text(json.dumps(header))
+    Path("copy/raw/point2-repeat1.npz").unlink()
+    assert not bench.load("copy")["complete"]
+    resume.script(resume.begin(supervisor, Path("copy"), {}))
+    assert bench.load("copy")["complete"]

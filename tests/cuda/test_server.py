@@ -83,7 +83,7 @@ def test_a_bad_state_on_a_gpu_fails_alone_and_so_does_a_model_that_cannot_be_cap
 
     with bench.Server(Picky(), example=STATE, overlap=True, max_batch=8) as server:
         server.add("graphed", Samples(), cuda_graphs=True)
-        with pytest.raises(bench.BadInput, match="cannot be captured"):
+        with pytest.raises(bench.BadInput, match=r"cannot be captured.*\.item\(\)"):
             server.add("refused", Picky(), cuda_graphs=True)
         clients = [server.client() for _ in range(4)]
         pending = [infer.submit(ONES * x) for x, infer in zip((1, 2, -1, 4), clients)]

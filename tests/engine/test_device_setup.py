@@ -19,6 +19,7 @@ from bench.engine.activity import SetUp
 from bench.errors import BadInput, RunFailed, is_out_of_memory
 from bench.plan import limits, user_code
 from bench.plan.engine import engine_spec
+from bench.plan.settings import Point
 from bench.plan.sweep import make_plan
 from tests.analysis.synthetic import lockstep
 from tests.launching import USERS
@@ -173,3 +174,11 @@ def test_a_model_that_compiles_for_each_size_sees_only_a_few(has_jax, flags, exp
         assert served.infer.many(range(count)) == list(range(0, 2 * count, 2))
         assert served.opened.device.padded(count) == seen[-1]
     assert set(seen) == set(served.opened.warmed_sizes) == expected
+
+
+def test_agents_share_out_the_gpus_and_local_observers_stay_on_the_cpu(monkeypatch):
+    for name, value in {"is_available": True, "device_count": 2, "set_device": None}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *args, value=value: value)
+    chosen = [str(device_setup.select(engine_spec(Point(agents=3), k))) for k in range(3)]
+    assert chosen == ["cuda:0", "cuda:1", "cuda:0"]
+    assert device_setup.select(engine_spec(Point(transport="local"))).type == "cpu"

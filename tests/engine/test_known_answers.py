@@ -74,3 +74,10 @@ def test_a_slow_agent_does_not_hold_up_a_quick_one(measure, virtual):
     for agent, cost_s in zip(result["per_agent"], (0.002, 0.006), strict=True):
         busy = agent["agent_time"]["forward"]
         assert busy == pytest.approx(agent["states_per_s"] * cost_s, rel=0.02)
+
+
+def test_an_open_loop_past_the_device_s_pace_is_served_at_that_pace(measure, virtual):
+    flags = ("--batch", False, "--rate", 400, "--in_flight", 8, "--observers", 4, "--duration_s", 2)
+    (result,) = measure("--transport", "shm", "--device", sim(".", 5), *flags).results()
+    assert result["requests_per_s"] == pytest.approx(200, rel=0.005)
+    assert result["open_loop"]["never_sent"] > 300

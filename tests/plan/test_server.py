@@ -40,6 +40,12 @@ def test_a_config_gives_the_server_s_settings_and_its_load_is_ignored(config):
     assert (spec.games, spec.fewest_states, spec.batch_limit) == (1, 1, 16)
 
 
+def test_only_a_seed_that_is_an_argument_fixes_the_sampling():
+    Path("best.yaml").write_text("seed: 3\n")
+    saved, given = planned(config="best.yaml").engine, planned(seed=3).engine
+    assert (saved.model.seed, saved.sampling_seed, given.sampling_seed) == (3, None, 3)
+
+
 def test_arguments_beat_the_config(config):
     plan = planned(MODULE, True, config=config, observers=2, device="cpu")
     spec = plan.engine

@@ -25,15 +25,20 @@ def sampler():
     return sample
 
 
-def draws(**settings):
-    with bench.Server(sampler(), example=EXAMPLE, **settings) as server:
-        return np.array(server.client()(EXAMPLE))
+def test_servers_sample_alike_only_if_they_are_given_a_seed(shared_servers, serve):
+    def draws(server):
+        server.add("sampler", sampler(), example=EXAMPLE)
+        clients = [server.client("sampler") for _ in range(2)]
+        return np.array([infer(EXAMPLE) for infer in clients])
 
-
-def test_servers_sample_alike_only_if_they_are_given_a_seed():
-    Path("best.yaml").write_text("seed: 3\n")
-    assert (draws(config="best.yaml") != draws(config="best.yaml")).all()
-    assert (draws(seed=3) == draws(seed=3)).all()
+    seeded = []
+    for _ in range(2):
+        with bench.Server(seed=3, max_batch=1) as server:
+            seeded.append(draws(server))
+    fresh = [draws(server) for server in (shared_servers["shm"], shared_servers["tcp"])]
+    shared_servers["tcp"].remove("sampler")
+    # The second of those servers has two agents, each with one of the clients.
+    assert np.array_equal(*seeded) and len(np.unique([seeded[0], *fresh])) == 18
 
 
 def test_adding_a_model_does_not_make_the_others_repeat_their_draws(shared, serve):
@@ -50,7 +55,7 @@ def test_a_model_that_mixes_its_batch_is_served_only_as_the_refusal_says(serve):
         return states - states.mean(0)
 
     with pytest.raises(bench.BadInput, match=r"other states.*max_batch=1.*check=False") as caught:
-        bench.Server(centred, example=EXAMPLE)
+        serve(centred, example=EXAMPLE)
     assert "--" not in str(caught.value)
     for remedy in ({"max_batch": 1}, {"check": False}):
         assert not serve(centred, example=EXAMPLE, **remedy)(EXAMPLE + 1).any()
@@ -100,24 +105,23 @@ def assert_predicts(infer, trained):
         np.testing.assert_allclose(infer(observation), trained.predict(observation)[0], atol=1e-4)
 
 
-def test_a_live_stable_baselines3_model_is_served_and_updated_with_its_statistics():
+def test_a_live_stable_baselines3_model_is_served_and_updated_with_its_statistics(shared, serve):
     pytest.importorskip("sb3_contrib")
     from tests.sb3_models import Trained
 
     first, second = (Trained("PPO", "box", is_normalised=True, seed=seed) for seed in (0, 1))
     second.wrapper.obs_rms.mean += 30
-    with bench.Server(first.model) as server:
-        infer = server.client()
-        assert_predicts(infer, first)
-        with pytest.raises(bench.BadInput, match=r"VecNormalize's mean.*model itself"):
-            server.update(second.model.policy.state_dict())
-        second.model.policy.mlp_extractor.policy_net[1] = torch.nn.ReLU()
-        with pytest.raises(bench.BadInput, match="is a ReLU, but the served one's is a ELU"):
-            server.update(second.model)
-        second.model.policy.mlp_extractor.policy_net[1] = torch.nn.ELU()
-        assert_predicts(infer, first)
-        assert server.update(second.model) == 1
-        assert_predicts(infer, second)
+    infer = serve(first.model)
+    assert_predicts(infer, first)
+    with pytest.raises(bench.BadInput, match=r"VecNormalize's mean.*model itself"):
+        shared.update(second.model.policy.state_dict(), infer.name)
+    second.model.policy.mlp_extractor.policy_net[1] = torch.nn.ReLU()
+    with pytest.raises(bench.BadInput, match="is a ReLU, but the served one's is a ELU"):
+        shared.update(second.model, infer.name)
+    second.model.policy.mlp_extractor.policy_net[1] = torch.nn.ELU()
+    assert_predicts(infer, first)
+    assert shared.update(second.model, infer.name) == 1
+    assert_predicts(infer, second)
 
 
 def test_a_config_s_statistics_never_stand_in_for_a_live_model_s_own():

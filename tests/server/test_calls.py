@@ -134,14 +134,14 @@ def test_after_a_timeout_the_next_call_gets_its_own_reply(gate):
 
 
 def test_a_large_request_that_timed_out_half_sent_is_finished_first(gate, serve):
-    large = serve(lambda states: states[:, -1], example=np.zeros(1 << 21), check=False, max_batch=1)
-    assert large(np.ones(1 << 21)) == 1
+    large = serve(lambda states: states[:, -1], example=np.zeros(1 << 20), check=False, max_batch=1)
+    assert large(np.ones(1 << 20)) == 1
     for infer in (gate.infer, copy.copy(gate.infer)):  # one for each agent
         infer.submit([-1])
     with pytest.raises(bench.Timeout):
-        large(np.full(1 << 21, 2.0), timeout_s=0)
+        large(np.full(1 << 20, 2.0), timeout_s=0)
     gate.open()
-    assert large(np.full(1 << 21, 3.0)) == 3
+    assert large(np.full(1 << 20, 3.0)) == 3
 
 
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError, ConnectionResetError])

@@ -1,8 +1,8 @@
 """Measure a group on a virtual clock, and save an ordinary raw file whose stamps are exact.
 
-The serving loop, batcher, pipeline, simulated device, local client, fleet and request log are the
-product's. Every process has a core of its own. No model, worker or environment is run: a model
-costs what its curve says, and an observer thinks for `--think_ms`.
+The serving loop, batcher, pipeline, simulated device, local client, player, fleet and request log
+are the product's. Every process has a core of its own. No model, worker or environment is run: a
+model costs what its curve says, and an observer thinks for `--think_ms`.
 """
 
 from dataclasses import dataclass, field
@@ -23,6 +23,7 @@ from bench.wire.slots import Slots
 from bench.workload.arrivals import Schedule
 from bench.workload.fleet import Fleet
 from bench.workload.local_client import LocalClient
+from bench.workload.player import Player
 from bench.workload.request_log import RequestLog
 from bench.workload.thinking import Thinking
 from tests.virtual.clock import VirtualClock
@@ -30,7 +31,6 @@ from tests.virtual.transport import MemoryClient, MemoryServer
 
 _STATE = Layout.of(np.zeros(1, np.float32))
 _SIGNATURE = Signature(_STATE, _STATE, None)
-_LONGEST_POLL_NS = 20_000_000
 
 
 @dataclass
@@ -105,11 +105,11 @@ class _Observer:
     def __init__(self, job, index, repeat, client, clock):
         point = self._point = job.point
         self._index, self._client, self._clock = index, client, clock
-        self.is_finished = self.should_stop = False
-        self.never_sent, self.tables = 0, {}
+        self.is_finished, self.tables = False, {}
         self._log = RequestLog(point, job.profile, lambda: setattr(self, "is_finished", True))
         self._rng = np.random.default_rng([point.seed, index, repeat])
         self._thinking = Thinking(point, job.think_times, self._rng)
+        self.player = Player(client, self._log, clock, self._think, point.in_flight)
 
     def run(self):
         point = self._point
@@ -117,9 +117,10 @@ class _Observer:
         if point.is_emulated:
             self._play_fleet()
         elif point.rate:
-            self._open_loop()
+            per_s, phase = point.rate / point.observers, self._index / point.observers
+            self.player.open_loop(Schedule(point.arrivals, per_s, self._clock(), phase, self._rng))
         else:
-            self._closed_loop()
+            self.player.closed_loop(repeats_states=False)
         self.tables |= self._log.tables()
 
     def _play_fleet(self):
@@ -127,51 +128,14 @@ class _Observer:
         fleet = Fleet(
             self._client, self._log, self._clock, lambda *_: states, self._thinking, _STATE.nbytes
         )
-        fleet.play(self._point.in_flight, False, lambda: self.should_stop)
+        fleet.play(self._point.in_flight, False, lambda: self.player.should_stop)
         self.tables = fleet.tables()
 
-    def _closed_loop(self):
-        playing = self._point.in_flight
-        for game in range(playing):
-            self._think_and_send(game)
-        while playing:
-            for game in self._client.poll(None):
-                self._log.received(game, self._clock())
-                if self.should_stop:
-                    playing -= 1
-                else:
-                    self._think_and_send(game)
-
-    def _open_loop(self):
-        point, clock = self._point, self._clock
-        per_s, phase = point.rate / point.observers, self._index / point.observers
-        schedule = Schedule(point.arrivals, per_s, clock(), phase, self._rng)
-        free = list(range(point.in_flight))
-        while not self.should_stop:
-            if free and schedule.next_ns <= clock():
-                self._think_and_send(free.pop(), late_ns=clock() - schedule.next_ns)
-                schedule.advance()
-                continue
-            self._log.passed(clock())
-            free += self._receive(schedule.next_ns - clock() if free else _LONGEST_POLL_NS)
-        self.never_sent = schedule.count_due(clock())
-        while len(free) < point.in_flight:
-            free += self._receive(None)
-
-    def _receive(self, timeout_ns):
-        games = self._client.poll(timeout_ns and min(timeout_ns, _LONGEST_POLL_NS))
-        for game in games:
-            self._log.received(game, self._clock())
-        return games
-
-    def _think_and_send(self, game, late_ns=0):
-        think_start, (think_ns, states) = self._clock(), next(self._thinking.turns)
+    def _think(self, game, reply):
+        think_ns, states = next(self._thinking.turns)
         if think_ns:
             self._clock.sleep_ns(think_ns)
-        sent = self._clock()
-        self._client.send(game, bytes(states * _STATE.nbytes))
-        self._client.flush()
-        self._log.sent(game, think_start, sent - late_ns, sent)
+        return bytes(states * _STATE.nbytes)
 
 
 class _Group:
@@ -201,7 +165,7 @@ class _Group:
         for engine in self._engines:
             engine.drain()
         for observer in observers.values():
-            observer.should_stop = True
+            observer.player.should_stop = True
         self._join(tasks)
         for engine in self._engines:
             engine.stop()
@@ -242,7 +206,10 @@ class _Group:
             if model := self._models.get(name):
                 header, own = model.header, own | model.tables
             if observer := observers.get(name):
-                header, own = header | {"never_sent": observer.never_sent}, own | observer.tables
+                header, own = (
+                    header | {"never_sent": observer.player.never_sent},
+                    own | observer.tables,
+                )
             headers[name] = ProcessHeader(**host, clock_host="virtual", **header)
             found |= {f"{name}/{kind}": table for kind, table in (own | {"probes": probes}).items()}
         header = GroupHeader(

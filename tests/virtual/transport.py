@@ -88,3 +88,6 @@ class MemoryClient:
     def poll(self, timeout_ns):
         timeout_ns = _LONGEST_POLL_NS if timeout_ns is None else timeout_ns
         return [game for _, game in self._replies.take(timeout_ns)]
+
+    def reply(self, game):
+        return b""

@@ -61,7 +61,7 @@ def test_a_short_wait_is_honoured(measure):
         batches = done.group(index).batches
         batches = batches.take(batches.closed <= done.group(index).window[1] - 3e7)
         waits = batches.closed - batches.first_read
-        assert 200_000 <= waits.min() < 900_000  # epoll would make it 1 ms
+        assert waits.min() >= 200_000 and np.percentile(waits, 25) < 900_000  # not epoll's 1 ms
 
 
 def test_a_five_millisecond_device(tmp_path, measure):
@@ -71,6 +71,8 @@ def test_a_five_millisecond_device(tmp_path, measure):
         batches = done.group(index).batches
         assert set(batches.forward_end - batches.forward_start) == {5_000_000}
         assert set(batches.states) == {1} and np.diff(batches.forward_end).min() >= 5_000_000
+        # With requests waiting, the next starts at once, unless the machine stalls.
+        assert np.diff(batches.forward_end).min() < 6_000_000
         assert sum(result["agent_time"].values()) == pytest.approx(1)
         assert result["resolved"]["simulated"]
     done.write_files()
