@@ -28,9 +28,8 @@ class Client(Infer):
         self._connection = Connection(info, checked_name(name), sealed)
         super().__init__(self._connection)
         self._was_told_closed = False
-        # All clients that `using` connects, and those of them that this one keeps alive.
-        self._related = {name: weakref.ref(self)}
-        self._kept: dict[str, Client] = {}
+        self._family = _Family(self, name)
+        self._kept: dict[str, Client] = {}  # by its family's keeper
         _clients.add(weakref.ref(self, _clients.discard))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -39,18 +38,17 @@ class Client(Infer):
 
     def using(self, name: str) -> "Client":
         """The client of another model of the same server. It is the same one each time."""
-        reference = self._related.get(checked_name(name))
-        if (other := reference and reference()) is None:
+        family = self._family
+        keeper = family.keeper(self)
+        if (other := family.get(checked_name(name))) is None:
             try:
                 other = Client(self._connection.info, name)
             except ServerClosed as error:
                 raise self._error_for(error) from None
-            self._forget_ended()
-            other._related = self._related
-            other = self._related.setdefault(name, weakref.ref(other))() or other
-        # A cycle would keep their slots until the next garbage collection.
-        if name not in self._kept and not other._keeps(self):
-            self._kept[name] = other
+            keeper._forget_ended()
+            other = family.adopt(other, name)
+        if other is not keeper:
+            keeper._kept[name] = other
         return other
 
     def close(self) -> None:
@@ -58,17 +56,11 @@ class Client(Infer):
         for client in (self, *self._kept.values()):
             client._turns.abandon(client._connection.close, wait_s=-1)
 
-    def _keeps(self, other: "Client") -> bool:
-        return self is other or any(each._keeps(other) for each in list(self._kept.values()))
-
     def _forget_ended(self) -> None:
         """A league's models come and go, and a client would keep a removed one's memory."""
         for name, other in list(self._kept.items()):
             if other._turns.in_turn(other._close_if_ended):
                 self._kept.pop(name, None)
-        for name, reference in list(self._related.items()):
-            if reference() is None:
-                self._related.pop(name, None)
 
     def _close_if_ended(self) -> bool:
         if has_ended := self._turns.is_idle() and self._connection.has_ended():
@@ -91,6 +83,34 @@ class Client(Infer):
             if was_told:
                 return Stop(*outcome.args)
         return super()._error_for(outcome)
+
+
+class _Family:
+    """The clients that `using` connects. The first of them keeps the others alive.
+
+    If they kept each other, their slots would stay taken until the next garbage collection.
+    """
+
+    def __init__(self, first: Client, name: str) -> None:
+        self._keeper = weakref.ref(first)
+        self._members = {name: self._keeper}
+
+    def keeper(self, successor: Client) -> Client:
+        if (keeper := self._keeper()) is None:
+            keeper, self._keeper = successor, weakref.ref(successor)
+        return keeper
+
+    def get(self, name: str) -> Client | None:
+        reference = self._members.get(name)
+        return reference() if reference else None
+
+    def adopt(self, client: Client, name: str) -> Client:
+        """Returns the member of that name, which another thread may just have made."""
+        for known, reference in list(self._members.items()):
+            if reference() is None:
+                self._members.pop(known, None)
+        client._family = self
+        return self._members.setdefault(name, weakref.ref(client))() or client
 
 
 def checked_name(name: object) -> str:

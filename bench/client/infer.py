@@ -126,9 +126,7 @@ class Pending:
 
     def done(self) -> bool:
         """Whether `result` would return or raise at once."""
-        turns = self._infer._turns
-        turns.await_sending(self._call)
-        turns.await_reply(self._call, perf_counter_ns())
+        self._infer._turns.look(self._call)
         return self._call.outcome is not None
 
     def result(self, timeout_s: float | None = None) -> Any:

@@ -91,6 +91,13 @@ class Turns:
 
         self._await(call, is_sent, None)
 
+    def look(self, call: Call) -> None:
+        """Take in a reply that has come, without waiting for one."""
+        self._await(
+            call, lambda: bool(call.outcome or (self._request and self._request.is_sent)), None
+        )
+        self.await_reply(call, perf_counter_ns())
+
     def finish(self) -> None:
         """Returns once the request that is under way, if any, has its outcome."""
 

@@ -25,7 +25,7 @@ def test_each_model_has_its_own_states_weights_and_version(shared):
     assert [shared.update(weights(n), "old") for n in (1, 2)] == [1, 2]
     old = infer.using("old")
     assert ask(old, count=1) == [2] and ask(infer, count=1) == [0]
-    assert infer.using("linear")([1, 2]) == pytest.approx(net(torch.tensor([1.0, 2])).item())
+    assert old.using("linear")([1, 2]) == pytest.approx(net(torch.tensor([1.0, 2])).item())
     assert pickle.loads(pickle.dumps(infer.using("text")))("four") == 4
     assert infer.using("old") is old and old.using("default") is infer
     stats = shared.stats()
@@ -33,6 +33,9 @@ def test_each_model_has_its_own_states_weights_and_version(shared):
         **{"default": 0, "old": 2, "linear": 0, "text": 0}
     }
     assert stats["models"]["old"].keys() == stats.keys() - {"models"}
+    infer.close()  # also those that it got through `old`
+    until(lambda: not shared.stats()["clients"], 10)
+    ask(infer, count=1), ask(old, count=1)
     gc.disable()  # dropping the first client must be enough
     try:
         del infer, old
