@@ -59,6 +59,8 @@ class Damaged(BadInput):
         return Damaged, self._parts
 
 
+# What a user's model may raise. A script that parses its arguments as it is imported may exit.
+MODELS_FAILURES = (Exception, SystemExit)
 # What may end a group only because of its settings, so that a command can go on with others.
 FAILURES_OF_A_SETTING = (BadInput, OutOfMemory, WrongAnswers)
 
@@ -66,7 +68,7 @@ FAILURES_OF_A_SETTING = (BadInput, OutOfMemory, WrongAnswers)
 class Declined(Exception):
     """A server cannot do what a control call asked, and goes on as it was."""
 
-    def __init__(self, reason: Exception) -> None:
+    def __init__(self, reason: BaseException) -> None:
         self.reason = reason
 
 

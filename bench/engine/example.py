@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 
 from bench.devices.protocol import Device, answer
-from bench.errors import RunFailed
+from bench.errors import MODELS_FAILURES, RunFailed
 from bench.host.tracebacks import users_traceback
 
 _TRIES = 3  # a model may fail now and then by chance
@@ -35,7 +35,7 @@ class Example:
             try:
                 self.answer()
                 return
-            except Exception as error:
+            except MODELS_FAILURES as error:
                 cause = users_traceback(error)
         raise RunFailed(f"the model {self._name!r} now fails even on its example:\n{cause}")
 

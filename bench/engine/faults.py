@@ -10,7 +10,7 @@ from bench.engine.batcher import Batch, Batcher
 from bench.engine.example import Example
 from bench.engine.pace import Sender
 from bench.engine.pipeline import Lane, Pipeline
-from bench.errors import BenchError, in_one_line, is_out_of_memory
+from bench.errors import MODELS_FAILURES, BenchError, in_one_line, is_out_of_memory
 from bench.host.clock import Clock
 from bench.host.tracebacks import users_traceback
 from bench.wire.socket_server import SocketServer
@@ -74,7 +74,7 @@ class Faults:
         self.held: deque[tuple[GuardedLane, int]] = deque()  # the suspects' requests
         self._next_trial_ns = self._others_ran_ns = self._answered_at_trial = 0
 
-    def note(self, batch: Batch, error: Exception) -> None:
+    def note(self, batch: Batch, error: BaseException) -> None:
         """The pipeline's `on_failure`."""
         text = self._describe(batch, error) if len(batch[0]) == 1 else ""
         self._failures.append(_Failure(batch, is_out_of_memory(error), text))
@@ -115,20 +115,25 @@ class Faults:
     def _recover(self) -> None:
         if self._failures:
             self._lane_of(self._failures[-1].batch).example.check()
+        too_large: dict[GuardedLane, int] = {}  # the fewest states that ran out of memory
         while self._failures:
             failure = self._failures.pop()
             (slots, states, reason, model), lane = failure.batch, self._lane_of(failure.batch)
             if failure.is_out_of_memory:
-                lane.batcher.shrink(states // 2, self._clock())
+                too_large[lane] = min(too_large.get(lane, states), states)
             if len(slots) > 1:
                 for half in (slots[: len(slots) // 2], slots[len(slots) // 2 :]):
                     self._run_part((half, sum(lane.table.sizes[s] for s in half), reason, model))
             elif failure.is_out_of_memory and states > 1:
-                self._split_request(failure.batch)
+                if not self._split_request(failure.batch):
+                    too_large[lane] = 1
             else:
                 self._fail(failure.batch, failure.text)
+        for lane, states in too_large.items():
+            if states > 1:  # otherwise one state was to blame, and not the size
+                lane.batcher.shrink(states // 2, self._clock())
 
-    def _describe(self, batch: Batch, error: Exception) -> str:
+    def _describe(self, batch: Batch, error: BaseException) -> str:
         name = f"the model {self._lane_of(batch).name!r}"
         if isinstance(error, BenchError):
             return f"{name} failed for this request: {error}"
@@ -141,8 +146,8 @@ class Faults:
         self._pipeline.finish()
         self._is_running = False
 
-    def _split_request(self, batch: Batch) -> None:
-        """Run a single request in ever smaller parts, until they fit."""
+    def _split_request(self, batch: Batch) -> bool:
+        """Run a single request in ever smaller parts, until they fit. Returns whether they did."""
         (slot,), states, _, _ = batch
         lane, start_ns, replies = self._lane_of(batch), self._clock(), bytearray()
         data, size = lane.table.views[slot], lane.table.slots.state_bytes
@@ -153,15 +158,16 @@ class Faults:
             try:
                 replies += answer(lane.device, data[first * size : last * size])
                 first = last
-            except Exception as error:
+            except MODELS_FAILURES as error:
                 if not is_out_of_memory(error) or step == 1:
                     self._fail(batch, self._describe(batch, error))
-                    return
+                    return False
                 traceback.clear_frames(error.__traceback__)
                 step = -(-step // 2)
         self._pipeline.answer_by_hand(
             batch, start_ns, lambda: lane.send([slot], memoryview(replies)), has_failed=False
         )
+        return True
 
     def _fail(self, batch: Batch, text: str) -> None:
         (slot,), lane, now = batch[0], self._lane_of(batch), self._pipeline.answered

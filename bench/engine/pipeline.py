@@ -10,6 +10,7 @@ import numpy as np
 from bench.devices.protocol import Device, Ticket
 from bench.engine.batcher import Batch, Batcher
 from bench.engine.log import BatchLog
+from bench.errors import MODELS_FAILURES
 from bench.host.clock import Clock
 from bench.store.tables import BATCHES
 from bench.wire.slots import FEWEST_FOR_NUMPY, SlotTable
@@ -53,7 +54,7 @@ class _Running:
         self.waited_ns = self.read_during_forward_ns = 0
 
 
-def _raise(batch: Batch, error: Exception) -> NoReturn:
+def _raise(batch: Batch, error: BaseException) -> NoReturn:
     raise error
 
 
@@ -65,7 +66,7 @@ class Pipeline:
         self.running: deque[_Running] = deque()
         self.depth, self._log, self._clock = depth, log, clock
         # Gets a batch for which the model raised. Its requests are neither answered nor released.
-        self.on_failure: Callable[[Batch, Exception], None] = _raise
+        self.on_failure: Callable[[Batch, BaseException], None] = _raise
         self._turns = itertools.cycle(map(_Running, range(depth)))
         self.answered = 0  # batches so far
         self._last_end_ns = self._last_done_ns = 0
@@ -85,7 +86,7 @@ class Pipeline:
         own.gathered_ns = self._clock()
         try:
             own.ticket = lane.device.submit(own.buffer, states, in_place_at)
-        except Exception as error:
+        except MODELS_FAILURES as error:
             self.on_failure(batch, error)
             return
         own.submitted_ns, own.closed_ns, own.batch = self._clock(), closed_ns, batch
@@ -101,7 +102,7 @@ class Pipeline:
         awaited_ns = clock() if self.depth > 1 else own.submitted_ns
         try:
             start_ns, end_ns = lane.device.wait(own.ticket)
-        except Exception as error:
+        except MODELS_FAILURES as error:
             self.on_failure(own.batch, error)
             return
         ready_ns = clock()

@@ -84,7 +84,10 @@ def plan_added_model(
 ) -> EngineSpec:
     """A further model has the server's settings, except for those given, and for `model_args`."""
     given = {name: SETTINGS[name].read(text) for name, text in _as_texts(settings).items()}
-    if shared := [name for name in given if name not in _EACH_MODEL_TAKES]:
+    shared = [name for name in given if name not in _EACH_MODEL_TAKES]
+    if given.get("precision") == "tf32" != server.engine.model.precision:
+        shared.append('precision="tf32"')  # torch has one switch for the whole process
+    if shared:
         raise BadInput(f"{shared[0]} holds for all of a server's models, so add cannot set it")
     _check_given(given, objects, has_address=False)
     if file_of(given.get("model")):  # the agent may be in another folder

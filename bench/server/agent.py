@@ -21,7 +21,7 @@ from bench.client.greeting import Greeting
 from bench.engine.activity import Activity, SetUp
 from bench.engine.log import BatchLog
 from bench.engine.pace import Sender
-from bench.errors import BadInput, Declined, in_one_line
+from bench.errors import MODELS_FAILURES, BadInput, Declined, in_one_line
 from bench.host import process
 from bench.host.shared_file import SharedFile
 from bench.plan.engine import EngineSpec
@@ -97,7 +97,7 @@ class ServerAgent(Callee):
         model = self._models[number]
         try:
             swap = model.weights.prepare(file.fd, extras)
-        except Exception as error:
+        except MODELS_FAILURES as error:
             raise Declined(BadInput(f"the weights cannot be read: {in_one_line(error)}")) from None
 
         def update() -> int:
@@ -163,7 +163,7 @@ class ServerAgent(Callee):
             model = HostedModel(spec, packed, perf_counter_ns, self._set_up)
             facts = model.start(self._engine, self._waiter, number, name, self._ledger.note_leave)
             generators = model.opened.model.generators
-        except Exception as error:
+        except MODELS_FAILURES as error:
             for other in self._models.values():  # a failed capture of a graph may spoil the GPU
                 other.lane.example.check()
             raise Declined(error) from None

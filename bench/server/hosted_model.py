@@ -12,7 +12,7 @@ from bench.engine.engine import Engine
 from bench.engine.frozen_weights import check_updates_arrive
 from bench.engine.pace import Sender
 from bench.engine.weights import Swap, weights_of
-from bench.errors import BadInput, Declined, RunFailed, blaming_memory_on
+from bench.errors import MODELS_FAILURES, BadInput, Declined, RunFailed, blaming_memory_on
 from bench.host.clock import Clock
 from bench.host.tracebacks import users_traceback
 from bench.plan.engine import EngineSpec
@@ -96,7 +96,7 @@ class HostedModel:
             swap.load()
             if example.has_new_nan():
                 problem = f"the model's answer to its example has NaN. {_KEEPS_SERVING}"
-        except Exception as error:
+        except MODELS_FAILURES as error:
             problem = f"the model fails. {_KEEPS_SERVING}.\n{users_traceback(error)}"
         if problem or how == "test only":
             swap.undo()

@@ -1,5 +1,7 @@
 """A model that raises: which requests fail, and what that costs the others. No process starts."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -145,8 +147,18 @@ def test_a_request_that_fits_no_memory_fails_alone():
                 raise MemoryError
             return super()._double(inputs)
 
-    failed, answered = Hungry([[[6, 7, 8]], [1]]).outcomes
-    assert "raised MemoryError" in failed[0] and answered == [[2]]
+    played = Hungry([[[6, 7, 8]], [7], *([1] * 3 for _ in range(20))])
+    assert all("raised MemoryError" in text for (text,) in played.outcomes[:2])
+    assert played.outcomes[2:] == [[[2]] * 3] * 20 and played.runs[-1] == 20
+
+
+def test_a_model_that_exits_fails_only_that_request():
+    class Exiting(Clients):
+        def _double(self, inputs):
+            return sys.exit(2) if (inputs[0] == 7).any() else super()._double(inputs)
+
+    (failed,), answered = Exiting([[7], [1]]).outcomes
+    assert "raised SystemExit" in failed and answered == [[2]]
 
 
 def test_a_model_that_fails_on_its_own_example_is_fatal():

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -89,6 +90,8 @@ def test_a_model_that_cannot_be_added_harms_nobody(shared):
     for name, model, settings, kind, cause in (
         ("default", STAMPED, {}, bench.BadInput, "has a model 'default'"),
         ("new", broken, {}, bench.RunFailed, r"(?s)raised KeyError.*my own bug"),
+        ("new", lambda: sys.exit(2), {}, bench.RunFailed, "raised SystemExit"),
+        ("new", STAMPED, {"precision": "tf32"}, bench.BadInput, "all of a server's models"),
         ("new", "absent.py:make", {}, bench.BadInput, "no file"),
         ("new", STAMPED, {"transport": "tcp"}, bench.BadInput, "all of a server's models"),
         (7, STAMPED, {}, bench.BadInput, "name is a str"),
