@@ -131,7 +131,8 @@ class Batcher:
             self._all_in_reason = CLIENT_LEFT
         self._away_since.pop(slot, None)
         sender = self._senders.pop(slot)
-        sender.due_ns = 0
+        if self._pace:
+            self._pace.forget(sender)
         return sender
 
     def take_alone(self, slot: int, sender: Sender) -> Batch:

@@ -43,6 +43,7 @@ class Pace:
         self, slots: Iterable[int], senders: dict[int, Sender], now_ns: int, batch_ns: int
     ) -> None:
         self._plan, due_soon = None, self._due_soon
+        self._advance_to(now_ns)  # a device that is never free makes no plan
         for slot in slots:
             sender = senders[slot]
             sender.replied_ns, sender.due_ns = now_ns, now_ns + sender.away_ns
@@ -50,6 +51,10 @@ class Pace:
                 due_soon.add(sender)
             else:
                 heapq.heappush(self._due_later, (sender.due_ns, next(self._order), sender))
+
+    def forget(self, sender: Sender) -> None:
+        sender.due_ns = 0
+        self._due_soon.discard(sender)
 
     def plan(self, now_ns: int, waiting: int, batch_ns: int) -> tuple[int, int]:
         """With a free device: how many requests should wait before a batch starts, and until when.
@@ -68,11 +73,8 @@ class Pace:
 
     def _best_wait(self, now_ns: int, waiting: int, batch_ns: int) -> tuple[int, int]:
         """How many more to wait for, and when they are due, for the most requests a second."""
-        later, first_ns, last_ns = self._due_later, max(now_ns - batch_ns, 0), now_ns + batch_ns
-        while later and later[0][0] <= last_ns:
-            due_ns, _, sender = heapq.heappop(later)
-            if sender.due_ns == due_ns:
-                self._due_soon.add(sender)
+        first_ns, last_ns = max(now_ns - batch_ns, 0), now_ns + batch_ns
+        self._advance_to(last_ns)
         # One that is overdue has turned to something else.
         self._due_soon = {sender for sender in self._due_soon if sender.due_ns > first_ns}
         best, best_rate = (0, 0), waiting / batch_ns
@@ -81,3 +83,10 @@ class Pace:
             if due_ns <= last_ns and (rate := (waiting + more) / (wait_ns + batch_ns)) > best_rate:
                 best, best_rate = (more, wait_ns), rate
         return best
+
+    def _advance_to(self, at_ns: int) -> None:
+        later = self._due_later
+        while later and later[0][0] <= at_ns:
+            due_ns, _, sender = heapq.heappop(later)
+            if sender.due_ns == due_ns:
+                self._due_soon.add(sender)

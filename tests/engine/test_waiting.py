@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from bench.engine.pace import Sender
+from bench.engine.pace import Pace, Sender
 from bench.engine.scheduler import Scheduler
 from bench.plan.settings import ServerSettings
 from bench.wire.slots import Slots, SlotTable
@@ -125,3 +125,12 @@ def test_each_copy_is_a_model_of_its_own_on_every_transport(measure):
         group = done.group(index)
         slots = group.requests.game + (index < 2) * 3 * (group.requests.observer - 2)
         assert (group.of_batch(group.batches.model) == slots % 2).all()
+
+
+def test_a_device_that_is_never_free_leaves_nothing_behind():
+    pace, senders = Pace(), {0: Sender()}
+    for now in range(START, START + 1000 * MS, 10 * MS):
+        pace.answered([0], senders, now, batch_ns=MS)
+        pace.arrived([0], senders, [now + 5 * MS])
+    pace.forget(senders[0])
+    assert len(pace._due_later) == 1 and not pace._due_soon
