@@ -17,7 +17,7 @@ class Example:
     def __init__(self, device: Device, name: str) -> None:
         self._device, self._name = device, name
         signature = device.signature
-        self._state = signature.draw(1, np.random.default_rng(0))
+        self._state = self._random_state = signature.draw(1, np.random.default_rng(0))
         with contextlib.suppress(Exception):
             if signature.example and not self._is_nan(answer(device, signature.example)).any():
                 self._state = signature.example
@@ -28,6 +28,13 @@ class Example:
 
     def has_new_nan(self) -> bool:
         return bool((self._is_nan(self.answer()) & ~self._was_nan).any())
+
+    def exact_answer(self) -> bytes | None:
+        """One that any change of the weights should change, unless the model only chooses."""
+        if any("float" in field.dtype for field in self._device.signature.reply.fields):
+            with contextlib.suppress(Exception):
+                return answer(self._device, self._random_state)
+        return None
 
     def check(self) -> None:
         """Raises if the model or its device is broken."""
@@ -40,6 +47,9 @@ class Example:
         raise RunFailed(f"the model {self._name!r} now fails even on its example:\n{cause}")
 
     def _is_nan(self, reply: bytes) -> np.ndarray:
+        """Infinity counts too, but not minus infinity, which masks an action."""
         layout = self._device.signature.reply
         columns = layout.columns(np.frombuffer(reply, layout.dtype))
-        return np.concatenate([np.isnan(column).ravel() for column in columns])
+        return np.concatenate(
+            [(np.isnan(column) | (column == np.inf)).ravel() for column in columns]
+        )

@@ -13,6 +13,8 @@ from bench.errors import BadInput, in_one_line
 from bench.wire.casting import cast, to_array
 
 _MOST_NAMED = 3
+# The example's answer would not show that, if the model ends in an argmax.
+_HOLDS_NAN = "holds NaN; has the training diverged? The old weights go on serving"
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,12 @@ def pickled_nesting(weights: Any) -> bytes:
             return {key: as_numpy(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return getattr(value, "_make", type(value))(map(as_numpy, value))
-        if hasattr(value, "detach"):
-            return to_array(value, "the weights")
-        return np.asarray(value) if hasattr(value, "__array__") else value
+        if not (hasattr(value, "__array__") or isinstance(value, float)):
+            return value
+        array = to_array(value, "the weights") if hasattr(value, "detach") else np.asarray(value)
+        if (array != array).any():
+            raise BadInput(f"an array of the weights {_HOLDS_NAN}")
+        return value if type(value) is float else array
 
     try:
         return bytes(cloudpickle.dumps(as_numpy(weights)))
@@ -103,9 +108,6 @@ def fit(key: str, value: Any, entry: Entry) -> np.ndarray:
     array = cast(to_array(value, name), entry.dtype, name, entry.runs_as_float16)
     if array.shape != entry.shape:
         raise BadInput(f"{name} has shape {array.shape}, but the served model's has {entry.shape}")
-    # The example's answer would not show it, if the model ends in an argmax.
     if array.dtype.kind == "f" and array.size and not entry.may_be_nan and np.isnan(array.min()):
-        raise BadInput(
-            f"{name} holds NaN; has the training diverged? The old weights go on serving"
-        )
+        raise BadInput(f"{name} {_HOLDS_NAN}")
     return array

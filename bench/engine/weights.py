@@ -28,6 +28,7 @@ class Swap(NamedTuple):
     load: Callable[[], object]
     undo: Callable[[], object]
     keep: Callable[[], object] = lambda: None
+    is_other: bool = False  # whether these are known to differ from the last update's
 
 
 def weights_of(model: LoadedModel) -> "ModuleWeights | OwnWeights":
@@ -103,20 +104,25 @@ class OwnWeights:
 
     def prepare(self, fd: int, extras: Iterable[str]) -> Swap:
         pickled, before = contents_of(fd), self._kept
-        weights, saved = pickle.loads(pickled), [] if before else _save(self._owner, set())
+        weights, saved = pickle.loads(pickled), _save(self._owner, set())
 
         def undo() -> None:
-            if before:
+            if before:  # for weights that Python cannot see
                 self._owner.load_state_dict(pickle.loads(before))
             for restore in saved:
                 restore()
 
         load = partial(self._owner.load_state_dict, weights)
-        return Swap(load, undo, keep=partial(setattr, self, "_kept", pickled))
+        return Swap(
+            load,
+            undo,
+            keep=partial(setattr, self, "_kept", pickled),
+            is_other=before not in (None, pickled),
+        )
 
 
 def _save(value: Any, seen: set[int]) -> list[Callable[[], object]]:
-    """Steps that make an object as it is now. Before the first update, nothing else can."""
+    """Steps that make an object as it is now. A `load_state_dict` may have changed anything."""
     if id(value) in seen or isinstance(value, _NOT_SAVED):
         return []
     seen.add(id(value))

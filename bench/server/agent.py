@@ -102,8 +102,9 @@ class ServerAgent(Callee):
 
         def update() -> int:
             start_ns = perf_counter_ns()
-            model.update(swap, how)
-            if how != "test only":
+            try:
+                model.update(swap, how)
+            finally:  # testing or refusing them pauses the serving too
                 self._ledger.note_update(model.lane.name, model.lane.version, start_ns)
             return model.lane.version
 

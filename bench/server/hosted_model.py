@@ -1,5 +1,6 @@
 """One model inside a server's agent: how it is loaded, updated and given clients."""
 
+import logging
 import pickle
 from collections.abc import Callable
 
@@ -39,6 +40,7 @@ class HostedModel:
         if not self.weights.facts.fixed_because:
             check_updates_arrive(self.opened, spec, set_up)
         self._slots = device_setup.slots_of(spec, self.opened.device.signature)
+        self._has_compared = False
         self._workers_normalise = (spec.model_args or {}).get("vecnormalize") is False
 
     def start(
@@ -82,20 +84,33 @@ class HostedModel:
 
     def update(self, swap: Swap, how: Updating) -> None:
         """Raises `Declined` with the old weights in place, if the new ones fail on the example."""
+        is_watched = swap.is_other and how == "test and serve" and not self._has_compared
+        before = self.lane.example.exact_answer() if is_watched else None
         if how == "tested elsewhere":
             swap.load()
         else:
             self._try(swap, how)
+        if before:
+            self._warn_if_unchanged(before)
         if how != "test only":
             swap.keep()
             self.lane.version = self.end.version = self.lane.version + 1
+
+    def _warn_if_unchanged(self, before: bytes) -> None:
+        self._has_compared = True
+        if self.lane.example.exact_answer() == before:
+            logging.getLogger("actorbench").warning(
+                f"actorbench server: new weights left the answer of the model {self.lane.name!r} "
+                "exactly as it was. A jitted function keeps what it first read from `self`, so "
+                "pass the weights to it as an argument."
+            )
 
     def _try(self, swap: Swap, how: Updating) -> None:
         example, problem = self.lane.example, None
         try:
             swap.load()
             if example.has_new_nan():
-                problem = f"the model's answer to its example has NaN. {_KEEPS_SERVING}"
+                problem = f"the model's answer to its example has NaN or infinity. {_KEEPS_SERVING}"
         except MODELS_FAILURES as error:
             problem = f"the model fails. {_KEEPS_SERVING}.\n{users_traceback(error)}"
         if problem or how == "test only":

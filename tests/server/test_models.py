@@ -143,13 +143,37 @@ class Scales:
 @both
 def test_a_callable_gets_the_nesting_of_an_update_or_keeps_its_own(shared, serve):
     infer = serve(Scales())
-    spoilt = [{"scale": np.full(2, 7)}, {"scale": np.full(2, 7), "layers": [np.array(np.nan)]}]
+    spoilt = [{"scale": np.full(2, 7)}, {"scale": np.full(2, 7), "layers": [np.array(np.inf)]}]
+    spoilt.append({"scale": np.ones(2), "layers": [0.0], "unused": np.float32("nan")})
     for version, expected in enumerate((1, 5)):
         for wrong in spoilt:
             with pytest.raises(bench.BadInput, match="old weights go on serving"):
                 shared.update(wrong, infer.name)
             assert infer(state(1))[0] == expected and infer.version == version
         shared.update({"scale": torch.full([2], 2.0), "layers": [np.array(3.0)]}, infer.name)
+
+
+def test_a_refused_update_is_undone_if_updates_merge_and_one_without_effect_is_named(capfd):
+    class Merges:
+        def __init__(self):
+            self.weights = {"scale": 1.0, "shift": 0.0}
+
+        def __call__(self, states):
+            return states * self.weights["scale"] + self.weights["shift"]
+
+        def load_state_dict(self, weights):
+            self.weights = self.weights | weights
+
+    with bench.Server(Merges(), example=1.0) as server:
+        server.update({"scale": 2.0})
+        with pytest.raises(bench.BadInput, match="NaN or infinity"):
+            server.update({"shift": np.inf})
+        assert server.client()(3.0) == 6
+        server.add("frozen", Merges())
+        for value in range(3):
+            server.update({"never read": value}, "frozen"), server.update({"scale": value})
+    (line,) = capfd.readouterr().err.splitlines()
+    assert "left the answer of the model 'frozen' exactly as it was" in line
 
 
 @pytest.mark.parametrize("shared", ["tcp"], indirect=True)
