@@ -59,7 +59,9 @@ class ServerAgent(Callee):
                 "raise `ulimit -n`, or pass fewer as observers="
             )
         is_tcp = spec.server.transport == "tcp"
-        self._waiter = TcpWaiter(clock, start.timeout_s) if is_tcp else ShmWaiter(clock)
+        self._waiter = (
+            TcpWaiter(clock, start.timeout_s, stamps_arrivals=True) if is_tcp else ShmWaiter(clock)
+        )
         self._engine = Engine(spec, self._waiter, log, clock)
         self._ledger = Ledger(log, start.record, clock)
         self._models: dict[int, HostedModel] = {}

@@ -5,6 +5,8 @@ import contextlib
 import os
 import select
 import socket
+import struct
+import time
 from functools import partial
 from typing import Any
 
@@ -30,6 +32,9 @@ from bench.wire.socket_server import SocketServer, SocketWaiter, closed_by_clien
 
 _MS_NS, _WRITABLE = 1_000_000, select.EPOLLOUT
 _pack = HEADER.pack
+_AWAY_NS = 300_000  # for a shorter time, the kernel's stamp is not worth its cost
+_SO_TIMESTAMPNS, _TIMESPEC = 35, struct.Struct("ll")
+_NOTE_BYTES = socket.CMSG_SPACE(_TIMESPEC.size)
 
 
 class _Connection:
@@ -57,9 +62,12 @@ class _Connection:
 class TcpWaiter(SocketWaiter):
     """Reading cannot be put off, so this reads while it waits."""
 
-    def __init__(self, clock: Clock, timeout_s: float | None = None) -> None:
+    def __init__(
+        self, clock: Clock, timeout_s: float | None = None, stamps_arrivals: bool = False
+    ) -> None:
+        """With `stamps_arrivals`, a request that lay unread during a batch has the kernel's stamp."""
         super().__init__(clock)
-        self.timeout_s = timeout_s
+        self.timeout_s, self.stamps_arrivals, self._read_ns = timeout_s, stamps_arrivals, 0
         self.connections: dict[int, _Connection] = {}  # by descriptor
         self._wait_precisely = precise_waiter(self.epoll.fileno())
         self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -69,6 +77,7 @@ class TcpWaiter(SocketWaiter):
         clock, connections, poll = self.clock, self.connections, self.epoll.poll
         now_ns, most_events = clock(), len(connections) + 8
         until_ns = now_ns + timeout_ns
+        was_away = self.stamps_arrivals and now_ns - self._read_ns > _AWAY_NS
         while True:
             if timeout_ns >= _MS_NS:
                 # epoll rounds up to whole milliseconds; return early, and be asked for the rest.
@@ -90,8 +99,11 @@ class TcpWaiter(SocketWaiter):
                         connection.server.send_unsent(connection)
                     size = wanted = connection.read_bytes
                     while size == wanted:
-                        data = connection.sock.recv(wanted)
-                        at_ns, size, first = clock(), len(data), connection.first_slot
+                        if was_away:
+                            data, at_ns = self._receive_stamped(connection.sock, wanted)
+                        else:
+                            data, at_ns = connection.sock.recv(wanted), clock()
+                        size, first = len(data), connection.first_slot
                         for game in connection.feed(data):
                             connection.read_ns[first + game] = at_ns
                             connection.arrived.append(first + game)
@@ -104,11 +116,9 @@ class TcpWaiter(SocketWaiter):
                     connection.server.lose(connection, _lost_observer(error))
                 except BadFrame as rule:
                     connection.server.drop(connection, rule)
-            if enough <= 0:
-                return
-            now_ns = clock()
-            timeout_ns = until_ns - now_ns
-            if timeout_ns <= 0:
+            now_ns = self._read_ns = clock()
+            timeout_ns, was_away = until_ns - now_ns, False
+            if enough <= 0 or timeout_ns <= 0:
                 return
 
     def wake(self) -> None:
@@ -116,8 +126,18 @@ class TcpWaiter(SocketWaiter):
 
     def close(self) -> None:
         super().close()
+        for connection in self.connections.values():
+            connection.sock.close()
         fd, self._wake_fd = self._wake_fd, -1
         os.close(fd)
+
+    def _receive_stamped(self, sock: socket.socket, size: int) -> tuple[bytes, int]:
+        data, notes, _, _ = sock.recvmsg(size, _NOTE_BYTES)
+        now_ns, age_ns = self.clock(), 0
+        for _, _, note in notes:  # the kernel's stamp is a time of day
+            seconds, nanoseconds = _TIMESPEC.unpack(note)
+            age_ns = max(time.time_ns() - seconds * 1_000_000_000 - nanoseconds, 0)
+        return data, max(now_ns - age_ns, self._read_ns)
 
     def _attend(self, fd: int) -> None:
         if fd == self._wake_fd:
@@ -137,6 +157,7 @@ class TcpServer(SocketServer):
         self._slots, self._clock = slots, waiter.clock
         self._by_index: list[Any] = [None] * slots.observers
         self.arrived: list[int] = []
+        self._is_closed = False
 
     def take(self) -> list[int]:
         slots = self.arrived.copy()
@@ -181,8 +202,18 @@ class TcpServer(SocketServer):
 
     def send_unsent(self, connection: _Connection) -> None:
         del connection.unsent[: connection.sock.send(connection.unsent)]
-        if not connection.unsent:
-            self.waiter.epoll.modify(connection.sock, select.EPOLLIN)
+        if connection.unsent:
+            return
+        self.waiter.epoll.modify(connection.sock, select.EPOLLIN)
+        if self._is_closed:
+            self._disconnect(connection.sock)
+
+    def close(self) -> None:
+        """A client that has yet to read a large reply keeps its connection for that."""
+        self._is_closed = True
+        for index, sock in self.clients.copy().items():
+            if not (self._by_index[index] and self._by_index[index].unsent):
+                self._disconnect(sock)
 
     def _frames(self, slots: list[int], replies: memoryview) -> list[bytes]:
         sizes, due, version = self.table.sizes, self._due, self.version
@@ -208,6 +239,7 @@ class TcpServer(SocketServer):
 
     def _attach(self, sock: socket.socket, index: int) -> None:
         set_tcp_options(sock, self.waiter.timeout_s)
+        sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, self.waiter.stamps_arrivals)
         table, own = self.table, self._slots.of(index)
         counts, due = table.rows[own, 2], self._due_array[own]
         reader = FrameReader(table.states[own], counts, due, self._slots.state_bytes)
@@ -234,7 +266,7 @@ class TcpServer(SocketServer):
             if not connection.unsent:
                 self.waiter.epoll.modify(connection.sock, select.EPOLLIN | _WRITABLE)
             connection.unsent += message[sent:]
-            longest = HEADER.size + max(self._slots.answer_bytes, LONGEST_TEXT)
+            longest = HEADER.size + self._slots.answer_bytes + 2 * LONGEST_TEXT
             if len(connection.unsent) > self._slots.games * longest:
                 self.drop(connection, "it was sent before the last reply was read")
 

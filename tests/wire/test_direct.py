@@ -11,8 +11,9 @@ import pytest
 
 from bench.errors import PeerLost
 from bench.wire.frames import HEADER
-from bench.wire.handshake import HELLO, Address, join
+from bench.wire.handshake import HELLO, Address, Listener, join
 from bench.wire.slots import Slots
+from bench.wire.tcp_server import TcpServer, TcpWaiter
 from bench.wire.transport import open_client, open_server
 from tests.launching import ROOT
 
@@ -123,6 +124,36 @@ def test_requests_keep_their_own_stamps_and_their_order_over_shm():
     slots = poll(server, 0)
     assert slots == [3, 0, 2]
     assert all(0 <= server.table.read_ns[slot] - at < 40 * MS for slot, at in zip(slots, sent))
+
+
+def test_a_request_that_lay_unread_over_tcp_keeps_the_time_of_its_arrival():
+    server = TcpServer(TcpWaiter(time.perf_counter_ns, stamps_arrivals=True), SLOTS)
+    server.listen(Listener.on_port("127.0.0.1"))
+    client = connect("tcp", server, 0)
+    time.sleep(0.05)  # the kernel starts stamping a moment after it is asked to
+    before_ns = time.perf_counter_ns()
+    ask(client, 0, b"data")
+    sent_ns = time.perf_counter_ns()
+    time.sleep(0.2)
+    assert poll(server, 0) == [0] and before_ns - MS < server.table.read_ns[0] < sent_ns + 100 * MS
+
+
+def test_a_reply_that_is_half_sent_outlives_its_model():
+    server = open_server("tcp", "127.0.0.1", SLOTS, time.perf_counter_ns)
+    client, reply = connect("tcp", server, 0), b"x" * SLOTS.reply_bytes
+    for game in (0, 1):
+        ask(client, game, b"data")
+        receive(server)
+    server.reply([0, 1], memoryview(reply * 2))
+    server.dismiss()
+
+    def read_all():
+        with pytest.raises(PeerLost, match="the model was removed"):
+            while True:
+                client.poll(None)
+
+    while_serving(server, read_all)
+    assert client.reply(1) == reply
 
 
 def test_an_observer_gets_all_its_replies_at_once(pair):
