@@ -205,16 +205,16 @@ def test_another_model_s_curve_gives_no_verdict_but_what_a_device_must_do():
 
 def test_only_rows_that_could_change_the_advice_are_repeated():
     question = question_of()
-    gains = [1, 1.2, 1.1, 0.3, 0.3, 3, 2.5, 2, 9]
+    gains = [1, 1.2, 1.1, 0.3, 0.3, 3, 2.5, 2.2, 2, 9]
 
     def wanted(repeats):
         results = results_of(question, lambda p: gains[question.plan.points.index(p)], repeats)
         return still_to_measure(question, results)
 
-    assert still_to_measure(question, []) == list(range(9))
-    assert (wanted(1), wanted(2), wanted(3)) == ([0, 5, 8], [0, 5, 8], [])
-    gains[5:8] = 1.5, 1.2, 0.9
-    assert (wanted(1), wanted(2)) == ([0, 5, 6, 7, 8], [0, 5, 8])
+    assert still_to_measure(question, []) == list(range(10))
+    assert (wanted(1), wanted(2), wanted(3)) == ([0, 5, 9], [0, 5, 9], [])
+    gains[5:9] = 1.5, 1.2, 1.1, 0.9
+    assert (wanted(1), wanted(2)) == ([0, 5, 6, 7, 8, 9], [0, 5, 9])
 
 
 def test_a_verdict_says_what_new_lacks_what_grew_and_what_disturbed_it():

@@ -1,3 +1,4 @@
+import gc
 import socket
 import threading
 import time
@@ -9,7 +10,7 @@ from bench.processes.messages import Beat, Digest, Digested, Exit
 
 def test_a_long_task_is_not_taken_for_the_supervisor_s_silence(monkeypatch):
     monkeypatch.setattr(server, "SILENCE_S", 0.5)
-    monkeypatch.setattr(server.gc, "freeze", lambda: None)
+    monkeypatch.setattr(gc, "freeze", lambda: None)
     monkeypatch.setattr(server.Digests, "of", lambda self, paths: time.sleep(1) or {})
     ours, theirs = map(Channel, socket.socketpair())
     fork_server = server.ForkServer(theirs, needs_beats=True)
