@@ -67,3 +67,9 @@ def never_done(infer, *, rank, seed):
     atexit.register(time.sleep, 1000)
     while True:
         infer(STATE)
+
+
+def works_while_it_waits(infer, *, rank, seed):
+    pending = infer.submit(infer.example)
+    time.sleep(0.05)
+    pending.result()

@@ -167,6 +167,8 @@ class Turns:
 
     def _work(self, is_done: Callable[[], bool], deadline_ns: int | None) -> bool:
         exchange = self._exchange
+        if self._request and self._request.is_sent:
+            self._request.resumed_ns = perf_counter_ns()
         while not is_done():
             request = self._current_request()
             if not (request.is_sent or request.outcome):

@@ -175,4 +175,6 @@ class Observer(Member):
         return Activity(RUNNING_THE_MODEL, step)
 
     def _own_tables(self) -> Tables:
-        return self._log.tables() | (self._load.tables() if isinstance(self._load, Fleet) else {})
+        return self._log.tables() | (
+            self._load.tables() if isinstance(self._load, Fleet | WorkerExchange) else {}
+        )

@@ -7,6 +7,10 @@ import numpy as np
 # An observer's requests. A game's nth send is its nth receipt, and its slot's nth row in SERVED.
 SENDS = ("game", "think_start", "due", "sent", "episode")  # episode is -1 when unmeasured
 RECEIPTS = ("game", "received")
+# After `submit` or a timeout, a worker does other things while its reply may be there. These are
+# such requests, by their row in RECEIPTS, with how long the worker then still waited.
+RESUMED = ("row", "waited_us")
+ALL_ALONG = 2**32 - 1  # as `waited_us`, for a request that was awaited from its start
 # With `--think parallel`, when each game's thinking was to end, and when its request was sent.
 TIMERS = ("due", "sent")
 # An agent's requests, in the order of their batches.
@@ -35,7 +39,7 @@ CLOSE_REASONS = ("all_in", "full", "deadline", "client_left")
 # In a server's recording, a `slot` of SERVED is a connection, and its requests count from 1. These
 # are the number of each row of SERVED, and the stamps that clients sent, on their own clocks.
 NUMBERS = ("number",)
-CLIENT_STAMPS = ("connection", "number", "sent", "received")
+CLIENT_STAMPS = ("connection", "number", "sent", "received", "waited_us")
 OF_A_SERVER = ("served", "numbers", "batches", "client_stamps")
 PROBES = ("round", "sent", "reference", "received")
 # Running totals. `used` includes child processes, but not `spun`, which RPC's threads spin away.
@@ -57,6 +61,7 @@ MARK, SPAN, IDLE_SPAN, DEVICE_SPAN, REQUEST, RECEIVED, BATCH, DEVICE_BATCH = ran
 COLUMNS: dict[str, tuple[str, ...]] = {
     "sends": SENDS,
     "receipts": RECEIPTS,
+    "resumed": RESUMED,
     "timers": TIMERS,
     "served": SERVED,
     "batches": BATCHES,

@@ -18,7 +18,8 @@ HEADER_DTYPE = np.dtype(
 ECHOED_BYTES = 16  # a reply repeats its request's game, count and number
 # A frame with one of the middle three holds `count` bytes of text.
 OK, DROPPED, MODEL_RAISED, MODEL_REMOVED, RECEIPT = range(5)
-# For a recording: a header, and when its request was sent and the reply received.
+# For a recording: a header whose `count` is how long the reply was awaited, and then when its
+# request was sent and the reply received.
 RECEIPT_FRAME = struct.Struct(HEADER.format + "qq")
 LONGEST_READ = 1 << 20
 # A client's requests wait for `flush` up to this many bytes. Past that, sending them together saves
@@ -61,7 +62,7 @@ class FrameReader:
     def __init__(
         self, payloads: np.ndarray, counts: np.ndarray, due: np.ndarray, item_bytes: int
     ) -> None:
-        self.on_receipt: Callable[[int, int, int], None] = lambda number, sent, received: None
+        self.on_receipt: Callable[[int, int, int, int], None] = lambda *receipt: None
         self._payloads, self._views = payloads, row_views(payloads)
         self._count_array, self._counts = counts, counts.data
         self._due_array, self._due = due, due.data
@@ -72,7 +73,7 @@ class FrameReader:
         self._header = b""  # the start of one that a read cut short
         # Of a payload that a read cut short: its game, and the part of its row still to be filled.
         self._game, self._unfilled = 0, self._views[0][:0]
-        self._other: tuple[int, int, bytearray] | None = None  # its status, number and payload
+        self._other: tuple[int, int, int, bytearray] | None = None  # see `_end_other`
         self._is_between_frames = True
 
     def feed(self, data: bytes | memoryview) -> list[int]:
@@ -85,9 +86,9 @@ class FrameReader:
                 self._counts[game], self._due[game] = count, -number
                 return [game]
         if self._is_between_frames and len(data) == RECEIPT_FRAME.size + self._full_frame:
-            _, _, number, _, status, sent_ns, received_ns = RECEIPT_FRAME.unpack_from(data)
+            _, waited_us, number, _, status, sent_ns, received_ns = RECEIPT_FRAME.unpack_from(data)
             if status == RECEIPT:  # a client sends it along with its next request
-                self.on_receipt(number, sent_ns, received_ns)
+                self.on_receipt(number, sent_ns, received_ns, waited_us)
                 return self.feed(memoryview(data)[RECEIPT_FRAME.size :])
         frames, rest = divmod(len(data), self._full_frame)
         if self._is_between_frames and not rest and frames >= FEWEST_FOR_NUMPY:
@@ -139,8 +140,8 @@ class FrameReader:
         (game, count, number, _, status), self._header = _unpack(self._header), b""
         if status:
             size = _STAMPS.size if status == RECEIPT else min(count, LONGEST_TEXT)
-            self._other = status, number, bytearray(size)
-            self._unfilled = memoryview(self._other[2])
+            self._other = status, number, count, bytearray(size)
+            self._unfilled = memoryview(self._other[3])
             return
         if game >= self._games:
             raise BadFrame(f"there is no game {game}")
@@ -149,8 +150,9 @@ class FrameReader:
         self._counts[game], self._due[game] = count, -number
         self._game, self._unfilled = game, self._views[game][: count * self._item_bytes]
 
-    def _end_other(self, status: int, number: int, payload: bytearray) -> None:
+    def _end_other(self, status: int, number: int, count: int, payload: bytearray) -> None:
         if status != RECEIPT:
             raise PeerGaveUp(payload.decode(errors="replace"))
         self._other = None
-        self.on_receipt(number, *_STAMPS.unpack(payload))
+        sent, received = _STAMPS.unpack(payload)
+        self.on_receipt(number, sent, received, count)

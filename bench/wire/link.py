@@ -15,11 +15,12 @@ from bench.errors import BenchError, ModelError, PeerLost
 from bench.host.semaphore import REORDERS_WRITES, Semaphore, memory_barrier
 from bench.host.tracebacks import reraise_if_users
 from bench.host.waiting import precise_waiter
+from bench.store.tables import ALL_ALONG
 from bench.wire import frames
 from bench.wire.frames import HEADER, LONGEST_READ, OK, RECEIPT, RECEIPT_FRAME
 from bench.wire.handshake import LONGEST_TEXT, Joined, lost_agent, set_tcp_options
 from bench.wire.shm_client import AGENT_CHECK_NS
-from bench.wire.shm_memory import map_for_client
+from bench.wire.shm_memory import RECEIPT_FIELDS, map_for_client
 from bench.wire.slots import Slots
 
 # A reply and the version of its weights, or why there is none.
@@ -41,12 +42,18 @@ class Request:
     link: object = None  # on which it was begun
     is_sent = is_flagged = was_awaited = False
     number = sent_ns = 0
+    resumed_ns = 0  # when a call turned back to it, if for a while none waited for its reply
     frame: bytes
     written: list[int]  # bytes of the frame, by each call
     read: list[bytes]
 
     def __init__(self, states: Any) -> None:
         self.states = states
+
+    def waited_us(self) -> int:
+        """For how long its reply has been awaited without a break."""
+        waited_us = (perf_counter_ns() - self.resumed_ns) // 1000
+        return min(waited_us, ALL_ALONG) if self.resumed_ns else ALL_ALONG
 
 
 class Link:
@@ -157,7 +164,9 @@ class TcpLink(Link):
     def _send_receipt(self, request: Request) -> None:
         stamps = request.sent_ns, perf_counter_ns()
         try:
-            receipt = RECEIPT_FRAME.pack(0, 0, request.number, 0, RECEIPT, *stamps)
+            receipt = RECEIPT_FRAME.pack(
+                0, request.waited_us(), request.number, 0, RECEIPT, *stamps
+            )
             self._sock.send(receipt, _WITH_THE_NEXT)
         except OSError as error:  # the reply is here all the same
             reraise_if_users(error)
@@ -174,7 +183,7 @@ class ShmLink(Link):
             header[name].data
             for name in ("number", "count", "sent_ns", "answered_number", "version")
         )
-        self._receipt = [header[f"receipt_{n}"].data for n in ("number", "sent_ns", "received_ns")]
+        self._receipt = [header[name].data for name in RECEIPT_FIELDS]
         self._semaphore = Semaphore(memory.semaphores[index])
         self._post, self._wait = self._agent.post, self._semaphore.wait
 
@@ -220,7 +229,8 @@ class ShmLink(Link):
             self._semaphore.set_deadline(AGENT_CHECK_NS)
 
     def _send_receipt(self, request: Request) -> None:
-        number, sent_ns, received_ns = self._receipt
+        number, sent_ns, received_ns, waited_us = self._receipt
+        waited_us[0] = request.waited_us()
         sent_ns[0], received_ns[0] = request.sent_ns, perf_counter_ns()
         number[0] = request.number
 

@@ -17,10 +17,11 @@ from bench.wire.handshake import Refused
 from bench.wire.slots import Slots
 
 _HEADER_FIELDS = {
-    # The client writes these. The last three are its own stamps of its last answered request.
+    # The client writes these. The last four are its own stamps of its last answered request.
     "number": np.uint64,
-    "count": np.int64,
     "sent_ns": np.int64,
+    "count": np.uint32,
+    "receipt_waited_us": np.uint32,
     "receipt_number": np.int64,
     "receipt_sent_ns": np.int64,
     "receipt_received_ns": np.int64,
@@ -30,6 +31,7 @@ _HEADER_FIELDS = {
     "is_dropped": np.uint32,
 }
 SLOT_HEADER = np.dtype(list(_HEADER_FIELDS.items()))
+RECEIPT_FIELDS = ("receipt_number", "receipt_sent_ns", "receipt_received_ns", "receipt_waited_us")
 assert SLOT_HEADER.itemsize == CACHE_LINE_BYTES
 
 

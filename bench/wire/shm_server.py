@@ -14,7 +14,14 @@ from bench.host.clock import Clock
 from bench.host.semaphore import REORDERS_WRITES, Semaphore, memory_barrier
 from bench.host.shared_file import SharedFile
 from bench.wire.frames import DROPPED, broken_rule, text_frame
-from bench.wire.shm_memory import SLOT_HEADER, Memory, agent_semaphore, lower_flags, raise_flags
+from bench.wire.shm_memory import (
+    RECEIPT_FIELDS,
+    SLOT_HEADER,
+    Memory,
+    agent_semaphore,
+    lower_flags,
+    raise_flags,
+)
 from bench.wire.slots import Slots, SlotTable
 from bench.wire.socket_server import SocketServer, SocketWaiter, closed_by_client, invalid_request
 
@@ -101,7 +108,7 @@ class ShmServer(SocketServer):
             columns[name].data
             for name in ("number", "count", "sent_ns", "answered_number", "version")
         )
-        self._receipts = [column.data for name, column in columns.items() if "receipt" in name]
+        self._receipts = [columns[name].data for name in RECEIPT_FIELDS]
 
     def take(self) -> list[int]:
         flags = self._asked.tobytes()
@@ -159,9 +166,11 @@ class ShmServer(SocketServer):
         self._file.close()
 
     def _read_receipts(self, slots: list[int]) -> None:
-        numbers, sent_ns, received_ns = self._receipts
+        numbers, sent_ns, received_ns, waited_us = self._receipts
         for slot in slots:
-            self._note_receipt(slot, numbers[slot], sent_ns[slot], received_ns[slot])
+            self._note_receipt(
+                slot, numbers[slot], sent_ns[slot], received_ns[slot], waited_us[slot]
+            )
 
     def _take(self, flags: bytes, now_ns: int, ahead_ns: int) -> list[int]:
         """The flagged slots whose headers are valid, oldest first."""

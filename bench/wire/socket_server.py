@@ -136,12 +136,12 @@ class SocketServer:
         if self._disconnect(self.clients[index]):
             self.on_leave(index, error)
 
-    def _note_receipt(self, slot: int, number: int, sent_ns: int, received_ns: int) -> None:
+    def _note_receipt(self, slot: int, number: int, *stamps: int) -> None:
         """Only the last answered request counts, and only once."""
         is_new = self._receipted[slot] < number == abs(self._due[slot]) - 1
         if is_new and self.receipts is not None:
             self._receipted[slot] = number
-            self.receipts.add(self.table.rows[slot, 0], number, sent_ns, received_ns)
+            self.receipts.add(self.table.rows[slot, 0], number, *stamps)
 
 
 def closed_by_client() -> PeerLost:

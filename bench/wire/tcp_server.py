@@ -65,7 +65,7 @@ class TcpWaiter(SocketWaiter):
     def __init__(
         self, clock: Clock, timeout_s: float | None = None, stamps_arrivals: bool = False
     ) -> None:
-        """With `stamps_arrivals`, a request that lay unread during a batch has the kernel's stamp."""
+        """With `stamps_arrivals`, the kernel stamps a request that lies unread during a batch."""
         super().__init__(clock)
         self.timeout_s, self.stamps_arrivals, self._read_ns = timeout_s, stamps_arrivals, 0
         self.connections: dict[int, _Connection] = {}  # by descriptor

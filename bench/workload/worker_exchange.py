@@ -7,6 +7,7 @@ from bench.client.codec import Codec
 from bench.client.turns import Request
 from bench.errors import Stop
 from bench.host.clock import Clock
+from bench.store.tables import RESUMED, Log, Tables
 from bench.wire.transport import ClientEnd
 from bench.workload.local_client import LocalClient
 from bench.workload.request_log import RequestLog
@@ -25,12 +26,16 @@ class WorkerExchange:
     ) -> None:
         self.codec, self._client, self._log, self._clock = codec, client, log, clock
         self.should_stop = self.is_polling = False
-        self.idle_turns = 0
+        self.idle_turns = self._replies = 0
+        self._resumed = Log(RESUMED)
         self._on_first: Callable[[], object] | None = on_first
         self._think_start = clock()
         self._flush, self._poll = client.flush, client.poll
         if isinstance(client, LocalClient):  # its poll starts the batch too
             self._flush, self._poll = lambda: None, client.poll_for_a_worker
+
+    def tables(self) -> Tables:
+        return {"resumed": self._resumed.table()}
 
     def send(self, request: Request, deadline_ns: int | None) -> None:
         if self.should_stop:
@@ -50,6 +55,9 @@ class WorkerExchange:
         if self._poll(deadline_ns and max(deadline_ns - time.perf_counter_ns(), 0)):
             self._think_start = self._clock()
             self._log.received(0, self._think_start)
+            if request.resumed_ns:
+                self._resumed.add(self._replies, request.waited_us())
+            self._replies += 1
             request.outcome = bytearray(self._client.reply(0)), 0
             while self._log.must_wait:  # for another worker, which is still setting itself up
                 time.sleep(_PAUSE_S)

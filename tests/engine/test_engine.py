@@ -96,9 +96,8 @@ def misbehave(client, games, rng):
     else:
         client.send(game, states)
         client._announce()
-        rng.choice([client._numbers, client._counts, client._sent_ns])[game] = rng.choice(
-            ODD_VALUES
-        )
+        field = rng.choice([client._numbers, client._counts, client._sent_ns])
+        field[game] = rng.choice(ODD_VALUES) % 256**field.itemsize
     client.flush()
 
 

@@ -56,7 +56,7 @@ class MadeUpServer:
             self.served.append((connection, self.ns(at + 1), states, self.ns(done)))
             if slot not in unrecorded:
                 times = self.ns(at) + ahead_ns, self.ns(done + 2) + ahead_ns
-                self.client_stamps.append((connection, number, *times))
+                self.client_stamps.append((connection, number, *times, tables.ALL_ALONG))
         stamps = {
             "closed": closed,
             "forward_start": start,

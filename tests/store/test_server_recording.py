@@ -17,7 +17,7 @@ from bench.analysis.metrics.summary import summarise
 from bench.analysis.read.events import Correction
 from bench.analysis.read.saved_run import open_run
 from bench.analysis.think_source import read_think_times
-from bench.store import chunks, codec
+from bench.store import chunks, codec, tables
 from bench.store.folder import RunFolder
 from bench.store.headers import SweepHeader
 from tests.launching import ROOT, codes, written
@@ -104,7 +104,9 @@ def test_a_run_s_own_stamps_give_the_run_s_figures():
     for slot, name in enumerate(("observer2", "observer3")):
         server.join(slot)
         times = zip(stamps[f"{name}/sends"]["sent"], stamps[f"{name}/receipts"]["received"])
-        server.client_stamps += [(slot + 1, n, *each) for n, each in enumerate(times, 1)]
+        server.client_stamps += [
+            (slot + 1, n, *each, tables.ALL_ALONG) for n, each in enumerate(times, 1)
+        ]
     server.close()
     found = result()
     for key in ("requests_per_s", "close_reasons", "agent_time", "agent latency (seconds)"):
@@ -146,6 +148,17 @@ def test_stamps_that_come_a_chunk_after_their_request_are_joined_to_it():
     server.close()
     found = result()
     assert found["requests"] == 10 and stages_ms(found) == STAGES and not found["notes"]
+
+
+def test_the_time_in_which_a_submitted_reply_lay_ready_is_thinking():
+    server = one_client()
+    for start in range(0, 400, 40):  # each is answered after 7, and taken up in the 2 after 37
+        server.batch({0: start})
+        server.client_stamps[-1] = (*server.client_stamps[-1][:3], server.ns(start + 39), 2000)
+    server.close()
+    found = result()
+    assert stages_ms(found) == STAGES and found["think_s"]["mean"] == pytest.approx(0.031)
+    assert codes(found)[0] == "observer_bound"
 
 
 def test_failed_requests_are_counted_and_not_measured():

@@ -92,6 +92,6 @@ def test_a_failure_brings_its_text(text, cuts):
 @given(st.lists(st.integers(0)))
 def test_a_receipt_comes_ahead_of_a_request_however_they_are_split(cuts):
     frames, receipts = [(0, bytes(range(12)))], []
-    data = RECEIPT_FRAME.pack(0, 0, 7, 0, RECEIPT, 100, 200) + stream(frames)
+    data = RECEIPT_FRAME.pack(0, 30, 7, 0, RECEIPT, 100, 200) + stream(frames)
     assert read(data, cuts, on_receipt=lambda *stamps: receipts.append(stamps)) == frames
-    assert receipts == [(7, 100, 200)]
+    assert receipts == [(7, 100, 200, 30)]

@@ -55,6 +55,15 @@ def test_each_thread_gets_its_own_answer_and_all_end_with_the_run(measure):
     assert done.results()[0]["requests"] == 40 and max(done.group().requests.states) == 3
 
 
+def test_work_beside_a_submitted_request_is_thinking_and_no_latency(measure):
+    done = measure(
+        *("--worker", f"{WORKERS}:works_while_it_waits", "--model", "noop", "--observers", 1),
+        *("--transport", "shm", "--episodes", 1, "--steps", 8, "--warmup_s", 0),
+    )
+    (result,) = done.results()
+    assert result["observer latency (seconds)"]["p50"] < 0.025 < result["think_s"]["p50"]
+
+
 def test_an_exception_in_a_thread_fails_the_run(measuring_command):
     done = measuring_command("--worker", f"{WORKERS}:faulty_thread", "--observers", 1, code=1)
     assert "observer2 raised KeyError" in errors_in(done.err)[0] and "own bug" in done.err

@@ -49,3 +49,16 @@ class AgentLog:
     @cached_property
     def _batch_of(self) -> np.ndarray:
         return self.first_batch + np.repeat(np.arange(len(self.batches)), self.batches["requests"])
+
+
+def count_as_thinking(part: Part, rows: np.ndarray, waited_us: np.ndarray) -> None:
+    """Those requests of one worker were awaited only for that long, before they were received.
+
+    If a reply lay ready until then, that time was the worker's own work, and no latency. `part`
+    has each game's requests in their order.
+    """
+    received = part["received"][rows]
+    lay_ready = np.maximum(received - waited_us * 1e3 - part["replied"][rows], 0)
+    part["received"][rows] = received - lay_ready
+    has_next = rows + 1 < len(part["received"])
+    part["think_start"][rows[has_next] + 1] -= lay_ready[has_next]

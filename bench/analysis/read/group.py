@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.analysis.read.agent_log import AgentLog, Correct
+from bench.analysis.read.agent_log import AgentLog, Correct, count_as_thinking
 from bench.analysis.read.events import (
     CPU_COUNTER,
     GPU_COUNTERS,
@@ -138,7 +138,12 @@ def _join(
             if not np.array_equal(served["slot"][rows], position * point.in_flight + part["game"]):
                 raise Damaged(path, f"{name} sent other requests than {agent} served")
             part["observer"] = np.full(len(rows), index_of[name], np.int32)
-            requests.append(part | log.request_columns(rows))
+            part |= log.request_columns(rows)
+            resumed = group.tables.pop(f"{name}/resumed", tables.empty("resumed"))
+            if ((resumed["row"] < 0) | (resumed["row"] >= len(rows))).any():
+                raise Damaged(path, f"{name} resumed requests that it never sent")
+            count_as_thinking(part, resumed["row"], resumed["waited_us"])
+            requests.append(part)
         if taken != len(served):
             raise Damaged(path, f"{agent} served requests that nobody sent")
     return Requests.join(requests), Batches.join(batches)

@@ -15,8 +15,9 @@ from bench.store.tables import Tables
 
 _NUMBER_BITS = 40  # of a request's key; the rest hold its connection
 _ROUND_NS = 2_000_000_000  # a client's clock is fitted to its quickest request in each such time
+_OF_THE_CLIENT, _OF_THE_BATCH = ("sent", "received", "waited_us"), ("model", "version", "failed")
 # `row` is the request's row in `served`, and `game` numbers the process's slots.
-_REQUESTS = ("row", "key", "game", "sent", "received", "states", "model", "version", "failed")
+_REQUESTS = ("row", "key", "game", *_OF_THE_CLIENT, "states", *_OF_THE_BATCH)
 
 
 @dataclass(frozen=True)
@@ -104,10 +105,10 @@ def _join(own: Tables, stamps: np.ndarray) -> np.ndarray:
     )
     requests = np.zeros(len(keys), tables.dtype_of(_REQUESTS))
     requests["row"], requests["key"], requests["states"] = rows, keys, served["states"][rows]
-    for name in ("sent", "received"):
+    for name in _OF_THE_CLIENT:
         requests[name] = stamps[name][stamp_rows]
     batch_of = np.repeat(np.arange(len(batches)), batches["requests"])[rows]
-    for name in ("model", "version", "failed"):
+    for name in _OF_THE_BATCH:
         requests[name] = batches[name][batch_of]
     return requests
 

@@ -6,11 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from bench.analysis.read.agent_log import AgentLog
+from bench.analysis.read.agent_log import AgentLog, count_as_thinking
 from bench.analysis.read.events import Part
 from bench.analysis.read.recordings import Recording, Recordings
 from bench.analysis.read.server_tables import AgentTables, ClientTables
 from bench.store.chunks import RecordedSettings
+from bench.store.tables import ALL_ALONG
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def _clients_of(agent: Recording, log: AgentLog, found: Recordings, skip: int) -
         sent, received = (correct(table[name], found.origin_ns) for name in ("sent", "received"))
         follows_previous = np.diff(table["key"], prepend=table["key"][:1]) == 1
         is_measured = (sent.argsort().argsort() >= skip) & (table["failed"] == 0)
-        yield log.request_columns(table["row"]) | {
+        part = log.request_columns(table["row"]) | {
             "observer": np.full(len(table), index, np.int32),
             "game": table["game"].astype(np.int32),
             "episode": np.where(is_measured, 0, -1).astype(np.int32),
@@ -79,6 +80,11 @@ def _clients_of(agent: Recording, log: AgentLog, found: Recordings, skip: int) -
             "sent": sent,
             "received": received,
         }
+        if process.placement == agent.placement:  # over `shm`, it may look before it is woken
+            part["replied"] = np.minimum(part["replied"], received)
+        resumed = np.flatnonzero(table["waited_us"] != ALL_ALONG)
+        count_as_thinking(part, resumed, table["waited_us"][resumed])
+        yield part
 
 
 def _what_is_missing(agent: str, own: AgentTables, unstamped: int) -> Iterator[str]:
