@@ -131,6 +131,10 @@ class Engine:
         self._waiter.wake()
         return result
 
+    def update(self, load: Callable[[], int]) -> Future[None]:
+        """For a benchmark's learner: `load` brings in new weights, and returns their version."""
+        return self.between_batches(lambda: self._pipeline.set_version(load()))
+
     def _add(self, lane: Lane) -> None:
         self._pipeline.lanes[lane.batcher.model], lane.device.on_ready = lane, self._waiter.wake
 

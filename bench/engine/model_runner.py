@@ -31,7 +31,7 @@ class ModelRunner:
     ) -> None:
         """With `finds_steps`, `finish` also looks for batch sizes at which the cost jumps."""
         self._opened = open_device(spec, clock, set_up)
-        self.device = self._opened.device
+        self.device, self.model = self._opened.device, self._opened.model
         self.copies = [self.device]
         unchecked = structs.replace(spec, model=replace(spec.model, check=False))
         while len(self.copies) < spec.copies:  # a simulated device holds no model, and serves all
@@ -40,7 +40,7 @@ class ModelRunner:
         self.log, self._finds_steps = BatchLog(), finds_steps
         self._advance = set_up.advance
         self.slots = slots_of(spec, self.device.signature)
-        self._opened.model.generators.seed(spec.sampling_seed)
+        self.model.generators.seed(spec.sampling_seed)
         self._profiler = None
         if profile:
             on_cuda = self.device.name.startswith("cuda")
@@ -53,7 +53,7 @@ class ModelRunner:
             tables["profile"], names = self.device.in_model_thread(self._profiler.finish)
         elif warmed := self._opened.warmed_sizes:  # a simulated device has its curve instead
             tables["costs"] = self._costs(warmed)
-        model = self._opened.model
+        model = self.model
         header = structs.replace(
             process,
             notes=(*process.notes, *model.notes),

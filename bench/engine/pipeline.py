@@ -71,6 +71,10 @@ class Pipeline:
         self.answered = 0  # batches so far
         self._last_end_ns = self._last_done_ns = 0
 
+    def set_version(self, version: int) -> None:
+        for lane in self.lanes.values():
+            lane.version = version
+
     def start(
         self, batch: Batch, closed_ns: int, waited_ns: int, read_during_forward_ns: int = 0
     ) -> None:

@@ -63,19 +63,28 @@ class ModuleWeights:
 
     def prepare(self, fd: int, extras: Iterable[str]) -> Swap:
         """For the weights in that file, and its extras of those names."""
+        new, new_extras = self._staged_in(fd, extras)
+        old = copy.copy(new)
+        old.update((n, t.to("cpu", copy=True)) for n, t in self._module.state_dict().items())
+        old_extras = {name: self._extras[name].to("cpu", copy=True) for name in new_extras}
+        return Swap(partial(self._load, new, new_extras), partial(self._load, old, old_extras))
+
+    def load(self, fd: int) -> None:
+        """At once, and with no way back."""
+        self._load(*self._staged_in(fd, ()))
+
+    def _staged_in(
+        self, fd: int, extras: Iterable[str]
+    ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         os.ftruncate(fd, self._size)
         staged = mmap.mmap(fd, self._size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
 
         def view(entry: Entry) -> torch.Tensor:
             return torch.from_numpy(np.ndarray(entry.shape, entry.dtype, staged, entry.offset))
 
-        new = self._module.state_dict()  # a copy of it keeps its layers' versions
-        old = copy.copy(new)
-        for name, entry in self.facts.entries.items():
-            new[name], old[name] = view(entry), old[name].to("cpu", copy=True)
-        new_extras = {name: view(self.facts.extras[name]) for name in extras}
-        old_extras = {name: self._extras[name].to("cpu", copy=True) for name in new_extras}
-        return Swap(partial(self._load, new, new_extras), partial(self._load, old, old_extras))
+        weights = self._module.state_dict()  # it also holds its layers' versions
+        weights.update((name, view(entry)) for name, entry in self.facts.entries.items())
+        return weights, {name: view(self.facts.extras[name]) for name in extras}
 
     def _load(self, weights: dict[str, Any], extras: dict[str, torch.Tensor]) -> None:
         self._module.load_state_dict(weights)

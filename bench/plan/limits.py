@@ -18,3 +18,6 @@ RPC_SHM_PROCESSES = 18
 
 WARMING_S = 5  # for running each batch size once, before a group's load
 COMPILING_S = 3600
+
+# A learner's window holds whole steps. It starts once the learner's queue has had time to fill.
+FEWEST_STEPS, SETTLING_STEPS = 3, 16

@@ -7,7 +7,7 @@ import numpy as np
 
 from bench.errors import BadInput
 from bench.plan import limits
-from bench.plan.settings import Options, Point
+from bench.plan.settings import LearnerSettings, Options, Point, names_of
 from bench.plan.values import split_devices
 from bench.store.headers import ThinkTimes
 
@@ -16,6 +16,8 @@ def check(point: Point, options: Options) -> None:
     _check_processes(point)
     _check_workload(point)
     _check_sizes(point)
+    if point.train_batch:
+        _check_learner(point, point.train_batch, options)
     blocked_ms = 0 if point.is_emulated else point.think_ms * point.states_per_request
     slowest_ms = max(blocked_ms, point.fixed_wait_ms * point.served)
     if slowest_ms >= options.timeout_s * 1000:
@@ -106,6 +108,23 @@ def _check_workload(point: Point) -> None:
         raise BadInput(f"--model tower needs a --state_size like 17-19-19, not {point.state_size}")
 
 
+def _check_learner(point: Point, batch: int, options: Options) -> None:
+    _refuse({"--rate": point.rate}, "--train_batch makes observers wait for a learner")
+    if point.train_ms is None:
+        if point.learner_device.startswith("sim:"):
+            raise BadInput(
+                "a simulated device cannot train; give a step's cost for each state with "
+                "--train_ms, or a real device with --train_device"
+            )
+        return
+    _refuse({"--train_device": point.train_device}, "--train_ms makes a step only wait")
+    if (step_s := point.train_ms * batch / 1e3) >= options.timeout_s:
+        raise BadInput(
+            f"--train_ms is for each state, so a step of {batch:,} would take {step_s:g} s, which "
+            f"counts as a hang; lower it, or raise --timeout_s above {options.timeout_s:g}"
+        )
+
+
 def _refuse(clashes: Mapping[str, object], reason: str) -> None:
     for flag, is_given in clashes.items():
         if is_given:
@@ -129,6 +148,10 @@ def check_sweep(points: tuple[Point, ...], options: Options) -> None:
             raise BadInput(f"--model_args {remedy}")
         if any(point.model_method for point in points):
             raise BadInput(f"--model_method {remedy}")
+    if not any(point.train_batch for point in points):
+        for name in names_of(LearnerSettings):
+            if any(getattr(point, name) != getattr(Point, name) for point in points):
+                raise BadInput(f"--{name} is for a learner; add one, such as --train_batch 256")
     graphed = [point for point in points if point.cuda_graphs]
     if graphed and all(point.device_of(0) == "cpu" for point in graphed):
         raise BadInput("--cuda_graphs True with --transport local needs --device cuda")

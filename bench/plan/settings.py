@@ -1,7 +1,7 @@
 """The one table of settings, from which flags, YAML keys, help, checks and sweeps all come.
 
-A row's class is its part: model, server, load or run length. Its group is its heading in `--help`.
-Code that treats some settings differently selects them with `names_of`, and keeps no list.
+A row's class is its part: model, server, load, learner or run length. Its group is its heading in
+`--help`. Code that needs a group of settings asks `names_of`, and keeps no list.
 """
 
 import difflib
@@ -17,12 +17,13 @@ from bench.plan import values as v
 
 PROCESSES, BATCHING, MODEL, DEVICE = "processes", "batching", "model", "device"
 LOAD, LENGTH, RUN = "what observers do", "how long", "the run (never swept)"
-_GROUPS = (PROCESSES, BATCHING, MODEL, DEVICE, LOAD, LENGTH, RUN)
+LEARNER = "the learner"
+_GROUPS = (PROCESSES, BATCHING, MODEL, DEVICE, LOAD, LEARNER, LENGTH, RUN)
 TRANSPORTS = ("rpc", "rpc_shm", "rpc_tcp", "tcp", "shm", "local")
 DTYPES = ("float32", "float64", "float16", "uint8", "int8", "int16", "int32", "int64", "bool")
 DAY_S = 86_400
 USUAL_WAIT_MS = 10.0
-Role = Literal["coordinator", "agent", "observer"]
+Role = Literal["coordinator", "agent", "observer", "learner"]
 ModelArgs = dict[str, Any]  # the keyword arguments of a user's own function
 Part = TypeVar("Part", "ModelSettings", "ServerSettings")
 
@@ -231,6 +232,33 @@ class LoadSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LearnerSettings:
+    """The process that trains on what the observers play, if there is one."""
+
+    train_batch: int | None = _is(
+        None, v.whole(1, 1 << 24), LEARNER,
+        "add a learner, which takes a step and publishes weights for each so many states played")
+    train_ms: float | None = _is(
+        None, v.number(0, 1e6), LEARNER,
+        "a step only waits this long for each state, in place of real training", "real training")
+    train_queue: int = _is(
+        2, v.whole(0, 1024), LEARNER,
+        "batches that may wait for the learner before observers block; 0 makes them take turns")
+    train_device: str | None = _is(
+        None, v.real_device, LEARNER, "where real steps run: auto, cpu, cuda or cuda:N",
+        "the first agent's")
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether playing stops while the learner trains."""
+        return bool(self.train_batch) and not self.train_queue
+
+    @property
+    def trains_for_real(self) -> bool:
+        return bool(self.train_batch) and self.train_ms is None
+
+
+@dataclass(frozen=True, kw_only=True)
 class LengthSettings:
     """How long a point is measured."""
 
@@ -246,7 +274,7 @@ class LengthSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Point(ModelSettings, LengthSettings, ServerSettings, LoadSettings):
+class Point(ModelSettings, LengthSettings, ServerSettings, LoadSettings, LearnerSettings):
     """One combination of the settings that can be swept."""
 
     def part(self, kind: type[Part]) -> Part:
@@ -259,10 +287,14 @@ class Point(ModelSettings, LengthSettings, ServerSettings, LoadSettings):
 
     @property
     def ranks(self) -> dict[str, int]:
-        """Every process by name. With `local`, the agents' ranks stay empty."""
+        """Every process by name. With `local`, the agents' ranks stay empty.
+
+        The learner has no rank of its own, and starts beside the first agent.
+        """
         agents = {name: 1 + k for k, name in enumerate(self.agent_names)}
         observers = {name: 1 + self.agents + i for i, name in enumerate(self.observer_names)}
-        return {"coordinator": 0, **agents, **observers}
+        learner = {"learner": 1} if self.train_batch else {}
+        return {"coordinator": 0, **agents, **observers, **learner}
 
     @property
     def roles(self) -> dict[str, Role]:
@@ -272,7 +304,18 @@ class Point(ModelSettings, LengthSettings, ServerSettings, LoadSettings):
             roles[name] = "agent"
         for name in self.observer_names:
             roles[name] = "observer"
+        if self.train_batch:
+            roles["learner"] = "learner"
         return roles
+
+    @property
+    def learner_device(self) -> str:
+        return self.train_device or v.split_devices(self.device)[0]
+
+    @property
+    def steps_to_settle(self) -> int:
+        """The learner's first steps, which are not measured: its queue is still filling."""
+        return 1 + min(self.train_queue, limits.SETTLING_STEPS)
 
     @property
     def model_runners(self) -> list[str]:

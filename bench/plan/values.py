@@ -14,6 +14,7 @@ from bench.plan import limits
 
 TRUE = ("yes", "true", "t", "y", "on", "1")
 FALSE = ("no", "false", "f", "n", "off", "0")
+_REAL_DEVICE = r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?"
 BUILT_IN_MODELS = ("mlp", "tower", "noop")
 MODEL_FILES = (".zip", ".pt2", ".pt", ".pth", ".onnx")
 DEFAULT = "default"  # as one value of a sweep
@@ -135,11 +136,17 @@ def device(text: str) -> str:
     for part in split_devices(plain(text)):
         if part.lower().startswith("sim:") and part[4:]:
             parts.append("sim:" + part[4:])
-        elif re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?", part.lower()):
+        elif re.fullmatch(_REAL_DEVICE, part.lower()):
             parts.append(part.lower())
         else:
             raise ValueError("expected auto, cpu, cuda, cuda:N or sim:FILE, or several joined by +")
     return "+".join(parts)
+
+
+def real_device(text: str) -> str:
+    if not re.fullmatch(_REAL_DEVICE, text.lower()):
+        raise ValueError("expected auto, cpu, cuda or cuda:N")
+    return text.lower()
 
 
 def json_object(text: str) -> dict[str, Any]:

@@ -9,8 +9,11 @@ from bench.engine.engine import Engine
 from bench.engine.model_runner import ModelRunner
 from bench.host.clock import Clock
 from bench.host.process import freeze_objects
+from bench.learner.updates import Updates
 from bench.roles.job import Endpoint, Job
 from bench.roles.member import Member
+from bench.wire.handshake import Address
+from bench.wire.learner_link import LearnerLink
 from bench.wire.transport import open_server
 
 
@@ -26,6 +29,9 @@ class Agent(Member):
         spec, clock = job.engine(index), self._clock
         self._model = model = ModelRunner(spec, clock, self._set_up, job.profile, job.finds_steps)
         self._monitor.prepare(job.point.world_size, model.device.name)
+        if job.point.train_batch:
+            with torch.inference_mode():
+                self._updates = Updates(model, clock, job.point.trains_for_real)
         if not job.transport.startswith("rpc"):
             model.device.signature.check_plain_keys()
         transport = open_server(job.transport, self._host, model.slots, clock)
@@ -33,6 +39,10 @@ class Agent(Member):
         self._engine.add_copies(transport, model.copies, spec.batch_limit)
         self._waiter = transport.waiter
         return Endpoint(transport.address, model.slots, model.device.signature)
+
+    def join_learner(self, address: Address, index: int) -> None:
+        assert self._updates
+        self._updates.follow(LearnerLink(address, index), self._engine)
 
     @torch.inference_mode()
     def serve(self) -> None:

@@ -11,8 +11,10 @@ import numpy as np
 from bench.engine.activity import Activity
 from bench.errors import BadInput
 from bench.host.probes import ClockServer
+from bench.plan.settings import Point
 from bench.roles.agent import Agent
 from bench.roles.job import Collected, Job
+from bench.roles.learner import Learner
 from bench.roles.member import ROWS_AT_ONCE, Member
 from bench.roles.monitor import Monitor, describe_process
 from bench.roles.observer import Observer
@@ -60,19 +62,20 @@ class Coordinator:
                 for i, name in enumerate(observers)
             ]
         )
-        clock_server = ClockServer(self._address)
-        self._probe([*agents, *observers], clock_server)
+        if point.train_batch:
+            self._set_up_learner(job)
+        members, clock_server = list(point.roles)[1:], ClockServer(self._address)
+        self._probe(members, clock_server)
 
         monitor.start()
         cut_short = self._load(job)
         self._ask(agents, Agent.stop)
         self._await(serving)
         monitor.stop()
-        self._probe([*agents, *observers], clock_server)
+        self._probe(members, clock_server)
         clock_server.close()
 
         self._enter("collect")
-        members = [*agents, *observers]
         collecting = [(name, call(name, Member.collect)) for name in members]
         collected = self._await(collecting, _STEPS_TO_COLLECT)
         archives: dict[str, Archive[ProcessHeader]] = {
@@ -80,10 +83,8 @@ class Coordinator:
             **{name: self._fetch(name, each) for name, each in zip(members, collected)},
         }
         self._enter("end")
-        sends = [archives[name].tables["sends"] for name in observers]
-        if not job.profile and not any((table["episode"] >= 0).any() for table in sends):
-            flags = "--rate or --duration_s" if point.rate else "--duration_s"
-            raise BadInput(f"no request was due in the window; raise {flags}")
+        if not job.profile:
+            _check_window(point, archives)
         header = GroupHeader(
             wall_ns=wall_ns,
             phases=self._phases,
@@ -102,6 +103,13 @@ class Coordinator:
             "saving the measurement", self._answers, others_steps=_STEPS_TO_COLLECT
         )
         return Archive(header, tables)
+
+    def _set_up_learner(self, job: Job) -> None:
+        point, call = job.point, self._control.call
+        (facts,) = self._ask(point.model_runners[:1], Member.weight_facts)
+        (address,) = self._await_long([call("learner", Learner.configure, job, facts)])
+        for index, name in enumerate([*point.observer_names, *point.agent_names]):
+            self._ask([name], Member.join_learner, address, index)
 
     def _fetch(self, name: str, collected: Collected) -> Archive[ProcessHeader]:
         """The member's whole tables."""
@@ -124,6 +132,9 @@ class Coordinator:
         if not job.point.worker:
             self._ask(observers, Observer.warm_up_from, start_ns)
         running = [call(name, Observer.run, start_ns) for name in observers]
+        learners = ["learner"] if job.point.train_batch else []
+        running += [call(name, Learner.run) for name in learners]
+        finished += [call(name, Learner.finished) for name in learners if not job.profile]
         if job.point.worker:  # a worker may take any time to set itself up, so wait until all send
             self._await_long([call(name, Observer.started) for name in observers])
             self._ask(observers, Observer.warm_up_from, time.perf_counter_ns())
@@ -136,7 +147,7 @@ class Coordinator:
             cut_short += ("window",)
         self._enter("stop")
         self._ask(job.point.agent_names, Agent.drain)
-        self._ask(observers, Observer.stop)
+        self._ask([*observers, *learners], Member.stop)
         self._await_long(running)
         return cut_short
 
@@ -173,3 +184,16 @@ class Coordinator:
             self._activity = Activity(f"waiting for {name}", self._answers, others_steps=steps)
             answers.append(future.result())
         return answers
+
+
+def _check_window(point: Point, archives: dict[str, Archive[ProcessHeader]]) -> None:
+    sends = [archives[name].tables["sends"] for name in point.observer_names]
+    if point.train_batch:
+        if len(archives["learner"].tables["steps"]) < 2:
+            raise BadInput(
+                "the load reached the limit of recorded requests before the learner's second "
+                "step; lower --train_batch"
+            )
+    elif not any((table["episode"] >= 0).any() for table in sends):
+        flags = "--rate or --duration_s" if point.rate else "--duration_s"
+        raise BadInput(f"no request was due in the window; raise {flags}")

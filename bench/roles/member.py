@@ -1,22 +1,25 @@
-"""What agents and observers share: probing the clock, and handing over stamps."""
+"""What agents, observers and the learner share: probing the clock, and handing over stamps."""
 
 from typing import ClassVar
 
 from bench.engine.activity import Activity, SetUp
 from bench.engine.model_runner import ModelRunner
+from bench.engine.staging import WeightFacts
 from bench.host.clock import Clock, SkewedClock
 from bench.host.probes import probe, tightest
+from bench.learner.updates import Updates
 from bench.roles.callee import Callee
 from bench.roles.job import Collected
 from bench.roles.monitor import Monitor, describe_process
 from bench.store import tables
+from bench.wire.handshake import Address
 
 PROBE_TIMEOUT_S = 30
 ROWS_AT_ONCE = 100_000
 
 
 class Member(Callee):
-    INSTANT: ClassVar[set[str]] = {"probe", "stop", "rows_from"}
+    INSTANT: ClassVar[set[str]] = {"probe", "stop", "rows_from", "weight_facts", "join_learner"}
 
     def __init__(self, clock: Clock, set_up: SetUp) -> None:
         super().__init__()
@@ -25,6 +28,7 @@ class Member(Callee):
         self._ahead_ns = 0
         self._monitor = Monitor(clock)
         self._model: ModelRunner | None = None
+        self._updates: Updates | None = None  # of that model, if there is a learner
         self._never_sent = 0
         self._collected: tables.Tables = {}
 
@@ -54,13 +58,24 @@ class Member(Callee):
         else:
             self._monitor.stop()
 
+    def weight_facts(self) -> WeightFacts:
+        """What the learner's weights must be like, for this member's model."""
+        assert self._updates
+        return self._updates.facts
+
+    def join_learner(self, address: Address, index: int) -> None:
+        raise NotImplementedError
+
     def stop(self) -> None:
         """End the load."""
         raise NotImplementedError
 
     def collect(self) -> Collected:
         found = {"probes": self._probes.table(), **self._monitor.tables(), **self._own_tables()}
-        header = describe_process(self._monitor.notes, self._never_sent)
+        notes = self._monitor.notes
+        if self._updates:
+            found["updates"], notes = self._updates.log.table(), notes + self._updates.notes
+        header = describe_process(notes, self._never_sent)
         if self._model:
             header, model_tables = self._model.finish(header)
             found |= model_tables
@@ -74,7 +89,7 @@ class Member(Callee):
             del self._collected[kind]
         return table[first : first + ROWS_AT_ONCE].tobytes()
 
-    def _load_activity(self) -> Activity:
+    def _load_activity(self) -> Activity | None:
         raise NotImplementedError
 
     def _own_tables(self) -> tables.Tables:

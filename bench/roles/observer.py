@@ -17,13 +17,18 @@ from bench.engine.activity import RUNNING_THE_MODEL, Activity, SetUp
 from bench.engine.model_runner import ModelRunner
 from bench.errors import BadInput
 from bench.host.clock import Clock
+from bench.learner.queue import rollout_of
+from bench.learner.updates import Updates
 from bench.plan import user_code
 from bench.plan.settings import Point
 from bench.roles.job import Endpoint, Job
 from bench.roles.member import Member
 from bench.store.headers import ThinkTimes
 from bench.store.tables import Tables
+from bench.wire.handshake import Address
+from bench.wire.learner_link import LearnerLink
 from bench.wire.transport import ClientEnd, open_client
+from bench.workload.allowance import Allowance
 from bench.workload.arrivals import Schedule
 from bench.workload.fleet import Fleet
 from bench.workload.games import after_thinking, open_games
@@ -50,6 +55,7 @@ class Observer(Member):
         self._signals = (self._finished, self._warm_up_cut, self._window_cut)
         self._stopping = False
         self._load: Player | Fleet | WorkerExchange | None = None
+        self._allowance: Allowance | None = None
 
     def configure(self, job: Job, index: int, agent: Endpoint | None) -> None:
         point = user_code.anchored(job.point)
@@ -66,6 +72,9 @@ class Observer(Member):
             model = ModelRunner(spec, self._clock, self._set_up, profiles, job.finds_steps)
             self._model, self._signature = model, model.device.signature
             self._client = LocalClient(spec, model.slots, model.copies, model.log, self._clock)
+            if point.train_batch:
+                with torch.inference_mode():
+                    self._updates = Updates(model, self._clock, point.trains_for_real)
         self._monitor.prepare(point.world_size, self._model.device.name if self._model else "")
         self._rng = np.random.default_rng([point.seed, self._rank])
         # Forked processes start with the same global generators, which users' code may draw on.
@@ -92,6 +101,15 @@ class Observer(Member):
         if point.thinks:
             games = after_thinking(games, thinking, point.think, state_bytes)
         self._load = Player(self._client, self._log, self._clock, games, point.in_flight)
+
+    def join_learner(self, address: Address, index: int) -> None:
+        link, point = LearnerLink(address, index), self._job.point
+
+        def on_version() -> None:
+            if self._updates and isinstance(self._client, LocalClient):
+                self._client.update_before_next_batch(partial(self._updates.load_now, link))
+
+        self._allowance = Allowance(link, rollout_of(point), point.takes_turns, on_version)
 
     def started(self) -> Future[None]:
         """Done when the worker has sent its first request."""
@@ -135,12 +153,15 @@ class Observer(Member):
     def _play_games(self, start_ns: int) -> None:
         point, load = self._job.point, self._load
         if isinstance(load, Fleet):
-            load.play(point.in_flight, bool(point.env), lambda: self._stopping)
+            load.play(point.in_flight, bool(point.env), lambda: self._stopping, self._allowance)
             return
         assert isinstance(load, Player)
         if point.rate:
             per_s, phase = point.rate / point.observers, self._index / point.observers
             load.open_loop(Schedule(point.arrivals, per_s, start_ns, phase, self._rng))
+        elif self._allowance:
+            state_bytes = self._signature.state.nbytes
+            load.loop_for_learner(self._allowance, state_bytes, point.thinks or bool(point.env))
         else:
             load.closed_loop(repeats_states=not (point.thinks or point.env))
         self._never_sent = load.never_sent
@@ -148,8 +169,9 @@ class Observer(Member):
     def _run_worker(self, log: RequestLog) -> None:
         point, on_first = self._job.point, partial(self._started.set_result, None)
         codec = Codec(self._signature, point.states_per_request)
-        exchange = self._load = WorkerExchange(codec, self._client, log, self._clock, on_first)
-        exchange.should_stop = self._stopping
+        exchange = WorkerExchange(codec, self._client, log, self._clock, on_first, self._allowance)
+        self._load, exchange.should_stop = exchange, self._stopping
+        exchange.wait_for_learner()
 
         def think_about(states: int) -> None:
             think(point.think, point.think_ms * states * 1e6)
@@ -175,6 +197,9 @@ class Observer(Member):
         return Activity(RUNNING_THE_MODEL, step)
 
     def _own_tables(self) -> Tables:
-        return self._log.tables() | (
-            self._load.tables() if isinstance(self._load, Fleet | WorkerExchange) else {}
-        )
+        found = self._log.tables()
+        if isinstance(self._load, Fleet | WorkerExchange):
+            found |= self._load.tables()
+        if self._allowance:
+            found["blocked"] = self._allowance.blocked.table()
+        return found

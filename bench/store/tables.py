@@ -11,6 +11,14 @@ RECEIPTS = ("game", "received")
 # such requests, by their row in RECEIPTS, with how long the worker then still waited.
 RESUMED = ("row", "waited_us")
 ALL_ALONG = 2**32 - 1  # as `waited_us`, for a request that was awaited from its start
+# When one of an observer's games had to wait for the learner.
+BLOCKED = ("start", "end")
+# The learner's steps: each trains on that many states, and then hands its weights over.
+STEPS = ("start", "trained", "end", "states")
+# What the learner was told of, in the order in which it trains on it. Observers count from 0.
+ROLLOUTS = ("observer", "states")
+# When a process that runs the model paused to load the learner's weights.
+UPDATES = ("start", "end", "version")
 # With `--think parallel`, when each game's thinking was to end, and when its request was sent.
 TIMERS = ("due", "sent")
 # An agent's requests, in the order of their batches.
@@ -62,6 +70,10 @@ COLUMNS: dict[str, tuple[str, ...]] = {
     "sends": SENDS,
     "receipts": RECEIPTS,
     "resumed": RESUMED,
+    "blocked": BLOCKED,
+    "steps": STEPS,
+    "rollouts": ROLLOUTS,
+    "updates": UPDATES,
     "timers": TIMERS,
     "served": SERVED,
     "batches": BATCHES,

@@ -1,6 +1,7 @@
 """`--think parallel`: one observer plays many workers, each of which thinks on its own timer."""
 
 from array import array
+from collections import deque
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 
@@ -10,6 +11,7 @@ from bench.host.clock import Clock
 from bench.plan import limits
 from bench.store import tables
 from bench.wire.transport import ClientEnd
+from bench.workload.allowance import Allowance
 from bench.workload.games import NextStates
 from bench.workload.request_log import RequestLog
 from bench.workload.thinking import Thinking
@@ -19,6 +21,7 @@ from bench.workload.thinking import Thinking
 _GAME_BITS = limits.SLOTS.bit_length()
 _GAME_MASK = (1 << _GAME_BITS) - 1
 _LONGEST_POLL_NS = 20_000_000
+_BLOCKED_POLL_NS = 500_000  # while some workers wait for the learner
 _LONGEST_BURST_NS = 100_000  # of sending, before the client flushes and reads replies
 
 
@@ -38,7 +41,13 @@ class Fleet:
         self.idle_turns = 0  # with every game thinking; the watchdog counts them as progress
         self.is_polling = False
 
-    def play(self, games: int, needs_replies: bool, should_stop: Callable[[], bool]) -> None:
+    def play(
+        self,
+        games: int,
+        needs_replies: bool,
+        should_stop: Callable[[], bool],
+        allowance: Allowance | None = None,
+    ) -> None:
         """Send each game's request when its timer ends, until told to stop and all are answered."""
         client, log, clock, turns = self._client, self._log, self._clock, self._thinking.turns
         next_states, state_bytes = self._next_states, self._state_bytes
@@ -53,7 +62,18 @@ class Fleet:
             for game, (think_ns, _) in enumerate(first_turns)
         ]
         heapify(timers)
-        while not (is_stopping := should_stop()) or len(timers) < games:
+        # With a learner, a game needs room for its states before it thinks. These wait for that.
+        blocked = deque[tuple[int, int]]()  # each with its thinking
+        if allowance:
+            blocked.extend(enumerate(think_ns for think_ns, _ in first_turns))
+            timers.clear()
+        while not (is_stopping := should_stop()) or len(timers) + len(blocked) < games:
+            while blocked and allowance and allowance.has_room():
+                (game, think_ns), now = blocked.popleft(), clock()
+                allowance.take(sizes[game])
+                allowance.blocked.add(think_starts[game], now)
+                think_starts[game] = now
+                heappush(timers, (now + think_ns) << _GAME_BITS | game)
             now = clock()
             burst_ends, waiting = now + _LONGEST_BURST_NS, len(timers)
             while timers and timers[0] >> _GAME_BITS <= now < burst_ends and not is_stopping:
@@ -70,9 +90,12 @@ class Fleet:
                 client.flush()
             else:
                 log.passed(now)
-                self.idle_turns += len(timers) == games
+                self.idle_turns += len(timers) + len(blocked) == games
+            if allowance and len(blocked) == games:
+                allowance.wait()
+                continue
 
-            timeout_ns = _LONGEST_POLL_NS
+            timeout_ns = _BLOCKED_POLL_NS if blocked else _LONGEST_POLL_NS
             if timers and not is_stopping:
                 timeout_ns = min(max((timers[0] >> _GAME_BITS) - clock(), 0), timeout_ns)
             self.is_polling = True
@@ -82,9 +105,18 @@ class Fleet:
             received = clock()
             for game in answered:
                 log_received(game, received)
-                think_ns, sizes[game] = next(turns)
+                played, (think_ns, sizes[game]) = sizes[game], next(turns)
                 think_starts[game], has_reply[game] = received, needs_replies
+                if allowance:
+                    allowance.played(played)
+                    if blocked or not allowance.has_room():
+                        blocked.append((game, think_ns))
+                        continue
+                    allowance.take(sizes[game])
                 heappush(timers, (received + think_ns) << _GAME_BITS | game)
+        if allowance:
+            for game, _ in blocked:
+                allowance.blocked.add(think_starts[game], clock())
 
     def tables(self) -> tables.Tables:
         return {"timers": np.frombuffer(self._timer_log, tables.dtype_of(tables.TIMERS))}

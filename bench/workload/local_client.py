@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,6 +39,11 @@ class LocalClient:
             self._pipeline.lanes[model] = Lane(device, table, batcher, self._deliver)
         self._answered: list[int] = []  # the games of the last batch
         self._replies = [b""] * slots.games
+        self._update: Callable[[], int] | None = None
+
+    def update_before_next_batch(self, update: Callable[[], int]) -> None:
+        """`update` loads new weights, and returns their version."""
+        self._update = update
 
     def send(self, game: int, states: bytes) -> None:
         self._table.views[game][: len(states)] = states
@@ -72,6 +78,11 @@ class LocalClient:
         pass
 
     def _start_if_room(self, not_before_ns: int) -> None:
+        if self._update:
+            if self._pipeline.running:
+                return
+            self._pipeline.set_version(self._update())
+            self._update = None
         if len(self._pipeline.running) < self._pipeline.depth:
             now_ns = self._clock()
             if batch := self._scheduler.close(now_ns, not_before_ns):

@@ -1,8 +1,11 @@
 """An observer's own games, played in a closed loop or on the schedule of an open one."""
 
+from collections import deque
+
 from bench.host.clock import Clock
 from bench.wire.layout import Buffer
 from bench.wire.transport import ClientEnd
+from bench.workload.allowance import Allowance
 from bench.workload.arrivals import Schedule
 from bench.workload.games import NextStates
 from bench.workload.request_log import RequestLog
@@ -42,6 +45,48 @@ class Player:
                 else:
                     reply = None if log.starts_episode else client.reply(game)
                     self._think_and_send(game, received, reply)
+
+    def loop_for_learner(self, allowance: Allowance, state_bytes: int, thinks: bool) -> None:
+        """A closed loop in which a game goes on only if the learner has room for its states."""
+        client, log, clock = self._client, self._log, self._clock
+        sizes = [0] * self._games  # of each game's last request
+        blocked = deque((game, clock()) for game in range(self._games))  # and since when
+
+        def play(game: int, think_start: int) -> None:
+            reply = client.reply(game) if sizes[game] and not log.starts_episode else None
+            states = self._next_states(game, reply)
+            sent = clock()
+            client.send(game, states)
+            if thinks:  # otherwise, all that are ready share one flush
+                client.flush()
+            log.sent(game, think_start, sent, sent)
+            sizes[game] = len(states) // state_bytes
+            allowance.take(sizes[game])
+
+        while not self.should_stop or len(blocked) < self._games:
+            while blocked and not self.should_stop and allowance.has_room():
+                (game, since), now = blocked.popleft(), clock()
+                allowance.blocked.add(since, now)
+                play(game, now)
+            if len(blocked) == self._games:
+                allowance.wait()
+                log.passed(clock())
+                self.idle_turns += 1
+                continue
+            client.flush()
+            self.is_polling = True
+            games = client.poll(None)
+            self.is_polling = False
+            for game in games:
+                received = clock()
+                log.received(game, received)
+                allowance.played(sizes[game])
+                if blocked or self.should_stop or not allowance.has_room():
+                    blocked.append((game, received))
+                else:
+                    play(game, received)
+        for _, since in blocked:
+            allowance.blocked.add(since, clock())
 
     def _think_and_send(self, game: int, think_start: int, reply: Buffer | None) -> None:
         states = self._next_states(game, reply)

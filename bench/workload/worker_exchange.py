@@ -9,6 +9,7 @@ from bench.errors import Stop
 from bench.host.clock import Clock
 from bench.store.tables import RESUMED, Log, Tables
 from bench.wire.transport import ClientEnd
+from bench.workload.allowance import Allowance
 from bench.workload.local_client import LocalClient
 from bench.workload.request_log import RequestLog
 
@@ -23,7 +24,9 @@ class WorkerExchange:
         log: RequestLog,
         clock: Clock,
         on_first: Callable[[], object],
+        allowance: Allowance | None = None,
     ) -> None:
+        self._allowance = allowance
         self.codec, self._client, self._log, self._clock = codec, client, log, clock
         self.should_stop = self.is_polling = False
         self.idle_turns = self._replies = 0
@@ -36,6 +39,17 @@ class WorkerExchange:
 
     def tables(self) -> Tables:
         return {"resumed": self._resumed.table()}
+
+    def wait_for_learner(self) -> None:
+        """Call it before the first request. After that it follows a reply, past any timeout."""
+        allowance, since = self._allowance, self._think_start
+        if allowance and not allowance.has_room():
+            while not (self.should_stop or allowance.has_room()):
+                allowance.wait()
+                self._log.passed(self._clock())
+                self.idle_turns += 1
+            self._think_start = self._clock()
+            allowance.blocked.add(since, self._think_start)
 
     def send(self, request: Request, deadline_ns: int | None) -> None:
         if self.should_stop:
@@ -59,6 +73,11 @@ class WorkerExchange:
                 self._resumed.add(self._replies, request.waited_us())
             self._replies += 1
             request.outcome = bytearray(self._client.reply(0)), 0
+            if self._allowance:
+                states = len(request.states) // self.codec.state_bytes
+                self._allowance.take(states)
+                self._allowance.played(states)
+                self.wait_for_learner()
             while self._log.must_wait:  # for another worker, which is still setting itself up
                 time.sleep(_PAUSE_S)
                 self.idle_turns += 1

@@ -26,6 +26,8 @@ from bench.processes.watchdog import Watchdog
 from bench.roles.agent import Agent
 from bench.roles.coordinator import Control, Coordinator
 from bench.roles.forward_timer import ForwardTimer
+from bench.roles.learner import Learner
+from bench.roles.member import Member
 from bench.roles.observer import Observer
 from bench.store.folder import RunFolder
 from bench.wire.handshake import Listener
@@ -50,9 +52,12 @@ def run_member(spec: AnySpec, watchdog: Watchdog, scratch: Path) -> None:
 def _follow(spec: FollowerSpec, watchdog: Watchdog, set_up: SetUp) -> None:
     address = network.use_interface(spec.address)
     clock = SkewedClock(spec.rank, spec.clock_skew_s) if spec.clock_skew_s else time.perf_counter_ns
-    member = Agent(clock, set_up, address) if spec.role == "agent" else Observer(clock, set_up)
+    member: Member
     if spec.role == "observer":
+        member = Observer(clock, set_up)
         watch_threads(watchdog.fail_with)
+    else:
+        member = (Agent if spec.role == "agent" else Learner)(clock, set_up, address)
     if spec.transport.startswith("rpc"):
         from bench.processes.member import rpc_control
 

@@ -77,8 +77,9 @@ def _init(spec: GroupMemberSpec, store: distributed.Store) -> None:
 
     distributed.register_rendezvous_handler("actorbench", hand_over)
     warnings.filterwarnings("ignore", message=".*Backend.*as a ProcessGroup")
-    # That wire spins a thread, which the coordinator's calls are not worth.
-    has_shm_wire = spec.transport == "rpc_shm" and isinstance(spec, FollowerSpec)
+    # That wire spins a thread, which control calls alone are not worth.
+    has_requests = isinstance(spec, FollowerSpec) and spec.role != "learner"
+    has_shm_wire = spec.transport == "rpc_shm" and has_requests
     options = rpc.TensorPipeRpcBackendOptions(
         num_worker_threads=2,
         init_method="actorbench://",

@@ -31,7 +31,7 @@ def measure_group(
         point=group.point,
         repeat=group.repeat,
         port=None if world else options.master_port,
-        spare_ranks=world.size - len(ranks) if world else 0,
+        spare_ranks=world.size - len(set(ranks.values())) if world else 0,
     )
     if unused := network.interfaces_set_aside(coordinator.address):
         text = f"{unused} is set aside: all processes are on this host, and listen only on loopback"
@@ -39,8 +39,12 @@ def measure_group(
     supervisor.files_read.clear()
     supervisor.start(coordinator)
     meeting_address = supervisor.expect(Listening).address
-    # A worker or an environment may want the GPU for itself.
-    observers_use_gpu = not point.served or bool(point.worker or point.env)
+    uses_gpu = {
+        "agent": True,
+        # A worker or an environment may want the GPU for itself.
+        "observer": not point.served or bool(point.worker or point.env),
+        "learner": point.trains_for_real,
+    }
     for name, role in point.roles.items():
         if role == "coordinator":
             continue
@@ -49,7 +53,7 @@ def measure_group(
             name=name,
             rank=ranks[name],
             timeout_s=options.timeout_s,
-            uses_gpu=role == "agent" or observers_use_gpu,
+            uses_gpu=uses_gpu[role],
             members=list(ranks),
             address=supervisor.address_of(ranks[name]),
             transport=job.transport,

@@ -83,16 +83,32 @@ def check_point(point: Point, wire: Wire, hosts: list[Host], world: World | None
     for name in point.observer_names:
         _check_file(point.worker, where[name])
         _check_file(point.env, where[name])
+    if point.train_batch:
+        _check_learner(point, where)
+
+
+def _check_learner(point: Point, where: dict[str, Host]) -> None:
+    if any(host.platform != "linux" for host in where.values()):
+        raise BadInput("--train_batch needs Linux")
+    if point.trains_for_real:
+        _check_file(point.model, where["learner"])
+        _check_file(point.env, where["learner"])
+        flag = "--train_device" if point.train_device else "--device"
+        _check_gpu(flag, point.learner_device, where["learner"])
+
+
+def _check_gpu(flag: str, device: str, host: Host) -> None:
+    if device.startswith("cuda") and int(device[5:] or 0) >= host.gpus:
+        build = "" if host.cuda else f"; its torch {host.torch} is built without CUDA"
+        found = f"{host.gpus} GPU(s)" if host.gpus else "no GPU"
+        raise BadInput(f"{flag} {device}: host {host.name} has {found}{build}")
 
 
 def check_model_host(point: Point, index: int, host: Host) -> None:
     _check_file(point.model, host)
     _check_file(point.env, host)
     device = point.device_of(index)
-    if device.startswith("cuda") and int(device[5:] or 0) >= host.gpus:
-        build = "" if host.cuda else f"; its torch {host.torch} is built without CUDA"
-        found = f"{host.gpus} GPU(s)" if host.gpus else "no GPU"
-        raise BadInput(f"--device {device}: host {host.name} has {found}{build}")
+    _check_gpu("--device", device, host)
     if device == "auto" and point.cuda_graphs and not host.gpus:
         raise BadInput(f"--cuda_graphs True needs CUDA, but host {host.name} has no GPU")
     if _needs_toolkit(point, index, host):
