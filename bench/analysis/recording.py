@@ -9,6 +9,7 @@ from msgspec import structs
 from bench.analysis.findings.catalogue import find
 from bench.analysis.findings.evidence import RecordingEvidence
 from bench.analysis.findings.profiled import find_in_trace
+from bench.analysis.metrics.own_learner import find_blocking_span, weights_age
 from bench.analysis.metrics.profile import summarise_trace
 from bench.analysis.metrics.spans import find_device_spans, find_idle_spans, summarise_spans
 from bench.analysis.metrics.summary import summarise
@@ -93,8 +94,10 @@ def _result(
 ) -> RecordingResult:
     metrics = summarise(recorded.events)
     idle_spans, device_spans = find_idle_spans(recorded, recordings), find_device_spans(recorded)
+    blocked_by = find_blocking_span(recorded.events, recordings)
+    age = weights_age(recorded.events, recordings)
     evidence = RecordingEvidence(
-        metrics, recorded.events, recorded.servers, idle_spans, device_spans
+        metrics, recorded.events, recorded.servers, idle_spans, device_spans, blocked_by, age
     )
     findings, profile = find(evidence), None
     if trace:
@@ -109,6 +112,8 @@ def _result(
         profile=profile,
         idle_spans=idle_spans,
         device_spans=device_spans,
+        blocked_by=blocked_by,
+        weights_age_s=age,
         window=recorded.window,
         unpaired=recorded.unpaired,
         findings=findings,

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, field, structs
 
 from bench.analysis.profile_result import Profile
+from bench.host.network import LOOPBACK, is_loopback
 from bench.plan.settings import Point
 from bench.store.headers import CutShort
 
@@ -71,6 +72,45 @@ class IdleSplit(Struct, frozen=True):
     request_in_transit: float
     reply_in_transit: float
     not_due: float
+    blocked: float = 0.0
+
+
+class ObserverTime(Struct, frozen=True):
+    """Shares of the observers' time, which add up to 1."""
+
+    thinking: float
+    awaiting_reply: float
+    blocked: float  # waiting for the learner, or in a worker's idle spans
+
+
+class Lag(Struct, frozen=True):
+    """How many versions lie between playing a state and training on it."""
+
+    mean: float
+    p95: int
+    max: int
+
+
+class LearnerMetrics(Struct, frozen=True, kw_only=True):
+    trained_per_s: float  # states
+    busy_share: float
+    lag: Lag
+    update_pause_s: float | None  # the mean, of an agent or a `local` observer
+    p95_training_s: float | None  # of the observers' latency, while a step runs
+    p95_otherwise_s: float | None
+    steps: int  # in the window
+    step_s: float  # the mean
+    device: str | None  # None if its steps only wait
+
+    @property
+    def most_per_s(self) -> float:
+        """The states that it could train on if it never waited."""
+        return self.trained_per_s / max(self.busy_share, 1e-9)
+
+    @property
+    def update_share(self) -> float:
+        """The share of its time for which a model pauses, if it loads every version."""
+        return (self.update_pause_s or 0) * self.busy_share / max(self.step_s, 1e-9)
 
 
 STAGES, SHARES, IDLE_CAUSES = (kind.__struct_fields__ for kind in (Stages, AgentTime, IdleSplit))
@@ -152,6 +192,12 @@ class Resolved(Struct, frozen=True, kw_only=True):
     def on_cuda(self) -> bool:
         return "cuda" in (self.device or "")
 
+    @property
+    def is_one_host(self) -> bool:
+        """Containers may share a name, but only a group on one host meets on loopback."""
+        meets_locally = is_loopback(self.master_addr or LOOPBACK) or "shm" in (self.transport or "")
+        return len(self.hosts) == 1 and meets_locally
+
 
 class FirstCalls(Struct, frozen=True):
     """The batches in the window whose size had never run before, and their time in the model."""
@@ -214,6 +260,8 @@ class Metrics(Struct, frozen=True, kw_only=True):
     stalls: tuple[Stalls, ...] = ()  # the costliest first
     emulation: Emulation | None = None
     cut_short: CutShort = ()  # in any repeat
+    observer_time: ObserverTime | None = None
+    learner: LearnerMetrics | None = None
 
 
 class Spread(Struct, frozen=True):
@@ -228,6 +276,12 @@ class PerRepeat(Struct, frozen=True, kw_only=True):
     observer_p95_s: Spread
     stage_means_s: dict[str, Annotated[list[float], Meta(min_length=1)]]
     observer_p99_s: Spread | None = None
+    trained_per_s: Spread | None = None
+
+    @property
+    def rate(self) -> Spread:
+        """What points are ranked by: the states a second that are trained on, or else played."""
+        return self.trained_per_s or self.states_per_s
 
 
 class Window(Struct, frozen=True):
@@ -298,6 +352,15 @@ class PointResult(Result, frozen=True, kw_only=True):
         return {name: getattr(self.settings, name) for name in names}
 
     @property
+    def rate(self) -> float:
+        """What points are ranked by: the states a second that are trained on, or else played."""
+        return self.learner.trained_per_s if self.learner else self.states_per_s
+
+    @property
+    def rate_unit(self) -> str:
+        return "trained states/s" if self.learner else "states/s"
+
+    @property
     def repeats(self) -> int:
         return len(self.per_repeat.states_per_s.values)
 
@@ -313,6 +376,8 @@ class RecordingResult(Result, frozen=True, kw_only=True):
     device_spans: list[SpanShare]  # which run on the device, and count as `forward`
     window: Window | None
     unpaired: Unpaired
+    blocked_by: SpanShare | None = None  # its share is of the time that workers are blocked
+    weights_age_s: Times | None = None  # at a reply, since its version was published
 
 
 def simulated_devices(results: Iterable[Metrics]) -> list[str]:

@@ -13,7 +13,7 @@ import numpy as np
 from bench.analysis.read.recorded_columns import ON_DEVICE, iterations_of, kept_by
 from bench.analysis.read.recordings import Event, Recording, Recordings
 from bench.analysis.report import ResultsReport
-from bench.analysis.result import SHARES, STAGES, Result, emulation_of
+from bench.analysis.result import SHARES, STAGES, ObserverTime, Result, emulation_of
 from bench.analysis.statistics import PERCENTILES
 from bench.analysis.units import MISSING
 from bench.plan.changes import as_flags
@@ -55,6 +55,7 @@ _FIRST_SETTINGS = (
     "seed",
 )
 _LATER_SETTINGS = ("overlap", "compile", "model_method", "think_from")
+_OBSERVERS = ObserverTime.__struct_fields__
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?")
 _QUOTE = r"\u0022"
 # For each table of a server's recording: its event's name, start, end and arguments.
@@ -83,6 +84,7 @@ def _row(result: Result) -> dict[str, object]:
     means, time = result.stages_s.means(), result.agent_time
     row |= {f"{name}_mean_s": means.get(name) for name in STAGES}
     row |= {f"{name}_share": time and getattr(time, name) for name in SHARES}
+    observers, learner = result.observer_time, result.learner
     return row | {
         "resolved_transport": result.resolved.transport,
         "resolved_device": result.resolved.device,
@@ -95,6 +97,11 @@ def _row(result: Result) -> dict[str, object]:
         **result.values_of(_LATER_SETTINGS),
         "emulated": " ".join(emulation_of([result])),
         **result.values_of(name for name, each in SETTINGS.items() if each.sweeps),
+        **{f"observer_{name}_share": observers and getattr(observers, name) for name in _OBSERVERS},
+        "trained_per_s": learner and learner.trained_per_s,
+        "learner_busy_share": learner and learner.busy_share,
+        "lag_mean": learner and learner.lag.mean,
+        "update_pause_s": learner and learner.update_pause_s,
     }
 
 

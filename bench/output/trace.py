@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from bench.analysis.intervals import Intervals
 from bench.analysis.read.events import Events, Process, Slice, rows_by
 from bench.analysis.report import ResultsReport
 from bench.analysis.result import emulation_of, simulated_devices, warnings_of
@@ -75,6 +76,7 @@ def _group(trace: TraceWriter, view: View) -> Iterator[str]:
     yield from _batches(trace, events, batch_tracks)
     yield from _requests(trace, events, batch_tracks)
     yield from _stalls(trace, view)
+    yield from _training(trace, events)
     for index, process in enumerate(events.processes):
         yield from _slices(trace, process, process.slices + _profiler_slices(events, index))
         for name, (times, values) in process.counters.items():
@@ -90,6 +92,31 @@ def _stalls(trace: TraceWriter, view: View) -> Iterator[str]:
         track = trace.track(each.process, f"stalls in {each.stage}")
         for start, end in itertools.islice(zip(each.when.starts, each.when.ends), _MOST_STALLS):
             yield trace.slice(track, f"stall in {each.stage}", start, end)
+
+
+def _training(trace: TraceWriter, events: Events) -> Iterator[str]:
+    """A run's steps, updates and blocked observers, beside the requests that are shown."""
+    if not (events.training and len(events.requests)):
+        return
+    first, last = min(events.requests.sent.min(), events.window[0]), events.requests.received.max()
+
+    def shown(starts: np.ndarray, ends: np.ndarray) -> list[int]:
+        return list(np.flatnonzero((ends >= first) & (starts <= last)).tolist())
+
+    steps, track = events.training.steps, trace.track("learner", "steps")
+    for n in shown(steps.start, steps.end):
+        args = {"states": int(steps.states[n])}
+        yield trace.slice(track, "train", steps.start[n], steps.trained[n], args)
+        yield trace.slice(track, "publish", steps.trained[n], steps.end[n], {"version": n + 1})
+    for process in events.processes:
+        for title, name, times in (
+            ("updates", "update", process.updates),
+            ("blocked", "blocked on the learner", process.blocked),
+        ):
+            if times and (when := Intervals(*times)).total:
+                for n in shown(when.starts, when.ends):
+                    track = trace.track(process.name, title)
+                    yield trace.slice(track, name, when.starts[n], when.ends[n])
 
 
 def _numbered(title: str, lane: int) -> str:
@@ -126,7 +153,7 @@ def _model_of(events: Events, batch: int) -> dict[str, object]:
     batches = events.batches
     names = events.agents[batches.agent[batch]].models
     if not names:
-        return {}
+        return {"version": int(batches.version[batch])} if events.training else {}
     return {"model": names.get(batches.model[batch]), "version": int(batches.version[batch])}
 
 

@@ -33,8 +33,9 @@ def test_known_stamps_give_known_figures():
     assert result.agent_throughput.p50 == pytest.approx(4 / 560e-6)
     assert structs.astuple(result.agent_time) == pytest.approx([0.35, 0.05, 0.2, 0.4], abs=1e-3)
     assert structs.astuple(result.no_requests_while) == pytest.approx(
-        [0.3, 0.06, 0.04, 0], abs=1e-3
+        [0.3, 0.06, 0.04, 0, 0], abs=1e-3
     )
+    assert structs.astuple(result.observer_time) == pytest.approx([0.3, 0.7, 0], abs=1e-3)
 
 
 def test_an_observer_that_thinks_while_its_other_games_travel_counts_as_thinking():

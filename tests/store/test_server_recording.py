@@ -1,6 +1,7 @@
 """A server's recording and its report, on made-up stamps with known answers."""
 
 import json
+import os
 import queue
 from collections import Counter
 from dataclasses import replace
@@ -457,3 +458,22 @@ def test_batches_that_contradict_their_requests_are_damage():
 def test_a_server_that_served_nothing_has_an_empty_report():
     one_client().close()
     assert result()["requests"] == result()["batches"] == 0
+
+
+def test_a_client_s_idle_spans_are_blocked_time_and_replies_know_their_weights_age(monkeypatch):
+    timeline.start("actor", folder="tl")
+    server, now = MadeUpServer(), [0]
+    monkeypatch.setattr(timeline.recorder, "perf_counter_ns", lambda: server.ns(now[0]))
+    server.join(0, pid=os.getpid())
+    for version, start in enumerate(range(0, 1000, 100)):
+        server.batch({0: start}, version=version)
+        now[0] = start + 9
+        with timeline.span("put", idle=True):
+            now[0] = start + 99
+        server.update(start + 69, start + 70)
+    timeline.stop()
+    server.close()
+    found = result()
+    assert found["observer_time"]["blocked"] == pytest.approx(0.9, abs=0.01)
+    assert found["think_s"]["mean"] == pytest.approx(0.001)
+    assert found["weights_age_s"] == pytest.approx(dict.fromkeys(("mean", "p50", "p95"), 0.039))

@@ -97,32 +97,29 @@ def split_idle_time(
         (requests.sent, transit.arrived),
         (left_agent(events), transit.delivered),
     ]
-    so_far = np.zeros((len(waits), len(states)))
-    for _, rows in by_observer(events):
-        rows, union = rows[is_own[rows]], Intervals(np.zeros(0), np.zeros(0))
-        for state, (starts, ends) in enumerate(states):
+    so_far = np.zeros((len(waits), len(states) + 1))  # each column includes those before it
+    known = []
+    for observer, rows in by_observer(events):
+        if not len(rows := rows[is_own[rows]]):
+            continue
+        union = Intervals(np.zeros(0), np.zeros(0))
+        blocked = events.processes[observer].blocked or (np.zeros(0), np.zeros(0))
+        own_states = [*((starts[rows], ends[rows]) for starts, ends in states), blocked]
+        for state, (starts, ends) in enumerate(own_states):
             if events.has_independent_games:
-                times = [wait.covered(starts[rows], ends[rows]).sum() for wait in waits]
+                times = [wait.covered(starts, ends).sum() for wait in waits]
                 so_far[:, state:] += np.array(times)[:, None]
                 continue
-            union = union.joined(starts[rows], ends[rows])
+            union = union.joined(starts, ends)
             so_far[:, state] += [wait.shared_with(union) for wait in waits]
-    if events.source == "server":
-        so_far += _unexplained(is_own, states, waits)[:, None]
+        known += [Intervals(*each) for each in own_states] if events.source == "server" else []
+    if events.source == "server":  # where no client accounts for a wait, they idle, or think
+        explained = Intervals.union(known)
+        so_far += np.array([wait.total - wait.shared_with(explained) for wait in waits])[:, None]
     splits = []
     for wait, own in zip(waits, so_far):
         not_due = max(wait.total - own[-1], 0) if events.setup.rate else 0
-        weights = np.append(np.diff(own, prepend=0), not_due).clip(0)
+        weights = np.insert(np.diff(own, prepend=0), len(states), not_due).clip(0)
         scale = wait.total / (events.window[1] - events.window[0]) / (weights.sum() or 1)
         splits.append(IdleSplit(*(weights * scale).tolist()))
     return splits
-
-
-def _unexplained(
-    is_own: np.ndarray,
-    states: list[tuple[np.ndarray, np.ndarray]],
-    waits: tuple[Intervals, Intervals],
-) -> np.ndarray:
-    """How much of each wait no client accounts for. Clients are idle then, which is thinking."""
-    known = Intervals.union([Intervals(starts[is_own], ends[is_own]) for starts, ends in states])
-    return np.array([wait.total - wait.shared_with(known) for wait in waits])

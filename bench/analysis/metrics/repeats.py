@@ -28,8 +28,10 @@ def combine(repeats: list[Metrics]) -> Metrics:
         out_of_order_beyond_bound=sum(each.clock.out_of_order_beyond_bound for each in repeats),
     )
     first_calls = [each.first_calls for each in repeats if each.first_calls]
+    learner, trained = middle.learner, [r.learner.trained_per_s for r in repeats if r.learner]
     return structs.replace(
         middle,
+        learner=structs.replace(learner, trained_per_s=median(trained)) if learner else None,
         requests_per_s=requests_per_s,
         states_per_s=median(each.states_per_s or 0.0 for each in repeats),
         agent_latency=_latencies(each.agent_latency for each in repeats),
@@ -46,7 +48,9 @@ def combine(repeats: list[Metrics]) -> Metrics:
 def per_repeat(repeats: list[Metrics]) -> PerRepeat:
     means = [each.stages_s.means() for each in repeats]
     latencies = [each.observer_latency for each in repeats if each.observer_latency]
+    trained = [each.learner.trained_per_s for each in repeats if each.learner]
     return PerRepeat(
+        trained_per_s=spread_of(trained) if trained else None,
         requests_per_s=spread_of(each.requests_per_s for each in repeats),
         states_per_s=spread_of(each.states_per_s for each in repeats),
         observer_p95_s=spread_of(each.p95 for each in latencies),

@@ -9,6 +9,8 @@ import numpy as np
 from msgspec import structs
 
 from bench.analysis.metrics import agent_time, stalls
+from bench.analysis.metrics.learner import summarise_learner
+from bench.analysis.metrics.observer_time import summarise_observer_time
 from bench.analysis.metrics.stages import Transit, find_transit, stages
 from bench.analysis.read.events import CPU_COUNTER, GPU_COUNTERS, Batches, Counter, Events, Process
 from bench.analysis.result import (
@@ -82,6 +84,8 @@ def summarise(events: Events) -> Metrics:
         resolved=_resolved(events),
         clock=clocks,
         cut_short=events.setup.cut_short,
+        observer_time=summarise_observer_time(events),
+        learner=summarise_learner(events),
     )
 
 

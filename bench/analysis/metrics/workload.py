@@ -1,6 +1,6 @@
 """What a run shows of its workload and its costs, apart from the settings that it ran with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -35,14 +35,15 @@ def describe_workloads(events: Events, curves: list[Curve | None]) -> list[Workl
     for (agent, device), curve in zip(events.agents.items(), curves):
         batches = events.batches.take(events.batches.agent == agent)
         is_inside = events.inside(batches.closed)
-        is_usual = is_inside & ~is_first_call(batches, device) & ~is_stalled_forward(batches)
+        is_warm = is_inside & ~is_first_call(batches, device)
+        is_usual = is_warm & ~is_stalled_forward(batches)
         own = [rows for rows in rows_of if len(rows) and agent_of[rows[0]] == agent]
         if not (is_usual.any() and own):
             return []
         thinks = [(requests.sent[rows] - requests.think_start[rows]) / 1e3 for rows in own]
         sizes = _typical(requests.states[np.concatenate(own)], _SIZE_SAMPLES, rng)
         workload = Workload(
-            curve=curve or _measured_curve(batches.take(is_usual), device),
+            curve=curve or _mean_curve(batches.take(is_warm), batches.take(is_usual), device),
             think_us=[_typical(think, _THINK_SAMPLES, rng) for think in thinks],
             request_states=[round(size) for size in sizes],
             batches=int(is_inside.sum()),
@@ -58,7 +59,16 @@ def _typical(values: np.ndarray, count: int, rng: np.random.Generator) -> list[f
     return list(rng.permutation([part.mean() for part in parts]).tolist())
 
 
-def _measured_curve(batches: Batches, device: DeviceInfo) -> Curve:
+def _mean_curve(batches: Batches, usual: Batches, device: DeviceInfo) -> Curve:
+    """Rates follow from mean costs. Rare slow calls add the same to a batch of any size."""
+    curve = _usual_curve(usual, device)
+    sizes, counts = np.unique(batches.states, return_counts=True)
+    usual_us = sum(curve.cost_us(size) * count for size, count in zip(sizes.tolist(), counts))
+    extra_us = ((batches.forward_end - batches.forward_start).sum() / 1e3 - usual_us) / len(batches)
+    return replace(curve, forward_us=[cost + max(float(extra_us), 0) for cost in curve.forward_us])
+
+
+def _usual_curve(batches: Batches, device: DeviceInfo) -> Curve:
     """The cost curve of the sizes that were timed alone, scaled to fit the batches that ran."""
     seen_us = (batches.forward_end - batches.forward_start) / 1e3
     if len(device.costs_ns) > 1:

@@ -100,6 +100,27 @@ class Batches(Columns):
 
 
 @dataclass(frozen=True, eq=False)
+class Steps(Columns):
+    """A learner's steps. The nth, from 0, trains version n and publishes version n + 1."""
+
+    start: np.ndarray
+    trained: np.ndarray
+    end: np.ndarray
+    states: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """What a run's learner did."""
+
+    steps: Steps
+    # What it was handed, in the order in which it trained on it: whose states, and how many.
+    rollout_observers: np.ndarray  # index into the processes
+    rollout_states: np.ndarray
+    device: str | None  # None if its steps only wait
+
+
+@dataclass(frozen=True, eq=False)
 class Profiled(Columns):
     """What torch.profiler saw in one process; `tables.PROFILE` describes the columns."""
 
@@ -174,8 +195,11 @@ class Process:
     spinning: Counter | None = None  # the cores that RPC's threads spin on
     idle_cores: Counter | None = None  # of its host
     timers: tuple[np.ndarray, np.ndarray] | None = None  # of emulated workers: due, and sent
+    # The starts and ends of its games' waits for the learner, or of a worker's idle spans.
+    blocked: tuple[np.ndarray, np.ndarray] | None = None
+    updates: tuple[np.ndarray, np.ndarray] | None = None  # its pauses for a run's learner's weights
     slices: list[Slice] = field(default_factory=list)
-    other_work: Intervals | None = None  # when a user's server did something else than serve
+    other_work: Intervals | None = None  # when a server did something else than serve
     device_work: Intervals | None = None  # when the user's spans ran on this server's device
     profiled: Profiled | None = None
 
@@ -212,6 +236,8 @@ class Events:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()  # about the model
     lasts_until: float = 0  # a recording's window also holds the work that follows its last batch
+    training: Training | None = None
+    whole_steps: tuple[float, float] | None = None  # with a learner, the window
 
     @property
     def served(self) -> bool:
@@ -228,7 +254,9 @@ class Events:
 
     @cached_property
     def window(self) -> tuple[float, float]:
-        """From the first measured send to the last measured reply."""
+        """From the first measured send to the last measured reply, or whole steps of a learner."""
+        if self.whole_steps:
+            return self.whole_steps
         if self.measured.any():
             sent, received = self.requests.sent, self.requests.received
             start, end = sent[self.measured].min(), received[self.measured].max()

@@ -1,11 +1,13 @@
 """Read one saved group: correct its clocks, and join each request to its batch."""
 
 import itertools
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from bench.analysis.intervals import Intervals
 from bench.analysis.read.agent_log import AgentLog, Correct, count_as_thinking
 from bench.analysis.read.events import (
     CPU_COUNTER,
@@ -22,6 +24,7 @@ from bench.analysis.read.events import (
     Setup,
     Slice,
 )
+from bench.analysis.read.training import in_whole_steps, read_training
 from bench.errors import Damaged
 from bench.plan.settings import Point
 from bench.store import tables
@@ -32,7 +35,7 @@ from bench.store.headers import GroupHeader
 Group = Archive[GroupHeader]
 
 
-def read_group(group: Group, point: Point, path: Path) -> Events:
+def read_group(group: Group, point: Point, path: Path, is_profile_pass: bool = False) -> Events:
     """The group's events. Its tables are emptied to save memory. `path` is for messages."""
     _check_complete(group, point, path)
     header = group.header
@@ -45,6 +48,7 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
             fit = fit_clock(group.tables[f"{name}/probes"], same_host)
         correct[name] = partial(fit.correct, origin_ns=header.phases[0][1])
         cpu = group.tables[f"{name}/cpu"]
+        updates = _times(group, f"{name}/updates", correct[name], "start", "end")
         process = Process(
             name=name,
             role=role,
@@ -58,7 +62,10 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
             spinning=_cores(cpu, "spun", correct[name]),
             idle_cores=_cores(cpu, "idle", correct[name]) if (cpu["idle"] >= 0).all() else None,
             counters=_counters(group, name, correct[name]),
-            timers=_timers(group, name, correct[name]),
+            timers=_times(group, f"{name}/timers", correct[name], "due", "sent"),
+            blocked=_times(group, f"{name}/blocked", correct[name], "start", "end"),
+            updates=updates,
+            other_work=Intervals(*updates) if updates and point.served else None,
             slices=_phases(header) if role == "coordinator" else [],
             profiled=_profile(group, name, correct[name]),
         )
@@ -86,7 +93,7 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
         master_address=header.store,
         cut_short=header.cut_short,
     )
-    return Events(
+    events = Events(
         source="run",
         setup=setup,
         processes=processes,
@@ -96,6 +103,15 @@ def read_group(group: Group, point: Point, path: Path) -> Events:
         notes=tuple(note for each in headers for note in each.notes),
         warnings=tuple(warning for each in headers for warning in each.warnings),
     )
+    if not point.train_batch:
+        return events
+    events = replace(events, training=read_training(group, point, correct["learner"], path))
+    if is_profile_pass:  # which is too short for whole steps
+        return events
+    if len(group.tables["learner/steps"]) < 2:
+        raise Damaged(path, "its learner made no steps")
+    stops = [at for phase, at in header.phases if phase == "stop"] or [header.phases[-1][1]]
+    return in_whole_steps(events, point, stops[0] - header.phases[0][1])
 
 
 def _check_complete(group: Group, point: Point, path: Path) -> None:
@@ -197,9 +213,12 @@ def _counters(group: Group, name: str, correct: Correct) -> dict[str, Counter]:
     return counters
 
 
-def _timers(group: Group, name: str, correct: Correct) -> tuple[np.ndarray, np.ndarray] | None:
-    table = group.tables.pop(f"{name}/timers", None)
-    return None if table is None else (correct(table["due"]), correct(table["sent"]))
+def _times(
+    group: Group, name: str, correct: Correct, first: str, second: str
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Two columns of a table that only some processes have."""
+    table = group.tables.pop(name, None)
+    return None if table is None else (correct(table[first]), correct(table[second]))
 
 
 def _phases(header: GroupHeader) -> list[Slice]:

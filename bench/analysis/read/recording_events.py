@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from bench.analysis.intervals import Intervals
+from bench.analysis.read.blocked import with_blocked_time
 from bench.analysis.read.events import (
     Batches,
     Correction,
@@ -67,6 +68,7 @@ def read_events(found: Recordings, skip: int) -> RecordedEvents:
         batches=batches,
         wall_ns=found.wall_ns,
     )
+    events = with_blocked_time(events, found.processes)
     ends_early = paired.outlives_servers or servers.ends_early
     window, end = _window(events, [] if ends_early else found.processes) or (None, 0)
     notes = (*found.notes, *servers.notes, *_notes_on_pairing(paired.batches, paired.unpaired))
