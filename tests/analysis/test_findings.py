@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from bench.analysis.findings.catalogue import find
-from bench.analysis.findings.evidence import RunEvidence
+from bench.analysis.findings.catalogue import find, without_repetition
+from bench.analysis.findings.evidence import NO_SERVER_SETTING, RunEvidence
 from bench.analysis.metrics.profile import summarise_profile
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.metrics.workload import describe_workloads
-from bench.analysis.result import AgentTime, CpuUse, OpenLoop
+from bench.analysis.result import AgentTime, CpuUse, Finding, OpenLoop
 from bench.plan.settings import Point
 from bench.store import tables
 from bench.store.curve import Curve
@@ -31,8 +31,9 @@ def found(result=None, point=POINT, profile=None, replayed=False, curve=None, ra
     ]
 
 
-def cpu(used, others=None):
-    return {"cpu": CpuUse(host="h", cores=2, used=used, others=others, processes={})}
+def cpu(used, others=None, each_observer=0):
+    processes = dict.fromkeys(POINT.observer_names, each_observer)
+    return {"cpu": CpuUse(host="h", cores=2, used=used, others=others, processes=processes)}
 
 
 def load(offered, quarters=(0.01, 0.3, 0.02, 0.01)):
@@ -87,9 +88,19 @@ STALLING = np.where(np.arange(2000) % 500 == 250, 20_000, 100)
         ("transport_bound", {"back": 150}, {"back": 50}),
         ("observer_bound", {"think": 150}, {"think": 50}),
         (
-            "observer_bound",
-            {"think": 150, "back": 200, "result": cpu(2)},
-            {"think": 150, "back": 200},
+            "cpu_bound",
+            {"think": 150, "back": 200, "result": cpu(2, each_observer=0.4)},
+            {"think": 150, "back": 200, "result": cpu(2, each_observer=0.1)},
+        ),
+        (
+            "agent_bound",
+            {"think": 20, "reply": 300, "result": cpu(2, each_observer=0.4)},
+            {"think": 250, "reply": 300, "result": cpu(2, each_observer=0.4)},
+        ),
+        (
+            "transport_bound",
+            {"think": 20, "back": 300, "result": cpu(1.5, each_observer=0.3)},
+            {"think": 250, "back": 300, "result": cpu(1.5, each_observer=0.3)},
         ),
         (
             "batch_cannot_fill",
@@ -130,6 +141,48 @@ STALLING = np.where(np.arange(2000) % 500 == 250, 20_000, 100)
 )
 def test_each_code_is_provoked_and_spared(code, provoked, spared):
     assert code in found(**provoked) and code not in found(**spared)
+
+
+def texts(point=POINT, resolved=None, **stamps):
+    events = lockstep(**stamps)
+    metrics = summarise(events)
+    metrics = structs.replace(metrics, resolved=structs.replace(metrics.resolved, **resolved or {}))
+    return find(RunEvidence(metrics, point, None, describe_workloads(events, [None])))
+
+
+def test_shm_is_advised_only_on_one_host_and_says_so_after_tcp():
+    assert "On one host, try --transport shm" in texts(there=400, back=400)[0].text
+    over_rpc = replace(POINT, transport="rpc")
+    assert ". Try --transport shm" in texts(over_rpc, there=400, back=400)[0].text
+    for apart in ({"hosts": ["a", "b"]}, {"master_addr": "10.0.0.1"}):  # which may share a name
+        assert "shm" not in texts(POINT, apart, there=400, back=400)[0].text
+        assert texts(over_rpc, apart, there=400, back=400)[0].changes["transport"] == "tcp"
+
+
+def test_headroom_comes_from_the_mean_cost_and_is_one_figure(virtual, measure):
+    virtual.cpu = Curve("flat", [1, 64], [100, 100])
+    virtual.slowdown = lambda point, repeat, batch: 1 if batch % 25 else 200
+    virtual.reply_us = 40
+    (result,) = measure("--observers", 4, "--transport", "shm", "--duration_s", 3).results()
+    finding = result["findings"][0]
+    # A batch takes 896 us on average, and replying 160 more.
+    assert finding["code"] == "device_bound" and "at most 1.18 times" in finding["text"]
+    assert finding["text"].count(" times") == 1 and "in_flight" in finding["changes"]
+
+
+def test_findings_that_say_the_same_are_shown_as_one():
+    remedy, changes = "Try --in_flight 4, which should raise the rate.", {"in_flight": 4}
+    found = [
+        Finding("device_bound", f"It is busy. {NO_SERVER_SETTING}{remedy}", changes),
+        Finding("batch_cannot_fill", f"It is small. {NO_SERVER_SETTING}{remedy}", changes),
+        Finding("unstable", "It varies."),
+        Finding("repeats_disagree", "They vary."),
+    ]
+    assert [each.text for each in without_repetition(found)] == [
+        f"It is busy. It is small. {NO_SERVER_SETTING}{remedy}",
+        "They vary.",
+    ]
+    assert without_repetition(found[1:3]) == found[1:3]
 
 
 BASE = ("--observers", 3, "--duration_s", 1, "--warmup_s", 0.1)

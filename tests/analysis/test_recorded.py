@@ -294,3 +294,44 @@ def test_the_pipeline_example(command):
         written("tl")["benchmark_results"][0]["requests_per_s"] is None and "backward" in done.out
     )
     assert perfetto("tl/trace.json", "select count(*) as n from slice") == [[{"n": 270}]]
+
+
+def record_rounds(at, learner=True, wraps_requests=False):
+    """In each 100 ms a worker thinks for 2, waits 8 for a reply, and is blocked for 90."""
+    timeline.start("worker", folder="tl")
+    for start in range(0, 2000, 100):
+        at(start + 2)
+        with timeline.span("asking", idle=wraps_requests), timeline.request(start):
+            at(start + 10)
+        with timeline.span("put", idle=True):
+            at(start + 100)
+    timeline.start("server", folder="tl")
+    for start in range(0, 2000, 100):
+        at(start + 3)
+        with timeline.batch([start]):
+            at(start + 9)
+    timeline.start("learner", folder="tl")
+    for start in range(0, 2000, 100) if learner else []:
+        at(start)
+        with timeline.span("iteration"):
+            with timeline.span("load"):
+                at(start + 15)
+            with timeline.span("train"):
+                at(start + 100)
+
+
+@pytest.mark.parametrize("wraps_requests", [False, True])
+def test_workers_that_are_blocked_name_the_process_and_span_that_they_wait_for(wraps_requests, at):
+    record_rounds(at, wraps_requests=wraps_requests)
+    result = first()
+    shares = {"thinking": 0.02, "awaiting_reply": 0.08, "blocked": 0.9}
+    assert result["observer_time"] == pytest.approx(shares, abs=0.002)
+    assert result["think_s"]["mean"] == pytest.approx(0.002)
+    assert codes(result)[0] == "learner_bound" and "observer_bound" not in codes(result)
+    assert "learner is busy in `train`" in result["findings"][0]["text"]
+    assert "Add workers" not in str(result["findings"])
+
+
+def test_blocked_workers_with_no_recorded_cause_are_not_told_to_multiply(at):
+    record_rounds(at, learner=False)
+    assert codes(first()) == ["workers_blocked", "short_run"]

@@ -5,11 +5,12 @@ from statistics import fmean, median
 from bench.analysis.findings.evidence import WORTH, Evidence, Remedy, RunEvidence, cores_are_full
 from bench.analysis.findings.forecast import USABLE_SHARE, Gain
 from bench.analysis.findings.load import headroom
-from bench.analysis.result import Finding, Metrics
+from bench.analysis.result import Finding
 from bench.analysis.units import duration, number, percent
 from bench.plan.values import to_text
 
 _NOTABLE = 0.12  # of the agent's time; a smaller share is never named as a cause
+_MOST = 0.5  # of the agent's time, or of the cores
 _SLOWER = 3  # times the others' thinking
 _LITTLE = 0.2  # latency, as a share of the thinking
 _SEND_SEVERAL = "Sending several states in each request would spread that cost."
@@ -26,16 +27,16 @@ def find_bottleneck(evidence: Evidence) -> Finding | None:
     splits = [split for split in (metrics.no_requests_while, metrics.filling_while) if split]
     thinking = sum(split.thinking for split in splits)
     transit = sum(split.request_in_transit + split.reply_in_transit for split in splits)
-    if _thinking_fills_the_cores(metrics):
-        # What looks like transit is then a wait for a core.
-        thinking, transit = thinking + transit, 0
-    if isinstance(evidence, RunEvidence) and (cause := _caused_by_waiting(evidence, thinking)):
-        return cause
+    if isinstance(evidence, RunEvidence):
+        crowded = _cpu_bound(evidence) if time.forward < _MOST else None
+        waiting = _caused_by_waiting(evidence, thinking + transit if crowded else thinking)
+        if cause := (crowded or waiting) if cores_are_full(metrics) else (waiting or crowded):
+            return cause
     shares = {
         _device_bound: time.forward,
         _transport_bound: transit,
         _observer_bound: thinking,
-        _agent_bound: time.host or 0,
+        _agent_bound: (time.host or 0) - (metrics.learner.update_share if metrics.learner else 0),
     }
     largest = max(shares, key=lambda explain: shares[explain])
     if largest is not _observer_bound and (cause := _rounds_are_mostly_thinking(evidence)):
@@ -48,11 +49,29 @@ def find_bottleneck(evidence: Evidence) -> Finding | None:
     return largest(evidence, shares[largest])
 
 
-def _thinking_fills_the_cores(metrics: Metrics) -> bool:
-    if metrics.emulation or not (metrics.cpu and metrics.think_s and metrics.requests_per_s):
-        return False
-    thinking_cores = metrics.think_s.mean * metrics.requests_per_s
-    return cores_are_full(metrics) and thinking_cores >= metrics.cpu.cores / 2
+def _cpu_bound(evidence: RunEvidence) -> Finding | None:
+    """If work that no server can spare fills the cores, every stage holds a wait for one."""
+    metrics, point, cpu = evidence.metrics, evidence.point, evidence.metrics.cpu
+    if metrics.emulation or not (cpu and metrics.think_s and metrics.requests_per_s):
+        return None
+    hosts, used = len(metrics.resolved.hosts), cpu.processes
+    thinking = sum(used.get(name) or 0 for name in point.observer_names) / hosts
+    thinking = min(thinking, metrics.think_s.mean * metrics.requests_per_s / hosts)
+    if point.think != "spin" and not (point.worker or point.env):
+        thinking = 0
+    training = used.get("learner") or 0
+    # Observers that outnumber the cores queue for them, even if all idle during each batch.
+    is_crowded = cores_are_full(metrics) or point.observers > cpu.cores * hosts
+    if not is_crowded or thinking + training < _MOST * cpu.cores:
+        return None
+    learner = f", and the learner {training:.1f}" if training >= _NOTABLE else ""
+    return evidence.with_remedy(
+        "cpu_bound",
+        f"The cores limit the rate: the {point.observers} observers' thinking takes "
+        f"{thinking:.1f} of the {cpu.cores:g} cores{learner}, so requests, replies and the agent "
+        "all wait for one.",
+        "Only more cores or cheaper thinking would raise the rate.",
+    )
 
 
 def _rounds_are_mostly_thinking(evidence: Evidence) -> Finding | None:
@@ -185,7 +204,7 @@ def _observer_bound(evidence: Evidence, share: float) -> Finding:
         f"at most {percent(forward / (1 - forward))}."
     )
     if isinstance(evidence, RunEvidence):
-        more = "workers" if metrics.emulation else "cores"
+        more = "cores" if cores_are_full(metrics) and not metrics.emulation else "workers"
         otherwise = f"Only more {more} or cheaper thinking would raise the rate."
         return evidence.with_remedy("observer_bound", text, otherwise)
     remedy = "Add workers while there are free cores, or make their own work cheaper."
@@ -214,13 +233,23 @@ def _limit_without_server(evidence: RunEvidence) -> Finding:
     valid = [
         remedy
         for remedy in remedies
-        if remedy and remedy.gain.rate >= WORTH and evidence.accepts(remedy.changes)
+        if remedy
+        and _beside_learner(evidence, remedy.gain.rate) >= WORTH
+        and evidence.accepts(remedy.changes)
     ]
     against = "" if think_s > model_s else " `advise` measures what a server would do."
     if not valid:
         return Finding(code, f"{text} No setting would gain much without a server.{against}")
     best = max(valid, key=lambda remedy: remedy.gain.rate)
     return Finding(code, f"{text} {best.sentence()}{against}", best.changes)
+
+
+def _beside_learner(evidence: RunEvidence, gain: float) -> float:
+    """What is left of a gain in playing."""
+    busy = evidence.metrics.learner.busy_share if evidence.metrics.learner else 0
+    if evidence.point.takes_turns:
+        return 1 / (busy + (1 - busy) / gain)
+    return 1 / max(busy, 1 / gain)
 
 
 def _more_games(evidence: RunEvidence, model_s: float, think_s: float) -> Remedy | None:

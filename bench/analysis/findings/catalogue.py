@@ -2,9 +2,14 @@
 
 from collections.abc import Callable
 
-from bench.analysis.findings import profiled, recorded, validity, waste
+from bench.analysis.findings import learner, profiled, recorded, validity, waste
 from bench.analysis.findings.bottleneck import find_bottleneck
-from bench.analysis.findings.evidence import Evidence, RecordingEvidence, RunEvidence
+from bench.analysis.findings.evidence import (
+    NO_SERVER_SETTING,
+    Evidence,
+    RecordingEvidence,
+    RunEvidence,
+)
 from bench.analysis.findings.load import (
     emulation_late,
     emulation_uneven,
@@ -35,6 +40,8 @@ def find(evidence: Evidence) -> list[Finding]:
         found = [finding for check in _RECORDING_CHECKS if (finding := check(evidence))]
         if evidence.servers.settings:
             found = recorded.with_server_findings(found, evidence)
+        if blocked := learner.workers_blocked(evidence):
+            found = [blocked, *(each for each in found if _holds_if_blocked(each, evidence))]
         return sorted(found, key=lambda each: each.code in WARNINGS)
     if late := emulation_late(evidence):
         # The load was not the one asked for, so nothing can be said of the server.
@@ -45,9 +52,38 @@ def find(evidence: Evidence) -> list[Finding]:
         if overload := overloaded(evidence, with_remedy=False):
             distortions.append(overload)
         return distortions + [each for each in found if each.code in _STILL_TRUE]
+    if bound := learner.learner_bound(evidence):  # then no change of the server raises the rate
+        return [bound, *(each for each in found if each.code in WARNINGS)]
     if any(each.code == "slow_observer" for each in found):  # which says why batches wait
         return [each for each in found if each.code != "waiting_to_fill"]
     return found
+
+
+def without_repetition(findings: list[Finding]) -> list[Finding]:
+    """For reading: findings that say the same thing, or end in the same remedy, become one."""
+    codes, shown = {each.code for each in findings}, list[Finding]()
+    for finding in findings:
+        if not codes.isdisjoint(_SAID_BY.get(finding.code, ())):
+            continue
+        remedy = finding.text.rpartition(". ")[2]
+        for index, earlier in enumerate(shown):
+            if finding.changes and earlier.text.endswith(f" {remedy}"):
+                text = (
+                    earlier.text.removesuffix(remedy).removesuffix(NO_SERVER_SETTING) + finding.text
+                )
+                shown[index] = Finding(earlier.code, text, earlier.changes)
+                break
+        else:
+            shown.append(finding)
+    return shown
+
+
+def _holds_if_blocked(finding: Finding, evidence: RecordingEvidence) -> bool:
+    """While workers are blocked, nothing else limits the rate, and the server idles with them."""
+    span, idle = evidence.blocked_by, evidence.idle_spans
+    if finding.code == "idle_in_span":
+        return not span or (span.process, span.name) != (idle[0].process, idle[0].name)
+    return not finding.code.endswith("_bound")
 
 
 def _shared_device_or_bottleneck(evidence: RecordingEvidence) -> Finding | None:
@@ -62,6 +98,11 @@ def _bottleneck(evidence: Evidence) -> Finding | None:
     return find_bottleneck(evidence) if metrics.requests and metrics.mean_batch else None
 
 
+# For some findings, the others that already say as much.
+_SAID_BY = {
+    "cpu_saturated": ("cpu_bound", "too_many_threads"),
+    "unstable": ("repeats_disagree", "machine_busy"),
+}
 _DISTORTING = {"too_many_threads", "first_calls"}
 _STILL_TRUE = WARNINGS - _DISTORTING - {"stalls"}  # a distortion shows up as stalls
 _MACHINE_CHECKS = (validity.machine_busy, validity.cpu_saturated)
@@ -70,6 +111,8 @@ _RUN_CHECKS: list[Callable[[RunEvidence], Finding | None]] = [
     waste.first_calls,
     overloaded,
     _bottleneck,
+    learner.taking_turns_with_learner,
+    learner.frequent_updates,
     waste.waiting_to_fill,
     keeps_up,
     waste.stalls,

@@ -13,7 +13,7 @@ from bench.analysis.metrics.workload import Workload
 from bench.analysis.profile_result import Profile
 from bench.analysis.read.events import Events
 from bench.analysis.read.servers import Servers
-from bench.analysis.result import Changes, Finding, IdleSpan, Metrics, SpanShare
+from bench.analysis.result import Changes, Finding, IdleSpan, Metrics, SpanShare, Times
 from bench.plan.changes import apply, as_flags, is_valid
 from bench.plan.settings import USUAL_WAIT_MS, Options, Point
 
@@ -24,6 +24,7 @@ _RATE_COUNTS = 1000  # times as much as p95
 _HIGHER_RATE = WORTH * _RATE_COUNTS
 _FEWEST_BATCHES = 8
 _MOST_CHANGES = 3
+NO_SERVER_SETTING = "No setting of the server would raise the rate much. "
 SATURATED = 0.85  # of a host's cores
 
 
@@ -32,14 +33,16 @@ class Remedy:
     changes: Changes
     gain: Gain
     changes_server: bool = True
+    needs_one_host: bool = False  # which the user may have reason not to want
 
     def sentence(self) -> str:
         """What to try. A forecast only ranks settings, so the sentence gives no figure."""
         effect = "raise the rate" if self.gain.rate >= WORTH else "lower p95 at the same rate"
-        text = f"Try {as_flags(self.changes)}, which should {effect}."
+        opening = "On one host, try" if self.needs_one_host else "Try"
+        text = f"{opening} {as_flags(self.changes)}, which should {effect}."
         if self.changes_server:
             return text
-        return f"No setting of the server would raise the rate much. {text}"
+        return NO_SERVER_SETTING + text
 
 
 @dataclass(frozen=True)
@@ -78,12 +81,14 @@ class RunEvidence:
         is_known = self.can_forecast and self.accepts(changes)
         return self.forecaster.gain(changes) if is_known else None
 
-    def more_observers(self) -> Changes:
-        """Twice the observers, as `world_size` if the sweep has that flag: the two cannot mix."""
-        point = self.point
+    def with_observers(self, count: int) -> Changes:
+        """That many, as `world_size` if the sweep has that flag: the two cannot mix."""
         if "world_size" in self.swept:
-            return {"world_size": point.world_size + point.observers}
-        return {"observers": point.observers * 2}
+            return {"world_size": 1 + self.point.agents + count}
+        return {"observers": count}
+
+    def more_observers(self) -> Changes:
+        return self.with_observers(2 * self.point.observers)
 
     def may_propose(self, changes: Changes) -> bool:
         return not self.is_tuned and self.accepts(changes)
@@ -107,6 +112,8 @@ class RecordingEvidence:
     servers: Servers
     idle_spans: list[IdleSpan]
     device_spans: list[SpanShare]
+    blocked_by: SpanShare | None = None
+    weights_age_s: Times | None = None
 
 
 Evidence = RunEvidence | RecordingEvidence
@@ -127,7 +134,10 @@ def _best_remedy(evidence: RunEvidence) -> Remedy | None:
         if not step:
             break
         chosen, score = chosen | step, step_score
-    server_remedy = Remedy(chosen, evidence.forecaster.gain(chosen)) if chosen else None
+    server_remedy = None
+    if chosen:
+        leaves_tcp = chosen.get("transport") == "shm" and evidence.point.transport.endswith("tcp")
+        server_remedy = Remedy(chosen, evidence.forecaster.gain(chosen), needs_one_host=leaves_tcp)
     if evidence.point.rate or score >= _HIGHER_RATE:
         return server_remedy
     # Observers that ask as fast as they can are after a higher rate, more than a lower p95.
@@ -156,7 +166,7 @@ def _server_changes(evidence: RunEvidence, chosen: Changes) -> Iterator[Changes]
     """Changes of the server to try, the simplest and surest first."""
     point = apply(evidence.point, chosen)
     yield {"batch": True}
-    if len(evidence.metrics.resolved.hosts) == 1:
+    if evidence.metrics.resolved.is_one_host:
         yield {"transport": "shm"}
     elif point.transport.startswith("rpc"):
         yield {"transport": "tcp"}

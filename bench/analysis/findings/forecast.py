@@ -67,11 +67,21 @@ class Forecaster:
             )
             slowing = max(cores / self._free_cores(), 1)
             self._forecasts[point] = Forecast(
-                requests_per_s=rate / slowing,
+                requests_per_s=self._beside_learner(point, rate / slowing),
                 p95_us=max(each.p95_us for each in played) * slowing,
                 requests_per_batch=played[0].requests_per_s / played[0].batches_per_s,
             )
         return self._forecasts[point]
+
+    def _beside_learner(self, point: Point, requests_per_s: float) -> float:
+        """What is left of the observers' rate, if a learner must train on all that they play."""
+        metrics = self._metrics
+        if not (metrics.learner and metrics.requests_per_s and metrics.states_per_s):
+            return requests_per_s
+        most = metrics.learner.most_per_s * metrics.requests_per_s / metrics.states_per_s
+        if point.takes_turns:
+            return 1 / (1 / requests_per_s + 1 / most)
+        return min(requests_per_s, most)
 
     def _transport_factor(self, point: Point) -> float:
         new, old = (_TRANSPORT_COST[each.transport[:3]] for each in (point, self._point))
@@ -127,4 +137,6 @@ class Forecaster:
             return float("inf")
         # With several hosts, each is taken to be like the fullest.
         free = max(USABLE_SHARE * cpu.cores - (cpu.others or 0), cpu.used, 0.1)
+        if not self._point.takes_turns:
+            free = max(free - (cpu.processes.get("learner") or 0), 0.1)
         return free * len(self._metrics.resolved.hosts)

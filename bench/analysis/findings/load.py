@@ -9,6 +9,7 @@ from bench.plan.changes import as_flags
 
 LOST_SHARE = 0.1  # of a worker's round of thinking and waiting
 _SHORTEST_LATE_S = 0.001  # at p95; a real worker may take almost as long to wake
+_SAME = 1.1  # times; a smaller difference is none
 _MOSTLY_BUSY = 0.7  # of one core
 _CROWDED = 0.5  # of a host's cores, from which on processes often wait for one
 
@@ -69,8 +70,11 @@ def headroom(evidence: RunEvidence) -> str:
     sizes = [min(each.sizes, key=each.state_cost_us) for each in curves]
     most = sum(1e6 / each.state_cost_us(size) for size, each in zip(sizes, curves))
     times = most / evidence.metrics.states_per_s
-    if times < 1.1:
+    if times < _SAME:
         return "The device has no headroom at any batch size that is known."
+    time = evidence.metrics.agent_time
+    if time and times * time.forward < _SAME:  # then the share of time that it runs says it all
+        return "No batch size that is known costs much less for each state."
     largest = ", the largest of known cost," if sizes[0] == max(curves[0].sizes) else ""
     return (
         f"The device has headroom: on batches of {sizes[0]:,}{largest} it could run "
@@ -101,8 +105,8 @@ def emulation_late(evidence: RunEvidence) -> Finding | None:
         remedy = f"Try {as_flags(changes)}, which spreads the same workers over free cores."
         return Finding("emulation_late", f"{text} {remedy}", changes)
     remedy = "Emulate fewer workers, or use a machine with more cores."
-    if evidence.point.transport != "shm":
-        remedy += " Over --transport shm, each process can emulate many more."
+    if evidence.point.transport != "shm" and metrics.resolved.is_one_host:
+        remedy += " On one host, each process can emulate many more over --transport shm."
     return Finding("emulation_late", f"{text} {remedy}")
 
 

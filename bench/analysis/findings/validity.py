@@ -86,6 +86,7 @@ def unstable(evidence: Evidence) -> Finding | None:
     spread = (max(rates) - min(rates)) * len(rates) / sum(rates)
     # A batch's replies fall into one quarter together, and random arrivals vary by themselves.
     noise = len(rates) / (metrics.batches or math.inf)
+    noise += len(rates) / metrics.learner.steps if metrics.learner else 0  # so do a step's
     noise += 2 * chance(metrics.requests / len(rates), evidence)
     if spread <= UNSTABLE + noise:
         return None
