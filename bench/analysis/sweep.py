@@ -190,14 +190,16 @@ def question_of(run: Sweep) -> Question:
 
 def search_of(run: Sweep, results: list[PointResult]) -> Search:
     tuning, path = run.header.extra.tuning, run.folder.header_path
-    if tuning is None or not set(tuning.finals) <= set(range(1, len(run.plan.points))):
+    afresh = {*tuning.finals, *tuning.rivals} if tuning else set()
+    if tuning is None or not afresh <= set(range(1, len(run.plan.points))):
         raise Damaged(path, "it does not describe its search")
     return Search(
         space=restore_space(tuning, run.header.points[0], run.plan.options, path),
         budget=Budget(tuning.p95_ms, tuning.p99_ms),
-        trials=[result for result in results if result.point - 1 not in tuning.finals],
+        trials=[result for result in results if result.point - 1 not in afresh],
         finals=[result for result in results if result.point - 1 in tuning.finals],
         is_finished=tuning.is_finished,
+        rivals=[result for result in results if result.point - 1 in tuning.rivals],
     )
 
 

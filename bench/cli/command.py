@@ -17,6 +17,7 @@ from bench.plan.settings import SETTINGS
 from bench.store.outputs import Copy
 
 AddFlag = Callable[..., object]  # argparse's `add_argument`
+VERBOSE = {"--verbose": "also print the tables that are otherwise only in the HTML report"}
 _BUDGET_NOT_KEPT = 3
 
 
@@ -26,7 +27,7 @@ class Command:
     summary: str
     examples: list[str]
     act: Callable[[argparse.Namespace], int]  # returns the exit code
-    add_flags: Callable[[AddFlag], None]  # those that are no settings
+    add_flags: Callable[[AddFlag], None] = lambda add: None  # those that are no settings
     formats: Mapping[str, str] = field(default_factory=dict)  # flags like --json, with their help
     operands: str = ""
     measures: bool = True  # if so, torchrun's other ranks take part
@@ -50,9 +51,9 @@ def typed(parse_value: Callable[[str], Any]) -> Callable[[str], Any]:
     return read
 
 
-def conclude(outcome: Outcome, as_json: bool) -> int:
-    text = json_if(as_json, outcome.report)
-    show(outcome.report, outcome.folder, outcome.copy, text, outcome.error)
+def conclude(outcome: Outcome, args: argparse.Namespace) -> int:
+    text, is_verbose = json_if(args.json, outcome.report), getattr(args, "verbose", False)
+    show(outcome.report, outcome.folder, outcome.copy, text, outcome.error, is_verbose)
     tuned = outcome.report.tuned if isinstance(outcome.report, TuneReport) else None
     return _BUDGET_NOT_KEPT if tuned and not tuned.met else 0
 
@@ -63,10 +64,11 @@ def show(
     copy: Copy | None,
     text: str | None = None,
     error: BenchError | None = None,
+    is_verbose: bool = False,
 ) -> None:
     """Raises `error`, or the failure to write, once all that can be saved and said has been.
 
-    Without `text`, prints the tables and where the files are.
+    Without `text`, prints the tables, where the files are, and last of all the answer.
     """
     where = ""
     try:
@@ -74,7 +76,7 @@ def show(
     except RunFailed as failure:
         error = error or failure
     if text is None:
-        text = f"{publish.render_text(report)}\n\n{where}".strip("\n")
+        text = publish.render_text(report, where, is_verbose)
     say([text])
     if error:
         raise error

@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from bench.cli.command import AddFlag, Command, conclude, typed
+from bench.cli.command import VERBOSE, AddFlag, Command, conclude, typed
 from bench.experiment import advise, forward, resume, run
 from bench.experiment.session import run_session
 from bench.experiment.tune import script as tune
@@ -26,7 +26,7 @@ def _run(args: argparse.Namespace) -> int:
     else:
         reopen = partial(resume.begin, path=Path(args.resume), flags=args.settings)
         outcome = run_session(reopen, resume.script, is_new=False)
-    return conclude(outcome, args.json)
+    return conclude(outcome, args)
 
 
 RUN = Command(
@@ -36,9 +36,11 @@ RUN = Command(
         "--world_size 4,10 --batch True,False",
         "--transport rpc,tcp,shm,local --model net.py:make --repeats 5",
         "--config deep_cfr --device sim:rtx3090",
+        "--transport shm --think_ms 0.2 --train_batch 512 --train_queue 0,2",
     ],
     act=_run,
     add_flags=_add_run_flags,
+    formats=VERBOSE,
     common=(
         "model",
         "env",
@@ -67,32 +69,32 @@ FORWARD = Command(
     name="forward",
     summary="time the model alone across batch sizes: is batching worth anything?",
     examples=["forward --model tower --state_size 17-9-9 --width 64 --observers 16"],
-    act=lambda args: conclude(forward.time_model(args.settings, args.batch_sizes), args.json),
+    act=lambda args: conclude(forward.time_model(args.settings, args.batch_sizes), args),
     add_flags=_add_forward_flags,
     common=("model", "state_size", "device", "precision", "compile", "observers", "config"),
     unused=tuple(name for name in SETTINGS if name not in _FORWARD_SHOWS),
 )
 
 
-def _add_advise_flags(add: AddFlag) -> None:
-    text = "training's cost for each state played, when the two take turns (default: 0)"
-    add("--train_ms", type=typed(values.number(0, 1e6)), default=0.0, metavar="X", help=text)
-
-
 def _advise(args: argparse.Namespace) -> int:
-    begin = partial(advise.begin, flags=args.settings, train_ms=args.train_ms)
-    return conclude(run_session(begin, advise.script), args.json)
+    return conclude(run_session(partial(advise.begin, flags=args.settings), advise.script), args)
 
 
 ADVISE = Command(
     name="advise",
     summary="measure with and without a server: should I build one?",
-    examples=["advise --model net.py:make --observers 2,8,32 --think_ms 0.2"],
+    examples=[
+        "advise --model net.py:make --observers 2,8,32 --think_ms 0.2",
+        "advise --model net.py:make --think_ms 0.2 --train_batch 512",
+    ],
     act=_advise,
-    add_flags=_add_advise_flags,
     common=("model", "env", "worker", "observers", "think_ms", "device", "repeats", "config"),
     unused=("transport", "overlap", "cuda_graphs", "rate", "arrivals"),
-    defaults={"output_file_path": "none", **alternatives.DEFAULTS},
+    defaults={
+        "output_file_path": "none",
+        "train_ms": "real training; without train_batch, it is added to each row's time",
+        **alternatives.DEFAULTS,
+    },
 )
 
 
@@ -107,7 +109,7 @@ def _add_tune_flags(add: AddFlag) -> None:
 def _tune(args: argparse.Namespace) -> int:
     wanted = Tuning(p95_ms=args.p95_ms, p99_ms=args.p99_ms, trials=args.trials)
     begin = partial(tune.begin, flags=args.settings, wanted=wanted)
-    return conclude(run_session(begin, tune.script), args.json)
+    return conclude(run_session(begin, tune.script), args)
 
 
 TUNE = Command(

@@ -13,7 +13,7 @@ from bench.analysis.load import load
 from bench.analysis.read.recording_files import OnProgress, size_of, unobserved
 from bench.analysis.read.recordings import read_recordings
 from bench.analysis.report import ResultsReport
-from bench.cli.command import AddFlag, Command, checked_copy, json_if, say, show, typed
+from bench.cli.command import VERBOSE, AddFlag, Command, checked_copy, json_if, say, show, typed
 from bench.errors import BadInput
 from bench.host.streams import printable_line, say_on_stderr
 from bench.output.spreadsheet import render_csv, render_events
@@ -48,7 +48,7 @@ def _act(args: argparse.Namespace) -> int:
         if not isinstance(report, ResultsReport):
             raise BadInput(f"--csv gives a row for each point, and {paths[0]} has no points")
         text = render_csv(report)
-    show(report, _output_folder(paths), copy, text)
+    show(report, _output_folder(paths), copy, text, is_verbose=args.verbose)
     return 0
 
 
@@ -104,7 +104,11 @@ REPORT = Command(
     ],
     act=_act,
     add_flags=_add_flags,
-    formats={"--csv": "print one row for each point", "--events": "print every recorded event"},
+    formats={
+        "--csv": "print one row for each point",
+        "--events": "print every recorded event",
+        **VERBOSE,
+    },
     operands=" PATH...",
     measures=False,
     settings=("trace_requests", "output_file_path"),

@@ -9,13 +9,19 @@ from bench.experiment import launch
 from bench.experiment.launch import Flags
 from bench.experiment.session import Session
 from bench.plan import alternatives
+from bench.plan.config import read_config
+from bench.plan.settings import SETTINGS
 from bench.processes.supervisor import preflight
 from bench.processes.supervisor.supervisor import Supervisor
 from bench.store.folder import PROFILE_PASS, GroupId
 from bench.store.headers import SweepDetails
 
 
-def begin(supervisor: Supervisor, flags: Flags, train_ms: float = 0.0) -> Session:
+def begin(supervisor: Supervisor, flags: Flags) -> Session:
+    train_ms = 0.0
+    if "train_ms" in flags and not _has_learner(flags):  # then it is only added to each row's time
+        train_ms = SETTINGS["train_ms"].read(flags["train_ms"])
+        flags = {name: text for name, text in flags.items() if name != "train_ms"}
     given = launch.plan_for(supervisor, flags, alternatives.DEFAULTS)
     largest = alternatives.workloads_of(given)[0]
     default, curves, hosts = launch.prepare(supervisor, replace(given, points=(largest,), named=()))
@@ -24,6 +30,11 @@ def begin(supervisor: Supervisor, flags: Flags, train_ms: float = 0.0) -> Sessio
     copy = launch.named_copy(plan.options, flags)
     details = SweepDetails(preflight.choose_wire(plan, hosts), tuple(map(tuple, tables)), train_ms)
     return Session.begin(supervisor, "advise", plan, curves, hosts, copy, details)
+
+
+def _has_learner(flags: Flags) -> bool:
+    config = SETTINGS["config"].read(flags["config"]) if "config" in flags else None
+    return "train_batch" in flags or bool(config and "train_batch" in read_config(config).values)
 
 
 def script(session: Session) -> None:

@@ -228,7 +228,7 @@ def tune_charts(tuned: Tuned) -> Iterator[Chart]:
 
 def _search_chart(tuned: Tuned, percentile: str) -> str:
     def position(row: Row) -> tuple[float, float]:
-        return getattr(row, f"{percentile}_s"), row.states_per_s
+        return getattr(row, f"{percentile}_s"), row.rate
 
     made, axes = figure(4)
     for outcome, (marker, colour) in _MARKS.items():
@@ -245,7 +245,8 @@ def _search_chart(tuned: Tuned, percentile: str) -> str:
     if limit_s := tuned.budget_s.get(percentile):
         axes.axvline(limit_s, color="black", linestyle="--", label=f"budget, {duration(limit_s)}")
         latencies.append(limit_s)
-    axes.set(xlabel=f"{percentile} of the latency", ylabel="states/s")
+    unit = "trained states/s" if tuned.rows[0].trained_per_s else "states/s"
+    axes.set(xlabel=f"{percentile} of the latency", ylabel=unit)
     scale(axes, "x", latencies, is_time=True)
     scale(axes, "y", rates)
     made.legend(loc="outside right upper")

@@ -20,7 +20,6 @@ from bench.host.streams import say_on_stderr
 from bench.output import sweep_text, tune_text, verdict_text
 from bench.output.html import render_html
 from bench.output.report_json import render_json
-from bench.output.table import paragraph
 from bench.output.trace import render_trace
 from bench.plan.curve import curve_to_yaml
 from bench.store.curve import Curve
@@ -92,14 +91,16 @@ def _is_curve_of(report: ForwardReport, path: Path) -> bool:
     return read_yaml(path)[1] in [curve_to_yaml(curve).splitlines() for curve in curves]
 
 
-def render_text(report: Report) -> str:
+def render_text(report: Report, where: str = "", is_verbose: bool = False) -> str:
+    """The answer comes last, where a terminal leaves it in view. `where` names the files."""
     if isinstance(report, ForwardReport):
-        return verdict_text.render_forward(report)
-    if isinstance(report, ComparisonReport):
-        return verdict_text.render_comparison(report.comparison)
-    if isinstance(report, AdviceReport) and report.advice:
-        warnings = [paragraph(line) for line in sweep_text.warnings(report)]
-        return "\n\n".join([verdict_text.render_advice(report.advice), *warnings])
-    if isinstance(report, TuneReport) and report.tuned:
-        return tune_text.render(report, report.tuned)
-    return sweep_text.render(report)
+        details, answer = verdict_text.render_forward(report)
+    elif isinstance(report, ComparisonReport):
+        details, answer = verdict_text.render_comparison(report.comparison)
+    elif isinstance(report, AdviceReport) and report.advice:
+        details, answer = verdict_text.render_advice(report.advice, sweep_text.warnings(report))
+    elif isinstance(report, TuneReport) and report.tuned:
+        details, answer = tune_text.render(report, report.tuned)
+    else:
+        details, answer = sweep_text.render(report, is_verbose)
+    return "\n\n".join(filter(None, [details, where, answer]))

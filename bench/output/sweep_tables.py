@@ -1,6 +1,8 @@
 """The tables of a run or a recording, for the terminal and the HTML alike."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 from msgspec import structs
 
@@ -11,6 +13,7 @@ from bench.analysis.result import (
     SHARES,
     STAGES,
     GpuUse,
+    ObserverTime,
     PointResult,
     Result,
 )
@@ -28,12 +31,16 @@ def headline(report: ResultsReport, narrow: bool) -> list[Table]:
     has_states = any(result.states_per_s != result.requests_per_s for result in results)
     rates = ["requests/s", "states/s"] if has_states else ["requests/s"]
     headers = [*rates, "p50", "p95", "p99", "max", "mean batch"]
+    has_blocked = any(r.observer_time and r.observer_time.blocked for r in results)
+    headers += ["blocked"] if has_blocked else []
     title = "Throughput, and latency as observers see it"
     if report.repeats > 1:
         title += " (medians of the repeats)"
     whole, short, legend = [], [], []
     for result in results:
         point, figures = str(result.point), _headline_figures(result, has_states)
+        if has_blocked:
+            figures.append(percent(result.observer_time.blocked if result.observer_time else None))
         values = {name: to_text(value) for name, value in result.values_of(swept).items()}
         whole.append([point, *(values[name] for name in swept), *figures])
         short.append([point, *figures])
@@ -47,26 +54,35 @@ def headline(report: ResultsReport, narrow: bool) -> list[Table]:
     ]
 
 
+def _table(
+    report: ResultsReport,
+    title: str,
+    headers: list[str],
+    cells: Callable[[Result], Rows],
+    labels: int = 0,
+) -> Table:
+    rows = [[str(result.point), *row] for result in report.results for row in cells(result)]
+    if len(report.results) == 1:
+        return Table(title, headers, [row[1:] for row in rows], labels)
+    return Table(title, ["point", *headers], rows, labels + 1)
+
+
+def training(report: ResultsReport) -> list[Table]:
+    headers = ["trained/s", "busy", "step", "lag", "lag p95", "lag max", "update pause"]
+    title = "The learner, and the observers' p95 during its steps and between them"
+    table = _table(report, title, [*headers, "p95 during", "p95 between"], _learner)
+    return [table] if table.rows else []
+
+
 def details(report: ResultsReport) -> list[Table]:
-    results = report.results
-
-    def table(
-        title: str, headers: list[str], cells: Callable[[Result], Rows], labels: int = 0
-    ) -> Table:
-        rows = [[str(result.point), *row] for result in results for row in cells(result)]
-        if len(results) == 1:
-            return Table(title, headers, [row[1:] for row in rows], labels)
-        return Table(title, ["point", *headers], rows, labels + 1)
-
-    tables = [
-        table("Repeats, in requests/s", ["each", "median", "95% interval"], _repeats, 1),
-        table("Open loop", ["offered/s", "achieved/s", "never sent"], _open_loop),
-        table("Percentiles", ["metric", "p50", "p75", "p90", "p95"], _percentiles, 1),
+    results, table = report.results, partial(_table, report)
+    for_experts = [
         (
             table("Stages of a request", ["stage", "mean", "p50", "p95"], _stages, 1)
             if len(results) == 1
             else table("Stages of a request (means)", [*STAGES, "think"], _stage_means)
         ),
+        table("The observers' time", list(ObserverTime.__struct_fields__), _observer_time),
         table("The agent's time", ["agent", "device", "states/s", "batch", *SHARES], _agents, 2),
         table(
             "The agent's work on other batches during forward",
@@ -75,6 +91,12 @@ def details(report: ResultsReport) -> list[Table]:
             1,
         ),
         table("What observers were doing during no_requests", list(IDLE_CAUSES), _idle_causes),
+    ]
+    tables = [
+        table("Repeats, in requests/s", ["each", "median", "95% interval"], _repeats, 1),
+        table("Open loop", ["offered/s", "achieved/s", "never sent"], _open_loop),
+        table("Percentiles", ["metric", "p50", "p75", "p90", "p95"], _percentiles, 1),
+        *(replace(each, is_for_experts=True) for each in for_experts),
         table("GPU", ["agent", "utilisation", "memory MiB", "power W", "padding"], _gpus, 1),
     ]
     for result in results:
@@ -91,6 +113,20 @@ def _headline_figures(result: Result, has_states: bool) -> list[str]:
     latency = result.observer_latency
     times = (latency.p50, latency.p95, latency.p99, latency.max) if latency else (None,) * 4
     return [*cells, *map(duration, times), number(result.mean_batch)]
+
+
+def _learner(result: Result) -> Rows:
+    if not (learner := result.learner):
+        return []
+    cells = [number(learner.trained_per_s), percent(learner.busy_share), duration(learner.step_s)]
+    cells += [f"{learner.lag.mean:.1f}", str(learner.lag.p95), str(learner.lag.max)]
+    times = learner.update_pause_s, learner.p95_training_s, learner.p95_otherwise_s
+    return [[*cells, *map(duration, times)]]
+
+
+def _observer_time(result: Result) -> Rows:
+    time = result.observer_time
+    return [[percent(share) for share in structs.astuple(time)]] if time else []
 
 
 def _repeats(result: Result) -> Rows:
@@ -188,7 +224,7 @@ def span_tables(spans: Spans) -> list[Table]:
     by_process = ["process", "iterations", "length", "active", "idle", "idle share"]
     found = [
         Table("Durations", by_name, durations, 2),
-        Table("Gaps since the thread's event before", by_name, gaps, 2),
+        Table("Gaps since the thread's event before", by_name, gaps, 2, is_for_experts=True),
         Table("The mean iteration", by_process, iterations),
     ]
     return [table for table in found if table.rows]

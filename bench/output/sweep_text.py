@@ -4,6 +4,7 @@ import itertools
 import shlex
 from collections.abc import Sequence
 
+from bench.analysis.findings.catalogue import without_repetition
 from bench.analysis.report import RecordingReport, ResultsReport, SweepReport, TuneReport
 from bench.analysis.result import Finding, Result, emulation_of, simulated_devices, warnings_of
 from bench.analysis.units import duration, number
@@ -19,20 +20,21 @@ def tables(report: ResultsReport, narrow: bool) -> tuple[list[Table], list[Table
         spans = sweep_tables.span_tables(report.spans)
     if not any(result.requests or result.batches for result in report.results):
         return [], spans + sweep_tables.details(report)
-    return sweep_tables.headline(report, narrow), sweep_tables.details(report) + spans
+    headline = sweep_tables.headline(report, narrow) + sweep_tables.training(report)
+    return headline, sweep_tables.details(report) + spans
 
 
-def render(report: ResultsReport) -> str:
-    """What matters most comes last, where a terminal leaves it in view."""
-    headline, details = tables(report, narrow=True)
-    parts = [table.text() for table in details]
-    parts.append("\n".join(paragraph(line) for line in footnotes(report) + conditions(report)))
-    parts += [table.text() for table in headline]
-    parts.append("\n".join(map(paragraph, filter(None, [best_line(report), *warnings(report)]))))
+def render(report: ResultsReport, is_verbose: bool) -> tuple[str, str]:
+    """The details, and the answer: the summary and the findings."""
+    headline, rest = tables(report, narrow=True)
+    details = [table.text() for table in rest if is_verbose or not table.is_for_experts]
+    details.append("\n".join(paragraph(line) for line in footnotes(report) + conditions(report)))
+    answer = [table.text() for table in headline]
+    answer.append("\n".join(map(paragraph, filter(None, [best_line(report), *warnings(report)]))))
     if found := findings(report):
         lines = [paragraph(f"- {each.code}{where}: {each.text}", "  ") for each, where in found]
-        parts.append("\n".join(["Findings", *lines]))
-    return "\n\n".join(filter(None, parts))
+        answer.append("\n".join(["Findings", *lines]))
+    return "\n\n".join(filter(None, details)), "\n\n".join(filter(None, answer))
 
 
 def main_results(report: ResultsReport) -> Sequence[Result]:
@@ -49,8 +51,8 @@ def findings(report: ResultsReport) -> list[tuple[Finding, str]]:
     """
     alike: dict[object, tuple[int, Finding, list[int]]] = {}
     for result in main_results(report):
-        for rank, finding in enumerate(result.findings):
-            key = (finding.code, *sorted(finding.changes.items()))
+        for rank, finding in enumerate(without_repetition(result.findings)):
+            key = (finding.code, _kind_of(finding), *sorted(finding.changes.items()))
             alike.setdefault(key, (rank, finding, []))[2].append(result.point)
     found = []
     for _, finding, points in sorted(alike.values(), key=lambda entry: entry[0]):
@@ -59,6 +61,11 @@ def findings(report: ResultsReport) -> list[tuple[Finding, str]]:
             where = f" (points {_ranges(points)}; figures from point {points[0]})"
         found.append((finding, where))
     return found
+
+
+def _kind_of(finding: Finding) -> str:
+    """A learner limits the rate in two ways, whose words do not hold for each other."""
+    return finding.text.partition(":")[0] if finding.code == "learner_bound" else ""
 
 
 def best_line(report: ResultsReport) -> str:
@@ -71,7 +78,7 @@ def best_line(report: ResultsReport) -> str:
     best = best_of(report.results)
     return (
         f"Best: point {best.point} ({report.run.plan.label(best.point - 1)}), with "
-        f"{number(best.states_per_s)} states/s at a p95 of {duration(best.observer_latency.p95)}."
+        f"{number(best.rate)} {best.rate_unit} at a p95 of {duration(best.observer_latency.p95)}."
     )
 
 
@@ -115,6 +122,10 @@ def conditions(report: ResultsReport) -> list[str]:
         devices = dict.fromkeys(f"{each.device} ({each.device_name})" for each in real)
         line = f"Transport: {', '.join(transports)}."
         lines.append(line + (f" Device: {', '.join(devices)}." if devices else ""))
+        learners = [result.learner for result in report.results if result.learner]
+        for device in dict.fromkeys(each.device for each in learners):
+            steps = f"trains on {device}, with made-up states" if device else "only waits in a step"
+            lines.append(f"The learner {steps}.")
         for uses in dict.fromkeys(" and ".join(each.tf32) for each in resolved if each.tf32):
             lines.append(f"Where they are float32, {uses} may run as tf32.")
     return lines
@@ -127,6 +138,11 @@ def _sources(report: RecordingReport) -> list[str]:
             f"Window: {duration(window.end_s - window.start_s)}, from the first "
             f"{window.starts_with} (at {window.start_s:.3f} s) to the end of the last "
             f"{window.ends_with} (at {window.end_s:.3f} s)."
+        )
+    if age := report.results[0].weights_age_s:
+        lines.append(
+            f"Weights: those behind a reply were published {duration(age.p50)} earlier at p50, and "
+            f"{duration(age.p95)} at p95."
         )
     for result, trace in zip(report.results, report.profiler_traces):
         assert result.profile

@@ -18,6 +18,7 @@ class Table:
     headers: list[str]
     rows: list[list[str]]
     labels: int = 1  # the first columns, which name a row; the rest are figures
+    is_for_experts: bool = False  # then a terminal shows it only with --verbose
 
     def __post_init__(self) -> None:
         """Escapes users' control codes now, so that the columns' widths count the escapes."""

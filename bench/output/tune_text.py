@@ -9,23 +9,24 @@ from bench.analysis.units import MISSING, duration, number
 from bench.analysis.verdicts.tuned import Interval, Row, Tuned
 from bench.output import sweep_text
 from bench.output.table import Table, paragraph
+from bench.plan.search_space import OTHER_QUEUE
 from bench.plan.settings import Point
 from bench.plan.values import to_text
 
 SERVER_HEADING = "To serve your own workers with it:"
 
 
-def render(report: TuneReport, tuned: Tuned) -> str:
-    above = [tuned.text, *sweep_text.warnings(report), *sweep_text.simulation_notes(report)]
-    return "\n\n".join(
-        [
-            "\n".join(map(paragraph, above)),
-            *(table.text() for table in tables(report, tuned)),
-            "\n".join(paragraph(line, "  ") for line in reasons(tuned)),
-            f"{title_of_best(report, tuned)}: {tuned.best_flags}",  # unwrapped, to be copied
-            *([f"{SERVER_HEADING}\n{tuned.server_lines}"] if tuned.server_lines else []),
-        ]
-    )
+def render(report: TuneReport, tuned: Tuned) -> tuple[str, str]:
+    """The details, and the answer."""
+    details = [table.text() for table in tables(report, tuned)]
+    details.append("\n".join(paragraph(line, "  ") for line in reasons(tuned)))
+    verdict = [*sweep_text.simulation_notes(report), *sweep_text.warnings(report), tuned.text]
+    answer = [
+        "\n".join(map(paragraph, verdict)),
+        f"{title_of_best(report, tuned)}: {tuned.best_flags}",  # unwrapped, to be copied
+        *([f"{SERVER_HEADING}\n{tuned.server_lines}"] if tuned.server_lines else []),
+    ]
+    return "\n\n".join(filter(None, details)), "\n\n".join(answer)
 
 
 def title_of_best(report: TuneReport, tuned: Tuned) -> str:
@@ -52,16 +53,26 @@ def best_yaml(report: TuneReport, tuned: Tuned) -> str:
 
 def _trials(report: TuneReport, tuned: Tuned) -> Table:
     p99 = ["p99"] if "p99" in tuned.budget_s else []
+    points = [report.run.plan.points[row.point - 1] for row in tuned.rows]
+    names = [name for name in report.swept if len({getattr(p, name) for p in points}) > 1]
     rows = []
-    for row in tuned.rows:
-        point = report.run.plan.points[row.point - 1]
-        cells = [str(row.point), *(_value(point, name) for name in report.swept)]
-        cells += [number(row.states_per_s), duration(row.p95_s)]
+    for row, point in zip(tuned.rows, points):
+        cells = [str(row.point), *(_value(point, name) for name in names)]
+        cells += [number(row.rate), *_lag(row), duration(row.p95_s)]
         cells += [duration(row.p99_s)] if p99 else []
         is_plain = row.outcome == "kept" and not tuned.budget_s
         rows.append([*cells, number(row.mean_batch), "" if is_plain else row.outcome])
-    headers = ["trial", *report.swept, "states/s", "p95", *p99, "batch", _last_header(tuned)]
-    return Table("", headers, rows, 1 + len(report.swept))
+    rate, lag = _rate_headers(tuned)
+    headers = ["trial", *names, rate, *lag, "p95", *p99, "batch", _last_header(tuned)]
+    return Table("", headers, rows, 1 + len(names))
+
+
+def _rate_headers(tuned: Tuned) -> tuple[str, list[str]]:
+    return ("trained/s", ["lag"]) if tuned.rows[0].trained_per_s else ("states/s", [])
+
+
+def _lag(row: Row) -> list[str]:
+    return [] if row.lag is None else [f"{row.lag:.1f}"]
 
 
 def _last_header(tuned: Tuned) -> str:
@@ -73,23 +84,31 @@ def _value(point: Point, name: str) -> str:
 
 
 def _finals(tuned: Tuned) -> Table:
+    finals = {row.point for row in tuned.finals}
     rows = [
         [
             _name(row, tuned),
-            number(row.states_per_s),
+            number(row.rate),
             _interval(row.states_per_s_interval, number),
+            *_lag(row),
             duration(row.p95_s),
             _interval(row.p95_interval_s, duration),
             _kept_in(row, tuned),
         ]
-        for row in tuned.finals
+        for row in [*tuned.finals, *(row for row in tuned.rivals if row.point not in finals)]
     ]
-    headers = ["measured afresh", "states/s", "95% interval", "p95", "95% interval"]
+    rate, lag = _rate_headers(tuned)
+    headers = ["measured afresh", rate, "95% interval", *lag, "p95", "95% interval"]
     return Table("", [*headers, _last_header(tuned)], rows)
 
 
 def _name(row: Row, tuned: Tuned) -> str:
+    if row.rival == OTHER_QUEUE:
+        return "training while playing" if tuned.best["train_queue"] == 0 else "taking turns"
+    if row.rival:
+        return row.rival
     roles = ["start"] if row.trial == 1 else []
+    roles += [str(each.rival) for each in tuned.rivals if each.point == row.point]
     if row.point == tuned.best_point:
         roles.append("best" if tuned.met else "nearest")
     return f"trial {row.trial}" + (f" ({', '.join(roles)})" if roles else "")

@@ -9,11 +9,13 @@ from bench.analysis.verdicts.advice import Advice
 from bench.analysis.verdicts.compare import Change, Comparison
 from bench.output.table import Table, paragraph
 
+SERVER_HEADING = "To start that server:"
 _COMPARISON_HEADERS = ["point", "metric", "old", "new", "change", "interval", "verdict"]
 Quote = Callable[[str], str]  # makes users' own text safe to show
 
 
-def render_forward(report: ForwardReport) -> str:
+def render_forward(report: ForwardReport) -> tuple[str, str]:
+    """The details, and the answer."""
     found = report.verdict
     keys = ("us_per_call", "us_per_state", "speedup", "served_us", "served_us_per_state")
     rows = [
@@ -38,19 +40,27 @@ def render_forward(report: ForwardReport) -> str:
     elif not report.complete:
         parts.append("INCOMPLETE: the larger sizes were not timed.")
     remarks = [*found.notes, *(f"WARNING: {warning}" for warning in found.warnings)]
-    return "\n\n".join([*parts, *map(paragraph, remarks), paragraph(found.text)])
+    return "\n\n".join(parts), "\n\n".join(map(paragraph, [*remarks, found.text]))
 
 
 def advice_tables(advice: Advice) -> list[Table]:
-    has_loop = any(row.loop_ratio for row in advice.rows)
-    headers = ["the model runs", "you change", "states/s", "ratio", "interval", "batch", "runs"]
+    has_learner = any(row.trained_per_s for row in advice.rows)
+    headers = ["the model runs", "you change", "trained/s" if has_learner else "states/s", "ratio"]
+    headers += ["interval", "lag" if has_learner else "batch", "runs", "loop"]
     rows = []
     for row in advice.rows:
-        cells = [row.setup, row.change, number(row.states_per_s), number(row.ratio)]
-        cells += [_interval(row.interval), number(row.mean_batch), str(row.repeats)]
-        rows.append([*cells, number(row.loop_ratio)] if has_loop else cells)
+        cells = [
+            row.setup,
+            row.change,
+            number(row.rate),
+            number(row.ratio),
+            _interval(row.interval),
+        ]
+        cells.append(number(row.mean_batch) if row.lag is None else f"{row.lag:.1f}")
+        rows.append([*cells, str(row.repeats), number(row.loop_ratio)])
+    columns = len(headers) - (not any(row.loop_ratio for row in advice.rows))
     title = f"With {advice.observers} workers" if advice.by_observers else ""
-    table = Table(title, [*headers, "loop"] if has_loop else headers, rows, 2)
+    table = Table(title, headers[:columns], [row[:columns] for row in rows], 2)
     return [table, _observers_table(advice)] if advice.by_observers else [table]
 
 
@@ -59,9 +69,10 @@ def _observers_table(advice: Advice) -> Table:
     for each in [*advice.by_observers, advice]:
         by_point = {row.point: row for row in each.rows}
         server, best = by_point[each.server], by_point[each.best]
-        figures = [number(best.ratio), number(server.ratio), _interval(server.interval)]
-        rows.append([str(each.observers), each.verdict, best.setup, *figures])
-    headers = ["workers", "verdict", "fastest", "its ratio", "best server's", "interval"]
+        figures = [number(best.rate), number(server.ratio), _interval(server.interval)]
+        verdict = each.verdict if each.verdict != "tie" or server.is_decided else "undecided"
+        rows.append([str(each.observers), verdict, best.setup, *figures])
+    headers = ["workers", "verdict", "best row", "its rate", "best server's ratio", "interval"]
     return Table("For each number of workers", headers, rows, 3)
 
 
@@ -78,29 +89,26 @@ def advice_reasons(advice: Advice) -> list[str]:
     return [*reasons, f"Not measured: {'; '.join(advice.not_measured)}."]
 
 
-def server_heading(advice: Advice) -> str:
-    if advice.verdict == "server":
-        return "To start the best server for the workers as they are:"
-    return "If you want a server all the same, this starts the best one that was measured:"
+def title_of_best(advice: Advice) -> str:
+    return "Recommended setting" if advice.is_decided else "Best setting so far"
 
 
-def render_advice(advice: Advice) -> str:
-    reasons = [paragraph(reason, "  ") for reason in advice_reasons(advice)]
-    reasons.append(f"Best setting: {advice.best_flags}")  # unwrapped, to be copied
-    return "\n\n".join(
-        [
-            paragraph(advice.text),
-            *(table.text() for table in advice_tables(advice)),
-            "\n".join(reasons),
-            f"{server_heading(advice)}\n{advice.server_lines}",
-        ]
-    )
+def render_advice(advice: Advice, warnings: list[str]) -> tuple[str, str]:
+    """The details, and the answer."""
+    reasons = "\n".join(paragraph(reason, "  ") for reason in advice_reasons(advice))
+    answer = [*map(paragraph, [*warnings, advice.text])]
+    answer.append(f"{title_of_best(advice)}: {advice.best_flags}")  # unwrapped, to be copied
+    if advice.recommends_server:
+        answer.append(f"{SERVER_HEADING}\n{advice.server_lines}")
+    details = [*(table.text() for table in advice_tables(advice)), reasons]
+    return "\n\n".join(details), "\n\n".join(answer)
 
 
-def render_comparison(comparison: Comparison) -> str:
+def render_comparison(comparison: Comparison) -> tuple[str, str]:
+    """The details, and the answer."""
     notes = "\n".join(paragraph(note, "  ") for note in _comparison_notes(comparison, str))
     table = Table("", _COMPARISON_HEADERS, _comparison_rows(comparison, str), 2)
-    return "\n\n".join(filter(None, [paragraph(comparison.text), table.text(), notes]))
+    return "\n\n".join(filter(None, [table.text(), notes])), paragraph(comparison.text)
 
 
 def render_markdown(comparison: Comparison) -> str:

@@ -43,6 +43,9 @@ def alternatives(
     tables = []
     for workload in workloads_of(plan):
         own = _alternatives_to(replace(workload, transport=default), plan.options, direct, on_cuda)
+        if workload.train_batch:
+            server = replace(workload, transport=direct, max_wait_ms="auto")
+            own += [*_other_training(own[0], plan.options), *_other_training(server, plan.options)]
         tables.append(list(range(len(points), len(points) + len(own))))
         points += own
     swept = tuple(
@@ -75,3 +78,9 @@ def _alternatives_to(base: Point, options: Options, direct: str, on_cuda: bool) 
     if on_cuda:
         points += [replace(p, cuda_graphs=True) for p in points if p.transport == direct]
     return list(dict.fromkeys(points))
+
+
+def _other_training(point: Point, options: Options) -> list[Point]:
+    """With and without taking turns, and with half of the workers."""
+    wanted = [changes.other_queue(point), {"observers": point.observers // 2}]
+    return [changes.apply(point, each) for each in wanted if changes.is_valid(point, each, options)]

@@ -31,6 +31,11 @@ def is_valid(point: Point, changes: Mapping[str, Any], options: Options) -> bool
     return True
 
 
+def other_queue(point: Point) -> dict[str, Any]:
+    """The change that makes observers and learner take turns, or stop doing so."""
+    return {"train_queue": 1 if point.takes_turns else 0}
+
+
 def as_flags(changes: Mapping[str, Any]) -> str:
     return " ".join(f"--{name} {to_text(value)}" for name, value in changes.items())
 

@@ -10,7 +10,16 @@ import yaml
 
 from bench.errors import BadInput
 from bench.plan import model_args, yaml_file
-from bench.plan.settings import SETTINGS, Options, Point, Setting, Tag, lookup, names_of
+from bench.plan.settings import (
+    SETTINGS,
+    LearnerSettings,
+    Options,
+    Point,
+    Setting,
+    Tag,
+    lookup,
+    names_of,
+)
 from bench.plan.values import file_of, split_devices
 
 
@@ -86,13 +95,15 @@ def _join(folder: Path, relative: str) -> str:
     return os.path.normpath(folder / os.path.expanduser(relative))
 
 
-def point_to_yaml(point: Point, options: Options, cwd: Path) -> str:
-    """`cwd` is what the point's paths are relative to."""
+def point_to_yaml(point: Point, options: Options, cwd: Path, is_whole: bool = False) -> str:
+    """`cwd` is what the point's paths are relative to. `is_whole` keeps settings of no effect."""
     unused = {"world_size", *(("episodes", "steps") if point.duration_s else ())}
     if point.has_own_model:  # it may have its own shapes, and then these were never used
         unused |= {
             n for n in ("state_size", "state_dtype") if getattr(point, n) == getattr(Point, n)
         }
+    if not is_whole:
+        unused |= _without_effect(point)
     content: dict[str, Any] = {}
     for name, value in asdict(point).items():
         if value is not None and name not in unused:
@@ -104,6 +115,23 @@ def point_to_yaml(point: Point, options: Options, cwd: Path) -> str:
     if options.timeout_s != Options.timeout_s:
         content["timeout_s"] = options.timeout_s
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=10_000)
+
+
+def _without_effect(point: Point) -> set[str]:
+    """The settings that this point's model, device and load never read."""
+    is_unused = {
+        ("nlayers", "width"): point.has_own_model or point.model == "noop",
+        ("out_features",): point.has_own_model or point.model == "noop" or point.env,
+        ("state_size", "state_dtype"): point.env and not point.has_own_model,
+        ("eval_mode", "check"): not point.has_own_model and point.eval_mode and point.check,
+        ("cuda_graphs",): not point.cuda_graphs,
+        ("model_copies",): point.model_copies == 1,
+        ("arrivals",): not point.rate,
+        ("think_ms", "think"): not (point.thinks or point.is_emulated),
+        ("batch", "max_batch", "max_wait_ms"): not point.served,
+        names_of(LearnerSettings): not point.train_batch,
+    }
+    return {name for names, applies in is_unused.items() if applies for name in names}
 
 
 def _absolute(name: str, value: Any, cwd: Path) -> Any:

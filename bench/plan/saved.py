@@ -24,7 +24,8 @@ def restore_space(tuning: Tuning, first: JsonObject, options: Options, path: Pat
     given = tuple(restore_point(first | differences, path) for differences in tuning.given)
     if not given or not set(tuning.free) <= set(SERVER_SETTINGS):
         raise Damaged(path, "it does not say which settings may be searched")
-    return Space(given, restore_swept(list(tuning.listed), path), tuning.free, options)
+    direct = tuning.direct if tuning.direct in ("shm", "tcp") else None
+    return Space(given, restore_swept(list(tuning.listed), path), tuning.free, options, direct)
 
 
 def restore_swept(names: list[str], path: Path) -> tuple[str, ...]:

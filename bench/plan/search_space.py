@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from bench.errors import BadInput
-from bench.plan import rules
-from bench.plan.settings import USUAL_WAIT_MS, Options, Point, Tag, names_of
+from bench.plan import changes, rules
+from bench.plan.settings import USUAL_WAIT_MS, ModelSettings, Options, Point, Tag, names_of
 from bench.store.curve import Curve
 
 DEFAULTS = {"repeats": "5", "duration_s": "1.5", "warmup_s": "0.3"}
@@ -16,6 +16,9 @@ DEFAULTS = {"repeats": "5", "duration_s": "1.5", "warmup_s": "0.3"}
 SERVER_SETTINGS = names_of(Tag.TUNED)
 _WAITS_MS = (0.0, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0)
 _MOST_STEPS = 4
+# What the best setting is compared with: what the user could have without tuning, or instead.
+DEFAULT_SERVER, NO_SERVER, OTHER_QUEUE = "default server", "no server", "other queue"
+_MOST_LOCAL_PARAMETERS = 500_000_000  # of all workers' own copies of the model
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Space:
     listed: tuple[str, ...]  # the settings in which those differ
     free: tuple[str, ...]  # of SERVER_SETTINGS
     options: Options
+    direct: str | None = None  # the transport of a `bench.Server` on these hosts, if it can run
 
     def values_of(self, name: str) -> list[Any]:
         """The values that the user listed for a setting."""
@@ -35,11 +39,11 @@ class Space:
         moved = (self.moved(point, {name: value}) for value in values)
         return [each for each in dict.fromkeys(moved) if each and each != point]
 
-    def moved(self, point: Point, changes: Mapping[str, Any]) -> Point | None:
-        """The point with those of the changes that may be searched, or None if it is invalid."""
+    def moved(self, point: Point, wishes: Mapping[str, Any]) -> Point | None:
+        """The point with those of the wishes that may be searched, or None if it is invalid."""
         wanted = asdict(point) | {
             name: value
-            for name, value in changes.items()
+            for name, value in wishes.items()
             if name in self.free or (name in self.listed and value in self.values_of(name))
         }
         # A listed setting may bring others with it, as `observers` does `world_size`.
@@ -49,11 +53,30 @@ class Space:
             if all(getattr(each, name) == wanted[name] for name in self.listed)
         )
         moved = self._canonical(replace(base, **{name: wanted[name] for name in self.free}))
+        return moved if self._is_valid(moved) else None
+
+    def rivals(self, best: Point, parameters: int | None) -> dict[str, Point]:
+        """The set-ups to compare it with, under the same load. `parameters` are the model's."""
+        untuned = {name: getattr(Point, name) for name in ("batch", *SERVER_SETTINGS)}
+        untuned |= {
+            name: getattr(self.given[0], name) for name in (*names_of(ModelSettings), "threads")
+        }
+        plain, found = replace(best, **untuned), {}
+        if self.direct and best.served:
+            transport = "tcp" if self.values_of("transport") == ["tcp"] else self.direct
+            found[DEFAULT_SERVER] = replace(plain, transport=transport, max_wait_ms="auto")
+            if not best.rate and (parameters or 0) * best.observers <= _MOST_LOCAL_PARAMETERS:
+                found[NO_SERVER] = replace(plain, transport="local")
+        if self.direct and best.train_batch:
+            found[OTHER_QUEUE] = changes.apply(best, changes.other_queue(best))
+        return {name: point for name, point in found.items() if self._is_valid(point)}
+
+    def _is_valid(self, point: Point) -> bool:
         try:
-            rules.check(moved, self.options)
+            rules.check(point, self.options)
         except BadInput:
-            return None
-        return moved
+            return False
+        return True
 
     def _canonical(self, point: Point) -> Point:
         """The canonical form of a point, so that equivalent settings are not tried twice."""

@@ -130,9 +130,13 @@ def _plan(values: dict[str, Any], objects: Objects, limits_clients: bool) -> Ser
     return ServerPlan(engine, options.timeout_s, (), values, limits_clients)
 
 
-def server_lines(point: Point, options: Options, config: str | None = None) -> str:
+def server_lines(
+    point: Point, options: Options, is_one_host: bool = True, config: str | None = None
+) -> str:
     """The code that starts a server with that point's settings, or with a config that has them."""
     chosen = {"config": config} if config else _differing(point, options)
+    if not is_one_host:
+        chosen["address"] = "0.0.0.0"
     # Unlike repr, JSON gives a string the quotes that formatters prefer.
     words = [
         f"{name}={json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value}"

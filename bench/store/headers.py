@@ -49,6 +49,9 @@ class Tuning(Struct, frozen=True, kw_only=True):
     free: tuple[str, ...] = ()  # the settings that are searched over values of our own
     # The indexes of the points that repeat a trial's setting afresh. The first is the start's.
     finals: tuple[int, ...] = ()
+    # The indexes of the points that are measured beside those, only to be compared with the best.
+    rivals: tuple[int, ...] = ()
+    direct: str | None = None  # the transport that a `bench.Server` would use on these hosts
     is_finished: bool = False
 
 

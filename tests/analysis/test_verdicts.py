@@ -1,3 +1,4 @@
+import re
 import shlex
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from bench.analysis.verdicts.advice import Question, advise, still_to_measure
 from bench.analysis.verdicts.compare import compare
 from bench.errors import BadInput
 from bench.host.machine import Machine
-from bench.output.verdict_text import render_markdown
+from bench.output.verdict_text import render_advice, render_markdown
 from bench.plan.alternatives import alternatives
 from bench.plan.curve import read_curve
 from bench.plan.settings import Options, Point
@@ -142,10 +143,13 @@ def test_advice_judges_the_workers_as_they_are(gain, verdict):
     question = question_of(on_cuda=True)
     points = question.plan.points
     assert [p.cuda_graphs for p in points].count(True) == 5 and len(points) == 15
-    results = results_of(question, lambda p: 9 if p.in_flight > 1 else gain if p.served else 1)
+    results = results_of(question, lambda p: 9 if p.in_flight > 8 else gain if p.served else 1)
     advice = advise(question, results)
     assert advice.verdict == verdict and advice.best_flags == "--transport local --in_flight 16"
-    assert "9.00 times the baseline, with no server" in advice.text.split(". ")[0]
+    assert advice.text.startswith("Let each worker interleave 16 games, with no server: ")
+    assert "9.00 times the rate" in advice.text.split(". ")[0]
+    words = {"local": "does not pay", "tie": "does not matter here", "server": "a server pays"}
+    assert words[verdict] in advice.text and "bench.Server" not in render_advice(advice, [])[1]
     assert advice.ceiling_ratio is None and "Each worker blocks" in advice.why
 
 
@@ -154,7 +158,42 @@ def test_a_tie_from_noise_says_so():
     points = question.plan.points
     results = [result_of([10, 20], None, 1, points[0]), result_of([300, 301], None, 4, points[3])]
     advice = advise(question, results)
-    assert advice.verdict == "tie" and "Too noisy" in advice.text
+    assert advice.verdict == "tie" and advice.text.startswith("Undecided")
+    assert "Best setting so far: " in render_advice(advice, [])[1]
+
+
+def test_undecided_is_never_worded_as_no():
+    question = question_of(observers="1,6")
+    results = results_of(question, lambda p: 0.9 if p.served else 1, repeats=2)
+    noisy = Spread([800, 1250], 1, None)
+    for index, result in enumerate(results):
+        if result.settings.served:
+            repeats = structs.replace(result.per_repeat, states_per_s=noisy)
+            results[index] = structs.replace(result, per_repeat=repeats)
+    details, answer = render_advice(advise(question, results), [])
+    answer = " ".join(answer.split())
+    assert answer.startswith("Undecided") and "is undecided with 1 or 6" in answer
+    assert not re.search("none|not pay|Keep the", answer) and " tie " not in details
+
+
+def test_the_flags_and_the_code_are_of_the_one_recommended_row():
+    question = question_of()
+    gains = {1: 2, 16: 9}
+    results = results_of(question, lambda p: gains[p.in_flight] if p.transport == "shm" else 1)
+    answer = render_advice(advise(question, results), [])[1]
+    assert answer.startswith("Build a server, and let each worker interleave 16 games")
+    assert "setting: --transport shm --max_wait_ms 0 --in_flight 16\n" in answer
+    assert "bench.Server(observers=8, in_flight=16, max_wait_ms=0.0)" in answer
+
+
+@pytest.mark.parametrize(("vector", "opening"), [(3, "Step all games"), (2.1, "Build a server")])
+def test_the_headline_says_if_a_vector_environment_beats_the_best_server(vector, opening):
+    question = question_of()
+    results = results_of(question, lambda p: vector if p.observers == 1 else 2 if p.served else 1)
+    text = advise(question, results).text
+    assert (
+        text.startswith(opening) and f"best server for these workers, at {vector / 2:.2f}" in text
+    )
 
 
 def test_the_best_flags_give_the_best_row():
@@ -178,7 +217,7 @@ def test_advice_says_from_how_many_workers_a_server_pays():
         (2, "local"),
         (8, "server"),
     ]
-    assert "pays from 8 workers on" in advice.text
+    assert "pays with 8 or 32, and does not pay with 2" in advice.text
 
 
 def test_training_shrinks_the_gain_and_no_row_passes_the_ceiling():
@@ -214,7 +253,7 @@ def test_only_rows_that_could_change_the_advice_are_repeated():
     assert still_to_measure(question, []) == list(range(10))
     assert (wanted(1), wanted(2), wanted(3)) == ([0, 5, 9], [0, 5, 9], [])
     gains[5:9] = 1.5, 1.2, 1.1, 0.9
-    assert (wanted(1), wanted(2)) == ([0, 5, 6, 7, 8, 9], [0, 5, 9])
+    assert (wanted(1), wanted(2)) == ([0, 2, 5, 6, 7, 8, 9], [0, 5, 9])
 
 
 def test_a_verdict_says_what_new_lacks_what_grew_and_what_disturbed_it():

@@ -5,8 +5,10 @@ import signal
 from pathlib import Path
 
 import pytest
+import yaml
 
 import bench
+from bench.store.curve import Curve
 from tests.launching import Launch, launch_run, sim, torchrun, until, written
 
 TINY = ["--model", "noop", "--state_size", 4, "--duration_s", 0.25, "--warmup_s", 0.05]
@@ -51,6 +53,26 @@ def test_it_finds_a_step_and_leaves_a_config_that_works_elsewhere(
         server = bench.Server(config="../t/best.yaml")
     with server:
         assert server.client()([0] * 4) is not None
+
+
+def test_the_best_is_set_against_what_the_user_could_have(measuring_command, virtual):
+    """A batch takes 1 ms for each state, so four workers are four times as fast on their own."""
+    virtual.cpu = Curve("linear", [1, 64], [1000, 64000])
+    Path("net.py").write_text("")
+    words = ["--model", "net.py:make", "--observers", 4, "--think_ms", 1, "--duration_s", 1]
+    out = measuring_command("tune", *words, "--repeats", 2, "--run_dir", "t").out
+    report, out = written("t"), " ".join(out.split())
+    tuned, results = report["tune"], report["benchmark_results"]
+    trials = [(each["transport"], each["max_wait_ms"]) for each in results[: tuned["trials"]]]
+    assert {("shm", "auto"), ("shm", 0)} <= set(trials)
+    rivals = {row["rival"]: row["states_per_s"] for row in tuned["rivals"]}
+    assert rivals["no server"] == pytest.approx(2000, rel=0.005) and tuned["states_per_s"] <= 1000
+    assert tuned["gain_over_default"] == pytest.approx(
+        tuned["states_per_s"] / rivals["default server"]
+    )
+    assert "It is faster to have no server" in out and "default bench.Server" in out
+    saved = yaml.safe_load(Path("t/best.yaml").read_text())
+    assert not saved.keys() & {"nlayers", "width", "out_features", "arrivals", "train_queue"}
 
 
 def test_a_lucky_trial_s_rate_is_not_reported(measuring_command, virtual):

@@ -111,7 +111,8 @@ def test_the_lines_leave_out_what_only_the_benchmark_has(config, monkeypatch):
     lines = server_lines(plan.points[0], plan.options)
     assert "Server(observers=5, agents=2, in_flight=64, max_wait_ms=10.0)" in lines
     assert started_by(lines, monkeypatch).engine.clients == 5 * 64
-    lines = server_lines(plan.points[0], plan.options, str(config))
+    assert 'address="0.0.0.0"' in server_lines(plan.points[0], plan.options, is_one_host=False)
+    lines = server_lines(plan.points[0], plan.options, config=str(config))
     assert 'Server(config="a, b/best.yaml")' in lines
     assert started_by(lines, monkeypatch).engine.batch_limit == 16
 

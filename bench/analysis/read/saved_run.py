@@ -28,8 +28,9 @@ Header = TypeVar("Header", bound=MeasuringHeader)
 BEST = "best.yaml"
 # The whole comment of the file that a search leaves when it is cut short.
 _PROVISIONAL = re.compile(
-    r"The search did not finish\. Its best trial so far gave (\S+) states/s at a p95 of .{1,80}, "
-    r"which no fresh repeats have confirmed\.( Simulated device: .*\.)?( The .* make together\.)?"
+    r"The search did not finish\. Its best trial so far gave (\S+) (?:trained )?states/s at a "
+    r"p95 of .{1,80}, which no fresh repeats have confirmed\."
+    r"( Simulated device: .*\.)?( The .* make together\.)?"
 )
 
 
@@ -53,7 +54,8 @@ class SavedRun(Generic[Header]):
 
     def read_events(self, point: int, repeat: int) -> Events:
         path = self.folder.raw_path(point, repeat)
-        events = read_group(self.folder.load(point, repeat), self.plan.points[point], path)
+        group = self.folder.load(point, repeat)
+        events = read_group(group, self.plan.points[point], path, repeat == PROFILE_PASS)
         if repeat != PROFILE_PASS and not events.measured.any():
             raise Damaged(path, "it holds no measured request")
         return events
@@ -130,18 +132,21 @@ def is_provisional(path: Path) -> bool:
     return bool(_PROVISIONAL.fullmatch(read_yaml(path)[0]))
 
 
-def settings_yaml(run: SavedRun[SweepHeader], index: int) -> str:
-    return point_to_yaml(run.plan.points[index], run.plan.options, Path(run.header.cwd))
+def settings_yaml(run: SavedRun[SweepHeader], index: int, is_whole: bool = False) -> str:
+    return point_to_yaml(run.plan.points[index], run.plan.options, Path(run.header.cwd), is_whole)
 
 
 def _are_settings_of(lines: list[str], run: SavedRun[SweepHeader], index: int) -> bool:
-    """A setting that is newer than the run may be missing, and then has its default."""
+    """An earlier release also wrote the settings that have no effect, and lacked the newer ones."""
     newer = vars(run.plan.points[index]).keys() - run.header.points[index].keys()
-    today = settings_yaml(run, index).splitlines()
-    return lines in (today, [line for line in today if line.partition(":")[0] not in newer])
+    for is_whole in (False, True):
+        ours = settings_yaml(run, index, is_whole).splitlines()
+        if lines in (ours, [line for line in ours if line.partition(":")[0] not in newer]):
+            return True
+    return False
 
 
 def _rates_so_far(trial: PointResult) -> set[str]:
     """The trial's rate after each of its repeats."""
-    rates = trial.per_repeat.states_per_s.values
+    rates = trial.per_repeat.rate.values
     return {number(median(rates[: last + 1])) for last in range(len(rates))}

@@ -1,22 +1,19 @@
 """Should I build a server? The verdict, from the results that `advise` measured."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct, structs
 
-from bench.analysis.result import PointResult, simulated_devices
-from bench.analysis.units import duration, number
-from bench.analysis.verdicts import advice_table
+from bench.analysis.result import PointResult
+from bench.analysis.verdicts import advice_reasons, advice_text
 from bench.analysis.verdicts.advice_table import Row, Rows
-from bench.plan.changes import flags_of, forward_command
+from bench.plan.changes import flags_of
 from bench.plan.server import server_lines
 from bench.plan.sweep import Plan
 
 Verdict = Literal["server", "local", "tie", "unknown"]
-_OPENINGS = {"server": "Build a server", "local": "Do not build a server", "tie": "It is a tie"}
 
 
 @dataclass(frozen=True)
@@ -40,10 +37,12 @@ class TableAdvice(Struct, frozen=True, kw_only=True):
     ceiling_states_per_s: float | None
     ceiling_ratio: float | None
     not_measured: list[str]
-    best: int  # a point's number
+    best: int  # the number of the point that is recommended
     best_flags: str
     server: int  # the point of the best server for the workers as they are
-    server_lines: str = ""  # the code that starts it
+    server_lines: str = ""  # the code that starts the recommended server, or else that one
+    is_decided: bool = True  # False if noise hides whether the recommendation is right
+    recommends_server: bool = False
 
 
 class Advice(TableAdvice, frozen=True, kw_only=True):
@@ -64,7 +63,7 @@ def advise(question: Question, results: list[PointResult]) -> Advice | None:
         pays_from = each.observers
     fields = structs.asdict(largest)
     if others and largest.verdict != "unknown":
-        fields["text"] += _from_where(pays_from, [largest, *others])
+        fields["text"] += f" {_from_where(pays_from, [largest, *others])}"
     return Advice(**fields, by_observers=others[::-1], pays_from=pays_from)
 
 
@@ -91,93 +90,48 @@ def _advise_on(
     rows, plan = rows_of(question, table, results), question.plan
     if not (rows and rows.servers):
         return None
-    server = rows.by_point[rows.best_of(rows.servers).point]
-    trusted = [result for result in rows.results if not result.has_wrong_curve]
-    best, is_known = rows.best_of(trusted), len(trusted) == len(rows.results)
-    verdict = _verdict(server) if is_known else "unknown"
-    text = _on_a_server(verdict, server, rows) if is_known else _without_a_verdict(rows, plan)
-    ceiling, findings = advice_table.ceiling(rows), [f for r in rows.results for f in r.findings]
-    not_measured = advice_table.not_measured(rows, len(question.tables) > 1, question.train_ms)
+    best, server = rows.recommended(), rows.best_of(rows.servers)
+    is_known = not any(result.has_wrong_curve for result in rows.results)
+    ceiling, findings = advice_reasons.ceiling(rows), [f for r in rows.results for f in r.findings]
+    not_measured = advice_reasons.not_measured(rows, len(question.tables) > 1, question.train_ms)
+    served = best if best.settings.served else server
     return TableAdvice(
         observers=rows.baseline.settings.observers,
-        verdict=verdict,
-        text=f"{_on_the_best(rows, best, is_known, question.train_ms)} {text}",
+        verdict=_verdict(rows.by_point[server.point]) if is_known else "unknown",
+        text=advice_text.headline(rows, plan.options, is_known, question.train_ms),
         caution=next((each.text for each in findings if each.code == "short_run"), None),
         rows=list(rows.by_point.values()),
-        why=advice_table.why(rows),
-        assumed=advice_table.assumed(rows, ceiling, list(question.unchecked_curves)),
+        why=advice_reasons.why(rows),
+        assumed=advice_reasons.assumed(rows, ceiling, list(question.unchecked_curves)),
         ceiling_states_per_s=ceiling,
         ceiling_ratio=ceiling and ceiling / rows.by_point[rows.baseline.point].states_per_s,
         not_measured=not_measured + [plan.label(i) for i in table if i + 1 not in rows.by_point],
         best=best.point,
         best_flags=flags_of(best.settings, plan.options),
         server=server.point,
-        server_lines=server_lines(rows.best_of(rows.servers).settings, plan.options),
+        server_lines=server_lines(served.settings, plan.options, served.resolved.is_one_host),
+        is_decided=advice_text.is_decided(rows, is_known),
+        recommends_server=best.settings.served,
     )
 
 
 def _verdict(server: Row) -> Verdict:
-    low, high = server.interval or (0, math.inf)
-    if low > 1:
-        return "server"
-    return "local" if high < 1 else "tie"
-
-
-def _on_the_best(rows: Rows, best: PointResult, is_known: bool, train_ms: float) -> str:
-    row = rows.by_point[best.point]
-    opening = "Fastest" if is_known else "Fastest without a server"
-    if best is rows.baseline:
-        return f"{opening} is `{row.setup}`, which changes nothing."
-    text = f"{opening} is `{row.setup}`, at {number(row.ratio)} times the baseline"
-    if is_known and not best.settings.served:
-        text += ", with no server"
-    if best not in rows.servers:
-        text += ", if the workers can be rewritten"
-    if row.loop_ratio:
-        text += (
-            f"; with {train_ms:g} ms of training a state, the whole loop gains "
-            f"{number(row.loop_ratio)} times"
-        )
-    return text + "."
-
-
-def _on_a_server(verdict: Verdict, server: Row, rows: Rows) -> str:
-    simulated = simulated_devices(rows.results)
-    where = f" on the simulated {' and '.join(simulated)}" if simulated else ""
-    low, high = server.interval or (0, math.inf)
-    spread = f"{number(low)} to {number(high)}" if high < 100 * low else "no useful interval"
-    opening = _OPENINGS[verdict]
-    if verdict == "tie" and high > 2 * low:
-        opening = "Too noisy to call, so raise --repeats or --duration_s"
-    loop = f", and the whole loop at {number(server.loop_ratio)}" if server.loop_ratio else ""
-    return (
-        f"{opening}: for the workers as they are, the best server{where} runs at "
-        f"{number(server.ratio)} times the rate of a model in each worker ({spread}){loop}."
-    )
-
-
-def _without_a_verdict(rows: Rows, plan: Plan) -> str:
-    seconds, batch = advice_table.break_even(rows)
-    needed = (
-        f"A server pays if its device runs a batch of {number(batch)} in under {duration(seconds)}"
-    )
-    if seconds <= 0:
-        needed = "Here a server would lose even if its device took no time"
-    command = forward_command(rows.baseline.settings, plan.options)
-    return (
-        "No verdict on a server: the simulated device's curve is another model's, so the servers' "
-        f"rows do not hold for this one. {needed}. To measure the right curve, run `{command}` on "
-        "that device."
-    )
+    if server.is_like_baseline or not server.is_decided:
+        return "tie"
+    return "server" if server.ratio > 1 else "local"
 
 
 def _from_where(pays_from: int | None, tables: list[TableAdvice]) -> str:
-    if pays_from is None:
-        winning = [str(each.observers) for each in reversed(tables) if each.verdict == "server"]
-        if winning:
-            return f" A server pays only with {' or '.join(winning)} workers."
-        return " A server pays with none of these numbers of workers."
-    fewer = [each.observers for each in tables if each.observers < pays_from]
-    if fewer:
-        return f" A server pays from {pays_from} workers on, but not clearly with {fewer[0]}."
-    return f" A server pays already with {pays_from} workers, the fewest that were measured."
+    """`tables` has the most observers first."""
+    paying, losing, undecided = list[str](), list[str](), list[str]()
+    for each in reversed(tables):
+        server = next(row for row in each.rows if row.point == each.server)
+        kind = paying if each.verdict == "server" else losing if server.is_decided else undecided
+        kind.append(str(each.observers))
+    if not (losing or undecided):
+        return f"A server pays already with {pays_from} workers, the fewest that were measured."
+    if not (paying or undecided):
+        return "A server pays with none of these numbers of workers."
+    parts = {"pays": paying, "does not pay": losing, "is undecided": undecided}
+    said = [f"{what} with {' or '.join(counts)}" for what, counts in parts.items() if counts]
+    return f"By the number of workers, a server {', and '.join(said)}."

@@ -63,26 +63,26 @@ class Budget:
         """A sort key; higher is better. Of results that miss the budget, the nearest is best."""
         if self.seems_kept(result):
             return True, True, merit(result)
-        nearness = -self.use(result) if self.limits_s else math.log(result.states_per_s)
+        nearness = -self.use(result) if self.limits_s else math.log(result.rate)
         return False, self.is_steady(result), nearness
 
 
 def merit(result: PointResult) -> float:
     """The logarithm of a steady result's rate, and a little for a low p95."""
-    rate, offered = result.states_per_s, result.settings.rate
+    rate, offered = result.rate, result.settings.rate
     if offered:  # what it achieved differs from that only by chance
         rate = offered * result.states_per_s / result.requests_per_s
     return math.log(rate) - P95_WEIGHT * math.log(result.observer_latency.p95)
 
 
 def best_of(results: list[PointResult]) -> PointResult:
-    """A sweep's best point: the most states/s, or at one offered load, the lowest p95."""
+    """A sweep's best point: the highest rate, or at one offered load, the lowest p95."""
 
     def keeps_up(result: PointResult) -> bool:
         return result.open_loop is not None and not result.finding("overloaded")
 
     steady = [result for result in results if keeps_up(result) or not result.open_loop] or results
-    fastest = max(steady, key=lambda result: result.states_per_s)
+    fastest = max(steady, key=lambda result: result.rate)
     if not keeps_up(fastest):
         return fastest
     load = ("rate", "states_per_request")

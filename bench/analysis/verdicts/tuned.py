@@ -1,17 +1,18 @@
 """The verdict of `tune`, from its trials and from the fresh repeats that followed them."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from bench.analysis.result import PointResult
-from bench.analysis.statistics import ratio
 from bench.analysis.units import duration, number
 from bench.analysis.verdicts import tuned_reasons as reasons
+from bench.analysis.verdicts import tuned_rivals
 from bench.analysis.verdicts.ranking import Budget
 from bench.plan.changes import flags_of
-from bench.plan.search_space import Space
+from bench.plan.search_space import DEFAULT_SERVER, Space
 from bench.plan.server import server_lines
+from bench.plan.settings import Point
 from bench.store.codec import JsonObject
 from bench.store.curve import Curve
 
@@ -25,13 +26,20 @@ class Row(Struct, frozen=True, kw_only=True):
     trial: int  # the point of the trial that had this setting
     repeats: int
     states_per_s: float
-    states_per_s_interval: Interval
+    states_per_s_interval: Interval  # with a learner, of `trained_per_s`
     p95_s: float
     p95_interval_s: Interval
     p99_s: float
     mean_batch: float | None
     outcome: str  # kept, over, overloaded or emulation late
     misses: int  # the repeats that were over the budget
+    trained_per_s: float | None = None
+    lag: float | None = None  # the mean
+    rival: str | None = None  # what it stands for, if the best setting is compared with it
+
+    @property
+    def rate(self) -> float:
+        return self.trained_per_s or self.states_per_s
 
 
 class Tuned(Struct, frozen=True, kw_only=True):
@@ -46,12 +54,15 @@ class Tuned(Struct, frozen=True, kw_only=True):
     states_per_s: float
     p95_s: float
     p99_s: float
-    gain: float | None  # in states/s, over the starting setting
+    gain: float | None  # in the rate, over the starting setting
     gain_interval: Interval
+    gain_over_default: float | None  # the same, over a `bench.Server` with no settings
+    gain_over_default_interval: Interval
     budget_s: dict[str, float]
     trials: int
     rows: list[Row]  # one for each trial
     finals: list[Row]  # the fresh repeats; the first are the starting setting's
+    rivals: list[Row]  # measured beside those, for comparison
 
 
 @dataclass(frozen=True)
@@ -63,6 +74,15 @@ class Search:
     trials: list[PointResult]
     finals: list[PointResult]
     is_finished: bool = False
+    rivals: list[PointResult] = field(default_factory=list)
+
+    def measured_afresh(self, point: Point) -> PointResult | None:
+        return next((each for each in self.finals + self.rivals if each.settings == point), None)
+
+    def rivals_of(self, best: PointResult) -> dict[str, PointResult]:
+        wanted = self.space.rivals(best.settings, best.resolved.parameters)
+        found = {name: self.measured_afresh(point) for name, point in wanted.items()}
+        return {name: result for name, result in found.items() if result}
 
     def is_kept(self, final: PointResult) -> bool:
         return self.budget.is_kept(final, self.space.options.repeats)
@@ -86,17 +106,17 @@ def judge(search: Search, curve: Curve | None = None, config: str | None = None)
     best, latency = search.best(), search.best().observer_latency
     met = search.is_finished and search.is_kept(best)
     start = search.finals[0] if search.is_finished and search.finals else None
-    gain = None
-    if start and start is not best:
-        gain = ratio(best.per_repeat.states_per_s.values, start.per_repeat.states_per_s.values)
+    rivals = search.rivals_of(best) if start else {}
+    gain, over_default = (tuned_rivals.gain(best, r) for r in (start, rivals.get(DEFAULT_SERVER)))
+    against = tuned_rivals.compared(best, start, rivals, search.budget) if start else []
     why = reasons.what_limits(best, search.trials, search.budget, search.space)
     if not (met if search.is_finished else search.budget.seems_kept(best)):
         why = reasons.why_it_misses(best, search.budget, search.space, curve)
     cautions = reasons.cautions(best, search.trials, search.budget, search.space)
-    lines = server_lines(best.settings, search.space.options, config)
+    lines = server_lines(best.settings, search.space.options, best.resolved.is_one_host, config)
     return Tuned(
         met=met,
-        text=f"{_verdict(search, best, met)} {_against(start, best) if start else ''}".strip(),
+        text=" ".join([_verdict(search, best, met), *against]),
         why=why,
         cautions=[caution for caution in cautions if caution != why],
         best=asdict(best.settings),
@@ -106,20 +126,28 @@ def judge(search: Search, curve: Curve | None = None, config: str | None = None)
         states_per_s=best.states_per_s,
         p95_s=latency.p95,
         p99_s=latency.p99,
-        gain=gain.value if gain else 1.0 if start else None,
+        gain=gain.value if gain else None,
         gain_interval=gain.bounds if gain else None,
+        gain_over_default=over_default.value if over_default else None,
+        gain_over_default_interval=over_default.bounds if over_default else None,
         budget_s=search.budget.limits_s,
         trials=len(search.trials),
         rows=[_row(search, each, search.budget.seems_kept(each)) for each in search.trials],
         finals=[_row(search, each, search.is_kept(each)) for each in search.finals],
+        rivals=[
+            structs.replace(_row(search, each, search.budget.seems_kept(each)), rival=name)
+            for name, each in rivals.items()
+        ],
     )
 
 
 def _verdict(search: Search, best: PointResult, met: bool) -> str:
     budget, latency = search.budget, best.observer_latency
-    figures = f"{number(best.states_per_s)} states/s at a p95 of {duration(latency.p95)}"
+    figures = f"{number(best.rate)} {best.rate_unit} at a p95 of {duration(latency.p95)}"
     if budget.p99_ms:
         figures += f" and a p99 of {duration(latency.p99)}"
+    if best.learner and search.is_finished:
+        figures += f", with a mean policy lag of {best.learner.lag.mean:.1f}"
     if best.emulation:
         figures += f", for {best.emulation.workers:,} emulated worker(s)"
     if not search.is_finished:
@@ -141,23 +169,6 @@ def _verdict(search: Search, best: PointResult, met: bool) -> str:
     return f"{opening}. The nearest gives {figures}.{within}"
 
 
-def _against(start: PointResult, best: PointResult) -> str:
-    if start is best:
-        return "That is the starting setting: no other did better."
-    ours, theirs = best.per_repeat, start.per_repeat
-    rate = ratio(ours.states_per_s.values, theirs.states_per_s.values)
-    p95 = ratio(ours.observer_p95_s.values, theirs.observer_p95_s.values)
-    parts = []
-    for estimate, what in ((rate, "rate"), (p95, "p95")):
-        low, high = estimate.bounds or (estimate.value, estimate.value)
-        if low <= 1 <= high:
-            parts.append(f"no clear difference in the {what}")
-        else:
-            spread = f" ({number(low)} to {number(high)})" if estimate.bounds else ""
-            parts.append(f"{number(estimate.value)} times the {what}{spread}")
-    return f"Beside the starting setting, that is {' and '.join(parts)}."
-
-
 def _row(search: Search, result: PointResult, is_kept: bool) -> Row:
     outcome = "kept" if is_kept else "over"
     if not search.budget.is_steady(result):
@@ -168,11 +179,13 @@ def _row(search: Search, result: PointResult, is_kept: bool) -> Row:
         trial=next(same, result.point),
         repeats=result.repeats,
         states_per_s=result.states_per_s,
-        states_per_s_interval=result.per_repeat.states_per_s.interval,
+        states_per_s_interval=result.per_repeat.rate.interval,
         p95_s=result.observer_latency.p95,
         p95_interval_s=result.per_repeat.observer_p95_s.interval,
         p99_s=result.observer_latency.p99,
         mean_batch=result.mean_batch,
         outcome=outcome,
         misses=search.budget.misses(result),
+        trained_per_s=result.learner.trained_per_s if result.learner else None,
+        lag=result.learner.lag.mean if result.learner else None,
     )

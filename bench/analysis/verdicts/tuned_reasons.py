@@ -1,6 +1,6 @@
 """What `tune` says below its verdict: what limits the best setting, or why it misses."""
 
-from bench.analysis.findings.catalogue import WARNINGS
+from bench.analysis.findings.catalogue import WARNINGS, without_repetition
 from bench.analysis.result import PointResult
 from bench.analysis.units import duration, number, percent
 from bench.analysis.verdicts.ranking import Budget
@@ -19,7 +19,7 @@ def what_limits(best: PointResult, trials: list[PointResult], budget: Budget, sp
     faster = [
         each
         for each in trials
-        if each.states_per_s >= _CLEARLY_FASTER * best.states_per_s
+        if each.rate >= _CLEARLY_FASTER * best.rate
         and each.settings != best.settings
         and budget.is_steady(each)
         and not budget.seems_kept(each)
@@ -28,8 +28,8 @@ def what_limits(best: PointResult, trials: list[PointResult], budget: Budget, sp
         nearest = min(faster, key=budget.use)
         parts.append(
             f"The budget costs some rate: trial {nearest.point} ran "
-            f"{number(nearest.states_per_s)} states/s, at {number(budget.use(nearest))} times the "
-            "latency allowed."
+            f"{number(nearest.rate)} {nearest.rate_unit}, at {number(budget.use(nearest))} times "
+            "the latency allowed."
         )
     for name in LOAD_SETTINGS:
         values = [getattr(point, name) for point in space.given]
@@ -91,7 +91,7 @@ def cautions(
         "emulation_late",
         "emulation_uneven",
     )
-    found = [each.text for each in best.findings if each.code in codes]
+    found = [each.text for each in without_repetition(best.findings) if each.code in codes]
     if _THIN_MARGIN < budget.use(best) <= 1:
         found.append(
             f"Only {percent(1 - budget.use(best))} of the budget is to spare, so a slightly busier "

@@ -50,6 +50,8 @@ class Chooser:
         best = ranked[0]
         if len(trials) == 1 and (second := self._second(best)):
             return second
+        if plain := self._plain_wait(ranked):
+            return plain
         improvement, least = self._improvement_over(best)
         starts = [trial.point for trial in ranked[:_BEST_TRIALS]]
         starts += filter(None, (self._advised(trial) for trial in ranked[:_BEST_TRIALS]))
@@ -66,6 +68,17 @@ class Chooser:
         if "transport" in self._space.listed and point.transport == first.point.transport:
             point = next(iter(self._space.along(point, "transport", None)), point)
         return point if self._is_candidate(point) else None
+
+    def _plain_wait(self, ranked: list[Trial]) -> Point | None:
+        """`auto` and no wait are each tried once, whatever is expected: most users will set one."""
+        served = [trial.point for trial in ranked if trial.point.served and trial.point.batch]
+        served.sort(key=lambda point: point.transport.startswith("rpc"))
+        for wait in ("auto", 0.0) if served and "max_wait_ms" in self._space.free else ():
+            tried = (p.max_wait_ms for p in served if p.transport == served[0].transport)
+            point = self._space.moved(served[0], {"max_wait_ms": wait})
+            if wait not in tried and point and self._is_candidate(point):
+                return point
+        return None
 
     def _advised(self, trial: Trial) -> Point | None:
         changes = next((each.changes for each in trial.result.findings if each.changes), {})

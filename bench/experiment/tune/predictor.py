@@ -151,7 +151,7 @@ class _Family:
             is_steady = budget.is_steady(result)
             weight = result.repeats * (_DISTURBED if result.finding("machine_busy") else 1)
             steadiness.append(Observation(features, (1 if is_steady else -1) - steady, weight))
-            rates.append(Observation(features, math.log(result.states_per_s) - rate, weight))
+            rates.append(Observation(features, math.log(result.rate) - rate, weight))
             if is_steady and steady > 0:  # an overloaded latency depends only on the run's length
                 error = latency_of(result, budget) - latency
                 latencies.append(Observation(features, error, weight))

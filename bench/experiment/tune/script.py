@@ -19,6 +19,7 @@ from bench.experiment.session import Session, check_plan
 from bench.experiment.tune.chooser import Chooser
 from bench.experiment.tune.predictor import Trial, cost_settings
 from bench.plan import rules, search_space
+from bench.plan.search_space import DEFAULT_SERVER
 from bench.plan.settings import Point
 from bench.plan.sweep import Plan
 from bench.processes.supervisor import preflight
@@ -29,6 +30,7 @@ from bench.store.headers import SweepDetails, Tuning
 # One run may be lucky or unlucky. So the best 3 trials get a second, and the best 2 a third.
 _CONTENDERS_BY_RUN = {2: 3, 3: 2}
 _CONTENDER_MARGIN = 0.15  # how far below the best's rate, or above the budget, a trial may be
+_FAR_BEHIND = 0.6  # of the best's rate; such a rival is measured only once
 _NO_DIFFERENCE = 0.02
 _MOST_CANDIDATES = 3  # that are measured afresh, if one after another misses the budget
 
@@ -57,7 +59,7 @@ def begin(supervisor: Supervisor, flags: Flags, wanted: Tuning) -> Session:
         {name: value for name, value in asdict(point).items() if value != getattr(start, name)}
         for point in plan.points
     )
-    tuning = structs.replace(wanted, given=given, listed=listed, free=tuple(free))
+    tuning = structs.replace(wanted, given=given, listed=listed, free=tuple(free), direct=direct)
     first, copy = replace(plan, points=(start,), swept=()), launch.named_copy(plan.options, flags)
     details = SweepDetails(wire, tuning=tuning)
     return Session.begin(supervisor, "tune", first, curves, hosts, copy, details)
@@ -76,7 +78,7 @@ def script(session: Session) -> None:
     tuning, repeats = _tuning(session), session.run.plan.options.repeats
     if tuning.is_finished:
         return
-    session.progress.expect(tuning.trials + sum(_CONTENDERS_BY_RUN.values()) + 2 * repeats)
+    session.progress.expect(tuning.trials + sum(_CONTENDERS_BY_RUN.values()) + 3 * repeats)
     if not tuning.finals:
         _make_trials(session, tuning.trials)
         _repeat_contenders(session)
@@ -165,6 +167,7 @@ def _confirm(session: Session, repeats: int) -> None:
                 if not session.run.folder.has(index, repeat):
                     who = "the starting setting" if index == finals[0] else "the best setting"
                     _measure(session, index, f"{who}, {repeat + 1}/{repeats}")
+            _measure_rivals(session, repeat, repeats)
             search = _search(session)
             if not search.budget.may_be_kept(search.finals[-1], repeats) and _safer(search):
                 break
@@ -174,6 +177,34 @@ def _confirm(session: Session, repeats: int) -> None:
                 session.measure_again(finals[0], f"the starting setting, {repeat + 1}/{repeats}")
             return
         _add_finals(session, [safer])
+
+
+def _measure_rivals(session: Session, repeat: int, repeats: int) -> None:
+    """One more repeat of each set-up that the newest final is to be compared with."""
+    search = _search(session)
+    best = search.finals[-1]
+    for name, point in search.space.rivals(best.settings, best.resolved.parameters).items():
+        if any(final.settings == point for final in search.finals):
+            continue
+        known = [i for i in _tuning(session).rivals if session.run.plan.points[i] == point]
+        index = known[0] if known else len(session.run.plan.points)
+        so_far = search.measured_afresh(point)
+        is_far_behind = so_far and name != DEFAULT_SERVER and so_far.rate < _FAR_BEHIND * best.rate
+        if (
+            is_far_behind
+            or index in session.run.header.left_out
+            or (so_far and so_far.repeats > repeat)
+        ):
+            continue
+        try:
+            if not known:
+                rivals = (*_tuning(session).rivals, index)
+                session.add(point, extra=_details_with(session, rivals=rivals))
+            _measure(session, index, f"for comparison, {name}, {repeat + 1}/{repeats}")
+        except FAILURES_OF_A_SETTING as error:
+            session.progress.warn(f"leaving out the comparison with {name}: {error}")
+            if index < len(session.run.plan.points):
+                session.leave_out([index])
 
 
 def _safer(search: Search) -> Point | None:
@@ -198,5 +229,5 @@ def _add_finals(session: Session, points: list[Point]) -> None:
 
 def _measure(session: Session, index: int, title: str, finds_steps: bool = False) -> None:
     result = session.measure_again(index, title, finds_steps)
-    rate, p95 = result.per_repeat.states_per_s.values, result.per_repeat.observer_p95_s.values
-    session.progress.detail(f"{number(rate[-1])} states/s, p95 {duration(p95[-1])}")
+    rate, p95 = result.per_repeat.rate.values, result.per_repeat.observer_p95_s.values
+    session.progress.detail(f"{number(rate[-1])} {result.rate_unit}, p95 {duration(p95[-1])}")
