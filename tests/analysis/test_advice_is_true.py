@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("virtual")
 SIMULATED = [
     *("unbatched_device", "small_limit", "past_a_step", "full_device", "no_wait", "taking_turns"),
     *("games", "few_sleepers", "rpc_thinking", "light_load", "light_load_rpc", "keeps_up"),
-    *("overloaded", "hopeless"),
+    *("overloaded", "hopeless", "slow_learner", "fast_learner", "learner_in_turns"),
 ]
 
 

@@ -29,6 +29,20 @@ def test_the_default_model_samples_in_a_graph_over_rpc(measure):
     assert result["resolved"]["device"] == "cuda:0" and result["requests"] >= 60
 
 
+@pytest.mark.parametrize(
+    ("words", "device"),
+    [
+        ("--cuda_graphs True --overlap True --precision fp16", "cuda:0"),
+        ("--train_device cuda:1", "cuda:1"),
+        ("--transport local", "cuda:0"),
+    ],
+)
+def test_a_learner_trains_on_a_gpu_and_its_weights_arrive(words, device, measure):
+    turns = ("--transport", "shm", "--train_batch", 16, "--train_queue", 0)
+    learner = measure(*SHORT, *turns, *words.split()).results()[0]["learner"]
+    assert learner["device"] == device and learner["lag"]["max"] == 0
+
+
 def test_forward_times_graphs(measuring_command):
     words = ("--model", f"{CODE}:doubling", "--cuda_graphs", True, "--batch_sizes", "1,2")
     found = json.loads(measuring_command("forward", *words, "--json").out)["forward"]

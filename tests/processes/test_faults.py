@@ -107,6 +107,14 @@ def test_a_model_fails_on_its_fiftieth_batch(fault, launcher, words):
     assert run.err.count("ValueError: the user's own bug") == (fault == "raise")
 
 
+def test_a_learner_that_dies_is_named():
+    learner = ("--train_batch", 8, "--train_ms", 1, "--transport", "shm")
+    with started("local", *TWO_POINTS, *learner) as run:
+        in_second_point(run)
+        run.named("learner").kill()
+        assert ends_cleanly(run, 1).startswith("error: learner ")
+
+
 def test_a_worker_that_never_calls_infer():
     with Launch("--worker", f"{USERS}:silent_worker", "--observers", 1, "--timeout_s", 1) as run:
         run.named("agent")

@@ -1,6 +1,7 @@
 """Two hosts, as two network namespaces with their own names, folders and clocks."""
 
 import contextlib
+import json
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 
 from bench.analysis.metrics.stages import find_transit, stages
 from bench.store.folder import RunFolder
-from tests.launching import NO_RPC, QUICK, Launch, codes, need, site, torchrun, until
+from tests.launching import NO_RPC, QUICK, ROOT, Launch, codes, need, site, torchrun, until
 
 AHEAD_NS, DRIFT = 3 * 3600 * 10**9, 100e-6
 
@@ -90,6 +91,19 @@ def test_a_clock_that_is_hours_off_and_drifts_is_corrected(stack):
             truth_s = (AHEAD_NS + (at_ns - hosts.origin_ns) * DRIFT) / 1e9
             assert abs(clock["offsets_s"][name] - truth_s) <= clock["bounds_s"][name] < 0.001
             assert abs(clock["drifts_ppm"][name] - 100) <= clock["bounds_s"][name] * 1e6
+
+
+def test_a_learner_s_weights_reach_another_host(stack):
+    code = ROOT / "tests/learner/users_code.py"
+    own = ("--model", f"{code}:linear", "--worker", f"{code}:notes_replies")
+    turns = ("--train_batch", 16, "--train_queue", 0, "--duration_s", 0.1, "--warmup_s", 0)
+    first, second = Hosts(stack).launch(*own, *turns, "--transport", "rpc,local")
+    first.finish(), second.finish()
+    for result in first.results():
+        assert result["learner"]["lag"]["max"] == 0 and result["learner"]["steps"] >= 3
+        assert "shm" not in str(result["findings"])
+    assert first.results()[0]["resolved"]["spare_ranks"] == 0
+    assert len(set(json.loads((second.cwd / "replies2.json").read_text())[:32])) == 4
 
 
 @pytest.mark.soak

@@ -27,6 +27,7 @@ from bench.workload.player import Player
 from bench.workload.request_log import RequestLog
 from bench.workload.thinking import Thinking
 from tests.virtual.clock import VirtualClock
+from tests.virtual.learner import VirtualLearner
 from tests.virtual.transport import MemoryClient, MemoryServer
 
 _STATE = Layout.of(np.zeros(1, np.float32))
@@ -40,6 +41,7 @@ class VirtualMachine:
     # One way, for each transport.
     transit_us: dict = field(default_factory=lambda: {"shm": 0, "tcp": 50, "rpc": 500})
     reply_us: float = 0  # the agent's own work for each reply
+    update_us: float = 0  # loading a learner's weights
     # What the model costs on any device that is not `sim:FILE`.
     cpu: Curve = field(default_factory=lambda: Curve("a virtual CPU", [1], [1000]))
     # What to multiply a batch's cost by, from the point, the repeat and the batch's number.
@@ -102,8 +104,9 @@ class _Model:
 
 
 class _Observer:
-    def __init__(self, job, index, repeat, client, clock):
+    def __init__(self, job, index, repeat, client, clock, learner):
         point = self._point = job.point
+        self._allowance = learner and learner.allowance(index, client)
         self._index, self._client, self._clock = index, client, clock
         self.is_finished, self.tables = False, {}
         self._log = RequestLog(point, job.profile, lambda: setattr(self, "is_finished", True))
@@ -119,8 +122,12 @@ class _Observer:
         elif point.rate:
             per_s, phase = point.rate / point.observers, self._index / point.observers
             self.player.open_loop(Schedule(point.arrivals, per_s, self._clock(), phase, self._rng))
+        elif self._allowance:
+            self.player.loop_for_learner(self._allowance, _STATE.nbytes, thinks=True)
         else:
             self.player.closed_loop(repeats_states=False)
+        if self._allowance:
+            self.tables["blocked"] = self._allowance.blocked.table()
         self.tables |= self._log.tables()
 
     def _play_fleet(self):
@@ -128,7 +135,7 @@ class _Observer:
         fleet = Fleet(
             self._client, self._log, self._clock, lambda *_: states, self._thinking, _STATE.nbytes
         )
-        fleet.play(self._point.in_flight, False, lambda: self.player.should_stop)
+        fleet.play(self._point.in_flight, False, lambda: self.player.should_stop, self._allowance)
         self.tables = fleet.tables()
 
     def _think(self, game, reply):
@@ -148,19 +155,28 @@ class _Group:
             name: _Model(machine, job, repeat, index, self._clock)
             for index, name in enumerate(job.point.model_runners)
         }
-        self._engines, self._agent_tasks = [], []
+        self._engines, self._agent_tasks, self._learner = [], [], None
+        if job.point.train_batch:
+            pause_ns = round(machine.update_us * 1e3)
+            self._learner = VirtualLearner(job.point, self._clock, self._engines, pause_ns)
 
     def measure(self):
-        point, clock = self._job.point, self._clock
+        point, clock, learner = self._job.point, self._clock, self._learner
         servers = [self._start_agent(*each) for each in enumerate(point.agent_names)]
         observers = {
-            name: _Observer(self._job, i, self._repeat, self._client(i, name, servers), clock)
+            name: _Observer(
+                self._job, i, self._repeat, self._client(i, name, servers), clock, learner
+            )
             for i, name in enumerate(point.observer_names)
         }
         phases = [("load", clock())]
         tasks = [clock.start(observer.run) for observer in observers.values()]
+        tasks += [clock.start(learner.run)] if learner else []
         for observer in observers.values():
             clock.run_until(lambda observer=observer: observer.is_finished)
+        if learner:
+            clock.run_until(lambda: learner.is_finished)
+            learner.should_stop = True
         phases.append(("stop", clock()))
         for engine in self._engines:
             engine.drain()
@@ -210,6 +226,10 @@ class _Group:
                     header | {"never_sent": observer.player.never_sent},
                     own | observer.tables,
                 )
+            if name == "learner":
+                own |= self._learner.tables()
+            elif self._learner and name in self._learner.updates:
+                own["updates"] = self._learner.updates[name].table()
             headers[name] = ProcessHeader(**host, clock_host="virtual", **header)
             found |= {f"{name}/{kind}": table for kind, table in (own | {"probes": probes}).items()}
         header = GroupHeader(

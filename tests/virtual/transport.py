@@ -21,6 +21,10 @@ class Inbox:
         if self._sleeper:
             self._clock.wake(self._sleeper, self._messages[0][0])
 
+    def wake(self):
+        if self._sleeper:
+            self._clock.wake(self._sleeper, self._clock())
+
     def take(self, timeout_ns):
         """Those that have arrived, after a wait for the first."""
         messages, clock = self._messages, self._clock
@@ -54,7 +58,7 @@ class MemoryServer:
         return [slot for _, slot in arrived]
 
     def wake(self):
-        raise AssertionError("a simulated device never wakes the loop")
+        self.requests.wake()
 
     def close(self):
         pass
