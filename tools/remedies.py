@@ -4,6 +4,7 @@
 
 A remedy must raise the rate by 15%, or lower p95 by 15% at the same rate. It must also reach 0.8
 of the best single change of the server. Where nothing is proposed, no such change may gain 30%.
+Where a learner sets the rate, fewer workers and a shorter queue must keep 0.9 of it, with less lag.
 Run it on a quiet machine. Exits 1 if a set-up fails.
 """
 
@@ -25,13 +26,17 @@ from bench.plan import changes
 from bench.plan.settings import Point
 from bench.processes.supervisor.supervisor import Supervisor
 
-HELPS, OF_THE_BEST, SAME_RATE = 1.15, 0.8, 0.95
+HELPS, OF_THE_BEST, SAME_RATE, KEPT = 1.15, 0.8, 0.95, 0.9
 # "Nothing would gain much" is wrong past this. It leaves room for the luckiest of several trials.
 MUCH = 1.3
 _FINALISTS = 2
 
 
 def single_changes(point: Point) -> Iterator[Changes]:
+    if point.takes_turns:
+        yield changes.other_queue(point)
+    if point.train_batch:
+        yield {"observers": 2 * point.observers}
     if not point.served:
         return
     for ms in (0, 1, 10):
@@ -47,7 +52,7 @@ def single_changes(point: Point) -> Iterator[Changes]:
 
 def gains(new: PointResult, old: PointResult) -> tuple[float, float]:
     """In the rate, and in p95 if the rate held."""
-    rate = new.states_per_s / old.states_per_s
+    rate = new.rate / old.rate
     p95 = old.observer_latency.p95 / new.observer_latency.p95
     return rate, p95 if rate >= SAME_RATE else 0
 
@@ -71,7 +76,11 @@ def try_setup(session: Session, repeats: int) -> tuple[bool, str]:
         return gains(results[changes.apply(point, each)], results[point])
 
     ours, best = gain_of(finding.changes), max(finalists, key=lambda c: gain_of(c)[aim], default={})
-    if finding.changes:
+    old, new = (results[changes.apply(point, each)].learner for each in ({}, finding.changes))
+    if old and new and finding.code == "learner_bound" and not point.takes_turns:
+        has_less_lag = "train_queue" not in finding.changes or new.lag.mean < old.lag.mean
+        passes = ours[0] >= KEPT and has_less_lag and gain_of(best)[0] < MUCH
+    elif finding.changes:
         helps = ours[0] >= HELPS or ours[1] >= 1 / (2 - HELPS)
         passes = helps and ours[aim] >= OF_THE_BEST * gain_of(best)[aim]
     else:

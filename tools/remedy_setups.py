@@ -15,6 +15,7 @@ CURVES = {
     "streaming": "{1: 60, 64: 3840}",
 }
 _SMALL, _SLEEPS = "--state_size 8 --transport shm", "--think sleep --think_ms"
+_LEARNS = "--train_batch 128 --train_ms"
 _TOWER = "--model tower --state_size 2-6-7 --width 32 --nlayers 2"
 SETUPS = {
     "rpc": "",
@@ -43,6 +44,13 @@ SETUPS = {
     "hopeless": f"{_SMALL} --device sim:linear --observers 2 --in_flight 8 --rate 4000",
     "local_model": "--transport local --observers 2 --state_size 365 --width 256",
     "local_thinking": f"--transport local --observers 2 --state_size 8 {_SLEEPS} 3",
+    "idle_worker": f"{_SMALL} --device sim:quick --observers 4 --worker {__file__}:one_is_idle",
+    "idle_workers": f"{_SMALL} --device sim:flat --worker {__file__}:most_are_idle",
+    "slow_learner": f"{_SMALL} --device sim:flat {_LEARNS} 0.6",
+    "fast_learner": f"{_SMALL} --device sim:flat --batch False {_LEARNS} 0.05",
+    "learner_in_turns": f"{_SMALL} --device sim:flat --train_queue 0 {_LEARNS} 0.15",
+    "local_learner": f"--transport local --state_size 8 {_SLEEPS} 1 {_LEARNS} 0.6",
+    "real_learner": "--transport rpc --state_size 64 --width 128 --train_batch 256",
     "threads": "--transport local --observers 2 --threads 4 --width 512 --in_flight 8",
 }
 Infer = Callable[[np.ndarray], object]
@@ -58,6 +66,19 @@ def resetting(infer: Infer, *, rank: int, seed: int) -> None:
 def one_is_slow(infer: Infer, *, rank: int, seed: int) -> None:
     while True:
         time.sleep(0.006 if rank == 2 else 0.0005)
+        infer(_STATE)
+
+
+def one_is_idle(infer: Infer, *, rank: int, seed: int) -> None:
+    while True:
+        time.sleep(0.025 if rank == 2 else 0)
+        infer(_STATE)
+
+
+def most_are_idle(infer: Infer, *, rank: int, seed: int) -> None:
+    rng = np.random.default_rng(seed)
+    while True:
+        time.sleep(rng.exponential(0.2) if rank > 3 else 0)
         infer(_STATE)
 
 
