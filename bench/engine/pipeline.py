@@ -37,10 +37,20 @@ class Lane:
         self.version = 0  # of the weights
         self.most_states, self.reply_bytes = table.slots.most_states, table.slots.reply_bytes
         self.runs_in_place = in_place and device.adopt(table.states)
-        self.row_bytes, self.row_length = table.rows.data.cast("B"), table.rows[0].nbytes
+        self.replies = [pair.replies for pair in device.buffers]
+        self._rows, self._row_length = table.rows.data.cast("B"), table.rows[0].nbytes
         # What its last batches took, from which `needed_at_ns` predicts.
         self.forward_ns: dict[int, int] = {}
         self.last_forward_ns = 0
+
+    def rows_of(self, slots: list[int]) -> bytes:
+        """A copy of those rows of the table. The slots are in rising order."""
+        rows, length, first = self._rows, self._row_length, slots[0]
+        if slots[-1] + 1 - first == len(slots):  # they lie side by side
+            return rows[first * length : (first + len(slots)) * length].tobytes()
+        if len(slots) >= FEWEST_FOR_NUMPY:
+            return self.table.rows.take(slots, 0).tobytes()
+        return b"".join([rows[slot * length : (slot + 1) * length] for slot in slots])
 
 
 class _Running:
@@ -50,6 +60,7 @@ class _Running:
         self.buffer = buffer
         self.batch: Batch = ([], 0, 0, 0)
         self.ticket: Ticket = None
+        self.requests = b""  # their rows for the log
         self.closed_ns = self.gathered_ns = self.submitted_ns = 0
         self.waited_ns = self.read_during_forward_ns = 0
 
@@ -87,6 +98,7 @@ class Pipeline:
             in_place_at = first * lane.most_states
         else:
             _gather(lane.table, slots, are_full, lane.device.buffers[own.buffer].states)
+        own.requests = lane.rows_of(slots)  # now, since a reply lets RPC's threads fill its slot
         own.gathered_ns = self._clock()
         try:
             own.ticket = lane.device.submit(own.buffer, states, in_place_at)
@@ -110,9 +122,9 @@ class Pipeline:
             self.on_failure(own.batch, error)
             return
         ready_ns = clock()
-        self._log_requests(lane, slots)  # first, since a reply lets RPC's threads fill its slot
-        replies = lane.device.buffers[own.buffer].replies[: states * lane.reply_bytes]
-        log.add_replied(lane.send(slots, replies))
+        replied_ns = lane.send(slots, lane.replies[own.buffer][: states * lane.reply_bytes])
+        log.add_requests(own.requests)
+        log.add_replied(replied_ns)
         done_ns = clock()
         row = log.batches.pack(
             own.closed_ns,
@@ -148,7 +160,7 @@ class Pipeline:
         """Reply to and log a batch that was tried outside the pipeline, from `start_ns` on."""
         slots, states, reason, model = batch
         lane, end_ns = self.lanes[model], self._clock()
-        self._log_requests(lane, slots)
+        self._log.add_requests(lane.rows_of(slots))
         self._log.add_replied(send())
         row = dict.fromkeys(("closed", "gathered", "forward_start"), start_ns)
         row |= dict.fromkeys(("submitted", "awaited", "forward_end", "ready"), end_ns)
@@ -179,16 +191,6 @@ class Pipeline:
         end_ns = max(running.gathered_ns, self._last_end_ns) + forward_ns
         lead_ns = (running.submitted_ns - running.closed_ns) * 3 // 2 + _WAKE_UP_NS
         return end_ns - lead_ns
-
-    def _log_requests(self, lane: Lane, slots: list[int]) -> None:
-        add, rows, length, first = self._log.add_requests, lane.row_bytes, lane.row_length, slots[0]
-        if slots[-1] + 1 - first == len(slots):  # they lie side by side
-            add(rows[first * length : (first + len(slots)) * length])
-        elif len(slots) >= FEWEST_FOR_NUMPY:
-            add(lane.table.rows.take(slots, 0).data)
-        else:
-            for slot in slots:
-                add(rows[slot * length : (slot + 1) * length])
 
 
 def _gather(table: SlotTable, slots: list[int], are_full: bool, buffer: memoryview) -> None:

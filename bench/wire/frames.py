@@ -5,6 +5,7 @@ docs/wire.md has the rules.
 
 import struct
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,7 @@ LONGEST_READ = 1 << 20
 LONGEST_HOLD = 1 << 16
 FEWEST_FOR_NUMPY = 8  # below this many frames, a loop is faster
 _STAMPS = struct.Struct("<qq")
-_HEADER_BYTES, _unpack = HEADER.size, HEADER.unpack_from
+_HEADER_BYTES, _pack, _unpack = HEADER.size, HEADER.pack, HEADER.unpack_from
 
 
 class BadFrame(ValueError):
@@ -74,7 +75,22 @@ class FrameReader:
         # Of a payload that a read cut short: its game, and the part of its row still to be filled.
         self._game, self._unfilled = 0, self._views[0][:0]
         self._other: tuple[int, int, int, bytearray] | None = None  # see `_end_other`
-        self._is_between_frames = True
+        self._is_between_frames, self._lone_header = True, bytearray(_HEADER_BYTES)
+        # The last byte shows whether more than one frame came.
+        self._lone_buffers: list[Any] = [self._lone_header, self._views[0], bytearray(1)]
+
+    def read_lone_frame(self, read_into: Callable[[list[Any]], int]) -> bytes | None:
+        """With one game, have a full frame's payload read straight into its row, and return None.
+
+        If anything else comes, returns those bytes, for `feed`.
+        """
+        if not (self._is_between_frames and self._due[0] > 0):  # then the row is in use
+            return b""
+        size, number, count = read_into(self._lone_buffers), self._due[0], self._most_items
+        if size == self._full_frame and self._lone_header == _pack(0, count, number, 0, OK):
+            self._counts[0], self._due[0] = count, -number
+            return None
+        return b"".join(self._lone_buffers)[:size]
 
     def feed(self, data: bytes | memoryview) -> list[int]:
         """Returns the games whose frames this completes."""

@@ -127,17 +127,24 @@ class ShmServer(SocketServer):
         return slots
 
     def reply(self, slots: list[int], replies: memoryview) -> list[int]:
+        clock, games, post_to = self._clock, self._slots.games, self._post_to
+        due, answered_numbers = self._due, self._answered_numbers
+        stamps: list[int] = []
+        if games == 1:  # the post alone says which slot is meant
+            self._write(slots, replies)
+            for slot in slots:
+                stamps.append(clock())
+                answered_numbers[slot] = number = -due[slot]
+                due[slot] = number + 1
+                post_to[slot]()
+            return stamps
         if len(slots) >= _FEWEST_FOR_NUMPY and len(replies) == len(slots) * self._reply_stride:
             self._write_many(slots, replies)
         else:
             self._write(slots, replies)
-        clock, games, post_to = self._clock, self._slots.games, self._post_to
-        stamps: list[int] = []
-        if games == 1:  # the post alone says which slot is meant
             for slot in slots:
-                stamps.append(clock())
-                post_to[slot]()
-            return stamps
+                answered_numbers[slot] = number = -due[slot]
+                due[slot] = number + 1
         if REORDERS_WRITES:
             memory_barrier()
         answered = self._answered
@@ -214,7 +221,7 @@ class ShmServer(SocketServer):
         return slots
 
     def _write(self, slots: list[int], replies: memoryview) -> None:
-        """Put the replies and their headers into the slots."""
+        """Put the replies and their version into the slots. Their numbers must follow."""
         stride, first = self._reply_stride, slots[0]
         if len(replies) == (slots[-1] + 1 - first) * stride:  # full slots, side by side
             self._replies[first * stride : first * stride + len(replies)] = replies
@@ -224,23 +231,14 @@ class ShmServer(SocketServer):
                 end = start + sizes[slot] * reply_bytes
                 self._replies[slot * stride : slot * stride + end - start] = replies[start:end]
                 start = end
-        due, answered_numbers, versions, version = (
-            self._due,
-            self._answered_numbers,
-            self._versions,
-            self.version,
-        )
-        if version:
+        if version := self.version:
             for slot in slots:
-                versions[slot] = version
+                self._versions[slot] = version
         if REORDERS_WRITES:  # a server's client takes its number as the sign that all is there
             memory_barrier()
-        for slot in slots:
-            answered_numbers[slot] = number = -due[slot]
-            due[slot] = number + 1
 
     def _write_many(self, slots: list[int], replies: memoryview) -> None:
-        """Like `_write`, for many replies of the greatest length."""
+        """Like `_write`, for many replies of the greatest length, and with their numbers."""
         is_range = slots[-1] + 1 - slots[0] == len(slots)
         which = (
             slice(slots[0], slots[-1] + 1) if is_range else np.fromiter(slots, np.intp, len(slots))

@@ -7,6 +7,7 @@ import select
 import socket
 import struct
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -43,6 +44,7 @@ class _Connection:
         "feed",
         "first_slot",
         "read_bytes",
+        "read_lone",
         "read_ns",
         "server",
         "sock",
@@ -57,6 +59,10 @@ class _Connection:
         # One byte more than can be there, so that a full read is rare and means "read again".
         self.read_bytes = min(reader.most_in_flight + RECEIPT_FRAME.size + 1, LONGEST_READ)
         self.unsent = bytearray()
+        # The quickest way to read, for as long as the client sends one full frame at a time.
+        self.read_lone: Callable[[], bytes | None] | None = None
+        if server.table.slots.games == 1:
+            self.read_lone = partial(reader.read_lone_frame, partial(os.readv, sock.fileno()))
 
 
 class TcpWaiter(SocketWaiter):
@@ -97,17 +103,27 @@ class TcpWaiter(SocketWaiter):
                 try:
                     if event & _WRITABLE:
                         connection.server.send_unsent(connection)
+                    first, data = connection.first_slot, b""
+                    if connection.read_lone and not was_away:
+                        if (other := connection.read_lone()) is None:
+                            connection.read_ns[first] = clock()
+                            connection.arrived.append(first)
+                            enough -= 1
+                            continue
+                        connection.read_lone, data, at_ns = None, other, clock()
                     size = wanted = connection.read_bytes
                     while size == wanted:
-                        if was_away:
-                            data, at_ns = self._receive_stamped(connection.sock, wanted)
-                        else:
-                            data, at_ns = connection.sock.recv(wanted), clock()
-                        size, first = len(data), connection.first_slot
+                        if not data:
+                            if was_away:
+                                data, at_ns = self._receive_stamped(connection.sock, wanted)
+                            else:
+                                data, at_ns = connection.sock.recv(wanted), clock()
+                            size = len(data)
                         for game in connection.feed(data):
                             connection.read_ns[first + game] = at_ns
                             connection.arrived.append(first + game)
                             enough -= 1
+                        data = b""
                     if not size:
                         connection.server.lose(connection, closed_by_client())
                 except BlockingIOError:

@@ -1,9 +1,10 @@
 import contextlib
+import io
 import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from bench.wire.frames import (
@@ -95,3 +96,17 @@ def test_a_receipt_comes_ahead_of_a_request_however_they_are_split(cuts):
     data = RECEIPT_FRAME.pack(0, 30, 7, 0, RECEIPT, 100, 200) + stream(frames)
     assert read(data, cuts, on_receipt=lambda *stamps: receipts.append(stamps)) == frames
     assert receipts == [(7, 100, 200, 30)]
+
+
+@example(1, 3, 60, b"")
+@given(st.integers(0, 2), st.sampled_from([2, 3]), st.integers(0, 60), st.binary(max_size=2))
+def test_only_the_full_frame_that_is_due_is_read_in_place(number, count, length, more):
+    frame = HEADER.pack(0, count, number, 0, OK) + bytes(range(4 * count))
+    data, rows, due = (frame + more)[:length], np.zeros((1, 12), np.uint8), np.ones(1, np.int64)
+    reader, stream = FrameReader(rows, np.zeros(1, np.int64), due, 4), io.BytesIO(data)
+    other = reader.read_lone_frame(lambda buffers: sum(map(stream.readinto, buffers)))
+    if (number, count, data) == (1, 3, frame):
+        assert other is None and due[0] == -1 and rows[0].tolist() == list(range(12))
+        assert reader.read_lone_frame(lambda buffers: 1 / 0) == b""  # its row is in use
+    else:
+        assert other + stream.read() == data and due[0] == 1
