@@ -71,6 +71,7 @@ class SweepAnalysis:
         largest = max(self._views[groups[0]].batch_sizes[0].tolist(), default=0)
         notes += extrapolated(curves, largest) + remarks_on_the_model(point, all_metrics)
         per_repeat = repeats.per_repeat(all_metrics)
+        tuning = run.header.extra.tuning or Tuning()
         evidence = RunEvidence(
             metrics=metrics,
             point=point,
@@ -79,7 +80,7 @@ class SweepAnalysis:
             rates=per_repeat.requests_per_s.values,
             options=run.plan.options,
             swept=run.plan.swept,
-            is_tuned=index in (run.header.extra.tuning or Tuning()).finals,
+            is_tuned=index in tuning.finals + tuning.rivals,
         )
         mismatches = wrong_curves(curves, metrics.resolved)
         return PointResult(

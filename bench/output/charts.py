@@ -237,7 +237,7 @@ def _search_chart(tuned: Tuned, percentile: str) -> str:
             axes.plot(*zip(*map(position, rows)), marker, color=colour, label=label)
     for row in tuned.rows:
         axes.annotate(row.point, position(row), xytext=(5, -3), textcoords="offset points", size=8)
-    for row in tuned.finals:
+    for row in {row.point: row for row in tuned.finals + tuned.rivals}.values():
         if row.point == tuned.best_point:
             label = f"{'best' if tuned.met else 'nearest'}, measured afresh"
             axes.plot(*position(row), "*", color="#e69f00", markersize=16, zorder=1, label=label)

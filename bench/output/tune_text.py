@@ -106,7 +106,7 @@ def _name(row: Row, tuned: Tuned) -> str:
     if row.rival == OTHER_QUEUE:
         return "training while playing" if tuned.best["train_queue"] == 0 else "taking turns"
     if row.rival:
-        return row.rival
+        return row.rival + (" (best)" if row.point == tuned.best_point else "")
     roles = ["start"] if row.trial == 1 else []
     roles += [str(each.rival) for each in tuned.rivals if each.point == row.point]
     if row.point == tuned.best_point:

@@ -70,9 +70,9 @@ def _observers_table(advice: Advice) -> Table:
         by_point = {row.point: row for row in each.rows}
         server, best = by_point[each.server], by_point[each.best]
         figures = [number(best.rate), number(server.ratio), _interval(server.interval)]
-        verdict = each.verdict if each.verdict != "tie" or server.is_decided else "undecided"
+        verdict = "is unknown" if each.verdict == "unknown" else server.outcome
         rows.append([str(each.observers), verdict, best.setup, *figures])
-    headers = ["workers", "verdict", "best row", "its rate", "best server's ratio", "interval"]
+    headers = ["workers", "a server", "best row", "its rate", "best server", "interval"]
     return Table("For each number of workers", headers, rows, 3)
 
 

@@ -217,7 +217,7 @@ def test_advice_says_from_how_many_workers_a_server_pays():
         (2, "local"),
         (8, "server"),
     ]
-    assert "pays with 8 or 32, and does not pay with 2" in advice.text
+    assert "does not pay with 2, and pays with 8 or 32" in advice.text
 
 
 def test_training_shrinks_the_gain_and_no_row_passes_the_ceiling():

@@ -109,7 +109,8 @@ def test_advise_with_real_workers_runs_only_what_they_allow(tmp_path, measure):
     assert "could not check" in advice["assumed"] and done.report()["complete"]
     assert "your worker's loop blocks" in " ".join(advice["not_measured"])
     assert len(done.out.splitlines()) <= 34  # and four that name the files
-    assert advice["server_lines"] in done.out and "observers=2" in advice["server_lines"]
+    assert (advice["server_lines"] in done.out) == advice["recommends_server"]
+    assert "observers=2" in advice["server_lines"]
 
 
 @pytest.mark.soak
@@ -117,6 +118,10 @@ def test_advise_with_real_workers_runs_only_what_they_allow(tmp_path, measure):
 def test_advise_says_local_for_the_default_model_and_two_workers():
     done = Launch("advise", "--observers", 2, "--run_dir", "run").finish(0, 380)
     assert done.report()["advice"]["verdict"] == "local"
+
+
+def answer_of(printed):
+    return printed.out.rpartition("\n\n")[2]
 
 
 def timed(measure, folder, ms, repeats):
@@ -137,10 +142,10 @@ def test_compare_finds_a_slower_device_and_names_its_stage(measure, virtual, com
     assert "`forward` grew from 5.00 ms to 5.75 ms" in worse.out
     assert "flat 5 ms -> flat 5.75 ms" in worse.out and "|:--" in worse.out
     assert json.loads(command("report", "c", "--json").out) == written("c")
-    assert command("compare", "new", "old").out.startswith("No regression")
+    assert answer_of(command("compare", "new", "old")).startswith("No regression")
     for repeat in sorted(Path("old/raw").iterdir())[1:]:
         repeat.unlink()
-    assert command("compare", "old", "new", code=3).out.startswith("Inconclusive")
+    assert answer_of(command("compare", "old", "new", code=3)).startswith("Inconclusive")
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_every_finding_is_explained():
     folder = Path(findings.__file__).parent
     source = "".join(path.read_text() for path in folder.glob("*.py"))
     codes = set(re.findall(r'(?:Finding|with_remedy)\(\s*"(\w+)",', source))
-    assert len(codes) == 30
+    assert len(codes) == 35
     assert codes <= set(re.findall(r"`(\w+)`", (ROOT / "docs/numbers.md").read_text()))
 
 

@@ -170,17 +170,19 @@ def test_help_starts_with_what_most_people_need_and_shows_only_what_is_used():
     shown = re.findall(r"^  (--\w+)", help_of("run"), re.M)
     assert {"--model", "--observers", "--transport", "--repeats"} <= set(shown[:12])
     assert sorted(shown) == sorted(
-        [*(f"--{name}" for name in SETTINGS), "--json", "--resume", "--version"]
+        [*(f"--{name}" for name in SETTINGS), "--json", "--resume", "--verbose", "--version"]
     )
     assert "--max_wait_ms" not in help_of("forward") and "--rate" not in help_of("advise")
     # A scenario or an older script may still give them.
     assert flags.parse(["forward", "--max_wait_ms", "1"])[1].settings == {"max_wait_ms": "1"}
 
 
-def test_the_output_ends_on_the_headline_the_findings_and_the_files(command):
+def test_the_output_is_short_and_ends_on_the_headline_and_the_findings(command):
     shutil.copytree(ROOT / "tests/samples/format1/run", "run")
-    out = command("report", "run").out
-    titles = ["Stages of a request", "Throughput, and latency", "Findings", "JSON:"]
+    short, out = command("report", "run").out, command("report", "run", "--verbose").out
+    assert short.startswith(("Percentiles", "Repeats")) and "Stages of a request" not in short
+    assert "Stages of a request" in Path("run/report.html").read_text()
+    titles = ["Percentiles", "Stages of a request", "JSON:", "Throughput, and latency", "Findings"]
     assert sorted(titles, key=out.index) == titles
     assert "The agent's time" not in out[out.index("Throughput, and latency") :]
     assert "backlog" not in out  # which is zero in a closed loop

@@ -248,8 +248,8 @@ def _beside_learner(evidence: RunEvidence, gain: float) -> float:
     """What is left of a gain in playing."""
     busy = evidence.metrics.learner.busy_share if evidence.metrics.learner else 0
     if evidence.point.takes_turns:
-        return 1 / (busy + (1 - busy) / gain)
-    return 1 / max(busy, 1 / gain)
+        return gain / (busy * max(gain, 0) + 1 - busy)
+    return min(gain, 1 / busy) if busy else gain
 
 
 def _more_games(evidence: RunEvidence, model_s: float, think_s: float) -> Remedy | None:

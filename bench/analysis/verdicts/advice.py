@@ -1,5 +1,7 @@
 """Should I build a server? The verdict, from the results that `advise` measured."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -63,7 +65,7 @@ def advise(question: Question, results: list[PointResult]) -> Advice | None:
         pays_from = each.observers
     fields = structs.asdict(largest)
     if others and largest.verdict != "unknown":
-        fields["text"] += f" {_from_where(pays_from, [largest, *others])}"
+        fields["text"] += f" {_from_where([*others[::-1], largest])}"
     return Advice(**fields, by_observers=others[::-1], pays_from=pays_from)
 
 
@@ -116,22 +118,17 @@ def _advise_on(
 
 
 def _verdict(server: Row) -> Verdict:
-    if server.is_like_baseline or not server.is_decided:
-        return "tie"
-    return "server" if server.ratio > 1 else "local"
+    low, high = server.interval or (0, math.inf)
+    if low > 1:
+        return "server"
+    return "local" if high < 1 else "tie"
 
 
-def _from_where(pays_from: int | None, tables: list[TableAdvice]) -> str:
-    """`tables` has the most observers first."""
-    paying, losing, undecided = list[str](), list[str](), list[str]()
-    for each in reversed(tables):
+def _from_where(tables: list[TableAdvice]) -> str:
+    """`tables` has the fewest observers first."""
+    counts = defaultdict(list)
+    for each in tables:
         server = next(row for row in each.rows if row.point == each.server)
-        kind = paying if each.verdict == "server" else losing if server.is_decided else undecided
-        kind.append(str(each.observers))
-    if not (losing or undecided):
-        return f"A server pays already with {pays_from} workers, the fewest that were measured."
-    if not (paying or undecided):
-        return "A server pays with none of these numbers of workers."
-    parts = {"pays": paying, "does not pay": losing, "is undecided": undecided}
-    said = [f"{what} with {' or '.join(counts)}" for what, counts in parts.items() if counts]
+        counts[server.outcome].append(str(each.observers))
+    said = [f"{outcome} with {' or '.join(own)}" for outcome, own in counts.items()]
     return f"By the number of workers, a server {', and '.join(said)}."

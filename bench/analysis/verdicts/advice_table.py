@@ -38,13 +38,22 @@ class Row(Struct, frozen=True, kw_only=True):
     @property
     def is_like_baseline(self) -> bool:
         low, high = self.interval or (0, math.inf)
-        return low >= 1 / _NO_MATTER and high <= _NO_MATTER
+        return low >= 1 / _NO_MATTER and high <= _NO_MATTER and AS_FAST <= self.ratio <= 1 / AS_FAST
 
     @property
     def is_decided(self) -> bool:
         """Whether it is clearly faster than the baseline, clearly slower, or clearly alike."""
         low, high = self.interval or (0, math.inf)
         return self.is_like_baseline or not low <= 1 <= high
+
+    @property
+    def outcome(self) -> str:
+        """What a server does, if this is its row."""
+        if self.is_like_baseline:
+            return "does not matter"
+        if not self.is_decided:
+            return "is undecided"
+        return "pays" if self.ratio > 1 else "does not pay"
 
     @property
     def is_settled(self) -> bool:

@@ -85,8 +85,7 @@ def _on_a_server(rows: Rows, server: PointResult) -> str:
             f"Whether a server pays for the workers as they are is undecided: {figures}. To "
             f"settle that, {_MEASURE_MORE}."
         )
-    outcome = "pays" if row.ratio > 1 else "does not pay"
-    return f"For the workers as they are, a server {outcome}: {figures}."
+    return f"For the workers as they are, a server {row.outcome}: {figures}."
 
 
 def _on_a_vector_environment(rows: Rows, server: PointResult) -> str:

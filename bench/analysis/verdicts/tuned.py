@@ -91,7 +91,9 @@ class Search:
         """The best of the fresh repeats, or until those are done, the best trial."""
         if not (self.is_finished and self.finals):
             return max(self.trials, key=self.budget.rank)
-        if kept := [final for final in self.finals if self.is_kept(final)]:
+        # A rival that was also a trial is a setting that the user has allowed.
+        tried = [r for r in self.rivals if any(r.settings == t.settings for t in self.trials)]
+        if kept := [each for each in self.finals + tried if self.is_kept(each)]:
             return max(kept, key=self.budget.rank)
         whole = [final for final in self.finals if final.repeats >= self.space.options.repeats]
         if not self.budget.limits_s:
