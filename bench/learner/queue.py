@@ -15,61 +15,77 @@ def rollout_of(point: Point) -> int:
 class TrainingQueue:
     """There is room for one batch, and for `train_queue` more that wait.
 
-    A step's states take up room until its weights are served. Observers get room a rollout at a
-    time, so a faster one plays more. Each may hold a second rollout's room, and so need not wait
-    for an answer between two.
+    Observers get room a rollout at a time, and may hold a second rollout's, so that they need not
+    wait for an answer between two. It is free again once the weights of that step are served.
+
+    When they take turns, each observer plays one rollout a turn, and a step trains on all of them.
     """
 
     def __init__(self, point: Point) -> None:
         assert point.train_batch
-        self._batch, self._takes_turns = point.train_batch, point.takes_turns
-        self._rollout, self._room = rollout_of(point), (1 + point.train_queue) * self._batch
+        self._rollout, self._takes_turns = rollout_of(point), point.takes_turns
+        self._batch, self._room = point.train_batch, (1 + point.train_queue) * point.train_batch
         # For each observer, how many states it may have played in all, and how many it has.
         self.allowed, self._played = [0] * point.observers, [0] * point.observers
+        self._without_room = [0] * point.observers  # of the states that it may still play
         self._order = list(range(point.observers))  # who got room longest ago comes first
-        self._waiting = 0  # states
+        self._waiting = self._in_training = 0  # states
         self.rollouts = tables.Log(tables.ROLLOUTS)
 
     def add(self, observer: int, played: int) -> None:
         """The observer has now played that many states in all."""
-        self.rollouts.add(observer, played - self._played[observer])
-        self._waiting += played - self._played[observer]
-        self._played[observer] = played
-        if (overdrawn := played - self.allowed[observer]) > 0:
-            self.allowed[observer] = played
-            self._room -= overdrawn
+        states, self._played[observer] = played - self._played[observer], played
+        self.rollouts.add(observer, states)
+        self._waiting += states
+        late = min(states, self._without_room[observer])
+        self._without_room[observer] -= late
+        self._room -= late + max(played - self.allowed[observer], 0)
+        self.allowed[observer] = max(played, self.allowed[observer])
 
     def grant(self) -> set[int]:
         """Share out the free room. Returns the observers whose `allowed` has grown."""
+        if self._takes_turns:
+            is_over = not (self._waiting or self._in_training or any(map(self._held, self._order)))
+            self.allowed = [allowed + self._rollout * is_over for allowed in self.allowed]
+            return set(self._order) if is_over else set()
+        self._take_back_room()
         granted = set()
-        for most_held in (0,) if self._takes_turns else (0, self._rollout):
+        for most_held in (0, self._rollout):
             for observer in list(self._order):
-                if self._room > 0 and self._held(observer) <= most_held:
-                    states = min(self._rollout, self._room)
-                    self.allowed[observer] += states
-                    self._room -= states
+                is_slow = self._without_room[observer]
+                if self._room > 0 and self._held(observer) <= most_held and not is_slow:
+                    self.allowed[observer] += self._rollout
+                    self._room -= self._rollout
                     self._order.remove(observer)
                     self._order.append(observer)
                     granted.add(observer)
         return granted
 
     def next_batch(self) -> int:
-        """The states of the next step, or 0 if it must wait.
-
-        A turn is trained on whole, though its last requests may have made it larger than a batch.
-        """
-        if self._waiting < self._batch:
-            return 0
-        if not self._takes_turns:
-            return self._batch
-        return 0 if any(map(self._held, self._order)) else self._waiting
+        """The states of the next step, or 0 if it must wait."""
+        if self._takes_turns:
+            return 0 if any(map(self._held, self._order)) else self._waiting
+        return self._batch if self._waiting >= self._batch else 0
 
     def take(self, states: int) -> None:
         self._waiting -= states
+        self._in_training += states
 
     def release(self, states: int) -> None:
         """The weights of a step on those states are now served."""
+        self._in_training -= states
         self._room += states
+
+    def _take_back_room(self) -> None:
+        """If the learner idles while an observer is blocked, slower ones hold the room in vain.
+
+        They still finish their rollouts, which take up room once they are played.
+        """
+        is_idle = not self._in_training and self._waiting < self._batch
+        if is_idle and self._room <= 0 and not all(map(self._held, self._order)):
+            for observer in self._order:
+                self._room += self._held(observer) - self._without_room[observer]
+                self._without_room[observer] = self._held(observer)
 
     def _held(self, observer: int) -> int:
         return self.allowed[observer] - self._played[observer]
