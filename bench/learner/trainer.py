@@ -93,7 +93,7 @@ class Trainer:
     def _forward(self, states: int) -> list[torch.Tensor]:
         """Returns the parts of the reply that have a gradient."""
         self._outputs.clear()
-        rows = torch.arange(states, device=self.device) % _DISTINCT_STATES
+        rows = (torch.arange(states) % _DISTINCT_STATES).to(self.device)
         return list(_with_gradient(self._model.call([field[rows] for field in self._states])))
 
     def _choose_loss(self) -> list[torch.nn.Parameter]:

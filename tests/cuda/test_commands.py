@@ -66,7 +66,7 @@ def test_a_failed_capture_ends_its_process_with_the_cause(name, measuring_comman
 @pytest.mark.parametrize("name", ["advise", "tune"])
 @pytest.mark.parametrize("model", ["epsilon_greedy", "waiting"])
 def test_graphs_are_never_recommended_for_a_model_that_they_break(name, model, measuring_command):
-    trials = ("--trials", 4) if name == "tune" else ()
+    trials = ("--trials", 6) if name == "tune" else ()
     printed = measuring_command(name, "--model", f"{CODE}:{model}", *SHORT, *trials, "--json")
     report = json.loads(printed.out)
     assert "leaving out" in printed.err and "CUDA graph" in printed.err
