@@ -100,12 +100,8 @@ class LearnerMetrics(Struct, frozen=True, kw_only=True):
     p95_otherwise_s: float | None
     steps: int  # in the window
     step_s: float  # the mean
+    most_per_s: float  # the states that it could train on if it never waited
     device: str | None  # None if its steps only wait
-
-    @property
-    def most_per_s(self) -> float:
-        """The states that it could train on if it never waited."""
-        return self.trained_per_s / max(self.busy_share, 1e-9)
 
     @property
     def update_share(self) -> float:
@@ -315,6 +311,15 @@ class IdleSpan(SpanShare, frozen=True):
     count: int
 
 
+class BlockingSpan(SpanShare, frozen=True):
+    """The main span of a process that workers wait for.
+
+    `share` is that of their blocked time in which the process is in any span.
+    """
+
+    busy_share: float  # of the process's own time
+
+
 class Finding(Struct, frozen=True):
     code: str
     text: str
@@ -376,7 +381,7 @@ class RecordingResult(Result, frozen=True, kw_only=True):
     device_spans: list[SpanShare]  # which run on the device, and count as `forward`
     window: Window | None
     unpaired: Unpaired
-    blocked_by: SpanShare | None = None  # its share is of the time that workers are blocked
+    blocked_by: BlockingSpan | None = None
     weights_age_s: Times | None = None  # at a reply, since its version was published
 
 

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from bench.analysis.result import Latencies, Percentiles, Times
+from bench.analysis.units import number
 
 PERCENTILES = (50, 75, 90, 95, 99)
 CONFIDENCE = 0.95
+WIDEST = 100  # times; a wider interval is not worth showing
 
 
 def known(values: np.ndarray) -> np.ndarray:
@@ -46,6 +48,12 @@ def summary(values: np.ndarray) -> Times | None:
 class Estimate:
     value: float
     bounds: tuple[float, float] | None  # None when there are too few repeats to tell
+
+    def describe(self) -> str:
+        """The interval in words, for brackets."""
+        if self.bounds and self.bounds[1] < WIDEST * self.bounds[0]:
+            return " to ".join(map(number, self.bounds))
+        return "no useful interval"
 
 
 def interval(values: Sequence[float]) -> Estimate:

@@ -9,6 +9,7 @@ from bench.analysis.findings.evidence import RunEvidence
 from bench.analysis.findings.notes import (
     cut_short,
     extrapolated,
+    queue_filling,
     remarks_on_the_model,
     wrong_curves,
 )
@@ -95,6 +96,7 @@ class SweepAnalysis:
             warnings=(
                 *dict.fromkeys(warning for repeat in each for warning in repeat.warnings),
                 *mismatches,
+                *queue_filling(index + 1, point, metrics),
                 *cut_short(index + 1, point, all_metrics),
             ),
         )

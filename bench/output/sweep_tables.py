@@ -22,6 +22,7 @@ from bench.output.profile_tables import profile_tables
 from bench.output.table import Table
 from bench.plan.values import to_text
 
+_NOTABLE = 0.1  # of the observers' time
 Rows = list[list[str]]
 
 
@@ -31,16 +32,18 @@ def headline(report: ResultsReport, narrow: bool) -> list[Table]:
     has_states = any(result.states_per_s != result.requests_per_s for result in results)
     rates = ["requests/s", "states/s"] if has_states else ["requests/s"]
     headers = [*rates, "p50", "p95", "p99", "max", "mean batch"]
-    has_blocked = any(r.observer_time and r.observer_time.blocked for r in results)
-    headers += ["blocked"] if has_blocked else []
+    times = [result.observer_time for result in results if result.observer_time]
+    shares = {"blocked": "blocked"} if any(time.blocked for time in times) else {}
+    if not shares and any(time.thinking >= _NOTABLE for time in times):
+        shares = {"waiting": "awaiting_reply"}
+    headers += shares
     title = "Throughput, and latency as observers see it"
     if report.repeats > 1:
         title += " (medians of the repeats)"
     whole, short, legend = [], [], []
     for result in results:
         point, figures = str(result.point), _headline_figures(result, has_states)
-        if has_blocked:
-            figures.append(percent(result.observer_time.blocked if result.observer_time else None))
+        figures += [percent(getattr(result.observer_time, name, None)) for name in shares.values()]
         values = {name: to_text(value) for name, value in result.values_of(swept).items()}
         whole.append([point, *(values[name] for name in swept), *figures])
         short.append([point, *figures])
@@ -69,7 +72,7 @@ def _table(
 
 def training(report: ResultsReport) -> list[Table]:
     headers = ["trained/s", "busy", "step", "lag", "lag p95", "lag max", "update pause"]
-    title = "The learner, and the observers' p95 during its steps and between them"
+    title = "The learner, and the observers' p95 latency during its steps and between them"
     table = _table(report, title, [*headers, "p95 during", "p95 between"], _learner)
     return [table] if table.rows else []
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from bench.analysis.read.saved_run import settings_yaml
 from bench.analysis.report import TuneReport
+from bench.analysis.statistics import WIDEST
 from bench.analysis.units import MISSING, duration, number
 from bench.analysis.verdicts.tuned import Interval, Row, Tuned
 from bench.output import sweep_text
@@ -121,4 +122,6 @@ def _kept_in(row: Row, tuned: Tuned) -> str:
 
 
 def _interval(bounds: Interval, show: Callable[[float], str]) -> str:
-    return " to ".join(map(show, bounds)) if bounds else MISSING
+    if not bounds:
+        return MISSING
+    return " to ".join(map(show, bounds)) if bounds[1] < WIDEST * bounds[0] else "too wide"

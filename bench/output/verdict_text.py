@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from bench.analysis.report import ForwardReport
+from bench.analysis.statistics import WIDEST
 from bench.analysis.units import MISSING, duration, number
 from bench.analysis.verdicts.advice import Advice
 from bench.analysis.verdicts.compare import Change, Comparison
@@ -79,7 +80,7 @@ def _observers_table(advice: Advice) -> Table:
 def _interval(bounds: tuple[float, float] | None) -> str:
     if not bounds:
         return MISSING
-    return "-".join(map(number, bounds)) if bounds[1] < 100 * bounds[0] else "too wide"
+    return "-".join(map(number, bounds)) if bounds[1] < WIDEST * bounds[0] else "too wide"
 
 
 def advice_reasons(advice: Advice) -> list[str]:

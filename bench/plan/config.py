@@ -125,6 +125,7 @@ def _without_effect(point: Point) -> set[str]:
         ("state_size", "state_dtype"): point.env and not point.has_own_model,
         ("eval_mode", "check"): not point.has_own_model and point.eval_mode and point.check,
         ("cuda_graphs",): not point.cuda_graphs,
+        ("agents",): point.agents == 1,
         ("model_copies",): point.model_copies == 1,
         ("arrivals",): not point.rate,
         ("think_ms", "think"): not (point.thinks or point.is_emulated),

@@ -55,6 +55,10 @@ class Space:
         moved = self._canonical(replace(base, **{name: wanted[name] for name in self.free}))
         return moved if self._is_valid(moved) else None
 
+    def holds(self, point: Point) -> bool:
+        """Whether the search could have chosen it."""
+        return self.moved(self.given[0], vars(point)) == point
+
     def rivals(self, best: Point, parameters: int | None) -> dict[str, Point]:
         """The set-ups to compare it with, under the same load. `parameters` are the model's."""
         untuned = {name: getattr(Point, name) for name in ("batch", *SERVER_SETTINGS)}

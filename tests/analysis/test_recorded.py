@@ -328,10 +328,35 @@ def test_workers_that_are_blocked_name_the_process_and_span_that_they_wait_for(w
     assert result["observer_time"] == pytest.approx(shares, abs=0.002)
     assert result["think_s"]["mean"] == pytest.approx(0.002)
     assert codes(result)[0] == "learner_bound" and "observer_bound" not in codes(result)
-    assert "learner is busy in `train`" in result["findings"][0]["text"]
+    assert "learner is busy, most of all in `train`" in result["findings"][0]["text"]
     assert "Add workers" not in str(result["findings"])
 
 
 def test_blocked_workers_with_no_recorded_cause_are_not_told_to_multiply(at):
     record_rounds(at, learner=False)
     assert codes(first()) == ["workers_blocked", "short_run"]
+
+
+def test_a_learner_that_takes_the_smaller_turn_in_several_spans_leaves_the_server_its_finding(at):
+    timeline.start("worker", folder="tl")
+    for start in range(0, 2000, 100):
+        at(start)
+        with timeline.request(start):
+            at(start + 70)
+        with timeline.span("put", idle=True):
+            at(start + 100)
+    timeline.start("server", folder="tl")
+    for start in range(0, 2000, 100):
+        at(start + 1)
+        with timeline.batch([start]):
+            at(start + 69)
+    timeline.start("learner", folder="tl")
+    for start in range(0, 2000, 100):
+        at(start + 70)
+        for name, end in (("forward", 78), ("backward", 91), ("step", 100)):
+            with timeline.span(name):
+                at(start + end)
+    result = first()
+    assert codes(result) == ["device_bound", "waiting_for_steps", "short_run"]
+    assert result["blocked_by"]["name"] == "backward"
+    assert result["blocked_by"]["share"] == pytest.approx(1)

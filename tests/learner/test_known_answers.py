@@ -120,7 +120,7 @@ def test_the_trace_has_steps_updates_and_blocked_time(loop, virtual):
 
 
 @given(st.data())
-def test_the_queue_never_overfills_and_never_stalls(data):
+def test_the_queue_stays_bounded_and_never_stalls(data):
     draw = data.draw
     point = Point(
         observers=draw(st.integers(1, 6)),
@@ -130,11 +130,8 @@ def test_the_queue_never_overfills_and_never_stalls(data):
     )
     queue, played, trained = TrainingQueue(point), [0] * point.observers, 0
     for _ in range(60):
-        before = sum(queue.allowed)
-        queue.grant()
-        assert sum(queue.allowed) <= max(
-            before, trained + (1 + point.train_queue) * point.train_batch
-        )
+        if queue.grant():
+            assert sum(played) - trained < (1 + point.train_queue) * point.train_batch
         able = [n for n, allowed in enumerate(queue.allowed) if allowed > played[n]]
         who = draw(st.sampled_from(able + ["learner"] * bool(queue.next_batch())))
         if who == "learner":
@@ -145,6 +142,32 @@ def test_the_queue_never_overfills_and_never_stalls(data):
             played[who] = queue.allowed[who] + draw(st.integers(0, 3))
             queue.add(who, played[who])
         assert trained <= sum(played)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_observers_that_play_nothing_keep_no_room_from_one_that_does(depth):
+    queue = TrainingQueue(Point(observers=4, train_batch=256, train_queue=depth))
+    played = 0
+    for _ in range(5):
+        while queue.grant() or queue.allowed[0] > played:
+            played = queue.allowed[0]
+            queue.add(0, played)
+        assert queue.next_batch() == 256
+        queue.take(256)
+        queue.release(256)
+
+
+def test_a_long_queue_that_is_still_filling_says_where_the_lag_will_end(loop):
+    (short,) = loop("--train_ms 0.6 --train_queue 30 --run_dir short").results()
+    (long,) = loop("--train_ms 0.6 --train_queue 30 --warmup_s 12").results()
+    assert "the lag rises to 30" in short["warnings"][0] and short["learner"]["lag"]["mean"] < 10
+    assert not long["warnings"] and long["learner"]["lag"]["mean"] == pytest.approx(30, abs=0.1)
+
+
+def test_a_batch_that_does_not_divide_makes_nobody_wait_for_a_blocked_observer(loop):
+    (result,) = loop("--train_ms 0.1 --train_queue 0 --observers 6").results()
+    assert result["close_reasons"]["deadline"] == 0
+    assert result["learner"]["trained_per_s"] == pytest.approx(102 / (17 * 0.002 + 0.0102))
 
 
 @pytest.fixture
@@ -163,7 +186,8 @@ def test_advise_says_that_a_server_does_not_matter_and_fewer_workers_would_do(ve
     out, report = verdict("advise", "--train_ms 2")
     advice = report["advice"]
     assert advice["text"].startswith("Use only 2 worker(s), with no server")
-    assert "A server does not matter here" in out and "Taking turns is slower: it gives 0.8" in out
+    assert "A server does not matter here" in out and "Taking turns is slower" in out
+    assert "The learner limits the rate" in advice["text"] and "gives 0.8" in out
     assert advice["rows"][0]["trained_per_s"] == pytest.approx(500) and " lag " in out
     assert "--observers 2 --transport local" in advice["best_flags"] and "bench.Server" not in out
 
@@ -193,6 +217,6 @@ def test_tune_ranks_by_the_trained_rate_and_says_what_does_not_matter(verdict):
     out, report = verdict("tune", "--train_ms 2 --repeats 2")
     assert "500 trained states/s" in out and "mean policy lag of 2.0" in out
     assert "A server does not matter here" in out and "Fewer workers would do" in out
-    assert "Taking turns (--train_queue 0) is slower" in out
+    assert "Taking turns is slower" in out
     assert report["tune"]["gain_over_default"] == pytest.approx(1)
     assert yaml.safe_load(Path("run/best.yaml").read_text())["train_batch"] == 100

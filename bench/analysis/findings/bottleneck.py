@@ -5,8 +5,9 @@ from statistics import fmean, median
 from bench.analysis.findings.evidence import WORTH, Evidence, Remedy, RunEvidence, cores_are_full
 from bench.analysis.findings.forecast import USABLE_SHARE, Gain
 from bench.analysis.findings.load import headroom
-from bench.analysis.result import Finding
+from bench.analysis.result import Changes, Finding
 from bench.analysis.units import duration, number, percent
+from bench.plan.changes import as_flags
 from bench.plan.values import to_text
 
 _NOTABLE = 0.12  # of the agent's time; a smaller share is never named as a cause
@@ -39,6 +40,10 @@ def find_bottleneck(evidence: Evidence) -> Finding | None:
         _agent_bound: (time.host or 0) - (metrics.learner.update_share if metrics.learner else 0),
     }
     largest = max(shares, key=lambda explain: shares[explain])
+    if isinstance(evidence, RunEvidence) and (
+        cause := _waits_for_blocked(evidence, shares[largest])
+    ):
+        return cause
     if largest is not _observer_bound and (cause := _rounds_are_mostly_thinking(evidence)):
         return cause
     if largest is _observer_bound and not metrics.think_s:
@@ -46,7 +51,27 @@ def find_bottleneck(evidence: Evidence) -> Finding | None:
     is_other_work = largest is _agent_bound or 1 - sum(shares.values()) > shares[largest]
     if is_other_work and not isinstance(evidence, RunEvidence):
         return None  # `idle_in_span` names what a user's server does besides serving
-    return largest(evidence, shares[largest])
+    found, blocked = largest(evidence, shares[largest]), sum(split.blocked for split in splits)
+    if blocked < shares[largest]:
+        return found
+    opening = f"For {percent(blocked)} of its time, the agent idles while observers are blocked."
+    text = f"{opening} Apart from that, {found.text[0].lower()}{found.text[1:]}"
+    return Finding(found.code, text, found.changes)
+
+
+def _waits_for_blocked(evidence: RunEvidence, largest_share: float) -> Finding | None:
+    """A fixed wait is also for observers that were just blocked, which no replay shows."""
+    filling, wait_ms = evidence.metrics.filling_while, evidence.point.fixed_wait_ms
+    if not (filling and wait_ms and filling.blocked >= max(largest_share, _NOTABLE)):
+        return None
+    text = (
+        f"For {percent(filling.blocked)} of its time, the agent holds requests for up to "
+        f"--max_wait_ms {wait_ms:g}, waiting for observers that are blocked on the learner."
+    )
+    changes: Changes = {"max_wait_ms": "auto"}
+    if not evidence.may_propose(changes):
+        return Finding("waiting_to_fill", text)
+    return Finding("waiting_to_fill", f"{text} Try {as_flags(changes)}.", changes)
 
 
 def _cpu_bound(evidence: RunEvidence) -> Finding | None:
@@ -62,9 +87,10 @@ def _cpu_bound(evidence: RunEvidence) -> Finding | None:
     training = used.get("learner") or 0
     # Observers that outnumber the cores queue for them, even if all idle during each batch.
     is_crowded = cores_are_full(metrics) or point.observers > cpu.cores * hosts
-    if not is_crowded or thinking + training < _MOST * cpu.cores:
+    if not is_crowded or thinking + training < _MOST * max(cpu.cores - (cpu.others or 0), cpu.used):
         return None
     learner = f", and the learner {training:.1f}" if training >= _NOTABLE else ""
+    learner += f", and other programs {cpu.others:.1f}" if (cpu.others or 0) >= _NOTABLE else ""
     return evidence.with_remedy(
         "cpu_bound",
         f"The cores limit the rate: the {point.observers} observers' thinking takes "

@@ -41,7 +41,9 @@ def find(evidence: Evidence) -> list[Finding]:
         if evidence.servers.settings:
             found = recorded.with_server_findings(found, evidence)
         if blocked := learner.workers_blocked(evidence):
-            found = [blocked, *(each for each in found if _holds_if_blocked(each, evidence))]
+            is_limit = blocked.code != "waiting_for_steps"
+            found = [each for each in found if _holds_if_blocked(each, evidence, is_limit)]
+            found.insert(0 if is_limit else len(found), blocked)
         return sorted(found, key=lambda each: each.code in WARNINGS)
     if late := emulation_late(evidence):
         # The load was not the one asked for, so nothing can be said of the server.
@@ -78,12 +80,12 @@ def without_repetition(findings: list[Finding]) -> list[Finding]:
     return shown
 
 
-def _holds_if_blocked(finding: Finding, evidence: RecordingEvidence) -> bool:
-    """While workers are blocked, nothing else limits the rate, and the server idles with them."""
+def _holds_if_blocked(finding: Finding, evidence: RecordingEvidence, is_limit: bool) -> bool:
+    """The server idles for the same cause as the workers, and there is only one limit."""
     span, idle = evidence.blocked_by, evidence.idle_spans
     if finding.code == "idle_in_span":
-        return not span or (span.process, span.name) != (idle[0].process, idle[0].name)
-    return not finding.code.endswith("_bound")
+        return not span or span.process != idle[0].process
+    return not (is_limit and finding.code.endswith("_bound"))
 
 
 def _shared_device_or_bottleneck(evidence: RecordingEvidence) -> Finding | None:

@@ -13,7 +13,15 @@ from bench.analysis.metrics.workload import Workload
 from bench.analysis.profile_result import Profile
 from bench.analysis.read.events import Events
 from bench.analysis.read.servers import Servers
-from bench.analysis.result import Changes, Finding, IdleSpan, Metrics, SpanShare, Times
+from bench.analysis.result import (
+    BlockingSpan,
+    Changes,
+    Finding,
+    IdleSpan,
+    Metrics,
+    SpanShare,
+    Times,
+)
 from bench.plan.changes import apply, as_flags, is_valid
 from bench.plan.settings import USUAL_WAIT_MS, Options, Point
 
@@ -112,7 +120,7 @@ class RecordingEvidence:
     servers: Servers
     idle_spans: list[IdleSpan]
     device_spans: list[SpanShare]
-    blocked_by: SpanShare | None = None
+    blocked_by: BlockingSpan | None = None
     weights_age_s: Times | None = None
 
 

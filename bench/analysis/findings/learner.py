@@ -8,10 +8,12 @@ from bench.analysis.findings.evidence import (
     RunEvidence,
     cores_are_full,
 )
+from bench.analysis.findings.notes import is_queue_filling
 from bench.analysis.metrics.learner import ALWAYS_BUSY
 from bench.analysis.result import Changes, Finding, LearnerMetrics
 from bench.analysis.units import duration, number, percent
 from bench.plan.changes import as_flags
+from bench.plan.settings import Point
 
 _LARGER_PART = 0.5  # of a round, or of the time that workers are blocked
 _NOTABLE = 0.15  # of a process's time
@@ -29,14 +31,15 @@ def learner_bound(evidence: RunEvidence) -> Finding | None:
         return Finding("learner_bound", *_on_taking_turns(evidence, learner))
     if learner.busy_share < ALWAYS_BUSY:
         return None
+    rising = ", and still rising" if is_queue_filling(evidence.metrics, evidence.point) else ""
     text = (
         f"The learner limits the rate: it is busy for {percent(learner.busy_share)} of the time, "
         f"with {number(learner.trained_per_s)} states/s, and the observers are blocked for "
         f"{percent(time.blocked)} of theirs. The mean policy lag is {learner.lag.mean:.1f} "
-        "versions. More workers would not raise the rate."
+        f"versions{rising}. More workers would not raise the rate."
     )
     if learner.device == "cpu" and cores_are_full(evidence.metrics):
-        text += " The learner shares full cores with them, so more cores may, or cheaper training."
+        text += " The learner shares full cores with them, so it needs more cores, or less work."
     else:
         text += " Only cheaper training or a faster device for it would."
     changes, gains = _less_for_the_same_rate(evidence, learner, time.blocked)
@@ -51,12 +54,14 @@ def _less_for_the_same_rate(
 ) -> tuple[Changes, str]:
     """Fewer workers and a shorter queue, as far as the learner stays fed, and that in words."""
     point, changes, gains = evidence.point, Changes(), []
-    if (1 - blocked) * _SPARE >= 1:
+    # The share of their time that they need. While the queue still fills, they play more than that.
+    playing = (1 - blocked) * learner.trained_per_s / (evidence.metrics.states_per_s or math.inf)
+    if playing * _SPARE >= 1 and point.train_queue <= Point.train_queue:
         return {}, ""
-    needed = max(math.ceil(point.observers * (1 - blocked) * _SPARE), point.agents)
+    needed = max(math.ceil(point.observers * playing * _SPARE), point.agents)
     if needed < point.observers:
         changes |= evidence.with_observers(needed)
-        gains.append("fewer workers would do")
+        gains.append(f"fewer workers would do (about {needed})")
     if point.train_queue > 1 and learner.lag.mean > WORTH:
         changes["train_queue"] = 1
         gains.append("a shorter queue would lower the lag")
@@ -122,19 +127,28 @@ def workers_blocked(evidence: RecordingEvidence) -> Finding | None:
             return None
         return Finding(
             "workers_blocked",
-            f"{text}, in spans with idle=True, and no recorded process is busy meanwhile. Whatever "
+            f"{text}, in spans with idle=True, and mostly while no recorded span runs. What "
             "they wait for limits the rate. Record its work with `timeline.span`, to see it here.",
         )
     text += (
-        f", and for {percent(span.share)} of that, {span.process} is busy in `{span.name}`. That "
-        "work limits the rate, and more workers or a faster server would only lengthen the wait. "
-        "Make it cheaper, or give it more cores or a device of its own."
+        f", and for {percent(span.share)} of that, {span.process} is busy, most of all in "
+        f"`{span.name}`. "
     )
-    if time.blocked >= _LARGER_PART:
-        text += " Unless they take turns with it, fewer workers would do."
-    if age:
+    code = "learner_bound"
+    if span.busy_share >= ALWAYS_BUSY:
+        text += (
+            "That work limits the rate, so more workers would only be blocked for longer, and "
+            "fewer may do. Make it cheaper, or give it more cores or a device of its own."
+        )
+    else:
+        code = "learner_bound" if time.blocked >= _LARGER_PART else "waiting_for_steps"
+        text += (
+            f"It is busy for only {percent(span.busy_share)} of its own time, so they take turns. "
+            "Make that work cheaper, or if your algorithm allows it, do it while they play."
+        )
+    if age and code == "learner_bound":
         text += (
             f" The weights behind a reply were published {duration(age.p50)} earlier at p50, and "
             f"{duration(age.p95)} at p95."
         )
-    return Finding("learner_bound", text)
+    return Finding(code, text)

@@ -74,7 +74,7 @@ def headroom(evidence: RunEvidence) -> str:
         return "The device has no headroom at any batch size that is known."
     time = evidence.metrics.agent_time
     if time and times * time.forward < _SAME:  # then the share of time that it runs says it all
-        return "No batch size that is known costs much less for each state."
+        return ""
     largest = ", the largest of known cost," if sizes[0] == max(curves[0].sizes) else ""
     return (
         f"The device has headroom: on batches of {sizes[0]:,}{largest} it could run "

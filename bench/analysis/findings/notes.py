@@ -8,6 +8,8 @@ from bench.plan import limits
 from bench.plan.settings import Point
 from bench.store.curve import Curve
 
+_NEVER_IDLE = 0.97  # of a learner's time
+
 
 def extrapolated(curves: list[Curve], largest: int) -> list[str]:
     """A note for each simulated device that ran a batch beyond its curve."""
@@ -42,6 +44,24 @@ def cut_short(number: int, point: Point, repeats: list[Metrics]) -> tuple[str, .
             "measure for longer, add --repeats."
         )
     return tuple(warnings)
+
+
+def is_queue_filling(metrics: Metrics, point: Point) -> bool:
+    """Whether a learner that never idles had yet to fall as far behind as its queue allows."""
+    learner = metrics.learner
+    if not learner or point.takes_turns or learner.busy_share < _NEVER_IDLE:
+        return False
+    is_ahead = (metrics.states_per_s or 0) > learner.trained_per_s / _NEVER_IDLE
+    return is_ahead and learner.lag.mean < point.train_queue - 1
+
+
+def queue_filling(number: int, point: Point, metrics: Metrics) -> list[str]:
+    text = (
+        f"At point {number} the learner's queue was still filling. In a longer run, the lag rises "
+        f"to {point.train_queue}, and the observers slow down to the trained rate. To measure "
+        "that, raise --warmup_s."
+    )
+    return [text] if is_queue_filling(metrics, point) else []
 
 
 def remarks_on_the_model(point: Point, repeats: list[Metrics]) -> list[str]:

@@ -28,10 +28,12 @@ def summarise_learner(events: Events) -> LearnerMetrics | None:
     meets_a_step = busy.meets(sent, received)
     during, otherwise = (summary((received - sent)[m] / 1e9) for m in (meets_a_step, ~meets_a_step))
     trained, busy_share = steps.states[is_inside].sum(), busy.total / (end - start)
+    most_per_s = float(trained / max((steps.end - steps.start)[is_inside].sum(), 1) * 1e9)
     if busy_share < ALWAYS_BUSY:
         # It trains on all that is played. A few steps would measure that only to the nearest batch.
         played = requests.states[(requests.received > start) & (requests.received <= end)].sum()
-        trained, busy_share = played, min(float(busy_share * played / trained), 1.0)
+        most = most_per_s * (end - start) / 1e9
+        trained, busy_share = min(played, most), min(float(played / most), 1.0)
     return LearnerMetrics(
         trained_per_s=float(trained / (end - start) * 1e9),
         busy_share=busy_share,
@@ -41,6 +43,7 @@ def summarise_learner(events: Events) -> LearnerMetrics | None:
         p95_otherwise_s=otherwise.p95 if otherwise else None,
         steps=int(is_inside.sum()),
         step_s=float((steps.end - steps.start)[is_inside].mean() / 1e9),
+        most_per_s=most_per_s,
         device=training.device,
     )
 

@@ -6,37 +6,42 @@ from bench.analysis.intervals import Intervals
 from bench.analysis.read.blocked import same_process
 from bench.analysis.read.events import Events, rows_by
 from bench.analysis.read.recordings import Recording
-from bench.analysis.result import SpanShare, Times
+from bench.analysis.result import BlockingSpan, Times
 from bench.analysis.statistics import summary
 from bench.store import tables
 
 _AS_GOOD = 0.8  # of what the best span explains; of those, the shortest says the most
+_LEAST = 0.25  # of all blocked time; a process that is busy for less explains nothing
 _MOST_NAMES = 50  # of one process, by their time
 
 
-def find_blocking_span(events: Events, recordings: list[Recording]) -> SpanShare | None:
-    """The span that another process is busy in while workers are blocked.
+def find_blocking_span(events: Events, recordings: list[Recording]) -> BlockingSpan | None:
+    """The process that is most often busy while workers are blocked, and the span that it is in.
 
-    Its share is that of their blocked time.
+    Each counts from its first span to its last, which leaves out its start-up.
     """
     workers = {
-        index: Intervals(*process.blocked).within(*events.window)
+        index: Intervals(*process.blocked)
         for index, process in enumerate(events.processes)
         if process.blocked
     }
-    total = sum(each.total for each in workers.values())
-    if not total:
-        return None
-    found: list[tuple[float, SpanShare]] = []
-    for recording in recordings:
-        if any(_is_file_of(recordings[index], recording) for index in workers):
+    found: list[tuple[float, BlockingSpan]] = []
+    for recording in recordings if workers else []:
+        spans = _busy_spans(recording)
+        busy = Intervals.union([when for _, when in spans]).within(*events.window)
+        if not busy.total or any(_is_file_of(recordings[index], recording) for index in workers):
             continue
-        for name, busy in _busy_spans(recording):
-            share = sum(busy.shared_with(blocked) for blocked in workers.values()) / total
-            found.append((busy.total, SpanShare(recording.name, name, share)))
-    most = max((span.share for _, span in found), default=0)
-    near = [each for each in found if each[1].share >= _AS_GOOD * most > 0]
-    return min(near, key=lambda each: each[0])[1] if near else None
+        blocked = [each.within(busy.starts[0], busy.ends[-1]) for each in workers.values()]
+        explained = [sum(map(when.shared_with, blocked)) for _, when in spans]
+        in_any = sum(map(busy.shared_with, blocked))
+        if in_any < _LEAST * sum(each.within(*events.window).total for each in workers.values()):
+            continue
+        near = [each for each, own in zip(spans, explained) if own >= _AS_GOOD * max(explained)]
+        name, _ = min(near, key=lambda span: span[1].total)
+        share = in_any / max(sum(each.total for each in blocked), 1)
+        busy_share = busy.total / float(busy.ends[-1] - busy.starts[0])
+        found.append((in_any, BlockingSpan(recording.name, name, share, busy_share)))
+    return max(found, key=lambda each: each[0])[1] if found else None
 
 
 def _is_file_of(worker: Recording, recording: Recording) -> bool:

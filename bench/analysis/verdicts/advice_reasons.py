@@ -29,8 +29,8 @@ def why(rows: Rows) -> str:
         )
     if server.learner and server.observer_time:
         text += (
-            f" With it, the learner is busy for {percent(server.learner.busy_share)} of the time, "
-            f"and the workers are blocked for {percent(server.observer_time.blocked)} of theirs."
+            f" With that server, the learner is busy for {percent(server.learner.busy_share)} of "
+            f"the time, and the workers are blocked for {percent(server.observer_time.blocked)}."
         )
     if baseline.cpu and (cores_are_full(baseline) or cores_are_full(server)):
         text += (
@@ -69,8 +69,8 @@ def assumed(rows: Rows, ceiling_per_s: float | None, unchecked_curves: list[str]
         step = f"real, on {learner.device}" if learner.device else f"--train_ms {point.train_ms:g}"
         thinks = point.thinks or point.worker or point.env
         text = (
-            f"A training step ({step}) takes {duration(learner.step_s)}, so free playing would "
-            f"give about {number(learner.most_per_s)} trained states/s. "
+            f"With its steps ({step}), the learner can train on at most "
+            f"{number(learner.most_per_s)} states/s. "
         ) + (
             f"Thinking measured {duration(rows.baseline.think_s.mean)} a request."
             if thinks
@@ -122,7 +122,7 @@ def not_measured(rows: Rows, has_several_tables: bool, train_ms: float) -> list[
         is_waited = train_ms or base.train_batch
         left.append("training on the same device" if is_waited else "training (give --train_batch)")
     if not has_several_tables:
-        left.append("other numbers of workers (give --observers 2,8,32)")
+        left.append("more numbers of workers (give --observers 2,8,32)")
     if any(result.resolved.on_cuda for result in rows.results):
         left.append(f"workers on {'their CPUs' if base.device_of(0) != 'cpu' else 'the GPU'}")
     return left

@@ -6,12 +6,11 @@ from statistics import geometric_mean
 from msgspec import Struct
 
 from bench.analysis.result import PointResult
-from bench.analysis.statistics import ratio
+from bench.analysis.statistics import Estimate, ratio
+from bench.analysis.verdicts.pairs import AS_FAST, NO_MATTER, is_no_slower
 
 FEWEST_REPEATS = 3
-AS_FAST = 0.9  # of the fastest row's rate; among such rows, the least change is recommended
 _CLEAR_GAP = 2  # times slower than the best of its kind
-_NO_MATTER = 1.15  # times; a difference that is surely within this is none
 SERVER, VECTORISE, INTERLEAVE = "add a server", "vectorise", "interleave games"
 TAKE_TURNS, STOP_TURNS, FEWER_WORKERS = "take turns", "train while playing", "fewer workers"
 # How much work each change is. Less lag, or fewer workers, is a gain at the same rate.
@@ -38,7 +37,7 @@ class Row(Struct, frozen=True, kw_only=True):
     @property
     def is_like_baseline(self) -> bool:
         low, high = self.interval or (0, math.inf)
-        return low >= 1 / _NO_MATTER and high <= _NO_MATTER and AS_FAST <= self.ratio <= 1 / AS_FAST
+        return low >= 1 / NO_MATTER and high <= NO_MATTER and AS_FAST <= self.ratio <= 1 / AS_FAST
 
     @property
     def is_decided(self) -> bool:
@@ -53,11 +52,13 @@ class Row(Struct, frozen=True, kw_only=True):
             return "does not matter"
         if not self.is_decided:
             return "is undecided"
-        return "pays" if self.ratio > 1 else "does not pay"
+        if self.ratio > 1:
+            return "pays" if self.ratio > 1 / AS_FAST else "gains little"
+        return "does not pay"
 
     @property
-    def is_settled(self) -> bool:
-        return self.repeats >= FEWEST_REPEATS and self.is_decided
+    def estimate(self) -> Estimate:
+        return Estimate(self.ratio, self.interval)
 
 
 class Rows:
@@ -108,18 +109,39 @@ class Rows:
     def effort_of(self, result: PointResult) -> int:
         return sum(_EFFORT[change] for change in self.changes_of(result))
 
+    def is_clear(self, result: PointResult) -> bool:
+        """Whether it can be judged. A change that is a gain by itself must only be no slower."""
+        row = self.by_point[result.point]
+        return is_no_slower(row.estimate) if self.effort_of(result) < 0 else row.is_decided
+
+    def training_pairs(self) -> dict[str, tuple[PointResult, PointResult]]:
+        """For each change of the training, its row and the one that lacks only that change.
+
+        They have a server if the recommended row does.
+        """
+        served = [SERVER] if self.recommended().settings.served else []
+        plain = [
+            r for r in self.with_changes(*served) if not served or r.settings.max_wait_ms == "auto"
+        ]
+        return {
+            change: pair
+            for change in (FEWER_WORKERS, TAKE_TURNS, STOP_TURNS)
+            for pair in zip(self.with_changes(*served, change), plain)
+        }
+
     def worth_repeating(self) -> list[int]:
         """The points whose next repeat could change the advice.
 
         Every row that could be the best, or could turn the verdict, gets a second. After that only
         the best server, the recommended row and the baseline go on, until it is clear how they
-        compare.
+        compare. Any other row that the headline quotes gets three.
         """
         rows, wanted = self.by_point, set()
         for kind in filter(None, (self.servers, self.results)):
             best = rows[self.best_of(kind).point]
-            judged = best if kind is self.servers else rows[self.recommended().point]
-            if judged.point != self.baseline.point and not judged.is_settled:
+            judged = self.best_of(kind) if kind is self.servers else self.recommended()
+            is_settled = judged.repeats >= FEWEST_REPEATS and self.is_clear(judged)
+            if judged is not self.baseline and not is_settled:
                 wanted |= {judged.point, self.baseline.point}
             if kind is self.servers and best.ratio >= _CLEAR_GAP:
                 kind = []  # a server pays, whichever of them is the best
@@ -127,8 +149,10 @@ class Rows:
                 row = rows[result.point]
                 if row.repeats < 2 and row.ratio * _CLEAR_GAP > best.ratio:
                     wanted.add(row.point)
-        if rows[self.baseline.point].repeats < FEWEST_REPEATS:
-            wanted.add(self.baseline.point)
+        quoted = [self.baseline, *(r for pair in self.training_pairs().values() for r in pair)]
+        fastest_server = max((rows[each.point].ratio for each in self.servers), default=math.inf)
+        quoted += [r for r in self.with_changes(VECTORISE) if rows[r.point].ratio > fastest_server]
+        wanted |= {result.point for result in quoted if result.repeats < FEWEST_REPEATS}
         return sorted(wanted)
 
     def _row(self, result: PointResult) -> Row:
@@ -137,6 +161,7 @@ class Rows:
         estimate = ratio(rates, base_rates, max(len(self.servers), 1))
         rate, base_rate = geometric_mean(rates), geometric_mean(base_rates)
         changes = self.changes_of(result)
+        words = ", ".join(changes).replace(f"{SERVER}, ", "server, ")
         loop_ratio = (1 / base_rate + self._train_s) / (1 / rate + self._train_s)
         return Row(
             point=result.point,
@@ -145,7 +170,7 @@ class Rows:
             ratio=estimate.value,
             interval=None if result is self.baseline else estimate.bounds,
             mean_batch=result.mean_batch,
-            change="both" if len(changes) > 1 else "".join(changes) or "nothing",
+            change="both" if changes == [SERVER, INTERLEAVE] else words or "nothing",
             repeats=len(rates),
             loop_ratio=loop_ratio if self._train_s else None,
             trained_per_s=rate if result.learner else None,

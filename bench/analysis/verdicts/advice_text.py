@@ -1,8 +1,9 @@
 """The headline of `advise`: one recommendation, and then what the table says of the others."""
 
 from bench.analysis.result import PointResult, simulated_devices
-from bench.analysis.units import duration, number
+from bench.analysis.units import duration, number, percent
 from bench.analysis.verdicts import advice_table as table
+from bench.analysis.verdicts import pairs
 from bench.analysis.verdicts.advice_reasons import break_even
 from bench.analysis.verdicts.advice_table import Row, Rows
 from bench.plan.changes import forward_command
@@ -14,7 +15,7 @@ _MEASURE_MORE = "raise --repeats or --duration_s"
 def is_decided(rows: Rows, is_known: bool) -> bool:
     """Whether the recommendation is clear. To do without a server, that must be judged first."""
     best = rows.recommended()
-    if best is not rows.baseline and not rows.by_point[best.point].is_decided:
+    if best is not rows.baseline and not rows.is_clear(best):
         return False
     server = rows.by_point[rows.best_of(rows.servers).point]
     return rows.effort_of(best) > 0 or server.is_decided or not is_known
@@ -67,9 +68,7 @@ def _where(result: PointResult) -> str:
 
 
 def _times(row: Row) -> str:
-    spread = "no useful interval"
-    if row.interval and row.interval[1] < 100 * row.interval[0]:
-        spread = " to ".join(map(number, row.interval))
+    spread = row.estimate.describe()
     rate = "trained rate" if row.trained_per_s else "rate"
     return f"{number(row.ratio)} times the {rate} of a model in each worker ({spread})"
 
@@ -90,37 +89,31 @@ def _on_a_server(rows: Rows, server: PointResult) -> str:
 
 def _on_a_vector_environment(rows: Rows, server: PointResult) -> str:
     for vector in rows.with_changes(table.VECTORISE):
-        times = rows.by_point[vector.point].ratio / rows.by_point[server.point].ratio
-        if times > 1 and rows.by_point[vector.point].ratio * table.AS_FAST > 1:
+        times = pairs.rate_ratio(vector, server)
+        if times.value > 1 and rows.by_point[vector.point].ratio * pairs.AS_FAST > 1:
+            beats = "beats" if times.bounds and times.bounds[0] > 1 else "may beat"
             return (
-                f"A vector environment in one process beat the best server for these workers, at "
-                f"{number(times)} times its rate."
+                f"A vector environment in one process {beats} the best server for these workers, "
+                f"at {number(times.value)} times its rate ({times.describe()})."
             )
     return ""
 
 
 def _on_training(rows: Rows, best: PointResult) -> list[str]:
-    """From the rows that differ only in their training from the baseline, or the `auto` server."""
-    served, sentences = [table.SERVER] if best.settings.served else [], []
-    plain = [
-        r for r in rows.with_changes(*served) if r.settings.max_wait_ms == "auto" or not served
-    ]
-    fastest = max(row.ratio for row in rows.by_point.values())
-    for fewer in rows.with_changes(*served, table.FEWER_WORKERS):
-        if (share := rows.by_point[fewer.point].ratio / fastest) >= table.AS_FAST:
-            count = fewer.settings.observers
+    sentences = []
+    if best.learner and best.finding("learner_bound"):
+        busy = percent(best.learner.busy_share)
+        sentences.append(f"The learner limits the rate, and is busy for {busy} of the time.")
+    for change, (changed, plain) in rows.training_pairs().items():
+        if change != table.FEWER_WORKERS:
+            sentences.append(pairs.on_taking_turns(changed, plain))
+            continue
+        times = pairs.rate_ratio(changed, plain)
+        if pairs.is_no_slower(times) and changed.rate >= pairs.AS_FAST * best.rate:
             sentences.append(
-                f"Fewer workers would do: {count} reach {number(share)} times the highest rate."
+                f"Fewer workers would do: {changed.settings.observers} give {number(times.value)} "
+                f"times the rate of {plain.settings.observers} ({times.describe()})."
             )
-    change = table.STOP_TURNS if rows.baseline.settings.takes_turns else table.TAKE_TURNS
-    for pair in zip(plain, rows.with_changes(*served, change)):
-        at_once, in_turns = sorted(pair, key=lambda result: result.settings.takes_turns)
-        ours, theirs = rows.by_point[in_turns.point], rows.by_point[at_once.point]
-        cost = "costs little" if ours.ratio >= table.AS_FAST * theirs.ratio else "is slower"
-        sentences.append(
-            f"Taking turns {cost}: it gives {number(ours.ratio / theirs.ratio)} times the rate of "
-            f"training while they play, and no lag in place of {theirs.lag:.1f} versions."
-        )
     return sentences
 
 

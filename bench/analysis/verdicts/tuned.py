@@ -91,9 +91,8 @@ class Search:
         """The best of the fresh repeats, or until those are done, the best trial."""
         if not (self.is_finished and self.finals):
             return max(self.trials, key=self.budget.rank)
-        # A rival that was also a trial is a setting that the user has allowed.
-        tried = [r for r in self.rivals if any(r.settings == t.settings for t in self.trials)]
-        if kept := [each for each in self.finals + tried if self.is_kept(each)]:
+        allowed = [each for each in self.rivals if self.space.holds(each.settings)]
+        if kept := [each for each in self.finals + allowed if self.is_kept(each)]:
             return max(kept, key=self.budget.rank)
         whole = [final for final in self.finals if final.repeats >= self.space.options.repeats]
         if not self.budget.limits_s:

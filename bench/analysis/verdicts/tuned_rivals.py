@@ -3,7 +3,7 @@
 from bench.analysis.result import PointResult
 from bench.analysis.statistics import Estimate, ratio
 from bench.analysis.units import number
-from bench.analysis.verdicts.advice_table import AS_FAST
+from bench.analysis.verdicts.pairs import AS_FAST, on_taking_turns, rate_ratio
 from bench.analysis.verdicts.ranking import Budget
 from bench.plan.search_space import DEFAULT_SERVER, NO_SERVER, OTHER_QUEUE
 
@@ -11,7 +11,7 @@ from bench.plan.search_space import DEFAULT_SERVER, NO_SERVER, OTHER_QUEUE
 def gain(best: PointResult, other: PointResult | None) -> Estimate | None:
     if other is None or other is best:
         return Estimate(1.0, None) if other else None
-    return ratio(best.per_repeat.rate.values, other.per_repeat.rate.values)
+    return rate_ratio(best, other)
 
 
 def compared(
@@ -29,10 +29,11 @@ def compared(
         over_rpc = ", over RPC" if start.settings.transport.startswith("rpc") else ""
         differences = _differences(best, start)
         sentences.append(f"Beside the starting setting{over_rpc}, that is {differences}.")
-    if (local := rivals.get(NO_SERVER)) and not best.has_wrong_curve and budget.seems_kept(local):
+    local = rivals.get(NO_SERVER)
+    if local and not best.has_wrong_curve and budget.seems_kept(local):
         sentences += _on_no_server(best, local)
     if other := rivals.get(OTHER_QUEUE):
-        sentences.append(_on_taking_turns(best, other))
+        sentences.append(on_taking_turns(best, other))
     return sentences
 
 
@@ -51,11 +52,11 @@ def _differences(best: PointResult, other: PointResult) -> str:
 
 
 def _spread(estimate: Estimate) -> str:
-    return f" ({' to '.join(map(number, estimate.bounds))})" if estimate.bounds else ""
+    return f" ({estimate.describe()})" if estimate.bounds else ""
 
 
 def _on_no_server(best: PointResult, local: PointResult) -> list[str]:
-    times = ratio(local.per_repeat.rate.values, best.per_repeat.rate.values)
+    times = rate_ratio(local, best)
     low, high = times.bounds or (0, float("inf"))
     if times.value < AS_FAST:
         return []
@@ -66,18 +67,5 @@ def _on_no_server(best: PointResult, local: PointResult) -> list[str]:
         opening = "It is faster to have no server"
     return [
         f"{opening}: a model in each worker (--transport local) runs at {number(times.value)} "
-        f"times that rate{_spread(times)}."
+        f"times that rate{_spread(times)}. The setting below is the best with a server."
     ]
-
-
-def _on_taking_turns(best: PointResult, other: PointResult) -> str:
-    assert other.learner
-    times = f"{number(other.rate / best.rate)} times the rate"
-    if other.settings.takes_turns:
-        cost = "costs little" if other.rate >= AS_FAST * best.rate else "is slower"
-        return f"Taking turns (--train_queue 0) {cost}: it gives {times}, with no lag."
-    gains = "is faster" if other.rate * AS_FAST > best.rate else "gains little"
-    return (
-        f"Training while the workers play (--train_queue 1) {gains}: it gives {times}, at a lag of "
-        f"{other.learner.lag.mean:.1f}."
-    )

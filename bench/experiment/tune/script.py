@@ -19,7 +19,7 @@ from bench.experiment.session import Session, check_plan
 from bench.experiment.tune.chooser import Chooser
 from bench.experiment.tune.predictor import Trial, cost_settings
 from bench.plan import rules, search_space
-from bench.plan.search_space import DEFAULT_SERVER
+from bench.plan.search_space import NO_SERVER
 from bench.plan.settings import Point
 from bench.plan.sweep import Plan
 from bench.processes.supervisor import preflight
@@ -30,7 +30,7 @@ from bench.store.headers import SweepDetails, Tuning
 # One run may be lucky or unlucky. So the best 3 trials get a second, and the best 2 a third.
 _CONTENDERS_BY_RUN = {2: 3, 3: 2}
 _CONTENDER_MARGIN = 0.15  # how far below the best's rate, or above the budget, a trial may be
-_FAR_BEHIND = 0.6  # of the best's rate; such a rival is measured only once
+_FAR_BEHIND = 0.6  # of the best's rate; `local` is then measured only once
 _NO_DIFFERENCE = 0.02
 _MOST_CANDIDATES = 3  # that are measured afresh, if one after another misses the budget
 
@@ -189,7 +189,7 @@ def _measure_rivals(session: Session, repeat: int, repeats: int) -> None:
         known = [i for i in _tuning(session).rivals if session.run.plan.points[i] == point]
         index = known[0] if known else len(session.run.plan.points)
         so_far = search.measured_afresh(point)
-        is_far_behind = so_far and name != DEFAULT_SERVER and so_far.rate < _FAR_BEHIND * best.rate
+        is_far_behind = so_far and name == NO_SERVER and so_far.rate < _FAR_BEHIND * best.rate
         if (
             is_far_behind
             or index in session.run.header.left_out
