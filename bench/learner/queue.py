@@ -1,6 +1,7 @@
 """Who may play, and when the learner has a batch. No clock and no I/O."""
 
 import math
+from collections.abc import Iterable
 
 from bench.plan.settings import Point
 from bench.store import tables
@@ -16,7 +17,8 @@ class TrainingQueue:
     """There is room for one batch, and for `train_queue` more that wait.
 
     Observers get room a rollout at a time, and may hold a second rollout's, so that they need not
-    wait for an answer between two. It is free again once the weights of that step are served.
+    wait for an answer between two. It is free again once the weights of that step are served. One
+    that holds room through a whole step loses it, so that slow observers keep none from fast ones.
 
     When they take turns, each observer plays one rollout a turn, and a step trains on all of them.
     """
@@ -28,6 +30,7 @@ class TrainingQueue:
         # For each observer, how many states it may have played in all, and how many it has.
         self.allowed, self._played = [0] * point.observers, [0] * point.observers
         self._without_room = [0] * point.observers  # of the states that it may still play
+        self._unheard: set[int] = set()  # who has handed nothing over since the last release
         self._order = list(range(point.observers))  # who got room longest ago comes first
         self._waiting = self._in_training = 0  # states
         self.rollouts = tables.Log(tables.ROLLOUTS)
@@ -36,6 +39,7 @@ class TrainingQueue:
         """The observer has now played that many states in all."""
         states, self._played[observer] = played - self._played[observer], played
         self.rollouts.add(observer, states)
+        self._unheard.discard(observer)
         self._waiting += states
         late = min(states, self._without_room[observer])
         self._without_room[observer] -= late
@@ -48,7 +52,9 @@ class TrainingQueue:
             is_over = not (self._waiting or self._in_training or any(map(self._held, self._order)))
             self.allowed = [allowed + self._rollout * is_over for allowed in self.allowed]
             return set(self._order) if is_over else set()
-        self._take_back_room()
+        is_idle = not self._in_training and self._waiting < self._batch
+        if is_idle and self._room <= 0 and not all(map(self._held, self._order)):
+            self._take_back_room(self._order)  # or one would be blocked while the learner idles
         granted = set()
         for most_held in (0, self._rollout):
             for observer in list(self._order):
@@ -75,17 +81,14 @@ class TrainingQueue:
         """The weights of a step on those states are now served."""
         self._in_training -= states
         self._room += states
+        self._take_back_room(self._unheard)
+        self._unheard = {observer for observer in self._order if self._held(observer)}
 
-    def _take_back_room(self) -> None:
-        """If the learner idles while an observer is blocked, slower ones hold the room in vain.
-
-        They still finish their rollouts, which take up room once they are played.
-        """
-        is_idle = not self._in_training and self._waiting < self._batch
-        if is_idle and self._room <= 0 and not all(map(self._held, self._order)):
-            for observer in self._order:
-                self._room += self._held(observer) - self._without_room[observer]
-                self._without_room[observer] = self._held(observer)
+    def _take_back_room(self, slow: Iterable[int]) -> None:
+        """They still finish their rollouts, which take up room only once they are played."""
+        for observer in slow:
+            self._room += self._held(observer) - self._without_room[observer]
+            self._without_room[observer] = self._held(observer)
 
     def _held(self, observer: int) -> int:
         return self.allowed[observer] - self._played[observer]

@@ -155,6 +155,7 @@ def test_observers_that_play_nothing_keep_no_room_from_one_that_does(depth):
         assert queue.next_batch() == 256
         queue.take(256)
         queue.release(256)
+    assert played - 5 * 256 == depth * 256  # the whole queue is its own
 
 
 def test_a_long_queue_that_is_still_filling_says_where_the_lag_will_end(loop):
@@ -214,7 +215,7 @@ def test_advise_s_train_ms_alone_starts_no_learner(virtual, measure):
 
 
 def test_tune_ranks_by_the_trained_rate_and_says_what_does_not_matter(verdict):
-    out, report = verdict("tune", "--train_ms 2 --repeats 2")
+    out, report = verdict("tune", "--train_ms 2 --repeats 2 --trials 4")
     assert "500 trained states/s" in out and "mean policy lag of 2.0" in out
     assert "A server does not matter here" in out and "Fewer workers would do" in out
     assert "Taking turns is slower" in out

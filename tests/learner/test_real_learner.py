@@ -1,6 +1,7 @@
 """The learner with real processes, models and sockets."""
 
 import json
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,13 @@ import torch
 
 from bench.engine.weights import weights_of
 from bench.errors import BadInput
+from bench.host.shared_file import SharedFile, contents_of
 from bench.learner.trainer import Trainer
 from bench.models.load import load_model
 from bench.plan.engine import engine_spec
 from bench.plan.sweep import make_plan
+from bench.wire import learner_link
+from bench.wire.handshake import Acceptor, Listener
 from tests.launching import ROOT
 
 MODELS = ROOT / "tests/learner/users_code.py"
@@ -48,6 +52,27 @@ def test_every_version_reaches_every_model(words, measure):
         versions = events.batches.version[events.batches.agent == agent]
         assert (np.diff(versions) >= 0).all() and versions[-1] >= 3
     assert run.results()[0]["learner"]["lag"]["mean"] >= 0
+
+
+def test_between_hosts_the_weights_travel_as_bytes():
+    listener, data = Listener.on_port("127.0.0.1"), np.random.default_rng(0).bytes(5_000_000)
+    weights, acceptor = SharedFile.in_memory(data), Acceptor(listener, 1)
+
+    def play_the_learner():
+        while not acceptor.accepted:
+            acceptor.accept_next(None)
+        (sock,) = acceptor.accepted.values()
+        sock.setblocking(True)
+        for version in (1, 2):
+            learner_link.tell(sock, 7, version)
+            sock.recv(learner_link.TO_LEARNER.size)
+            learner_link.send_weights(sock, 7, version, weights)
+
+    threading.Thread(target=play_the_learner, daemon=True).start()
+    link = learner_link.LearnerLink(listener.address, 0)
+    for version in (1, 2):
+        fetched = link.fetch()
+        assert (contents_of(fetched.fd), link.allowed, link.version) == (data, 7, version)
 
 
 def trainer_of(model, **flags):

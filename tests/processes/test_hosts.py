@@ -93,6 +93,7 @@ def test_a_clock_that_is_hours_off_and_drifts_is_corrected(stack):
             assert abs(clock["drifts_ppm"][name] - 100) <= clock["bounds_s"][name] * 1e6
 
 
+@pytest.mark.soak
 def test_a_learner_s_weights_reach_another_host(stack):
     code = ROOT / "tests/learner/users_code.py"
     own = ("--model", f"{code}:linear", "--worker", f"{code}:notes_replies")
