@@ -58,8 +58,7 @@ class TrainingQueue:
         granted = set()
         for most_held in (0, self._rollout):
             for observer in list(self._order):
-                is_slow = self._without_room[observer]
-                if self._room > 0 and self._held(observer) <= most_held and not is_slow:
+                if self._room > 0 and self._held(observer) <= most_held:
                     self.allowed[observer] += self._rollout
                     self._room -= self._rollout
                     self._order.remove(observer)
