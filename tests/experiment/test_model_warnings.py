@@ -15,7 +15,7 @@ SHORT = ("--observers", 2, "--duration_s", 0.05, "--warmup_s", 0, "--repeats", 1
     "words",
     [
         ("run", *SHORT),
-        ("advise", *SHORT),
+        pytest.param(("advise", *SHORT), marks=pytest.mark.soak),
         ("tune", *SHORT, "--trials", 1),
         ("forward", "--batch_sizes", "1,2"),
     ],

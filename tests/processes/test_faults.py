@@ -161,7 +161,7 @@ def test_a_killed_launcher_leaves_nothing_and_resume_finishes(launcher, tmp_path
 @pytest.mark.parametrize(
     ("rank", "signum", "words"),
     [
-        (3, signal.SIGKILL, "rank 3 (observer3)"),
+        soak(3, signal.SIGKILL, "rank 3 (observer3)"),
         soak(0, signal.SIGKILL, "lost the coordinator's rank 0"),
         soak(1, signal.SIGTERM, "rank 1 (agent)"),
         soak(1, signal.SIGSTOP, "rank 1 (agent)"),
