@@ -23,7 +23,7 @@ class RecordTensor:
             end = start + math.prod(field.shape) * dtype.itemsize
             self._fields.append(self.raw[:, start:end].view(dtype).view(-1, *field.shape))
         self._views: dict[tuple[int, int], tuple[torch.Tensor, torch.Size]] = {}
-        self._targets: dict[int, list[torch.Tensor]] = {}
+        self._targets: dict[int, list[tuple[torch.Tensor, torch.Size, torch.dtype]]] = {}
 
     @staticmethod
     def allocate(layout: Layout, capacity: int, device: torch.device) -> "RecordTensor":
@@ -46,17 +46,18 @@ class RecordTensor:
     def write(self, count: int, tensors: list[torch.Tensor]) -> None:
         targets = self._targets.get(count)
         if targets is None:
-            targets = self._targets[count] = [field[:count] for field in self._fields]
-        for target, tensor in zip(targets, tensors):
+            rows = [field[:count] for field in self._fields]
+            targets = self._targets[count] = [(each, each.shape, each.dtype) for each in rows]
+        for (target, shape, dtype), tensor in zip(targets, tensors):
             # copy_ would broadcast, and hand one observer's answer to another.
-            if tensor.shape != target.shape:
+            if tensor.shape != shape:
                 raise RunFailed(
                     f"the model returned shape {tuple(tensor.shape)} for a batch of {count}, "
-                    f"but {tuple(target.shape)} was expected"
+                    f"but {tuple(shape)} was expected"
                     + ("; does it call squeeze() without a dimension?" if count == 1 else "")
                 )
-            if tensor.dtype is not target.dtype and (tensor.dtype, target.dtype) not in _WIDENED:
-                _check_values_fit(tensor, target.dtype)
+            if tensor.dtype is not dtype and (tensor.dtype, dtype) not in _WIDENED:
+                _check_values_fit(tensor, dtype)
             target.copy_(tensor)
 
 

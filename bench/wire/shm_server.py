@@ -19,7 +19,6 @@ from bench.wire.shm_memory import (
     SLOT_HEADER,
     Memory,
     agent_semaphore,
-    lower_flags,
     raise_flags,
 )
 from bench.wire.slots import Slots, SlotTable
@@ -184,7 +183,9 @@ class ShmServer(SocketServer):
         numbers, due, sent_ns, table = self._numbers, self._due, self._sent_ns, self.table
         count = most = self._slots.most_states
         slots, read_ns, has_one_size = [], table.read_ns, self._has_one_size
-        for slot in lower_flags(self._asked, flags):
+        asked, slot = self._asked, -1
+        while (slot := flags.find(1, slot + 1)) >= 0:
+            asked[slot] = 0
             number, at_ns = numbers[slot], sent_ns[slot]
             if not has_one_size:
                 count = self._counts[slot]
