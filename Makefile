@@ -12,7 +12,7 @@ run: .venv/.run
 	@$(BIN)/python launch.py $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-cuda: $(CUDA_VENV)/.ready
 	$(CUDA_VENV)/bin/python -m tests.cuda.mock -m pytest tests/cuda $(ARGS)
