@@ -86,6 +86,8 @@ def trainer_of(model, **flags):
     "model", ["mlp", "tower", *(f"{MODELS}:{name}" for name in ("two_heads", "scripted", "lstm"))]
 )
 def test_steps_change_every_weight_a_little_and_no_statistic(model):
+    if model.endswith("scripted") and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     trainer, served, weights = trainer_of(model, nlayers="1", width="32")
     before = {name: tensor.clone() for name, tensor in served.module.state_dict().items()}
     for _ in range(50):
