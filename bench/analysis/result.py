@@ -12,7 +12,7 @@ from msgspec import Meta, Struct, field, structs
 from bench.analysis.profile_result import Profile
 from bench.host.network import LOOPBACK, is_loopback
 from bench.plan.settings import Point
-from bench.store.headers import CutShort
+from bench.store.headers import Checked, CutShort
 
 Positive = Annotated[float, Meta(gt=0, lt=1e100)]
 Changes = dict[str, bool | int | float | str]  # new values of settings
@@ -225,6 +225,20 @@ class Clocks(Struct, frozen=True, kw_only=True):
     out_of_order_beyond_bound: int
 
 
+class TargetMetrics(Struct, frozen=True, kw_only=True):
+    """What is known of someone else's server, from outside."""
+
+    protocol: str  # openpi or oip
+    encoding: str  # msgpack, binary or json
+    checked: Checked
+    failures: dict[str, int]  # the measured requests that failed, by kind
+    failed_share: float  # in the worst repeat
+    first_error: str | None  # which may be of the warm-up
+    has_stopped: bool  # answering, in any repeat
+    is_on_loopback: bool
+    mean_latency_s: float
+
+
 class Metrics(Struct, frozen=True, kw_only=True):
     """What the stamps of one group, or of a recording, add up to."""
 
@@ -237,7 +251,7 @@ class Metrics(Struct, frozen=True, kw_only=True):
     requests_per_s: float | None
     states_per_s: float | None
     quarters_per_s: list[float | None]
-    batches: int
+    batches: int | None
     mean_batch: float | None
     close_reasons: CloseReasons | None
     padding_share: float | None
@@ -258,6 +272,14 @@ class Metrics(Struct, frozen=True, kw_only=True):
     cut_short: CutShort = ()  # in any repeat
     observer_time: ObserverTime | None = None
     learner: LearnerMetrics | None = None
+    errors: int = 0  # the measured requests that a target failed, in all repeats
+    invalid: bool = False  # since too many did
+    server_s: Times | None = None  # what a target says that its answers took
+    target: TargetMetrics | None = field(name="target_details", default=None)
+
+    @property
+    def mean_latency_s(self) -> float:
+        return self.target.mean_latency_s if self.target else sum(self.stages_s.means().values())
 
 
 class Spread(Struct, frozen=True):
@@ -336,7 +358,7 @@ class Result(Metrics, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()  # why its figures may not describe what the user means
 
     def values_of(self, names: Iterable[str]) -> dict[str, Any]:
-        """The values of those settings. A recording has none."""
+        """The values of those settings. A recording has none, and a target none of our agent's."""
         return {}
 
 
@@ -354,7 +376,8 @@ class PointResult(Result, frozen=True, kw_only=True):
     per_repeat: PerRepeat
 
     def values_of(self, names: Iterable[str]) -> dict[str, Any]:
-        return {name: getattr(self.settings, name) for name in names}
+        point = self.settings
+        return {name: getattr(point, name) if point.uses(name) else None for name in names}
 
     @property
     def rate(self) -> float:

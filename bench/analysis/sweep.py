@@ -13,6 +13,7 @@ from bench.analysis.findings.notes import (
     remarks_on_the_model,
     wrong_curves,
 )
+from bench.analysis.findings.target import invalid, with_findings_across
 from bench.analysis.metrics import repeats
 from bench.analysis.metrics.profile import summarise_profile
 from bench.analysis.metrics.summary import summarise
@@ -96,6 +97,7 @@ class SweepAnalysis:
             warnings=(
                 *dict.fromkeys(warning for repeat in each for warning in repeat.warnings),
                 *mismatches,
+                *invalid(index + 1, metrics),
                 *queue_filling(index + 1, point, metrics),
                 *cut_short(index + 1, point, all_metrics),
             ),
@@ -147,7 +149,8 @@ class SweepAnalysis:
     def results(self, run: Sweep) -> list[PointResult]:
         """The results of the points that have been measured."""
         indexes = range(len(run.plan.points))
-        return [self.result(run, index) for index in indexes if _groups_of(run, index)]
+        results = [self.result(run, index) for index in indexes if _groups_of(run, index)]
+        return with_findings_across(results)
 
     def _repeat(self, run: Sweep, group: GroupId, is_shown: bool) -> _Repeat:
         if group not in self._repeats or (is_shown and group not in self._views):

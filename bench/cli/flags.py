@@ -27,6 +27,8 @@ def parse(argv: list[str]) -> tuple[Command, argparse.Namespace]:
     """The namespace's `settings` holds the text of each setting that was given."""
     command, words = RUN, argv
     if argv and not argv[0].startswith("-"):
+        if "://" in argv[0]:  # which may hold a password
+            raise BadInput("a server's URL follows --target")
         if argv[0] not in COMMANDS:
             raise BadInput(f"unknown command {argv[0]!r}; {did_you_mean(argv[0], COMMANDS)}")
         command, words = COMMANDS[argv[0]], argv[1:]
@@ -34,6 +36,7 @@ def parse(argv: list[str]) -> tuple[Command, argparse.Namespace]:
     args, unknown = parser.parse_known_args([_underscored(word) for word in words])
     if unknown:
         word, known = unknown[0].partition("=")[0], parser._option_string_actions
+        word = "a URL without --target" if "://" in word else word  # which may hold a password
         raise BadInput(f"{command.name} does not take {word}; {did_you_mean(word, known)}")
     args.settings = {name: text for name, text in vars(args).items() if name in SETTINGS}
     return command, args

@@ -36,6 +36,7 @@ RUN = Command(
         "--world_size 4,10 --batch True,False",
         "--transport rpc,tcp,shm,local --model net.py:make --repeats 5",
         "--config deep_cfr --device sim:rtx3090",
+        "--target default,http://localhost:8000/v2/models/policy --model net.py:make",
         "--transport shm --think_ms 0.2 --train_batch 512 --train_queue 0,2",
     ],
     act=_run,
@@ -89,7 +90,7 @@ ADVISE = Command(
     ],
     act=_advise,
     common=("model", "env", "worker", "observers", "think_ms", "device", "repeats", "config"),
-    unused=("transport", "overlap", "cuda_graphs", "rate", "arrivals"),
+    unused=("target", "transport", "overlap", "cuda_graphs", "rate", "arrivals"),
     defaults={
         "output_file_path": "none",
         "train_ms": "real training; without train_batch, it is added to each row's time",

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from bench.analysis.sweep import question_of
 from bench.analysis.verdicts.advice import still_to_measure
-from bench.errors import FAILURES_OF_A_SETTING
+from bench.errors import FAILURES_OF_A_SETTING, BadInput
 from bench.experiment import launch
 from bench.experiment.launch import Flags
 from bench.experiment.session import Session
@@ -23,6 +23,11 @@ def begin(supervisor: Supervisor, flags: Flags) -> Session:
         train_ms = SETTINGS["train_ms"].read(flags["train_ms"])
         flags = {name: text for name, text in flags.items() if name != "train_ms"}
     given = launch.plan_for(supervisor, flags, alternatives.DEFAULTS)
+    if any(point.target for point in given.points):
+        raise BadInput(
+            "advise weighs servers of our own; to set a target beside one, use "
+            "`actorbench --target default,URL`"
+        )
     largest = alternatives.workloads_of(given)[0]
     default, curves, hosts = launch.prepare(supervisor, replace(given, points=(largest,), named=()))
     direct, on_cuda = preflight.direct_transport(largest, hosts), preflight.on_cuda(largest, hosts)

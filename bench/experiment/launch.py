@@ -94,7 +94,8 @@ def without_missing_rpc(plan: Plan, hosts: list[Host]) -> Plan:
         direct = preflight.direct_transport(max(plan.points, key=lambda p: p.world_size), hosts)
         if direct != "rpc":  # otherwise there is none, and the plan will be refused
             Progress().say(f"note: {cause}, so the default transport is {direct}")
-        return replace(plan, points=tuple(replace(each, transport=direct) for each in plan.points))
+        points = (each if each.target else replace(each, transport=direct) for each in plan.points)
+        return replace(plan, points=tuple(points))
     others = tuple(point for point in plan.points if not point.transport.startswith("rpc"))
     if others:
         Progress().warn(f"{cause}, so its transports are left out")

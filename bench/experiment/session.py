@@ -14,10 +14,10 @@ from msgspec import structs
 from bench.analysis.load import SWEEP_REPORTS
 from bench.analysis.metrics.workload import Workload
 from bench.analysis.read.saved_run import SavedRun
-from bench.analysis.report import Report
+from bench.analysis.report import Report, SweepReport
 from bench.analysis.result import PointResult
 from bench.analysis.sweep import Sweep, SweepAnalysis
-from bench.errors import BadInput, BenchError
+from bench.errors import BadInput, BenchError, RunFailed
 from bench.experiment import launch
 from bench.experiment.progress import Progress
 from bench.plan import model_args
@@ -94,6 +94,7 @@ class Session:
             think_times=run.plan.think_times[point.think_from] if point.think_from else None,
             profile=group.repeat == PROFILE_PASS,
             finds_steps=finds_steps,
+            timeout_s=run.plan.options.timeout_s,
             run_id=self._run_id,
         )
         self.progress.starting(run.plan, group, title)
@@ -209,11 +210,22 @@ def run_session(
     finally:
         if session:
             session.close(failure)
-    if isinstance(failure, BadInput) and session.run.folder.is_empty():
+    # A target that cannot be reached is as likely to be a typing error as bad input is.
+    is_a_false_start = isinstance(failure, BadInput) or session.run.plan.points[0].target
+    if failure and is_a_false_start and session.run.folder.is_empty():
         if is_new:
             session.run.folder.discard()
         raise failure
-    return Outcome(session.report(), session.run.folder.path, session.copy, failure)
+    report = session.report()
+    return Outcome(report, session.run.folder.path, session.copy, failure or _invalid(report))
+
+
+def _invalid(report: Report) -> RunFailed | None:
+    """To `tune`, a load that makes a target fail is only one that it cannot choose."""
+    results = report.results if type(report) is SweepReport else []
+    if points := [str(result.point) for result in results if result.invalid]:
+        return RunFailed(f"too many requests failed at point {', '.join(points)}, which is invalid")
+    return None
 
 
 def _digests(supervisor: Supervisor, run: Sweep) -> tuple[dict[str, str], dict[str, str]]:

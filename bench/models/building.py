@@ -47,6 +47,8 @@ def build(spec: EngineSpec, device: torch.device, given: Given) -> Built:
     if settings.has_own_model:
         source = _own(structs.replace(spec, model=settings), device, given)
         example = source.example if given.example is None else given.example
+        if settings.example and given.example is None:
+            example = named_example(settings)
         if example is None and not source.state:
             example = given.usual_example
         if environment and example is None:
@@ -57,6 +59,20 @@ def build(spec: EngineSpec, device: torch.device, given: Given) -> Built:
     observations, actions = environment
     example = observations.for_built_in_model(wants_frames=settings.model == "tower")
     return Built(Source(_built_in(settings, example.shape, actions)), [example], environment)
+
+
+def named_example(settings: ModelSettings) -> Any:
+    """The state that `--example` gives, or None without that flag."""
+    if not settings.example:
+        return None
+    function = user_code.resolve(settings.example)
+    try:
+        inspect.signature(function).bind()
+    except TypeError as error:
+        raise BadInput(f"--example {settings.example} must take no arguments: {error}") from None
+    if (example := function()) is None:
+        raise BadInput(f"--example {settings.example} must return one state, but returns None")
+    return example
 
 
 def state_of(settings: ModelSettings, source: Source, example: Any) -> tuple[Layout, bytes | None]:

@@ -15,6 +15,7 @@ from bench.analysis.profile_result import HostActivity, Profile
 from bench.analysis.result import SHARES, STAGES, Percentiles, Result
 from bench.analysis.units import duration
 from bench.analysis.verdicts.tuned import Row, Tuned
+from bench.plan.settings import SETTINGS, ServerSettings
 from bench.plan.values import to_text
 
 Chart = tuple[str, str]  # caption, SVG
@@ -56,6 +57,7 @@ _MARKS = {
     "over": ("x", COLOURS["reply"]),
     "overloaded": ("s", COLOURS["backlog"]),
     "emulation late": ("d", "#888888"),
+    "invalid": ("v", "black"),
 }
 
 
@@ -76,7 +78,8 @@ def short(text: str, width: int = _LONGEST_LABEL) -> str:
 
 
 def point_name(result: Result, swept: Sequence[str]) -> str:
-    values = ", ".join(to_text(value) for value in result.values_of(swept).values())
+    used = [v for v in result.values_of(swept).values() if v is not None or not result.target]
+    values = ", ".join(map(to_text, used))
     return short(f"{result.point}: {values}").rstrip(": ")
 
 
@@ -104,15 +107,20 @@ def sweep_charts(results: Sequence[Result], swept: Sequence[str]) -> Iterator[Ch
     timed = [
         _Timed(result, result.requests_per_s, result.observer_latency)
         for result in results
-        if result.requests_per_s and result.observer_latency
+        if result.requests_per_s and result.observer_latency and not result.invalid
     ]
     if len(timed) > 1:
-        for name in swept:
-            yield f"Throughput and latency against {name}", _against(timed, name, swept)
+        for name in swept:  # a target has none of our agent's settings
+            own = [
+                e for e in timed if not e.result.target or SETTINGS[name].part is not ServerSettings
+            ]
+            if own:
+                yield f"Throughput and latency against {name}", _against(own, name, swept)
     if timed:
         yield "Latency against throughput", _latency_against_rate(timed)
-        names = [point_name(each.result, swept) for each in timed]
-        means = [each.result.stages_s.means() for each in timed]
+    if staged := [each.result for each in timed if not each.result.target]:
+        names = [point_name(result, swept) for result in staged]
+        means = [result.stages_s.means() for result in staged]
         yield "Recorded stages of the mean request", _stacked(names, means, STAGES, totals=True)
     agents = [(result, agent) for result in results for agent in result.per_agent or []]
     if agents:

@@ -102,6 +102,9 @@ def _row(result: Result) -> dict[str, object]:
         "learner_busy_share": learner and learner.busy_share,
         "lag_mean": learner and learner.lag.mean,
         "update_pause_s": learner and learner.update_pause_s,
+        "errors": result.errors,
+        "invalid": result.invalid,
+        "server_mean_s": result.server_s and result.server_s.mean,
     }
 
 

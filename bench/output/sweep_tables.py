@@ -31,7 +31,10 @@ def headline(report: ResultsReport, narrow: bool) -> list[Table]:
     results, swept = report.results, report.swept
     has_states = any(result.states_per_s != result.requests_per_s for result in results)
     rates = ["requests/s", "states/s"] if has_states else ["requests/s"]
-    headers = [*rates, "p50", "p95", "p99", "max", "mean batch"]
+    has_batches = not all(result.target for result in results)
+    has_errors = any(result.target for result in results)
+    headers = [*rates, "p50", "p95", "p99", "max"] + ["mean batch"] * has_batches
+    headers += ["errors"] * has_errors
     times = [result.observer_time for result in results if result.observer_time]
     shares = {"blocked": "blocked"} if any(time.blocked for time in times) else {}
     if not shares and any(time.thinking >= _NOTABLE for time in times):
@@ -43,11 +46,15 @@ def headline(report: ResultsReport, narrow: bool) -> list[Table]:
     whole, short, legend = [], [], []
     for result in results:
         point, figures = str(result.point), _headline_figures(result, has_states)
+        figures += [number(result.mean_batch)] * has_batches
+        figures += [f"{result.errors:,}{' INVALID' * result.invalid}"] * has_errors
         figures += [percent(getattr(result.observer_time, name, None)) for name in shares.values()]
-        values = {name: to_text(value) for name, value in result.values_of(swept).items()}
+        values = {name: _shown(result, name) for name in swept}
         whole.append([point, *(values[name] for name in swept), *figures])
         short.append([point, *figures])
-        legend.append([point, " ".join(f"{name}={text}" for name, text in values.items())])
+        legend.append(
+            [point, " ".join(f"{name}={text}" for name, text in values.items() if text != MISSING)]
+        )
     table = Table(title, ["point", *swept, *headers], whole, 1 + len(swept))
     if not narrow or table.excess() <= 0:
         return [table]
@@ -55,6 +62,11 @@ def headline(report: ResultsReport, narrow: bool) -> list[Table]:
         Table(title, ["point", *headers], short),
         Table("Points", ["point", "settings"], legend, 2),
     ]
+
+
+def _shown(result: Result, name: str) -> str:
+    value = result.values_of([name])[name]
+    return MISSING if value is None and result.target else to_text(value)
 
 
 def _table(
@@ -115,7 +127,7 @@ def _headline_figures(result: Result, has_states: bool) -> list[str]:
         cells.append(number(result.states_per_s))
     latency = result.observer_latency
     times = (latency.p50, latency.p95, latency.p99, latency.max) if latency else (None,) * 4
-    return [*cells, *map(duration, times), number(result.mean_batch)]
+    return [*cells, *map(duration, times)]
 
 
 def _learner(result: Result) -> Rows:
@@ -164,7 +176,7 @@ def _percentiles(result: Result) -> Rows:
 
 
 def _stages(result: Result) -> Rows:
-    rows = result.stages_s.known()
+    rows = result.stages_s.known() | ({"server's own": result.server_s} if result.server_s else {})
     if result.think_s:
         rows["(think, before it)"] = result.think_s
     return [[name, *map(duration, structs.astuple(times))] for name, times in rows.items()]

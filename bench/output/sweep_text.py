@@ -5,12 +5,25 @@ import shlex
 from collections.abc import Sequence
 
 from bench.analysis.findings.catalogue import without_repetition
+from bench.analysis.findings.target import OF_A_SWEEP
 from bench.analysis.report import RecordingReport, ResultsReport, SweepReport, TuneReport
 from bench.analysis.result import Finding, Result, emulation_of, simulated_devices, warnings_of
 from bench.analysis.units import duration, number
 from bench.analysis.verdicts.ranking import best_of
 from bench.output import sweep_tables
 from bench.output.table import Table, paragraph
+
+_SPEAKS = {
+    "msgpack": "openpi",
+    "binary": "the Open Inference Protocol with binary tensors",
+    "json": "the Open Inference Protocol with JSON, as it takes no binary tensors",
+}
+_CHECKED = {
+    "answers": "Its answers are those of --model.",
+    "samples": "The model samples, so only the shapes of its answers were checked.",
+    "shapes": "Only the shapes of its answers were checked.",
+    "nothing": "Its answers were not checked; for that, give your own --model.",
+}
 
 
 def tables(report: ResultsReport, narrow: bool) -> tuple[list[Table], list[Table]]:
@@ -52,19 +65,32 @@ def findings(report: ResultsReport) -> list[tuple[Finding, str]]:
     alike: dict[object, tuple[int, Finding, list[int]]] = {}
     for result in main_results(report):
         for rank, finding in enumerate(without_repetition(result.findings)):
-            key = (finding.code, _kind_of(finding), *sorted(finding.changes.items()))
+            target = result.values_of(["target"]).get("target")
+            rank = -1 if finding.code in OF_A_SWEEP else rank
+            key = (
+                finding.code,
+                _kind_of(finding, result),
+                target,
+                *sorted(finding.changes.items()),
+            )
             alike.setdefault(key, (rank, finding, []))[2].append(result.point)
     found = []
     for _, finding, points in sorted(alike.values(), key=lambda entry: entry[0]):
         where = f" (point {points[0]})" if len(report.results) > 1 else ""
-        if len(points) > 1:
+        if finding.code in OF_A_SWEEP:
+            where = f" (up to point {points[0]})"
+        elif len(points) > 1:
             where = f" (points {_ranges(points)}; figures from point {points[0]})"
         found.append((finding, where))
     return found
 
 
-def _kind_of(finding: Finding) -> str:
-    """A learner limits the rate in two ways, whose words do not hold for each other."""
+def _kind_of(finding: Finding, result: Result) -> str:
+    """What else sets a finding apart. A learner limits the rate in two ways, with other words."""
+    if finding.code in OF_A_SWEEP:
+        return finding.text
+    if finding.code == "server_time" and result.server_s:
+        return "mostly queueing" if result.server_s.mean < result.mean_latency_s / 2 else ""
     return finding.text.partition(":")[0] if finding.code == "learner_bound" else ""
 
 
@@ -75,7 +101,8 @@ def best_line(report: ResultsReport) -> str:
         or len(report.results) < 2
     ):
         return ""
-    best = best_of(report.results)
+    if (best := best_of(report.results)).invalid:
+        return ""
     return (
         f"Best: point {best.point} ({report.run.plan.label(best.point - 1)}), with "
         f"{number(best.rate)} {best.rate_unit} at a p95 of {duration(best.observer_latency.p95)}."
@@ -87,6 +114,9 @@ def warnings(report: ResultsReport) -> list[str]:
     lines = [f"WARNING: {warning}" for warning in warnings_of(report.results)]
     if not isinstance(report, SweepReport):
         return lines
+    servers = {result.settings.target for result in report.results}
+    if len(servers) > 1 and any(r.target and r.target.checked == "nothing" for r in report.results):
+        lines.append("WARNING: Without your own --model, these servers may not do the same work.")
     lines += [f"WARNING: {caution}" for caution in report.run.header.cautions]
     return lines if report.complete else [_incomplete(report), *lines]
 
@@ -116,7 +146,8 @@ def conditions(report: ResultsReport) -> list[str]:
     lines = simulation_notes(report)
     if isinstance(report, RecordingReport):
         return lines + _sources(report)
-    if resolved := [result.resolved for result in report.results]:
+    lines += dict.fromkeys(_on_its_target(result) for result in report.results if result.target)
+    if resolved := [result.resolved for result in report.results if not result.target]:
         transports = dict.fromkeys(str(each.transport) for each in resolved)
         real = (each for each in resolved if not each.simulated)
         devices = dict.fromkeys(f"{each.device} ({each.device_name})" for each in real)
@@ -129,6 +160,15 @@ def conditions(report: ResultsReport) -> list[str]:
         for uses in dict.fromkeys(" and ".join(each.tf32) for each in resolved if each.tf32):
             lines.append(f"Where they are float32, {uses} may run as tf32.")
     return lines
+
+
+def _on_its_target(result: Result) -> str:
+    target, url = result.target, result.values_of(["target"])["target"]
+    assert target
+    return (
+        f"Target: {url} speaks {_SPEAKS[target.encoding]}. It takes {result.resolved.state}, and "
+        f"gives {result.resolved.reply}. {_CHECKED[target.checked]}"
+    )
 
 
 def _sources(report: RecordingReport) -> list[str]:

@@ -15,7 +15,7 @@ from bench.analysis.result import emulation_of, simulated_devices, warnings_of
 from bench.analysis.view import View
 from bench.output.trace_events import TraceWriter, lanes
 from bench.store.outputs import TRACE_STARTS
-from bench.store.tables import ANNOTATION, API, CLOSE_REASONS, COPY, KERNEL, OPERATOR
+from bench.store.tables import ANNOTATION, API, CLOSE_REASONS, COPY, FAILURE_KINDS, KERNEL, OPERATOR
 
 # Perfetto draws an arrow from one slice's end to another's start. So that it can leave a request's
 # start and meet its end, each of those gets a slice of this length.
@@ -75,6 +75,7 @@ def _group(trace: TraceWriter, view: View) -> Iterator[str]:
     batch_tracks: list[str] = []
     yield from _batches(trace, events, batch_tracks)
     yield from _requests(trace, events, batch_tracks)
+    yield from _failures(trace, events)
     yield from _stalls(trace, view)
     yield from _training(trace, events)
     for index, process in enumerate(events.processes):
@@ -92,6 +93,19 @@ def _stalls(trace: TraceWriter, view: View) -> Iterator[str]:
         track = trace.track(each.process, f"stalls in {each.stage}")
         for start, end in itertools.islice(zip(each.when.starts, each.when.ends), _MOST_STALLS):
             yield trace.slice(track, f"stall in {each.stage}", start, end)
+
+
+def _failures(trace: TraceWriter, events: Events) -> Iterator[str]:
+    """A target's first failures, also where no requests are shown."""
+    if not events.target:
+        return
+    failed, slices = events.target.failed, defaultdict(list)
+    for row in np.argsort(failed.sent)[:_MOST_STALLS].tolist():
+        name = f"failed: {FAILURE_KINDS[events.target.failure_kinds[row]]}"
+        times = float(failed.sent[row]), float(failed.received[row])
+        slices[int(failed.observer[row])].append(Slice("failed requests", name, *times))
+    for observer, own in slices.items():
+        yield from _slices(trace, events.processes[observer], own)
 
 
 def _training(trace: TraceWriter, events: Events) -> Iterator[str]:

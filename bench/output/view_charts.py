@@ -72,10 +72,14 @@ def _latencies(views: dict[str, View]) -> str:
 
 def _serving_bars(events: Events) -> _Bars:
     batches, requests, bars = events.batches, events.requests, _Bars()
-    if not len(batches):
+    if len(batches):
+        closed = np.sort(batches.closed)[len(batches) // 2 :][: _BATCHES_SHOWN * len(events.agents)]
+        start, end = closed[0], batches.done[batches.closed <= closed[-1]].max()
+    elif events.target and len(requests):
+        start = np.median(requests.sent)
+        end = start + _BATCHES_SHOWN * np.median(requests.received - requests.think_start)
+    else:
         return bars
-    closed = np.sort(batches.closed)[len(batches) // 2 :][: _BATCHES_SHOWN * len(events.agents)]
-    start, end = closed[0], batches.done[batches.closed <= closed[-1]].max()
 
     def add(process: int, kind: str, starts: np.ndarray, ends: np.ndarray) -> None:
         starts, ends = np.maximum(starts, start), np.minimum(ends, end)
@@ -84,7 +88,7 @@ def _serving_bars(events: Events) -> _Bars:
 
     for observer in np.unique(requests.observer)[:_MOST_ROWS].tolist():
         own = requests.observer == observer
-        if events.served:
+        if events.served or events.target:
             add(observer, "request", requests.sent[own], requests.received[own])
         add(observer, "think", requests.think_start[own], requests.sent[own])
     for agent in list(events.agents)[:_MOST_ROWS]:

@@ -46,7 +46,7 @@ def flags_of(point: Point, options: Options) -> str:
         device = point.device if point.device_of(0) != "cpu" else Point.device
         defaults = {name: getattr(Point, name) for name in names_of(Tag.NEEDS_AGENT)}
         point = replace(point, device=device, **defaults)
-    names = [name for name in asdict(point) if name != "world_size"]
+    names = [name for name in asdict(point) if name != "world_size" and point.uses(name)]
     return shlex.join(_differing(point, names, options))
 
 

@@ -15,6 +15,7 @@ from bench.plan.settings import (
     LearnerSettings,
     Options,
     Point,
+    ServerSettings,
     Setting,
     Tag,
     lookup,
@@ -130,6 +131,7 @@ def _without_effect(point: Point) -> set[str]:
         ("arrivals",): not point.rate,
         ("think_ms", "think"): not (point.thinks or point.is_emulated),
         ("batch", "max_batch", "max_wait_ms"): not point.served,
+        names_of(ServerSettings): point.target,
         names_of(LearnerSettings): not point.train_batch,
     }
     return {name for names, applies in is_unused.items() if applies for name in names}

@@ -7,7 +7,8 @@ import numpy as np
 
 from bench.errors import BadInput
 from bench.plan import limits
-from bench.plan.settings import LearnerSettings, Options, Point, names_of
+from bench.plan.settings import WEB, LearnerSettings, Options, Point, names_of
+from bench.plan.target import Target
 from bench.plan.values import split_devices
 from bench.store.headers import ThinkTimes
 
@@ -16,6 +17,12 @@ def check(point: Point, options: Options) -> None:
     _check_processes(point)
     _check_workload(point)
     _check_sizes(point)
+    if point.target or point.transport == WEB:
+        _check_target(point, options)
+    elif point.example and not point.has_own_model:
+        raise BadInput(
+            f"--example is for a target or your own model; {point.model} takes --state_size"
+        )
     if point.train_batch:
         _check_learner(point, point.train_batch, options)
     blocked_ms = 0 if point.is_emulated else point.think_ms * point.states_per_request
@@ -102,10 +109,23 @@ def _check_workload(point: Point) -> None:
         clashes = {"--think_ms": point.think_ms, "--env": point.env}
         _refuse(clashes, "--think_from gives all the work between two requests")
     if point.is_emulated:
-        clashes = {"--rate": point.rate, "--transport local": not point.served}
+        clashes = {"--rate": point.rate, "--transport local": point.is_local}
         _refuse(clashes, "--think parallel emulates workers that each wait for a server's reply")
     if point.model == "tower" and len(point.shape) != 3 and not point.env:
         raise BadInput(f"--model tower needs a --state_size like 17-19-19, not {point.state_size}")
+
+
+def _check_target(point: Point, options: Options) -> None:
+    if not point.target:
+        raise BadInput(f"--transport {WEB} is that of a target; name one with --target URL")
+    clashes = {
+        "--train_batch": point.train_batch,
+        "--model_copies": point.model_copies > 1,
+        "--profile": options.profile,
+    }
+    _refuse(clashes, "--target measures a server from outside")
+    if point.states_per_request > 1 and Target.of(point.target).is_openpi:
+        raise BadInput("an openpi request holds one state, so --states_per_request must be 1")
 
 
 def _check_learner(point: Point, batch: int, options: Options) -> None:

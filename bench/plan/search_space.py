@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ DEFAULTS = {"repeats": "5", "duration_s": "1.5", "warmup_s": "0.3"}
 SERVER_SETTINGS = names_of(Tag.TUNED)
 _WAITS_MS = (0.0, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0)
 _MOST_STEPS = 4
+_OBSERVERS, _IN_FLIGHT = (1, 2, 4, 8, 16), tuple(2**n for n in range(9))  # to try on a target
 # What the best setting is compared with: what the user could have without tuning, or instead.
 DEFAULT_SERVER, NO_SERVER, OTHER_QUEUE = "default server", "no server", "other queue"
 _MOST_LOCAL_PARAMETERS = 500_000_000  # of all workers' own copies of the model
@@ -95,6 +96,18 @@ class Space:
             is_default = limit == replace(point, max_batch=None).batch_limit()
             return replace(point, max_batch=None if is_default else limit)
         return point
+
+
+def loads_for_a_target(start: Point, named: Container[str]) -> tuple[str, tuple[Point, ...]]:
+    """A setting of the load that the user has left open, and points with rising values of it."""
+    is_sized = "observers" in named or "world_size" in named
+    if start.needs_processes and not is_sized:
+        return "observers", tuple(changes.apply(start, {"observers": n}) for n in _OBSERVERS)
+    if start.needs_processes or start.rate or "in_flight" in named:
+        return "", (start,)
+    start = start if is_sized else changes.apply(start, {"observers": 1})
+    counts = (n for n in _IN_FLIGHT if n * start.observers <= _IN_FLIGHT[-1] or n == 1)
+    return "in_flight", tuple(replace(start, in_flight=n) for n in counts)
 
 
 def _searched_values(point: Point, name: str, curve: Curve | None) -> list[object]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import UserString
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -70,8 +71,10 @@ def plan_server(settings: Mapping[str, Any], objects: Objects, has_address: bool
     values |= given
     values.setdefault("agents", len(split_devices(values.get("device") or "auto")))
     if objects.has_example:
-        values["env"] = given.get("env")
-    elif objects.model_name and not (objects.takes_args or values.keys() & {"state_size", "env"}):
+        values["env"], values["example"] = given.get("env"), None
+    elif objects.model_name and not (
+        objects.takes_args or values.keys() & {"state_size", "env", "example"}
+    ):
         raise BadInput(f"pass example= with the {objects.model_name}: one state, without a batch")
     plan = _plan(values, objects, limits_clients=bool(given.keys() & _SIZES))
     # A config file's seed only makes the model.
@@ -93,6 +96,7 @@ def plan_added_model(
     if file_of(given.get("model")):  # the agent may be in another folder
         given["model"] = os.path.join(os.getcwd(), given["model"])
     values = server.values | {"model_args": None} | ({"env": None} if objects.has_example else {})
+    values["example"] = None
     if not objects.may_have(values.get("model_method")):
         values["model_method"] = None
     engine = _plan(values | given, objects, server.limits_clients).engine
@@ -151,6 +155,10 @@ def server_lines(
     return "\n".join(["import bench", opening, use])
 
 
+class _Code(UserString):
+    """Text that is written into the server's code without quotes."""
+
+
 def _filled(words: list[str]) -> list[str]:
     lines: list[str] = []
     for word in words:
@@ -167,6 +175,8 @@ def _differing(point: Point, options: Options) -> dict[str, Any]:
     values = {**vars(point), **vars(options)}
     for name in ("transport", "device"):
         values[name] = _for_a_server(name, values[name])
+    if point.example:  # a server takes the state itself
+        values["example"] = _Code(point.example.rpartition(":")[2] + "()")
     return {
         name: values[name]
         for name in _SERVER_TAKES
@@ -228,6 +238,6 @@ def _check(point: Point, options: Options, objects: Objects) -> None:
         raise BadInput(f"example= is for your own model; {point.model} takes state_size=")
     rules.check(point, options)
     rules.check_sweep((point,), options)
-    for file in map(file_of, (point.model, point.env)):
+    for file in map(file_of, (point.model, point.env, point.example)):
         if file and not os.path.isfile(file):
             raise BadInput(f"there is no file {file}")

@@ -12,7 +12,7 @@ from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
 from bench.errors import BadInput
-from bench.plan import limits
+from bench.plan import limits, target
 from bench.plan import values as v
 
 PROCESSES, BATCHING, MODEL, DEVICE = "processes", "batching", "model", "device"
@@ -20,6 +20,7 @@ LOAD, LENGTH, RUN = "what observers do", "how long", "the run (never swept)"
 LEARNER = "the learner"
 _GROUPS = (PROCESSES, BATCHING, MODEL, DEVICE, LOAD, LEARNER, LENGTH, RUN)
 TRANSPORTS = ("rpc", "rpc_shm", "rpc_tcp", "tcp", "shm", "local")
+WEB = "web"  # the transport of a point with a target
 DTYPES = ("float32", "float64", "float16", "uint8", "int8", "int16", "int32", "int64", "bool")
 DAY_S = 86_400
 USUAL_WAIT_MS = 10.0
@@ -44,6 +45,7 @@ class Tag(enum.Flag):
     RESUME = enum.auto()  # `--resume` may change it
     PATH = enum.auto()  # names a file or folder
     CODE = enum.auto()  # may name the user's code or model file
+    SECRET = enum.auto()  # a value that is refused may hold a password, and is not shown
 
 
 def _is(
@@ -76,6 +78,10 @@ class ModelSettings:
         tags=Tag.CODE)
     model_method: str | None = _is(
         None, v.method, MODEL, "call this method of your model, such as get_action_and_value")
+    example: str | None = _is(
+        None, v.reference, MODEL,
+        "a function that returns one state, for a target or a model that does not describe it",
+        tags=Tag.CODE)
     eval_mode: bool = _is(
         True, v.boolean, MODEL, "False leaves a torch module in the mode that it came in")
     check: bool = _is(
@@ -122,7 +128,7 @@ class ServerSettings:
         1, v.whole(1, 64), PROCESSES, "agent processes, each with its own device",
         tags=Tag.CAPACITY | Tag.NEEDS_AGENT)
     transport: str = _is(
-        "rpc", v.choice(*TRANSPORTS), PROCESSES,
+        "rpc", v.choice(*TRANSPORTS, unlisted=WEB), PROCESSES,
         "how requests travel: rpc, rpc_shm, rpc_tcp, tcp, shm, or local for no server",
         tags=Tag.ADVISED)
     batch: bool = _is(
@@ -154,7 +160,13 @@ class ServerSettings:
 
     @property
     def served(self) -> bool:
-        return self.transport != "local"
+        """Whether an agent of ours answers."""
+        return self.transport not in ("local", WEB)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether each observer runs the model itself."""
+        return self.transport == "local"
 
     @property
     def fixed_wait_ms(self) -> float:
@@ -183,6 +195,10 @@ class LoadSettings:
     observers: int = _is(
         8, v.whole(1, limits.PROCESSES - 2), PROCESSES,
         "observer processes; an alternative to world_size", tags=Tag.CAPACITY | Tag.FORECAST)
+    target: str | None = _is(
+        None, target.url, PROCESSES,
+        "someone else's server, in place of our agent: ws://HOST:PORT (openpi) or "
+        "http://HOST:PORT/v2/models/NAME", tags=Tag.SECRET, is_last=True)
     think_ms: float = _is(
         0.0, v.number(0, DAY_S), LOAD, "work for each state before it is sent", tags=Tag.THINKING)
     think: str = _is(
@@ -281,13 +297,22 @@ class Point(ModelSettings, LengthSettings, ServerSettings, LoadSettings, Learner
         """A copy of one part, without the other settings."""
         return kind(**{row.name: getattr(self, row.name) for row in fields(kind)})
 
+    def uses(self, name: str) -> bool:
+        """A setting of our agent does nothing for a target."""
+        return not (self.target and SETTINGS[name].part is ServerSettings)
+
+    @property
+    def needs_processes(self) -> bool:
+        """Whether a heavier load needs more observers, since each has work of its own to do."""
+        return bool(self.worker or self.env or self.thinks) and not self.is_emulated
+
     @property
     def observer_names(self) -> list[str]:
         return [f"observer{rank}" for rank in range(1 + self.agents, self.world_size)]
 
     @property
     def ranks(self) -> dict[str, int]:
-        """Every process by name. With `local`, the agents' ranks stay empty.
+        """Every process by name. With `local` or a target, the agents' ranks stay empty.
 
         The learner has no rank of its own, and starts beside the first agent.
         """
@@ -320,7 +345,7 @@ class Point(ModelSettings, LengthSettings, ServerSettings, LoadSettings, Learner
     @property
     def model_runners(self) -> list[str]:
         """The processes that run the model."""
-        return self.agent_names if self.served else self.observer_names
+        return self.observer_names if self.is_local else self.agent_names
 
     def observers_of(self, agent: int) -> list[str]:
         return self.observer_names[agent :: self.agents]
@@ -397,7 +422,8 @@ class Setting:
             return self.parse(text.strip())
         except ValueError as error:
             shown = text if len(text) < 200 else text[:200] + "..."
-            raise BadInput(f"{where or '--'}{self.name} {shown!r}: {error}") from None
+            shown = "" if Tag.SECRET in self.tags else f" {shown!r}"
+            raise BadInput(f"{where or '--'}{self.name}{shown}: {error}") from None
 
     def comma_warning(self, text: str) -> str | None:
         """A warning, if this sweep could be one number with a decimal or a thousands' comma."""

@@ -10,7 +10,7 @@ from typing import Any
 from bench.errors import BadInput
 from bench.plan import changes, limits, rules
 from bench.plan.config import read_config
-from bench.plan.settings import SETTINGS, Options, Point, lookup
+from bench.plan.settings import SETTINGS, WEB, Options, Point, ServerSettings, lookup, names_of
 from bench.plan.values import DEFAULT, to_text
 from bench.store.headers import ThinkTimes
 
@@ -43,7 +43,7 @@ class Plan:
 
 
 def describe(point: Point, names: Iterable[str]) -> str:
-    return " ".join(f"{name}={to_text(getattr(point, name))}" for name in names)
+    return " ".join(f"{name}={to_text(getattr(point, name))}" for name in names if point.uses(name))
 
 
 def make_plan(flags: Mapping[str, str], defaults: Mapping[str, str] | None = None) -> Plan:
@@ -69,6 +69,17 @@ def make_plan(flags: Mapping[str, str], defaults: Mapping[str, str] | None = Non
         raise BadInput(f"the sweep has {count:,} points, past the limit of {limits.POINTS:,}")
     points = tuple(point_of(dict(zip(axes, row))) for row in itertools.product(*axes.values()))
     swept = tuple(name for name, values in axes.items() if len(values) > 1)
+    if all(point.target for point in points):
+        swept = tuple(filter(points[0].uses, swept))
+        if unused := [
+            name for name in names_of(ServerSettings) if name in given.keys() - {"device"}
+        ]:
+            raise BadInput(
+                f"--{unused[0]} is a setting of our agent, and a target has its own; to measure "
+                "both, give --target default,URL"
+            )
+    if any(point.target for point in points):  # once, whatever is swept for our agent
+        points = tuple(p for i, p in enumerate(points) if not (p.target and p in points[:i]))
     return checked(
         Plan(points, swept, options, (*warnings, *_shape_warnings(axes)), named=tuple(axes))
     )
@@ -128,6 +139,12 @@ def _overlay(below: Chosen, above: Chosen) -> Chosen:
 def point_of(given: Mapping[str, Any]) -> Point:
     """Fill in the defaults that follow from other settings."""
     values = {name: value for name, value in given.items() if value is not None}
+    if "target" in values:
+        device = values.get("device", "")  # on which `--model` gives the answers to check
+        values = {name: v for name, v in values.items() if name not in names_of(ServerSettings)}
+        values["transport"] = WEB
+        if re.fullmatch(r"cuda(:\d+)?", device):
+            values["device"] = device
     if "observers" not in values:
         values.setdefault("world_size", Point.world_size)
     values.setdefault("width", values.get("out_features", Point.out_features))

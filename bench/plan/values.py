@@ -64,9 +64,9 @@ def number_or_auto(low: float, high: float) -> Callable[[str], float | str]:
     return parse
 
 
-def choice(*names: str) -> Callable[[str], str]:
+def choice(*names: str, unlisted: str | None = None) -> Callable[[str], str]:
     def parse(text: str) -> str:
-        if text.lower() not in names:
+        if text.lower() not in (*names, unlisted):
             raise ValueError(f"expected one of {', '.join(names)}")
         return text.lower()
 

@@ -1,13 +1,12 @@
 """How a process takes control calls, whether they come over torch RPC or a plain socket."""
 
 import queue
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 from bench.errors import Declined
-
-_NOTHING = nullcontext()
 
 
 class Callee:
@@ -18,6 +17,7 @@ class Callee:
     """
 
     INSTANT: ClassVar[set[str]] = set()
+    SETTING_UP = ("configure", "inspect_target")
     LAST_CALL = "collect"
 
     def __init__(self) -> None:
@@ -38,13 +38,13 @@ class Callee:
         future.set_result(result)
         return result if isinstance(result, Future) else future
 
-    def work(self, while_configuring: AbstractContextManager[None] = _NOTHING) -> None:
+    def work(self, setting_up: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
         """Returns after `LAST_CALL`. An exception is the process's failure, and answers no call."""
         method = ""
         while method != self.LAST_CALL:
             method, args, future = self._calls.get()
             self._running = method
-            with while_configuring if method == "configure" else _NOTHING:
+            with setting_up() if method in self.SETTING_UP else nullcontext():
                 result = getattr(self, method)(*args)
             self._running = None
             future.set_result(result)

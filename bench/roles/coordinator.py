@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from bench.engine.activity import Activity
-from bench.errors import BadInput
+from bench.errors import BadInput, RunFailed
 from bench.host.probes import ClockServer
 from bench.plan.settings import Point
 from bench.roles.agent import Agent
@@ -20,7 +20,7 @@ from bench.roles.monitor import Monitor, describe_process
 from bench.roles.observer import Observer
 from bench.store.archive import Archive
 from bench.store.headers import CutShort, GroupHeader, ProcessHeader
-from bench.store.tables import COLUMNS, dtype_of
+from bench.store.tables import ANSWERED, COLUMNS, by_game, dtype_of
 
 _START_DELAY_NS = 2_000_000  # for each observer, so that all know the start before it comes
 _STEPS_TO_COLLECT = 10  # a member first times its model at a few batch sizes
@@ -55,10 +55,12 @@ class Coordinator:
             [call(name, Agent.configure, job, k) for k, name in enumerate(agents)]
         )
         serving = [(name, call(name, Agent.serve)) for name in agents]
-        own_agents = itertools.cycle(endpoints or [None])
+        own_agents, contract = itertools.cycle(endpoints or [None]), None
+        if point.target:
+            (contract,) = self._await_long([call(observers[0], Observer.inspect_target, job)])
         self._await_long(
             [
-                call(name, Observer.configure, job, i, next(own_agents))
+                call(name, Observer.configure, job, i, next(own_agents), contract)
                 for i, name in enumerate(observers)
             ]
         )
@@ -93,6 +95,7 @@ class Coordinator:
             spare_ranks=spare_ranks,
             store=met_at,
             cut_short=cut_short,
+            target=contract.header if contract else None,
         )
         tables = {
             f"{name}/{kind}": table
@@ -188,6 +191,8 @@ class Coordinator:
 
 def _check_window(point: Point, archives: dict[str, Archive[ProcessHeader]]) -> None:
     sends = [archives[name].tables["sends"] for name in point.observer_names]
+    if point.target:
+        _check_some_were_answered(point, [archives[name] for name in point.observer_names])
     if point.train_batch:
         if len(archives["learner"].tables["steps"]) < 2:
             raise BadInput(
@@ -197,3 +202,12 @@ def _check_window(point: Point, archives: dict[str, Archive[ProcessHeader]]) -> 
     elif not any((table["episode"] >= 0).any() for table in sends):
         flags = "--rate or --duration_s" if point.rate else "--duration_s"
         raise BadInput(f"no request was due in the window; raise {flags}")
+
+
+def _check_some_were_answered(point: Point, observers: list[Archive[ProcessHeader]]) -> None:
+    for each in observers:
+        is_measured = by_game(each.tables["sends"])["episode"] >= 0
+        if (by_game(each.tables["outcomes"])["failure"][is_measured] == ANSWERED).any():
+            return
+    if first := next(filter(None, (each.header.first_failure for each in observers)), None):
+        raise RunFailed(f"{point.target} answered no measured request. The first failure: {first}")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from msgspec import Struct
 
 from bench.plan.engine import EngineSpec, engine_spec
-from bench.plan.settings import ModelArgs, Point
+from bench.plan.settings import ModelArgs, Options, Point
 from bench.store.curve import Curve
 from bench.store.headers import ProcessHeader, ThinkTimes
 from bench.wire.handshake import Address
@@ -23,6 +23,7 @@ class Job(Struct, frozen=True, kw_only=True):
     think_times: ThinkTimes | None = None  # those of the point's `--think_from`
     profile: bool = False
     finds_steps: bool = False  # after the load, look for sizes at which the model's cost jumps
+    timeout_s: float = Options.timeout_s  # of a request to a target
     run_id: str = ""  # equal for jobs that may share a compiled model
 
     def engine(self, index: int) -> EngineSpec:

@@ -12,6 +12,7 @@ from bench.roles.callee import Callee
 from bench.roles.job import Collected
 from bench.roles.monitor import Monitor, describe_process
 from bench.store import tables
+from bench.store.headers import ProcessHeader
 from bench.wire.handshake import Address
 
 PROBE_TIMEOUT_S = 30
@@ -37,7 +38,7 @@ class Member(Callee):
         running = self._running
         if running is None:
             return None
-        if running == "configure":
+        if running in self.SETTING_UP:
             return self._set_up.activity
         if running == "collect":
             return Activity("handing over its events", self._set_up.activity.step)
@@ -75,7 +76,7 @@ class Member(Callee):
         notes = self._monitor.notes
         if self._updates:
             found["updates"], notes = self._updates.log.table(), notes + self._updates.notes
-        header = describe_process(notes, self._never_sent)
+        header = self._with_own_facts(describe_process(notes, self._never_sent))
         if self._model:
             header, model_tables = self._model.finish(header)
             found |= model_tables
@@ -91,6 +92,9 @@ class Member(Callee):
 
     def _load_activity(self) -> Activity | None:
         raise NotImplementedError
+
+    def _with_own_facts(self, header: ProcessHeader) -> ProcessHeader:
+        return header
 
     def _own_tables(self) -> tables.Tables:
         return {}

@@ -6,25 +6,29 @@ import random
 import time
 from concurrent.futures import Future
 from functools import partial
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import torch
+from msgspec import structs
 
 from bench.client.codec import Codec
 from bench.client.infer import Infer
 from bench.engine.activity import RUNNING_THE_MODEL, Activity, SetUp
 from bench.engine.model_runner import ModelRunner
 from bench.errors import BadInput
+from bench.host import extras
 from bench.host.clock import Clock
 from bench.learner.queue import rollout_of
 from bench.learner.updates import Updates
 from bench.plan import user_code
 from bench.plan.settings import Point
+from bench.plan.target import Target
 from bench.roles.job import Endpoint, Job
 from bench.roles.member import Member
-from bench.store.headers import ThinkTimes
+from bench.store.headers import ProcessHeader, ThinkTimes
 from bench.store.tables import Tables
+from bench.target.contract import Contract
 from bench.wire.handshake import Address
 from bench.wire.learner_link import LearnerLink
 from bench.wire.transport import ClientEnd, open_client
@@ -38,6 +42,9 @@ from bench.workload.request_log import RequestLog
 from bench.workload.thinking import Thinking, think
 from bench.workload.worker_exchange import WorkerExchange
 from bench.workload.worker_threads import until_stopped
+
+if TYPE_CHECKING:  # it needs the extra `web`
+    from bench.target.client import TargetClient
 
 
 class Observer(Member):
@@ -56,8 +63,19 @@ class Observer(Member):
         self._stopping = False
         self._load: Player | Fleet | WorkerExchange | None = None
         self._allowance: Allowance | None = None
+        self._target: TargetClient | None = None
 
-    def configure(self, job: Job, index: int, agent: Endpoint | None) -> None:
+    def inspect_target(self, job: Job) -> Contract:
+        """One observer does this for all."""
+        extras.require("web", "--target")
+        from bench.target.inspection import inspect
+
+        target = Target.of(str(job.point.target))
+        return inspect(target, job.engine(0), job.timeout_s, self._set_up)
+
+    def configure(
+        self, job: Job, index: int, agent: Endpoint | None, contract: Contract | None = None
+    ) -> None:
         point = user_code.anchored(job.point)
         self._job, self._index, self._rank = job, index, 1 + point.agents + index
         callbacks = (partial(signal.set_result, None) for signal in self._signals)
@@ -67,6 +85,15 @@ class Observer(Member):
             self._signature = agent.signature
             number = index // point.agents  # among the observers of its agent
             self._client = open_client(job.transport, agent.address, number, agent.slots)
+        elif contract:
+            extras.require("web", "--target")
+            from bench.target.client import TargetClient
+
+            target, most = Target.of(str(point.target)), point.states_per_request
+            self._signature = contract.signature
+            self._client = self._target = TargetClient(
+                target, contract, most, job.timeout_s, self._clock, self._log.give_up
+            )
         else:
             spec, profiles = job.engine(index), job.profile and index == 0
             model = ModelRunner(spec, self._clock, self._set_up, profiles, job.finds_steps)
@@ -145,6 +172,8 @@ class Observer(Member):
             self._run_worker(log)
         else:
             self._play_games(start_ns)
+        if self._target:
+            self._target.close()
         for signal in self._signals:  # so that the coordinator has no call left open
             if not signal.done():
                 signal.set_result(None)
@@ -190,14 +219,21 @@ class Observer(Member):
         if not (self._load and self._load.is_polling):
             doing = "running its worker, which did not call infer"
             return Activity(doing if point.worker else "making its next state", step)
+        if point.target:  # a request's own timeout comes first
+            return Activity("waiting for its target's reply", step, others_steps=2)
         if point.served:
             # All other requests may be ahead of its own, and a batch may be under way.
             ahead = math.ceil(point.supply() / point.batch_limit()) + 1
             return Activity("waiting for its agent's reply", step, others_steps=ahead)
         return Activity(RUNNING_THE_MODEL, step)
 
+    def _with_own_facts(self, header: ProcessHeader) -> ProcessHeader:
+        if not (target := self._target):
+            return header
+        return structs.replace(header, first_failure=target.first_failure, gave_up=target.gave_up)
+
     def _own_tables(self) -> Tables:
-        found = self._log.tables()
+        found = self._log.tables() | (self._target.tables() if self._target else {})
         if isinstance(self._load, Fleet | WorkerExchange):
             found |= self._load.tables()
         if self._allowance:

@@ -104,10 +104,28 @@ class ComparisonHeader(Struct, frozen=True, kw_only=True):
     tolerance: Annotated[float, Meta(ge=0, lt=1)]
 
 
+# What of a target's answers was compared with the user's model. Of one that `samples`, the shapes.
+Checked = Literal["answers", "samples", "shapes", "nothing"]
+
+
+class TargetHeader(Struct, frozen=True, kw_only=True):
+    """What the look at a target found, before the load."""
+
+    is_binary: bool  # and otherwise its tensors travel as JSON
+    checked: Checked
+    state: str
+    reply: str
+    reply_bytes: int = 0  # of its first
+    is_on_loopback: bool = False
+    notes: tuple[str, ...] = ()
+
+
 class ProcessHeader(Machine, frozen=True, kw_only=True, omit_defaults=True):
     clock_host: str
     notes: tuple[str, ...] = ()
     never_sent: int = 0  # an open loop's requests that were still due at its end
+    first_failure: str = ""  # of its requests to a target
+    gave_up: bool = False  # since its target had stopped answering
     # The rest is for a process that runs the model.
     device: str = ""
     device_description: str = ""
@@ -131,6 +149,7 @@ class GroupHeader(Struct, frozen=True, kw_only=True):
     spare_ranks: int
     store: tuple[str, int]  # the address of the group's rendezvous
     cut_short: CutShort = ()
+    target: TargetHeader | None = None
 
 
 class TimingsHeader(Struct, frozen=True, kw_only=True):

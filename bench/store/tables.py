@@ -1,6 +1,7 @@
 """Tables of integer stamps: their columns, and the log that collects their rows in memory."""
 
 import struct
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -11,6 +12,12 @@ RECEIPTS = ("game", "received")
 # such requests, by their row in RECEIPTS, with how long the worker then still waited.
 RESUMED = ("row", "waited_us")
 ALL_ALONG = 2**32 - 1  # as `waited_us`, for a request that was awaited from its start
+# With a target, what became of each request: a game's nth send is its nth row. `failure` is an
+# index into FAILURE_KINDS, and `server_ns` the time that the server says it took, or -1.
+OUTCOMES = ("game", "states", "failure", "server_ns")
+FailureKind = Literal["error", "status", "shape", "malformed", "timeout", "closed"]
+FAILURE_KINDS: tuple[FailureKind, ...] = get_args(FailureKind)
+ANSWERED = -1  # as `failure`
 # When one of an observer's games had to wait for the learner.
 BLOCKED = ("start", "end")
 # The learner's steps: each trains on that many states, and then hands its weights over.
@@ -70,6 +77,7 @@ COLUMNS: dict[str, tuple[str, ...]] = {
     "sends": SENDS,
     "receipts": RECEIPTS,
     "resumed": RESUMED,
+    "outcomes": OUTCOMES,
     "blocked": BLOCKED,
     "steps": STEPS,
     "rollouts": ROLLOUTS,
@@ -115,6 +123,11 @@ def dtype_of(columns: tuple[str, ...]) -> np.dtype:
 
 def empty(kind: str) -> np.ndarray:
     return np.zeros(0, dtype_of(COLUMNS[kind]))
+
+
+def by_game(table: np.ndarray) -> np.ndarray:
+    """An observer's rows by game, and within a game in their order, so that its tables line up."""
+    return table[np.argsort(table["game"], kind="stable")]
 
 
 def holds_all(batches: np.ndarray, served: np.ndarray) -> bool:

@@ -59,8 +59,8 @@ class ClientEnd(Protocol):
         With None, the process's watchdog is the deadline.
         """
 
-    def reply(self, game: int) -> Buffer:
-        """Valid until that game's next `send`."""
+    def reply(self, game: int) -> Buffer | None:
+        """Valid until that game's next `send`. None if a target has failed that request."""
 
     def close(self) -> None: ...
 

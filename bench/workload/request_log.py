@@ -133,6 +133,13 @@ class RequestLog:
         if self._is_open and now >= self._until_ns:
             self._close()
 
+    def give_up(self) -> None:
+        """End the window early, since the server answers no more."""
+        if self._is_open:
+            self._count_bulk()
+            self._bulk_limit = 0
+            self._close()
+
     def _with_bulk(self, singles: np.ndarray, stamp: str) -> np.ndarray:
         """Those rows and the ones that `resent` logged, in the order of that column."""
         games, stamps = np.asarray(self._resent_games), np.asarray(self._resent_ns)
@@ -147,9 +154,11 @@ class RequestLog:
     def _plan_bulk(self, now_ns: int) -> None:
         """Find how many requests may be alike: all before the window, or all inside it."""
         self._bulk_is_measured = now_ns >= self._from_ns
-        if not self._bulk_is_measured:
+        if not self._is_open:
+            room = 0
+        elif not self._bulk_is_measured:
             room = self._warmup_room - self._before_window
-        elif self._is_open and self._unanswered == len(self._is_measured):
+        elif self._unanswered == len(self._is_measured):
             room = min(self._room, self._total - self._measured)
         else:
             room = 0

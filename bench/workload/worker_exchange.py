@@ -72,7 +72,11 @@ class WorkerExchange:
             if request.resumed_ns:
                 self._resumed.add(self._replies, request.waited_us())
             self._replies += 1
-            request.outcome = bytearray(self._client.reply(0)), 0
+            if (reply := self._client.reply(0)) is None:
+                # A target has failed. The worker knows no errors, so its states are sent anew.
+                request.is_sent, request.resumed_ns = False, 0
+            else:
+                request.outcome = bytearray(reply), 0
             if self._allowance:
                 states = len(request.states) // self.codec.state_bytes
                 self._allowance.take(states)

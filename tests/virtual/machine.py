@@ -5,10 +5,11 @@ are the product's. Every process has a core of its own. No model, worker or envi
 model costs what its curve says, and an observer thinks for `--think_ms`.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
+from msgspec import structs
 
 from bench.devices.simulated import SimulatedDevice
 from bench.engine.engine import Engine
@@ -17,7 +18,7 @@ from bench.engine.timing import Timer, with_steps
 from bench.store import tables
 from bench.store.archive import Archive
 from bench.store.curve import Curve
-from bench.store.headers import GroupHeader, ProcessHeader
+from bench.store.headers import GroupHeader, ProcessHeader, TargetHeader
 from bench.wire.layout import Layout, Signature
 from bench.wire.slots import Slots
 from bench.workload.arrivals import Schedule
@@ -47,8 +48,34 @@ class VirtualMachine:
     # What to multiply a batch's cost by, from the point, the repeat and the batch's number.
     slowdown: object = field(default=lambda point, repeat, batch: 1)
 
+    # A target is an agent with these settings, of which only the observers' stamps are kept.
+    target: dict = field(default_factory=lambda: {"max_batch": 1})
+    # From a request's row, its index in FAILURE_KINDS, or -1. And what the target says it took.
+    target_failure: object = field(default=lambda point, rows: -1)
+    target_says_ns: int = -1
+
     def measure_group(self, supervisor, job, options, folder, group):
-        folder.save(*group, _Group(self, job, group.repeat).measure())
+        if not job.point.target:
+            folder.save(*group, _Group(self, job, group.repeat).measure())
+            return
+        point = replace(job.point, target=None, transport="tcp", max_wait_ms=0, **self.target)
+        served = _Group(self, structs.replace(job, point=point, transport="tcp"), group.repeat)
+        folder.save(*group, self._from_outside(served.measure(), job.point))
+
+    def _from_outside(self, archive, point):
+        found = {k: table for k, table in archive.tables.items() if not k.startswith("agent")}
+        headers = {name: archive.header.processes[name] for name in point.roles}
+        for name in point.observer_names:
+            sends = found[f"{name}/sends"]
+            outcomes = found[f"{name}/outcomes"] = np.ones(
+                len(sends), tables.dtype_of(tables.OUTCOMES)
+            )
+            outcomes["game"], outcomes["server_ns"] = sends["game"], self.target_says_ns
+            outcomes["failure"] = self.target_failure(point, np.arange(len(sends)))
+            headers[name] = structs.replace(headers[name], first_failure="<b>broke</b>")
+        target = TargetHeader(is_binary=True, checked="nothing", state="a state", reply="a reply")
+        header = structs.replace(archive.header, processes=headers, transport="web", target=target)
+        return Archive(header, found)
 
 
 class _SlowedCurve:

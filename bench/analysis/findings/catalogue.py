@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from bench.analysis.findings import learner, profiled, recorded, validity, waste
+from bench.analysis.findings import learner, profiled, recorded, target, validity, waste
 from bench.analysis.findings.bottleneck import find_bottleneck
 from bench.analysis.findings.evidence import (
     NO_SERVER_SETTING,
@@ -19,9 +19,11 @@ from bench.analysis.findings.load import (
 )
 from bench.analysis.result import Finding
 
+Check = Callable[[RunEvidence], Finding | None]
 # Findings that say how far the figures can be trusted. The others say what the figures mean.
 WARNINGS = {
     "gpu_not_traced",
+    "failed_requests",
     "cpu_saturated",
     "machine_busy",
     "short_run",
@@ -45,10 +47,14 @@ def find(evidence: Evidence) -> list[Finding]:
             found = [each for each in found if _holds_if_blocked(each, evidence, is_limit)]
             found.insert(0 if is_limit else len(found), blocked)
         return sorted(found, key=lambda each: each.code in WARNINGS)
+    if evidence.metrics.invalid:
+        return _found_by([target.failed_requests], evidence)
     if late := emulation_late(evidence):
         # The load was not the one asked for, so nothing can be said of the server.
-        return [late, *(finding for check in _MACHINE_CHECKS if (finding := check(evidence)))]
-    found = [finding for check in _RUN_CHECKS if (finding := check(evidence))]
+        return [late, *_found_by([target.failed_requests, *_MACHINE_CHECKS], evidence)]
+    if evidence.point.target:
+        return _found_by(_TARGET_CHECKS, evidence)
+    found = _found_by(_RUN_CHECKS, evidence)
     if distortions := [each for each in found if each.code in _DISTORTING and each.changes]:
         # The costs that were measured are not the point's own, so no forecast from them holds.
         if overload := overloaded(evidence, with_remedy=False):
@@ -59,6 +65,10 @@ def find(evidence: Evidence) -> list[Finding]:
     if any(each.code == "slow_observer" for each in found):  # which says why batches wait
         return [each for each in found if each.code != "waiting_to_fill"]
     return found
+
+
+def _found_by(checks: list[Check], evidence: RunEvidence) -> list[Finding]:
+    return [finding for check in checks if (finding := check(evidence))]
 
 
 def without_repetition(findings: list[Finding]) -> list[Finding]:
@@ -108,7 +118,23 @@ _SAID_BY = {
 _DISTORTING = {"too_many_threads", "first_calls"}
 _STILL_TRUE = WARNINGS - _DISTORTING - {"stalls"}  # a distortion shows up as stalls
 _MACHINE_CHECKS = (validity.machine_busy, validity.cpu_saturated)
-_RUN_CHECKS: list[Callable[[RunEvidence], Finding | None]] = [
+_VALIDITY_CHECKS: list[Check] = [
+    emulation_uneven,
+    *_MACHINE_CHECKS,
+    validity.short_run,
+    validity.repeats_disagree,
+    validity.unstable,
+    validity.clock_uncertain,
+]
+_TARGET_CHECKS: list[Check] = [
+    target.our_own_limit,
+    overloaded,
+    target.target_keeps_up,
+    target.server_time,
+    target.failed_requests,
+    *_VALIDITY_CHECKS,
+]
+_RUN_CHECKS: list[Check] = [
     waste.too_many_threads,
     waste.first_calls,
     overloaded,
@@ -122,13 +148,7 @@ _RUN_CHECKS: list[Callable[[RunEvidence], Finding | None]] = [
     profiled.not_traced_in_run,
     waste.agents_unbalanced,
     waste.batch_cannot_fill,
-    emulation_uneven,
-    validity.machine_busy,
-    validity.cpu_saturated,
-    validity.short_run,
-    validity.repeats_disagree,
-    validity.unstable,
-    validity.clock_uncertain,
+    *_VALIDITY_CHECKS,
 ]
 _RECORDING_CHECKS: list[Callable[[RecordingEvidence], Finding | None]] = [
     recorded.idle_in_span,

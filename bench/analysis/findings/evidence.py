@@ -70,7 +70,7 @@ class RunEvidence:
 
     @property
     def can_forecast(self) -> bool:
-        has_batches = self.metrics.batches >= _FEWEST_BATCHES
+        has_batches = (self.metrics.batches or 0) >= _FEWEST_BATCHES
         return self.point.served and bool(self.workloads) and has_batches
 
     @cached_property

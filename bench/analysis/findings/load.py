@@ -90,7 +90,7 @@ def emulation_late(evidence: RunEvidence) -> Finding | None:
     # With one game each, or with time to spare, a slow reply is the transport's doing.
     is_held_up = evidence.point.in_flight > 1 and _are_short_of_cpu(evidence)
     unread_s = emulation.unread_s if is_held_up else 0
-    round_s = metrics.think_s.mean + sum(metrics.stages_s.means().values())
+    round_s = metrics.think_s.mean + metrics.mean_latency_s
     lost = (late.mean + unread_s) / round_s
     if lost < LOST_SHARE:
         return None
@@ -105,7 +105,7 @@ def emulation_late(evidence: RunEvidence) -> Finding | None:
         remedy = f"Try {as_flags(changes)}, which spreads the same workers over free cores."
         return Finding("emulation_late", f"{text} {remedy}", changes)
     remedy = "Emulate fewer workers, or use a machine with more cores."
-    if evidence.point.transport != "shm" and metrics.resolved.is_one_host:
+    if evidence.point.served and evidence.point.transport != "shm" and metrics.resolved.is_one_host:
         remedy += " On one host, each process can emulate many more over --transport shm."
     return Finding("emulation_late", f"{text} {remedy}")
 

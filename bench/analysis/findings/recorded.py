@@ -44,7 +44,7 @@ def _remedy_for_idling(evidence: RecordingEvidence) -> str:
     agents = {evidence.events.processes[index].name for index in evidence.servers.settings}
     if span.name == UPDATE_SPAN and span.process in agents:
         return "Serving pauses while new weights are copied in, so call update less often."
-    if span.count >= max(evidence.metrics.batches / 2, _MANY_STEPS):
+    if span.count >= max((evidence.metrics.batches or 0) / 2, _MANY_STEPS):
         return (
             f"`{span.name}` and the model take turns at every step. Make that work cheaper or "
             "spread it over more cores, or let two groups alternate, so that one works while the "

@@ -14,12 +14,22 @@ from bench.plan.changes import as_flags
 
 FEWEST_REQUESTS, FEWEST_BATCHES, SHORTEST_WINDOW_S = 200, 20, 0.2
 UNSTABLE, DISAGREE, BUSY_MACHINE = 0.1, 1.2, 0.2
+_NOTABLE_SHARE = 0.05  # of the cores, which the load may take from a target on its host
 
 
 def cpu_saturated(evidence: RunEvidence) -> Finding | None:
     cpu = evidence.metrics.cpu
     if not (cpu and cores_are_full(evidence.metrics)):
         return None
+    if (target := evidence.metrics.target) and target.is_on_loopback:
+        if cpu.used < _NOTABLE_SHARE * cpu.cores:
+            return None
+        return Finding(
+            "cpu_saturated",
+            f"The {cpu.cores:g} cores of {cpu.host} are full, and our processes took "
+            f"{cpu.used:.1f} of them from the target. For what it can do alone, send the load "
+            "from another host.",
+        )
     others = f", and other programs {cpu.others:.1f}," if (cpu.others or 0) >= 0.05 else ""
     return Finding(
         "cpu_saturated",
@@ -34,8 +44,9 @@ def machine_busy(evidence: RunEvidence) -> Finding | None:
     # The kernel counts idle time in hundredths of a second, too coarse for a shorter window.
     if not (cpu and cpu.others and evidence.metrics.window_s >= SHORTEST_WINDOW_S):
         return None
-    if cpu.others < BUSY_MACHINE * cpu.cores:
-        return None
+    target = evidence.metrics.target
+    if cpu.others < BUSY_MACHINE * cpu.cores or (target and target.is_on_loopback):
+        return None  # such a target is itself another program
     return Finding(
         "machine_busy",
         f"Programs outside this run used {cpu.others:.1f} of the {cpu.cores:g} cores of "
@@ -59,10 +70,11 @@ def short_run(evidence: Evidence) -> Finding | None:
     metrics = evidence.metrics
     requests, batches, window_s = metrics.requests, metrics.batches, metrics.window_s
     is_enough = requests >= FEWEST_REQUESTS and window_s >= SHORTEST_WINDOW_S
-    if not requests or (is_enough and not 0 < batches < FEWEST_BATCHES):
+    if not requests or (is_enough and not 0 < (batches or 0) < FEWEST_BATCHES):
         return None
+    batched = "" if batches is None else f" and {batches:,} batches"
     text = (
-        f"The window holds only {requests:,} requests and {batches:,} batches in "
+        f"The window holds only {requests:,} requests{batched} in "
         f"{duration(window_s)}, so the rate is rough and the high percentiles rest on a few "
         "samples."
     )
@@ -85,7 +97,10 @@ def unstable(evidence: Evidence) -> Finding | None:
     rates = [rate or 0.0 for rate in metrics.quarters_per_s]
     spread = (max(rates) - min(rates)) * len(rates) / sum(rates)
     # A batch's replies fall into one quarter together, and random arrivals vary by themselves.
-    noise = len(rates) / (metrics.batches or math.inf)
+    batches = metrics.batches or math.inf
+    if metrics.target:  # it may answer all that is in flight at once
+        batches = metrics.window_s / metrics.target.mean_latency_s
+    noise = len(rates) / batches
     noise += len(rates) / metrics.learner.steps if metrics.learner else 0  # so do a step's
     noise += 2 * chance(metrics.requests / len(rates), evidence)
     if spread <= UNSTABLE + noise:

@@ -35,7 +35,7 @@ def waiting_to_fill(evidence: RunEvidence) -> Finding | None:
     reasons, time, means = metrics.close_reasons, metrics.agent_time, metrics.stages_s.means()
     if not (max_wait_ms and reasons and reasons.deadline and time and time.filling):
         return None
-    timed_out, latency_s = reasons.deadline / metrics.batches, sum(means.values())
+    timed_out, latency_s = reasons.deadline / (metrics.batches or 1), sum(means.values())
     # Only the wait for a deadline counts, and not the queue behind a busy device.
     open_share = time.filling / (1 - (time.no_requests or 0))
     wait_s = min(means["queue"] * open_share, max_wait_ms / 1e3)

@@ -5,6 +5,7 @@ from statistics import median
 
 from msgspec import structs
 
+from bench.analysis.metrics.target import with_failures_of_all
 from bench.analysis.result import Latencies, Metrics, Percentiles, PerRepeat, Spread
 from bench.analysis.statistics import interval
 
@@ -30,7 +31,7 @@ def combine(repeats: list[Metrics]) -> Metrics:
     first_calls = [each.first_calls for each in repeats if each.first_calls]
     learner, trained = middle.learner, [r.learner.trained_per_s for r in repeats if r.learner]
     return structs.replace(
-        middle,
+        with_failures_of_all(middle, repeats),
         learner=structs.replace(learner, trained_per_s=median(trained)) if learner else None,
         requests_per_s=requests_per_s,
         states_per_s=median(each.states_per_s or 0.0 for each in repeats),

@@ -12,6 +12,7 @@ from bench.analysis.metrics import agent_time, stalls
 from bench.analysis.metrics.learner import summarise_learner
 from bench.analysis.metrics.observer_time import summarise_observer_time
 from bench.analysis.metrics.stages import Transit, find_transit, stages
+from bench.analysis.metrics.target import with_target
 from bench.analysis.read.events import CPU_COUNTER, GPU_COUNTERS, Batches, Counter, Events, Process
 from bench.analysis.result import (
     AgentMetrics,
@@ -27,7 +28,7 @@ from bench.analysis.result import (
     Resolved,
     Stages,
 )
-from bench.analysis.statistics import latencies, percentiles, summary
+from bench.analysis.statistics import known, latencies, percentiles, summary
 from bench.store.tables import CLOSE_REASONS
 
 Shares = TypeVar("Shares", AgentTime, IdleSplit)
@@ -55,7 +56,7 @@ def summarise(events: Events) -> Metrics:
     quarters = np.histogram(requests.received[answered], _QUARTERS, events.window)[0]
     padding = float(1 - batches.states.sum() / max(batches.padded.sum(), 1))
     beside = [a.host_beside_forward for a in per_agent if a.host_beside_forward is not None]
-    return Metrics(
+    metrics = Metrics(
         agent_latency=latencies(agent_s),
         agent_throughput=percentiles(agent_throughput),
         observer_latency=latencies(observer_s),
@@ -87,6 +88,7 @@ def summarise(events: Events) -> Metrics:
         observer_time=summarise_observer_time(events),
         learner=summarise_learner(events),
     )
+    return with_target(metrics, events, events.target) if events.target else metrics
 
 
 def _close_reasons(batches: Batches) -> CloseReasons | None:
@@ -114,7 +116,7 @@ def _emulation(events: Events) -> Emulation | None:
     if not timers:
         return None
     late_ns = np.concatenate([(sent - due)[events.inside(sent)] for due, sent in timers])
-    back_ns = (events.requests.received - events.requests.replied)[events.measured]
+    back_ns = known((events.requests.received - events.requests.replied)[events.measured])
     return Emulation(
         workers=events.setup.emulated_workers,
         late_s=summary(late_ns / 1e9),
@@ -133,14 +135,14 @@ def _stages_and_clocks(events: Events, transit: Transit) -> tuple[Stages, Clocks
         times[name] = summary(values[events.measured] / 1e9)
         negative |= values < 0
         beyond |= values < -allowed
-    known = {
+    clock_of = {
         each.name: each.clock if each.clock.is_corrected else None for each in events.processes
     }
     clocks = Clocks(
         worst_bound_s=float(bounds.max() / 1e9),
-        offsets_s={name: own.offset_ns / 1e9 if own else None for name, own in known.items()},
-        bounds_s={name: own.bound_ns / 1e9 if own else None for name, own in known.items()},
-        drifts_ppm={name: own.drift * 1e6 if own else None for name, own in known.items()},
+        offsets_s={name: own.offset_ns / 1e9 if own else None for name, own in clock_of.items()},
+        bounds_s={name: own.bound_ns / 1e9 if own else None for name, own in clock_of.items()},
+        drifts_ppm={name: own.drift * 1e6 if own else None for name, own in clock_of.items()},
         out_of_order=int(negative[events.measured].sum()),
         out_of_order_beyond_bound=int(beyond[events.measured].sum()),
     )
@@ -171,12 +173,12 @@ def _agent(events: Events, agent: int, transit: Transit) -> AgentMetrics:
 
 
 def _mean_of(agents: Sequence[Shares | None]) -> Shares | None:
-    known = [each for each in agents if each]
-    if not known:
+    present = [each for each in agents if each]
+    if not present:
         return None
-    columns = zip(*map(structs.astuple, known))
+    columns = zip(*map(structs.astuple, present))
     means: list = [None if None in column else sum(column) / len(column) for column in columns]
-    return type(known[0])(*means)
+    return type(present[0])(*means)
 
 
 def _resolved(events: Events) -> Resolved:

@@ -13,7 +13,7 @@ import numpy as np
 from bench.analysis.intervals import Intervals
 from bench.plan.settings import Role
 from bench.store.chunks import Arguments
-from bench.store.headers import CutShort
+from bench.store.headers import CutShort, TargetHeader
 
 Counter = tuple[np.ndarray, np.ndarray]  # times, and the value that holds from each until the next
 Part = dict[str, np.ndarray]  # some rows of a `Columns`, by column
@@ -121,6 +121,19 @@ class Training:
 
 
 @dataclass(frozen=True, eq=False)
+class TargetLog:
+    """What became of the requests to a target. Those that failed are only here."""
+
+    protocol: str
+    header: TargetHeader
+    failed: Requests
+    failure_kinds: np.ndarray  # for each of those, an index into FAILURE_KINDS
+    first_failure: str
+    has_stopped: bool  # answering, so that an observer gave up
+    server_ns: np.ndarray  # of the measured answers, where the server said what they took
+
+
+@dataclass(frozen=True, eq=False)
 class Profiled(Columns):
     """What torch.profiler saw in one process; `tables.PROFILE` describes the columns."""
 
@@ -209,7 +222,7 @@ class Setup:
     """How the requests were sent and served. A recording knows little or none of this."""
 
     transport: str | None = None
-    served: bool = True  # False if each observer ran the model itself
+    served: bool = True  # False if each observer ran the model itself, or asked a target
     reads_during_batches: bool = False  # as RPC's threads do
     overlaps: bool = False
     pads_batches: bool = False
@@ -237,6 +250,7 @@ class Events:
     warnings: tuple[str, ...] = ()  # about the model
     lasts_until: float = 0  # a recording's window also holds the work that follows its last batch
     training: Training | None = None
+    target: TargetLog | None = None
     whole_steps: tuple[float, float] | None = None  # with a learner, the window
 
     @property

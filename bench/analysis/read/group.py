@@ -24,6 +24,7 @@ from bench.analysis.read.events import (
     Setup,
     Slice,
 )
+from bench.analysis.read.target import read_target
 from bench.analysis.read.training import in_whole_steps, read_training
 from bench.errors import Damaged
 from bench.plan.settings import Point
@@ -70,7 +71,17 @@ def read_group(group: Group, point: Point, path: Path, is_profile_pass: bool = F
             profiled=_profile(group, name, correct[name]),
         )
         processes.append(process)
-    requests, batches = _join(group, point, correct, path)
+    target, warnings = None, tuple[str, ...]()
+    if point.target:
+        observed = {
+            name: _observed(group, name, correct[name], path) for name in point.observer_names
+        }
+        (requests, target, warnings), batches = (
+            read_target(group, point, observed, path),
+            Batches.join([]),
+        )
+    else:
+        requests, batches = _join(group, point, correct, path)
     if "window" in header.cut_short:
         # Later replies came while the load was already thinning out.
         stop_ns = dict(header.phases).get("stop", np.inf) - header.phases[0][1]
@@ -84,7 +95,7 @@ def read_group(group: Group, point: Point, path: Path, is_profile_pass: bool = F
         overlaps=point.overlap,
         pads_batches=has_graphs
         or bool(point.pad_batches or (batches.padded > batches.states).any()),
-        max_batch=point.batch_limit(),
+        max_batch=None if target else point.batch_limit(),
         max_wait_ns=np.inf if point.max_wait_ms == "auto" else point.max_wait_ms * 1e6,
         rate=point.rate,
         never_sent=sum(each.never_sent for each in headers),
@@ -101,8 +112,13 @@ def read_group(group: Group, point: Point, path: Path, is_profile_pass: bool = F
         batches=batches,
         wall_ns=header.wall_ns,
         notes=tuple(note for each in headers for note in each.notes),
-        warnings=tuple(warning for each in headers for warning in each.warnings),
+        warnings=(*warnings, *(warning for each in headers for warning in each.warnings)),
+        target=target,
     )
+    if target:  # the time that requests took to fail is part of the window
+        failed_at = target.failed.received[target.failed.episode >= 0]
+        notes = events.notes + target.header.notes
+        return replace(events, notes=notes, lasts_until=float(failed_at.max(initial=0)))
     if not point.train_batch:
         return events
     events = replace(events, training=read_training(group, point, correct["learner"], path))
@@ -168,7 +184,7 @@ def _join(
 def _observed(group: Group, name: str, correct: Correct, path: Path) -> Part:
     """An observer's own stamps, by game, and within a game in the order sent."""
     sends, receipts = (group.tables.pop(f"{name}/{kind}") for kind in ("sends", "receipts"))
-    sends, receipts = (t[np.argsort(t["game"], kind="stable")] for t in (sends, receipts))
+    sends, receipts = tables.by_game(sends), tables.by_game(receipts)
     if not np.array_equal(sends["game"], receipts["game"]):
         raise Damaged(path, f"{name} got other replies than it asked for")
     return {

@@ -59,6 +59,10 @@ def differences(old: SavedReport, new: SavedReport, pairs: list[Pair]) -> list[s
         (old.machine, new.machine, sorted(structs.asdict(new.machine))),
         (old.options, new.options, ["model_args", "clock_skew_s"]),
     ]
+    for before, after in pairs:
+        if before.target and after.target:
+            compared.append((before.settings, after.settings, ["target"]))
+            compared.append((before.target, after.target, ["encoding"]))
     compared += [(before.resolved, after.resolved, list(_RESOLVED)) for before, after in pairs]
     found = (
         f"{name}: {getattr(before, name)} -> {getattr(after, name)}"
@@ -71,8 +75,12 @@ def differences(old: SavedReport, new: SavedReport, pairs: list[Pair]) -> list[s
 
 def _by_key(report: SavedReport) -> dict[Key, list[PointResult]]:
     found = defaultdict(list)
-    # Points that differ only in their simulated device pair up in the order of its name.
-    for result in sorted(report.results, key=lambda r: os.path.basename(r.settings.device)):
+
+    def name_of(result: PointResult) -> str:
+        """Points that differ only in their target or simulated device pair up in this order."""
+        return result.settings.target or os.path.basename(result.settings.device)
+
+    for result in sorted(report.results, key=name_of):
         settings = result.values_of(_SWEEPABLE)
         found[tuple((name, _general(name, value)) for name, value in settings.items())].append(
             result
@@ -81,9 +89,11 @@ def _by_key(report: SavedReport) -> dict[Key, list[PointResult]]:
 
 
 def _general(name: str, value: Any) -> Any:
-    if name in ("model", "worker", "env", "think_from") and value:
+    if name in ("model", "worker", "env", "example", "think_from") and value:
         return Path(value).name
-    if name == "device":
+    if name == "target":  # another address may be the same server, upgraded or started again
+        return "a target" if value else None
+    if name == "device" and value:
         return "+".join("sim" if part.startswith("sim:") else part for part in split_devices(value))
     return value
 

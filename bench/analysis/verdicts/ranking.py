@@ -44,7 +44,7 @@ class Budget:
 
     def is_steady(self, result: PointResult) -> bool:
         """Whether the load that was asked for was served. If not, the latency says nothing."""
-        if result.finding("overloaded"):
+        if result.invalid or result.finding("overloaded"):
             return False
         return not (self.limits_s and result.finding("emulation_late"))
 
@@ -81,6 +81,7 @@ def best_of(results: list[PointResult]) -> PointResult:
     def keeps_up(result: PointResult) -> bool:
         return result.open_loop is not None and not result.finding("overloaded")
 
+    results = [result for result in results if not result.invalid] or results
     steady = [result for result in results if keeps_up(result) or not result.open_loop] or results
     fastest = max(steady, key=lambda result: result.rate)
     if not keeps_up(fastest):

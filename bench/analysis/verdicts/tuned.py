@@ -31,7 +31,7 @@ class Row(Struct, frozen=True, kw_only=True):
     p95_interval_s: Interval
     p99_s: float
     mean_batch: float | None
-    outcome: str  # kept, over, overloaded or emulation late
+    outcome: str  # kept, over, overloaded, emulation late or invalid
     misses: int  # the repeats that were over the budget
     trained_per_s: float | None = None
     lag: float | None = None  # the mean
@@ -174,6 +174,7 @@ def _row(search: Search, result: PointResult, is_kept: bool) -> Row:
     outcome = "kept" if is_kept else "over"
     if not search.budget.is_steady(result):
         outcome = "overloaded" if result.finding("overloaded") else "emulation late"
+        outcome = "invalid" if result.invalid else outcome
     same = (each.point for each in search.trials if each.settings == result.settings)
     return Row(
         point=result.point,

@@ -1,6 +1,7 @@
 """What `tune` says below its verdict: what limits the best setting, or why it misses."""
 
 from bench.analysis.findings.catalogue import WARNINGS, without_repetition
+from bench.analysis.findings.target import OF_A_SWEEP
 from bench.analysis.result import PointResult
 from bench.analysis.units import duration, number, percent
 from bench.analysis.verdicts.ranking import Budget
@@ -14,7 +15,9 @@ _THIN_MARGIN = 0.9  # of the budget
 
 
 def what_limits(best: PointResult, trials: list[PointResult], budget: Budget, space: Space) -> str:
-    cause = next((each for each in best.findings if each.code not in WARNINGS), None)
+    across = [each for trial in trials for each in trial.findings if each.code in OF_A_SWEEP]
+    causes = (each for each in across + best.findings if each.code not in WARNINGS)
+    cause = next((each for each in causes if each.code != "sweep_the_load"), None)
     parts = [cause.text] if cause else []
     faster = [
         each
@@ -41,10 +44,15 @@ def what_limits(best: PointResult, trials: list[PointResult], budget: Budget, sp
 def why_it_misses(nearest: PointResult, budget: Budget, space: Space, curve: Curve | None) -> str:
     """`curve` is the model's cost at each batch size, as far as that is known."""
     if not budget.is_steady(nearest):
-        cause = nearest.finding("overloaded", "emulation_late")
+        cause = nearest.finding("overloaded", "emulation_late", "failed_requests")
         return cause.text if cause else ""
     if budget.seems_kept(nearest):
         return "Its latency is so near the budget that some repeats go over it."
+    if nearest.target:
+        is_lightest = nearest.settings.observers * nearest.settings.in_flight == 1
+        if is_lightest:
+            return "The target takes that long even for one request at a time."
+        return "To see whether a lighter load keeps the budget, list lower values of it."
     least_s = curve.cost_us(nearest.settings.fewest_states) / 1e6 if curve else 0
     if least_s >= min(budget.limits_s.values()):
         return (
@@ -84,6 +92,8 @@ def cautions(
     best: PointResult, trials: list[PointResult], budget: Budget, space: Space
 ) -> list[str]:
     codes = (
+        "failed_requests",
+        "generator_bound",
         "short_run",
         "machine_busy",
         "cpu_saturated",
@@ -108,7 +118,9 @@ def cautions(
             f"In trial {', '.join(late)}, this machine could not emulate the workers in time, so "
             "the server may do more there than it showed."
         )
-    if untried := _untried(best, trials, space):
+    # Of a target's loads, those are left out that could only be worse.
+    is_past_the_best = best.target and best.settings != trials[-1].settings
+    if not is_past_the_best and (untried := _untried(best, trials, space)):
         found.append(f"No trial had {' or '.join(untried)}.")
     return found
 

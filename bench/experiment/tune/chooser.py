@@ -11,6 +11,7 @@ from bench.plan.settings import Point
 Improvement = Callable[[Point], float]  # what a trial of a point is expected to gain
 _BEST_TRIALS = 2  # how many of the best trials the search for the next one starts from
 _LEAST_IMPROVEMENT = 0.004  # as a share of the rate; with less, the search ends
+_LOADS_IN_VAIN = 2  # heavier ones than the best, after which a target is spared the rest
 # How far off a prediction may be for a value that no trial had, and for a new combination of them.
 _NEW_VALUE_STD, _NEW_COMBINATION_STD = 0.3, 0.1
 # The chance that a predicted latency is far off, and the logarithm of how far.
@@ -131,7 +132,7 @@ class Chooser:
         if not self._budget.limits_s:
             return 1
         misses = sum(
-            _load_of(trial.point) == _load_of(point) and not self._budget.seems_kept(trial.result)
+            load_of(trial.point) == load_of(point) and not self._budget.seems_kept(trial.result)
             for trial in self._trials
         )
         outlier_chance = _OUTLIER_CHANCE / max(misses, 1) ** 2
@@ -154,7 +155,28 @@ class Chooser:
         )
 
 
-def _load_of(point: Point) -> float:
+class RisingLoad:
+    """For a target, whose costs no forecast knows: heavier loads in turn, while they gain."""
+
+    def __init__(self, space: Space, budget: Budget) -> None:
+        self._points, self._budget = list(space.given), budget
+
+    def rule_out(self, failed: Point, ran_out_of_memory: bool) -> None:
+        self._points.remove(failed)
+
+    def next_point(self, trials: list[Trial]) -> Point | None:
+        tried = [trial.point for trial in trials]
+        point = next((each for each in self._points if each not in tried), None)
+        if not (point and trials):
+            return point
+        best = max(trials, key=lambda trial: self._budget.rank(trial.result))
+        in_vain = {
+            load_of(each) for each in tried if load_of(best.point) < load_of(each) < load_of(point)
+        }
+        return point if len(in_vain) < _LOADS_IN_VAIN else None
+
+
+def load_of(point: Point) -> float:
     return point.rate or point.observers * point.in_flight
 
 

@@ -16,7 +16,7 @@ from bench.experiment import launch
 from bench.experiment.launch import Flags
 from bench.experiment.progress import Progress
 from bench.experiment.session import Session, check_plan
-from bench.experiment.tune.chooser import Chooser
+from bench.experiment.tune.chooser import Chooser, RisingLoad, load_of
 from bench.experiment.tune.predictor import Trial, cost_settings
 from bench.plan import rules, search_space
 from bench.plan.search_space import NO_SERVER
@@ -42,17 +42,21 @@ def begin(supervisor: Supervisor, flags: Flags, wanted: Tuning) -> Session:
         raise BadInput(
             "tune cannot rank open against closed loops; give every point a rate, or none"
         )
+    if any(point.target for point in plan.points):
+        plan = _for_a_target(plan)
     plan, curves, hosts = launch.prepare(supervisor, plan)
     if not all(preflight.can_compile(point, hosts) for point in plan.points):
         plan = _without_aot(plan)
     start, listed = plan.points[0], plan.swept
     direct = preflight.direct_transport(max(plan.points, key=lambda p: p.world_size), hosts)
-    if "transport" not in plan.named and direct != start.transport:
+    if "transport" not in plan.named and direct != start.transport and not start.target:
         others = (replace(point, transport=direct) for point in plan.points)
         plan, listed = replace(plan, points=(*plan.points, *others)), ("transport", *listed)
     wire = preflight.choose_wire(plan, hosts)
     check_plan(supervisor, plan, wire, hosts)
-    free = [name for name in search_space.SERVER_SETTINGS if name not in plan.named]
+    free = [
+        name for name in search_space.SERVER_SETTINGS if name not in plan.named and start.uses(name)
+    ]
     if "cuda_graphs" in free and not any(preflight.on_cuda(p, hosts) for p in plan.points):
         free.remove("cuda_graphs")
     given = tuple(
@@ -63,6 +67,16 @@ def begin(supervisor: Supervisor, flags: Flags, wanted: Tuning) -> Session:
     first, copy = replace(plan, points=(start,), swept=()), launch.named_copy(plan.options, flags)
     details = SweepDetails(wire, tuning=tuning)
     return Session.begin(supervisor, "tune", first, curves, hosts, copy, details)
+
+
+def _for_a_target(plan: Plan) -> Plan:
+    """Only the load is ours to choose. Its lightest value comes first."""
+    if "target" in plan.swept:
+        raise BadInput("tune searches the load of one target; to compare servers, use `run`")
+    if plan.swept:
+        return replace(plan, points=tuple(sorted(plan.points, key=load_of)))
+    name, points = search_space.loads_for_a_target(plan.points[0], plan.named)
+    return replace(plan, points=points, swept=(name,) if points[1:] else ())
 
 
 def _without_aot(plan: Plan) -> Plan:
@@ -104,7 +118,7 @@ def _search(session: Session) -> Search:
 
 def _make_trials(session: Session, most: int) -> None:
     search = _search(session)
-    chooser = Chooser(search.space, search.budget)
+    chooser = (RisingLoad if search.space.given[0].target else Chooser)(search.space, search.budget)
     while len(results := _search(session).trials) < most:
         trials = [Trial(result, session.workloads(result.point - 1)) for result in results]
         point = session.supervisor.while_watching(partial(chooser.next_point, trials))

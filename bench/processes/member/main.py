@@ -67,7 +67,7 @@ def _follow(spec: FollowerSpec, watchdog: Watchdog, set_up: SetUp) -> None:
         watchdog.start_thread(partial(control.answer_calls, channel, member))
     watchdog.activity = member.activity
     if spec.runs_users_code:
-        member.work(reporting_reads(watchdog.parent, set_up.scratch))
+        member.work(partial(reporting_reads, watchdog.parent, set_up.scratch))
     else:
         member.work()
 

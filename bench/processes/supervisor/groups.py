@@ -39,10 +39,11 @@ def measure_group(
     supervisor.files_read.clear()
     supervisor.start(coordinator)
     meeting_address = supervisor.expect(Listening).address
+    checks_on_a_gpu = point.target and point.device.startswith("cuda")
     uses_gpu = {
         "agent": True,
         # A worker or an environment may want the GPU for itself.
-        "observer": not point.served or bool(point.worker or point.env),
+        "observer": point.is_local or bool(point.worker or point.env or checks_on_a_gpu),
         "learner": point.trains_for_real,
     }
     for name, role in point.roles.items():
@@ -59,7 +60,7 @@ def measure_group(
             transport=job.transport,
             coordinator=meeting_address,
             clock_skew_s=options.clock_skew_s,
-            runs_users_code=bool(point.has_own_model or point.worker or point.env),
+            runs_users_code=any((point.has_own_model, point.worker, point.env, point.example)),
         )
         supervisor.start(spec)
     supervisor.expect_measurement(options.timeout_s)

@@ -18,7 +18,9 @@ _FILES_ON_SHM_WIRE, _FILES_ON_TCP_WIRE, _FILES_OF_ITS_OWN = 44, 6, 40
 
 def files_of(points: Iterable[Point]) -> list[str]:
     """The users' files that hosts should look for."""
-    names = {name for point in points for name in (point.model, point.worker, point.env)}
+    names = {
+        name for point in points for name in (point.model, point.worker, point.env, point.example)
+    }
     return sorted({file for name in names if (file := file_of(name))})
 
 
@@ -71,6 +73,8 @@ def check_point(point: Point, wire: Wire, hosts: list[Host], world: World | None
                 f"{len(ranks)} processes need about {needed} open files, but host {host.name} "
                 f"allows {host.file_limit}; raise `ulimit -Hn`"
             )
+        if point.target and host.platform != "linux":
+            raise BadInput("--target needs Linux")
         if point.transport in ("tcp", "shm", "rpc_shm") and host.platform != "linux":
             raise BadInput(f"--transport {point.transport} needs Linux; use rpc_tcp")
         if point.transport in ("shm", "rpc_shm") and host.host_id != hosts[0].host_id:
@@ -80,6 +84,8 @@ def check_point(point: Point, wire: Wire, hosts: list[Host], world: World | None
             )
     for index, name in enumerate(point.model_runners):
         check_model_host(point, index, where[name])
+    if point.target:  # its first observer loads the model, to check the answers
+        check_model_host(point, 0, where[point.observer_names[0]])
     for name in point.observer_names:
         _check_file(point.worker, where[name])
         _check_file(point.env, where[name])
@@ -105,8 +111,8 @@ def _check_gpu(flag: str, device: str, host: Host) -> None:
 
 
 def check_model_host(point: Point, index: int, host: Host) -> None:
-    _check_file(point.model, host)
-    _check_file(point.env, host)
+    for reference in (point.model, point.env, point.example):
+        _check_file(reference, host)
     device = point.device_of(index)
     _check_gpu("--device", device, host)
     if device == "auto" and point.cuda_graphs and not host.gpus:
