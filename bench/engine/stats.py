@@ -11,9 +11,15 @@ from msgspec import Struct
 from bench.store.tables import CLOSE_REASONS, Tables
 
 _WINDOW_NS, _STEP_NS = 5_000_000_000, 100_000_000
-# Totals are one array: these sums, then batches by close reason, then requests by latency.
+# The upper edges of the histograms of `/metrics`. Each has one more bucket, for all above.
+LATENCY_EDGES_S = (*(float(f"{m}e{e}") for e in range(-4, 1) for m in (1, 2.5, 5)), 10.0)
+BATCH_EDGES = tuple(2**n for n in range(13))
+# Totals are one array: these sums, then batches by close reason, then those two histograms, and
+# then requests by latency in fine bins.
 _BATCHES, _REQUESTS, _STATES, _FORWARD_NS, _LATENCY_NS, _FILLING_NS, _REASONS = range(7)
-_LATENCIES = _REASONS + len(CLOSE_REASONS)
+_BY_LATENCY = _REASONS + len(CLOSE_REASONS)
+_BY_SIZE = _BY_LATENCY + len(LATENCY_EDGES_S) + 1
+_LATENCIES = _BY_SIZE + len(BATCH_EDGES) + 1
 _SHORTEST_NS, _BIN_RATIO, _BINS = 1000, 1.02, 1300  # from 1 us to more than a day
 _FEWEST_BATCHES, _SHORTEST_WINDOW_NS, _NOTABLE_WAIT_NS = 10, 1_000_000_000, 1_000_000
 
@@ -21,7 +27,8 @@ _FEWEST_BATCHES, _SHORTEST_WINDOW_NS, _NOTABLE_WAIT_NS = 10, 1_000_000_000, 1_00
 class Figures(Struct, frozen=True, kw_only=True):
     """Of one agent, for one of its models or for all."""
 
-    totals: bytes
+    totals: bytes  # of the window
+    since_start: bytes
     window_ns: int
     errors: int
     clients: int = 0
@@ -73,7 +80,13 @@ class Recent:
     def figures(self, now_ns: int, **now: int) -> Figures:
         since_ns, totals = self._earlier[0] if self._earlier else (now_ns, self._totals)
         recent, window_ns = (self._totals - totals).tobytes(), max(now_ns - since_ns, 1)
-        return Figures(totals=recent, window_ns=window_ns, errors=self._errors, **now)
+        return Figures(
+            totals=recent,
+            since_start=self._totals[:_LATENCIES].tobytes(),
+            window_ns=window_ns,
+            errors=self._errors,
+            **now,
+        )
 
 
 def _totals_of(batches: np.ndarray, served: np.ndarray) -> np.ndarray:
@@ -92,12 +105,44 @@ def _totals_of(batches: np.ndarray, served: np.ndarray) -> np.ndarray:
     bins = np.log(latencies.clip(_SHORTEST_NS) / _SHORTEST_NS) / math.log(_BIN_RATIO)
     by_latency = np.bincount(bins.astype(int).clip(max=_BINS - 1), minlength=_BINS)
     by_reason = np.bincount(batches["reason"], minlength=len(CLOSE_REASONS))
-    return np.concatenate([sums, by_reason, by_latency])
+    histograms = _counts(latencies / 1e9, LATENCY_EDGES_S), _counts(batches["states"], BATCH_EDGES)
+    return np.concatenate([sums, by_reason, *histograms, by_latency])
+
+
+def _counts(values: np.ndarray, edges: Sequence[float]) -> np.ndarray:
+    return np.bincount(np.searchsorted(edges, values), minlength=len(edges) + 1)
+
+
+class Totals(Struct, frozen=True, kw_only=True):
+    """What one model has done since it was added, on all agents."""
+
+    requests: int
+    states: int
+    errors: int
+    latency_s: float
+    device_s: float
+    by_latency: list[int]  # requests, in the buckets of LATENCY_EDGES_S
+    by_size: list[int]  # batches, in those of BATCH_EDGES
+    version: int
+
+
+def as_totals(agents: Sequence[Figures]) -> Totals:
+    sums = np.sum([np.frombuffer(each.since_start, np.int64) for each in agents], axis=0).tolist()
+    return Totals(
+        requests=sums[_REQUESTS],
+        states=sums[_STATES],
+        errors=sum(each.errors for each in agents),
+        latency_s=sums[_LATENCY_NS] / 1e9,
+        device_s=sums[_FORWARD_NS] / 1e9,
+        by_latency=sums[_BY_LATENCY:_BY_SIZE],
+        by_size=sums[_BY_SIZE:],
+        version=min(each.version for each in agents),
+    )
 
 
 def as_stats(agents: Sequence[Figures]) -> dict[str, Any]:
     sums = np.sum([each.sums for each in agents], axis=0)
-    reasons = dict(zip(CLOSE_REASONS, sums[_REASONS:_LATENCIES].tolist()))
+    reasons = dict(zip(CLOSE_REASONS, sums[_REASONS:_BY_LATENCY].tolist()))
     reasons["all_in"] += reasons.pop("client_left")
     # A batch that began before the window counts whole.
     shares = [min(each.sums[_FORWARD_NS] / each.window_ns, 1) for each in agents]

@@ -16,7 +16,7 @@ from msgspec import structs
 
 from bench.client import greeting
 from bench.client.greeting import LENGTH, SEAL_BYTES, Greeting
-from bench.engine.stats import as_stats
+from bench.engine.stats import Totals, as_stats, as_totals
 from bench.errors import BadInput, BenchError, Declined, PeerLost, RunFailed
 from bench.host.shared_file import SharedFile
 from bench.plan.engine import EngineSpec
@@ -36,7 +36,15 @@ _MOST_NAMED = 10
 class Dispatcher(Callee):
     """Each control connection and each new client has a thread, which calls it and may block."""
 
-    INSTANT: ClassVar[set[str]] = {"addresses", "add", "remove", "facts", "update", "stats"}
+    INSTANT: ClassVar[set[str]] = {
+        "addresses",
+        "add",
+        "remove",
+        "facts",
+        "update",
+        "stats",
+        "totals",
+    }
 
     def __init__(self, agents: list[Caller], addresses: list[Address], start: StartServer) -> None:
         super().__init__()
@@ -108,6 +116,11 @@ class Dispatcher(Callee):
             if all(name in each.models for each in agents)
         }
         return as_stats([each.whole for each in agents]) | {"models": models}
+
+    def totals(self, name: str) -> Totals:
+        self._find(name)
+        agents: list[AgentFigures] = self._ask(self._agents, ServerAgent.figures)
+        return as_totals([each.models[name] for each in agents])
 
     def greet(self, sock: socket.socket) -> None:
         """Answer a client that has shown the token."""
