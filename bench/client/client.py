@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bench.client.codec import Codec
-from bench.client.connection import Connection, ConnectionInfo
+from bench.client.connection import ConnectionInfo
 from bench.client.infer import Infer
 from bench.errors import BadInput, BenchError, ServerClosed, Stop
 from bench.wire.layout import Buffer
@@ -25,7 +25,7 @@ class Client(Infer):
     """
 
     def __init__(self, info: ConnectionInfo, name: str, sealed: bytes | None = None) -> None:
-        self._connection = Connection(info, checked_name(name), sealed)
+        self._connection = info.connection(checked_name(name), sealed)
         super().__init__(self._connection)
         self._was_told_closed = False
         self._family = _Family(self, name)

@@ -6,6 +6,7 @@ import threading
 import time
 from dataclasses import dataclass
 from time import perf_counter_ns
+from typing import ClassVar
 
 from bench.client.codec import Codec
 from bench.client.greeting import SEAL_BYTES, Greeting, unseal
@@ -32,13 +33,17 @@ class ConnectionInfo:
     host_id: str  # the server's `network.host_id()`
     timeout_s: float
     is_recorded: bool
+    is_trusted: ClassVar[bool] = True  # to name any class in a description
+
+    def connection(self, name: str, sealed: bytes | None) -> "Connection":
+        return Connection(self, name, sealed)
 
 
 class _Model:
     """A model as it was last described."""
 
-    def __init__(self, sealed: bytes, key: bytes) -> None:
-        described = unseal(sealed, key)
+    def __init__(self, sealed: bytes, info: ConnectionInfo) -> None:
+        described = unseal(sealed, info.key, info.is_trusted)
         self.sealed, self.slots = sealed, described.slots
         self.codec = Codec(described.signature, described.slots.most_states, described.adapter)
 
@@ -107,7 +112,7 @@ class Connection:
         return len(request.states) <= self.codec.max_states * self.codec.state_bytes
 
     def _learn(self, sealed: bytes) -> None:
-        model = _Model(sealed, self.info.key)
+        model = _Model(sealed, self.info)
         self._model, self.codec = model, model.codec
 
     def _explain_loss(self, request: Request, deadline_ns: int | None) -> None:

@@ -2,16 +2,12 @@
 
 import hashlib
 import hmac
-import pickle
 import struct
-from dataclasses import dataclass
 
 import msgspec
 
-from bench.environments.adapter import EnvAdapter
+from bench.client.description import Description, unpickled
 from bench.errors import RunFailed
-from bench.wire.layout import Signature
-from bench.wire.slots import Slots
 
 DEFAULT_MODEL = "default"
 LENGTH = struct.Struct("<H")
@@ -33,23 +29,13 @@ class Greeting(msgspec.Struct, frozen=True, kw_only=True):
         return LENGTH.pack(len(data)) + data
 
 
-@dataclass(frozen=True)
-class Description:
-    """All that a client must know of a model. It is a pickle, as an adapter holds functions."""
-
-    slots: Slots
-    signature: Signature
-    adapter: EnvAdapter | None
-
-
 def seal(pickled: bytes, key: bytes) -> bytes:
     """The key never travels to the server, so nobody else on its port could make a seal."""
     return hmac.digest(key, pickled, "sha256") + pickled
 
 
-def unseal(sealed: bytes, key: bytes) -> Description:
+def unseal(sealed: bytes, key: bytes, is_trusted: bool = True) -> Description:
     pickled = sealed[SEAL_BYTES:]
     if not hmac.compare_digest(seal(pickled, key)[:SEAL_BYTES], sealed[:SEAL_BYTES]):
         raise RunFailed("a model's description was cut short, or is not from this client's server")
-    description: Description = pickle.loads(pickled)
-    return description
+    return unpickled(pickled, is_trusted)

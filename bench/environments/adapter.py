@@ -27,15 +27,15 @@ class Actions:
         self.description, self._shape, self._dtype = str(space), space.shape, space.dtype
         self.is_one_choice = isinstance(space, spaces.Discrete)
         if self.is_one_choice:
-            self.outputs, self._convert = int(space.n), self._one_choice
+            self.outputs, self._kind = int(space.n), "one choice"
             self._start = space.start
         elif isinstance(space, spaces.MultiDiscrete):
-            self.outputs, self._convert = int(space.nvec.sum()), self._choices
+            self.outputs, self._kind = int(space.nvec.sum()), "choices"
             self._start, self._counts = space.start, space.nvec.ravel()
         elif isinstance(space, spaces.MultiBinary):
-            self.outputs, self._convert = int(np.prod(space.shape)), self._switches
+            self.outputs, self._kind = int(np.prod(space.shape)), "switches"
         elif isinstance(space, spaces.Box):
-            self.outputs, self._convert = space.low.size, self._numbers
+            self.outputs, self._kind = space.low.size, "numbers"
             self._low, self._high = space.low, space.high
         else:
             raise BadInput(
@@ -54,6 +54,13 @@ class Actions:
     def fits(self, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
         """Whether an output of that kind can be an action."""
         return self._convert(np.zeros(shape, dtype)) is not None
+
+    def _convert(self, answer: np.ndarray) -> Any:
+        if self._kind == "one choice":
+            return self._one_choice(answer)
+        if self._kind == "choices":
+            return self._choices(answer)
+        return self._switches(answer) if self._kind == "switches" else self._numbers(answer)
 
     def _one_choice(self, answer: np.ndarray) -> Any:
         if answer.size == 1 and answer.dtype.kind in "iub":

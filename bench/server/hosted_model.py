@@ -1,12 +1,11 @@
 """One model inside a server's agent: how it is loaded, updated and given clients."""
 
 import logging
-import pickle
 from collections.abc import Callable
 
 import torch
 
-from bench.client.greeting import Description
+from bench.client.description import Description
 from bench.engine import device_setup
 from bench.engine.activity import SetUp
 from bench.engine.engine import Engine
@@ -53,7 +52,7 @@ class HostedModel:
     ) -> ModelFacts:
         """`on_left` gets the number of each connection that has ended."""
         opened, model = self.opened, self.opened.model
-        description = pickle.dumps(Description(self._slots, opened.device.signature, model.adapter))
+        description = Description(self._slots, opened.device.signature, model.adapter).pickled()
         self.end: SocketServer = (
             ShmServer(waiter, self._slots)
             if isinstance(waiter, ShmWaiter)
