@@ -7,6 +7,7 @@ from bench.errors import BadInput, BenchError, ModelError, RunFailed, Stop, Time
 from bench.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from bench.client.connect import connect
     from bench.server.server import Server
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Stop",
     "Timeout",
     "__version__",
+    "connect",
     "load",
     "run",
 ]
@@ -27,6 +29,8 @@ def __getattr__(name: str) -> Any:
     # Resolved on first use, so that `from bench import timeline` stays light.
     if name in ("run", "load"):
         return getattr(import_module("bench.experiment.api"), name)
+    if name == "connect":
+        return import_module("bench.client.connect").connect
     if name == "Server":
         return import_module("bench.server.server").Server
     raise AttributeError(f"module 'bench' has no attribute {name!r}")

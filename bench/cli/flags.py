@@ -9,12 +9,13 @@ from bench.cli.command import AddFlag, Command
 from bench.cli.compare import COMPARE
 from bench.cli.measure import ADVISE, FORWARD, RUN, TUNE
 from bench.cli.report import REPORT
+from bench.cli.serve import SERVE
 from bench.errors import BadInput
 from bench.plan import values
 from bench.plan.settings import SETTINGS, did_you_mean
 from bench.version import VERSION
 
-COMMANDS = {each.name: each for each in (RUN, REPORT, FORWARD, ADVISE, TUNE, COMPARE, CHECK)}
+COMMANDS = {each.name: each for each in (RUN, REPORT, FORWARD, ADVISE, TUNE, COMPARE, SERVE, CHECK)}
 _JSON_HELP = "print the result as JSON instead of tables"
 
 

@@ -26,7 +26,7 @@ from bench.plan.settings import (
 from bench.plan.sweep import point_of
 from bench.plan.values import file_of, split_devices, to_text
 
-_SERVER_TAKES = names_of(ModelSettings, Tag.ENGINE, Tag.CAPACITY, ServerSettings)
+SERVER_TAKES = names_of(ModelSettings, Tag.ENGINE, Tag.CAPACITY, ServerSettings)
 _EACH_MODEL_TAKES = names_of(ModelSettings, Tag.PER_MODEL)
 _SIZES = {"observers", "world_size"}
 _FEWEST_CLIENTS = 256  # of each model, unless an argument limits them
@@ -55,11 +55,16 @@ class ServerPlan:
     limits_clients: bool  # whether `observers` was an argument
 
 
-def plan_server(settings: Mapping[str, Any], objects: Objects, has_address: bool) -> ServerPlan:
-    """Check a server's arguments, which are those of `bench.run` and override their `config`."""
+def plan_server(
+    settings: Mapping[str, Any], objects: Objects, has_address: bool, is_open: bool = False
+) -> ServerPlan:
+    """Check a server's arguments, which are those of `bench.run` and override their `config`.
+
+    If it `is_open` to anyone, as for `serve`, `observers` only sizes its batches.
+    """
     texts = _as_texts(settings)
     given = {
-        name: SETTINGS[name].read(text) for name, text in texts.items() if name in _SERVER_TAKES
+        name: SETTINGS[name].read(text) for name, text in texts.items() if name in SERVER_TAKES
     }
     _check_given(given, objects, has_address)
     if has_address:
@@ -76,7 +81,7 @@ def plan_server(settings: Mapping[str, Any], objects: Objects, has_address: bool
         objects.takes_args or values.keys() & {"state_size", "env", "example"}
     ):
         raise BadInput(f"pass example= with the {objects.model_name}: one state, without a batch")
-    plan = _plan(values, objects, limits_clients=bool(given.keys() & _SIZES))
+    plan = _plan(values, objects, limits_clients=bool(given.keys() & _SIZES) and not is_open)
     # A config file's seed only makes the model.
     engine = structs.replace(plan.engine, sampling_seed=given.get("seed"))
     return replace(plan, engine=engine, warnings=tuple(warnings))
@@ -179,7 +184,7 @@ def _differing(point: Point, options: Options) -> dict[str, Any]:
         values["example"] = _Code(point.example.rpartition(":")[2] + "()")
     return {
         name: values[name]
-        for name in _SERVER_TAKES
+        for name in SERVER_TAKES
         if name == "observers" or (values[name] != default[name] and name != "world_size")
     }
 
@@ -204,7 +209,7 @@ def _overridden(given: Mapping[str, Any], objects: Objects) -> set[str]:
 def _from_config(config: str, overridden: set[str], warnings: list[str]) -> dict[str, Any]:
     values = {}
     for name, swept in read_config(config).values.items():
-        if name not in _SERVER_TAKES or name in overridden:
+        if name not in SERVER_TAKES or name in overridden:
             continue
         values[name], *others = (_for_a_server(name, value) for value in swept)
         if any(other != values[name] for other in others):

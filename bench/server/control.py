@@ -76,8 +76,11 @@ class Control:
         with self._connected() as call:
             return dict(call(Dispatcher.stats))
 
+    def _wording(self) -> contextlib.AbstractContextManager[None]:
+        return speaking_of_arguments()
+
     def _load(self, name: str, spec: EngineSpec, packed: Packed) -> ModelFacts:
-        with contextlib.closing(packed.file), self._connected() as call, speaking_of_arguments():
+        with contextlib.closing(packed.file), self._connected() as call, self._wording():
             path = [os.path.abspath(folder) for folder in sys.path]
             facts: ModelFacts = call(Dispatcher.add, name, spec, packed, path)
             return facts
@@ -136,7 +139,7 @@ def _staged(weights: Any, facts: ModelFacts) -> tuple[SharedFile, list[str]]:
     return file, list(extras)
 
 
-def warn(texts: tuple[str, ...]) -> None:
-    """As from the line that called our caller."""
+def warn(texts: tuple[str, ...], callers: int = 1) -> None:
+    """As from the user's line, which lies past that many callers of ours."""
     for text in texts:
-        warnings.warn(printable(with_arguments(text)), stacklevel=3)
+        warnings.warn(printable(with_arguments(text)), stacklevel=2 + callers)

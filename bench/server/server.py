@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from typing import Any
+from typing import Any, Self
 
 from bench.client.client import Client, release_idle_clients
 from bench.client.connection import ConnectionInfo
@@ -12,12 +12,13 @@ from bench.host.network import LOOPBACK, host_id
 from bench.host.process import scratch_path
 from bench.plan import values
 from bench.plan.as_arguments import speaking_of_arguments
-from bench.plan.server import plan_server
+from bench.plan.server import ServerPlan, plan_server
 from bench.processes.messages import StartServer
 from bench.server import objects
 from bench.server.agent import INSIDE_AGENT
 from bench.server.control import Control, warn
 from bench.server.dispatcher import Dispatcher
+from bench.server.objects import Packed
 from bench.server.owner import Owner
 from bench.store.server_recording import RecordingSettings
 from bench.wire.handshake import Listener
@@ -58,8 +59,19 @@ class Server(Control):
         with speaking_of_arguments():
             described = objects.describe(model, example)
             plan = plan_server(settings, described, address is not None)
-            host, port = _parse_address(address)
+            host, port = parse_address(address)
             packed = objects.pack(model, example, plan.engine.model.model, described)
+        self._start(plan, packed, host, port, record, record_mb)
+
+    def _start(
+        self,
+        plan: ServerPlan,
+        packed: Packed,
+        host: str,
+        port: int,
+        record: str | os.PathLike[str] | None,
+        record_mb: float,
+    ) -> None:
         recording = _record_in(record, record_mb, plan.engine.server.agents)
         listener, key = Listener.on_this_host(), secrets.token_bytes(32)
         super().__init__(listener.address, plan, host_id())
@@ -78,7 +90,7 @@ class Server(Control):
             with self._connected() as call:
                 addresses = tuple(call(Dispatcher.addresses))
             facts = self._load(DEFAULT_MODEL, plan.engine, packed)
-            warn((*plan.warnings, *facts.warnings))  # the program may have made warnings errors
+            self._warn((*plan.warnings, *facts.warnings))  # which the program may have made errors
         except BaseException:
             packed.file.close()
             self._owner.end()
@@ -88,7 +100,10 @@ class Server(Control):
         if first.signature.example and not first.adapter:
             self._usual_example = first.signature.example_state()
 
-    def __enter__(self) -> "Server":
+    def _warn(self, texts: tuple[str, ...]) -> None:
+        warn(texts, callers=3)
+
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
@@ -121,7 +136,7 @@ class Server(Control):
         return explained
 
 
-def _parse_address(address: str | None) -> tuple[str, int]:
+def parse_address(address: str | None) -> tuple[str, int]:
     if address is None:
         return LOOPBACK, 0
     host, has_port, port = str(address).partition(":")

@@ -18,6 +18,7 @@ from msgspec import Meta, Struct
 from bench.errors import BadInput, in_one_line
 from bench.wire.casting import cast
 
+Body = bytes | bytearray
 STATE, REPLY = "state", "reply"  # the names of a bare array
 JSON_LENGTH = "Inference-Header-Content-Length"  # the HTTP header of a message with binary tensors
 TEXT = "BYTES"
@@ -122,10 +123,11 @@ def encode(
     return Encoded(b"".join([header, *parts]), len(header) if parts else None)
 
 
-def decode_request(body: bytes, json_length: str | None) -> Request:
+def decode_request(body: Body, json_length: str | None, longest_json: float = math.inf) -> Request:
     """`json_length` is the value of the `JSON_LENGTH` header."""
     with _decoding():
-        header, rest = _split(body, json_length)
+        header, rest = _split(body, json_length, longest_json)
+        (header.id or "").encode()  # it goes back in the reply, so it must be valid text
         usual = bool(header.parameters and header.parameters.binary_data_output)
         outputs = {}
         for output in header.outputs or []:
@@ -166,10 +168,14 @@ def _decoding() -> Iterator[None]:
         raise BadInput(f"the message breaks the Open Inference Protocol: {cause}") from None
 
 
-def _split(body: bytes, json_length: str | None) -> tuple[_Header, memoryview]:
+def _split(
+    body: Body, json_length: str | None, longest: float = math.inf
+) -> tuple[_Header, memoryview]:
     length = int(json_length or 0) or len(body)
     if not 0 <= length <= len(body):
         raise ValueError(f"{JSON_LENGTH} is {length:,}, but it has {len(body):,} bytes")
+    if length > longest:
+        raise BadInput(f"JSON may have at most {longest:,} bytes; send binary tensors")
     # Unlike msgspec, `json` reads the -Infinity of a masked action.
     return msgspec.convert(json.loads(body[:length]), _Header), memoryview(body)[length:]
 
