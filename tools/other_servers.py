@@ -1,4 +1,4 @@
-"""One model and one load on our transports and on other people's servers, as one table.
+"""One model and 8 workers on our servers and on other people's, and a robot's model on two.
 
     python tools/other_servers.py [--rounds 5] [--seconds 3]
 
@@ -33,6 +33,7 @@ _PACKAGES = {
     "triton": ["nvidia-pytriton==0.7.0", "numpy<2"],
     "kserve": ["kserve==0.21.0"],
     "mlserver": ["mlserver==1.7.1"],
+    "openpi": ["openpi-client==0.1.2", "typing_extensions"],
     "torchrl": ["torch==2.13.0", "torchrl==0.15.0", "numpy"],
 }
 _STARTING_S = 120
@@ -86,10 +87,15 @@ def started(command: Callable[[int], list[str]], ready_path: str) -> Iterator[in
 
 
 def serving(peer: str) -> contextlib.AbstractContextManager[int]:
+    job, path = ("inturn", "/healthz") if peer == "openpi" else (peer, "/v2/models/policy/ready")
     python = python_of(peer)
-    return started(
-        lambda port: [python, str(PEERS), peer, "--port", str(port)], "/v2/models/policy/ready"
-    )
+    return started(lambda port: [python, str(PEERS), job, "--port", str(port)], path)
+
+
+def serving_ours(model: str) -> contextlib.AbstractContextManager[int]:
+    """`actorbench serve`, with its default settings."""
+    words = [sys.executable, "-m", "bench", "serve", "--name", "policy", "--model", model]
+    return started(lambda port: [*words, "--address", f"127.0.0.1:{port}"], "/healthz")
 
 
 def url_of(port: int) -> str:
@@ -113,21 +119,29 @@ def main() -> None:
     args = parser.parse_args()
     ours, theirs = partial(our_load, args.seconds), partial(their_load, args.seconds)
     with contextlib.ExitStack() as stack:
-        triton, kserve, mlserver = (
-            stack.enter_context(serving(peer)) for peer in ("triton", "kserve", "mlserver")
+        triton, kserve, mlserver, in_turn = (
+            stack.enter_context(serving(peer))
+            for peer in ("triton", "kserve", "mlserver", "openpi")
         )
-        cases = {
+        serve, robot = (
+            stack.enter_context(serving_ours(m)) for m in (MODEL, f"{PEERS}:make_robot")
+        )
+        tritons = partial(theirs, "triton", "tritonclient", "--port")
+        openpis = partial(theirs, "openpi", "openpiclient", "--port")
+        cases: dict[tuple[str, str], Callable[[], Figures]] = {
             **{
                 (f"actorbench, `{name}`", "ours"): partial(ours, f"--transport {name}")
                 for name in ("shm", "tcp", "rpc")
             },
             ("torchrl 0.15", "torchrl's"): partial(theirs, "torchrl", "torchrl"),
+            ("`actorbench serve`", "`--target`"): partial(ours, f"--target {url_of(serve)}"),
             ("Triton 2.51", "`--target`"): partial(ours, f"--target {url_of(triton)}"),
-            ("Triton 2.51", "Triton's"): partial(
-                theirs, "triton", "tritonclient", "--port", triton
-            ),
             ("KServe 0.21", "`--target`"): partial(ours, f"--target {url_of(kserve)}"),
             ("MLServer 1.7", "`--target`"): partial(ours, f"--target {url_of(mlserver)}"),
+            ("`actorbench serve`", "Triton's"): partial(tritons, serve),
+            ("Triton 2.51", "Triton's"): partial(tritons, triton),
+            ("robot model: `actorbench serve`", "openpi's"): partial(openpis, robot),
+            ("robot model: one at a time", "openpi's"): partial(openpis, in_turn),
         }
         rounds = [{name: case() for name, case in cases.items()} for _ in range(args.rounds)]
     rows = []

@@ -1,8 +1,9 @@
-"""Other people's servers and clients on one NumPy model. Each job runs in its peer's own venv.
+"""Other people's servers and clients on two NumPy models. Each job runs in its peer's own venv.
 
     peers.py triton|kserve|mlserver --port P    serve /v2/models/policy on loopback, until SIGTERM
     peers.py torchrl                            torchrl's server and 8 workers; prints one JSON line
-    peers.py tritonclient --port P              8 workers with Triton's client; prints one JSON line
+    peers.py inturn --port P                    serve the robot model as openpi does, one at a time
+    peers.py tritonclient|openpiclient --port P 8 workers with that client; prints one JSON line
 
 A server also takes the next two ports. `other_servers.py` sets all of this up.
 """
@@ -40,6 +41,56 @@ def make_policy() -> tuple[Callable[[np.ndarray], dict[str, np.ndarray]], dict[s
         return {"logits": values}
 
     return policy, {"state": np.zeros(WIDTH, np.float32)}
+
+
+def _observation(rng: np.random.Generator) -> dict[str, Any]:
+    """301 kB, as a robot with two cameras sends."""
+    images = {
+        name: rng.integers(256, size=(224, 224, 3), dtype=np.uint8) for name in ("top", "wrist")
+    }
+    return {"images": images, "state": rng.random(8, np.float32), "prompt": "fold the towel"}
+
+
+def make_robot() -> tuple[Callable[..., dict[str, np.ndarray]], dict[str, Any]]:
+    """A model that only waits, for as long as GR00T takes on an L40S (configs/devices/)."""
+
+    def policy(images: Any, state: np.ndarray, prompt: list[str]) -> dict[str, np.ndarray]:
+        time.sleep(
+            np.interp(len(state), (1, 2, 4, 8, 9, 20), (71.8, 76.5, 91.8, 136.6, 153.5, 385.7))
+            / 1e3
+        )
+        return {"actions": state[:, None].repeat(50, 1)}
+
+    return policy, _observation(np.random.default_rng(0))
+
+
+def inturn(args: argparse.Namespace) -> None:
+    import asyncio
+    import contextlib
+
+    from openpi_client import msgpack_numpy
+    from websockets.asyncio.server import serve
+    from websockets.exceptions import ConnectionClosed
+
+    policy, _ = make_robot()
+
+    async def talk(socket: Any) -> None:
+        with contextlib.suppress(ConnectionClosed):
+            await socket.send(msgpack_numpy.packb({}))
+            async for frame in socket:
+                sent = msgpack_numpy.unpackb(frame)
+                reply = policy(sent["images"], sent["state"][None], [sent["prompt"]])
+                await socket.send(msgpack_numpy.packb({"actions": reply["actions"][0]}))
+
+    def health(socket: Any, request: Any) -> Any:
+        return socket.respond(200, "OK") if request.path == "/healthz" else None
+
+    async def run() -> None:
+        how: dict[str, Any] = {"compression": None, "max_size": None, "process_request": health}
+        async with serve(talk, HOST, args.port, **how) as server:
+            await server.serve_forever()
+
+    asyncio.run(run())
 
 
 def triton(args: argparse.Namespace) -> None:
@@ -161,6 +212,18 @@ def tritonclient(args: argparse.Namespace) -> None:
     _drive([connect] * WORKERS, args.seconds, multiprocessing.get_context("fork"))
 
 
+def openpiclient(args: argparse.Namespace) -> None:
+    from openpi_client.websocket_client_policy import WebsocketClientPolicy
+
+    def connect() -> Call:
+        sent = _observation(np.random.default_rng(os.getpid()))
+        call = partial(WebsocketClientPolicy(HOST, args.port).infer, sent)
+        np.testing.assert_array_equal(call()["actions"], [sent["state"]] * 50)
+        return call
+
+    _drive([connect] * WORKERS, args.seconds, multiprocessing.get_context("fork"))
+
+
 def _torchrl_policy() -> Any:
     import torch
     from tensordict.nn import TensorDictModule
@@ -201,7 +264,10 @@ def torchrl(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (triton, kserve, mlserver, tritonclient, torchrl)}
+    jobs = {
+        job.__name__: job
+        for job in (triton, kserve, mlserver, inturn, tritonclient, openpiclient, torchrl)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--port", type=int, default=18000)
