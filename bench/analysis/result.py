@@ -17,6 +17,10 @@ from bench.store.headers import Checked, CutShort
 Positive = Annotated[float, Meta(gt=0, lt=1e100)]
 Changes = dict[str, bool | int | float | str]  # new values of settings
 OBSERVER_LATENCY = "observer latency (seconds)"
+_EMULATED_ROBOTS = (
+    "The robots are emulated: each is a timer and a queue. That leaves out the time that a real "
+    "one needs to take and prepare an observation, and any network between it and this load."
+)
 
 
 class Percentiles(Struct, frozen=True):
@@ -131,6 +135,25 @@ class Emulation(Struct, frozen=True, kw_only=True):
     workers: int
     late_s: Times | None  # the delay between the planned end of thinking and the send
     unread_s: float  # the mean time until a reply is read, less that of the fastest replies
+
+
+class ControlMetrics(Struct, frozen=True, kw_only=True):
+    """How well robots were kept moving. The first two shares are of their ticks."""
+
+    robots: int
+    starved_share: float
+    worst_starved_share: float  # of any one robot
+    action_age_s: Times | None  # from an observation to the tick that uses its action
+    late_s: Times | None  # how long our own processes held a request and its reply up
+    starved_by_us: float  # the share of the starved ticks that this explains
+    fastest_reply_s: float  # also of the warm-up, before any backlog
+    backlog_growth_s: float  # of the latency through the window; 0 if it was steady
+
+    @property
+    def ages_s(self) -> tuple[float | None, float | None]:
+        """At p50 and p95."""
+        age = self.action_age_s
+        return (age.p50, age.p95) if age else (None, None)
 
 
 class GpuUse(Struct, frozen=True):
@@ -272,6 +295,7 @@ class Metrics(Struct, frozen=True, kw_only=True):
     cut_short: CutShort = ()  # in any repeat
     observer_time: ObserverTime | None = None
     learner: LearnerMetrics | None = None
+    control: ControlMetrics | None = None
     errors: int = 0  # the measured requests that a target failed, in all repeats
     invalid: bool = False  # since too many did
     server_s: Times | None = None  # what a target says that its answers took
@@ -295,6 +319,7 @@ class PerRepeat(Struct, frozen=True, kw_only=True):
     stage_means_s: dict[str, Annotated[list[float], Meta(min_length=1)]]
     observer_p99_s: Spread | None = None
     trained_per_s: Spread | None = None
+    moving_share: Spread | None = None  # of the robots' ticks, those with an action
 
     @property
     def rate(self) -> Spread:
@@ -415,14 +440,17 @@ def simulated_devices(results: Iterable[Metrics]) -> list[str]:
 
 def emulation_of(results: Iterable[Metrics]) -> list[str]:
     """What every output says if any of these had emulated workers."""
+    results = list(results)
+    robots = [_EMULATED_ROBOTS] if any(result.control for result in results) else []
     counts = sorted({result.emulation.workers for result in results if result.emulation})
     if not counts:
-        return []
+        return robots
     workers = f"{counts[0]:,} to {counts[-1]:,}" if len(counts) > 1 else f"{counts[0]:,}"
     return [
         f"The {workers} workers are emulated: a few processes send their requests, and thinking is "
         "a timer. That leaves out the cores and memory that real workers need, the agent's cost of "
-        "waking each one, and pauses that they make together."
+        "waking each one, and pauses that they make together.",
+        *robots,
     ]
 
 

@@ -28,6 +28,8 @@ def begin(supervisor: Supervisor, flags: Flags) -> Session:
             "advise weighs servers of our own; to set a target beside one, use "
             "`actorbench --target default,URL`"
         )
+    if any(point.control_hz for point in given.points):
+        raise BadInput("advise ranks by the rate, which robots fix; use `tune --starved 0.01`")
     largest = alternatives.workloads_of(given)[0]
     default, curves, hosts = launch.prepare(supervisor, replace(given, points=(largest,), named=()))
     direct, on_cuda = preflight.direct_transport(largest, hosts), preflight.on_cuda(largest, hosts)

@@ -67,7 +67,7 @@ def warn_if_crowded(plan: Plan, world: World | None) -> None:
         how = "measure a few, and then give that run to --think_from, with --think parallel"
     elif largest.rate:
         how = "an open loop needs only a few --observers, with more --in_flight"
-    elif largest.is_emulated:
+    elif largest.is_emulated or largest.control_hz:
         how = f"use fewer: --observers 4 --in_flight {games}"
     Progress().warn(
         f"{here} processes on {cores:g} cores start slowly, and then mostly wait for a core. "

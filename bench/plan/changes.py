@@ -64,6 +64,10 @@ def _differing(point: Point, names: Iterable[str], options: Options) -> list[str
         is_needed |= name == "think" and bool(point.think_from)
         is_needed |= name == "in_flight" and bool(point.rate)
         is_needed |= name == "episodes" and point.is_emulated and not point.duration_s
+        if point.control_hz:  # their defaults follow from the chunk
+            is_needed |= name in ("refill", "warmup_s") or (
+                name == "steps" and not point.duration_s
+            )
         if is_needed or getattr(point, name) != getattr(default, name):
             words += [f"--{name}", to_text(getattr(point, name))]
     if options.model_args:

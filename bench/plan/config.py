@@ -11,6 +11,7 @@ import yaml
 from bench.errors import BadInput
 from bench.plan import model_args, yaml_file
 from bench.plan.settings import (
+    ROBOTS,
     SETTINGS,
     LearnerSettings,
     Options,
@@ -131,6 +132,7 @@ def _without_effect(point: Point) -> set[str]:
         ("arrivals",): not point.rate,
         ("think_ms", "think"): not (point.thinks or point.is_emulated),
         ("batch", "max_batch", "max_wait_ms"): not point.served,
+        names_of(ROBOTS): not point.control_hz,
         names_of(ServerSettings): point.target,
         names_of(LearnerSettings): not point.train_batch,
     }

@@ -57,7 +57,7 @@ def engine_spec(
         fewest_states=point.fewest_states,
         most_states=point.states_per_request,
         batch_limit=point.batch_limit(index),
-        expects_full_batches=not (point.rate or point.worker),
+        expects_full_batches=not (point.rate or point.worker or point.control_hz),
         is_open_loop=bool(point.rate),
         copies=point.model_copies if point.served else min(point.model_copies, point.in_flight),
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from bench.errors import BadInput
 from bench.plan import limits
-from bench.plan.settings import WEB, LearnerSettings, Options, Point, names_of
+from bench.plan.settings import ROBOTS, WEB, LearnerSettings, Options, Point, names_of
 from bench.plan.target import Target
 from bench.plan.values import split_devices
 from bench.store.headers import ThinkTimes
@@ -23,6 +23,8 @@ def check(point: Point, options: Options) -> None:
         raise BadInput(
             f"--example is for a target or your own model; {point.model} takes --state_size"
         )
+    if point.control_hz:
+        _check_robots(point)
     if point.train_batch:
         _check_learner(point, point.train_batch, options)
     blocked_ms = 0 if point.is_emulated else point.think_ms * point.states_per_request
@@ -128,6 +130,24 @@ def _check_target(point: Point, options: Options) -> None:
         raise BadInput("an openpi request holds one state, so --states_per_request must be 1")
 
 
+def _check_robots(point: Point) -> None:
+    clashes = {
+        "--rate": point.rate,
+        "--worker": point.worker,
+        "--env": point.env,
+        "--think_ms": point.think_ms,
+        "--think_from": point.think_from,
+        "--think parallel": point.is_emulated,
+        "--train_batch": point.train_batch,
+    }
+    _refuse(clashes, "with --control_hz, each robot's own timer says when it asks")
+    if point.refill >= point.chunk:
+        raise BadInput(
+            f"--refill {point.refill} must be below --chunk {point.chunk}, since a robot asks "
+            "again when that many actions of its chunk are left"
+        )
+
+
 def _check_learner(point: Point, batch: int, options: Options) -> None:
     _refuse({"--rate": point.rate}, "--train_batch makes observers wait for a learner")
     if point.train_ms is None:
@@ -172,6 +192,10 @@ def check_sweep(points: tuple[Point, ...], options: Options) -> None:
         for name in names_of(LearnerSettings):
             if any(getattr(point, name) != getattr(Point, name) for point in points):
                 raise BadInput(f"--{name} is for a learner; add one, such as --train_batch 256")
+    if not any(point.control_hz for point in points):
+        for name in names_of(ROBOTS):
+            if any(getattr(point, name) != getattr(Point, name) for point in points):
+                raise BadInput(f"--{name} is for robots; give their rate, such as --control_hz 30")
     graphed = [point for point in points if point.cuda_graphs]
     if graphed and all(point.device_of(0) == "cpu" for point in graphed):
         raise BadInput("--cuda_graphs True with --transport local needs --device cuda")

@@ -17,8 +17,8 @@ from bench.plan import values as v
 
 PROCESSES, BATCHING, MODEL, DEVICE = "processes", "batching", "model", "device"
 LOAD, LENGTH, RUN = "what observers do", "how long", "the run (never swept)"
-LEARNER = "the learner"
-_GROUPS = (PROCESSES, BATCHING, MODEL, DEVICE, LOAD, LEARNER, LENGTH, RUN)
+ROBOTS, LEARNER = "robots", "the learner"
+_GROUPS = (PROCESSES, BATCHING, MODEL, DEVICE, LOAD, ROBOTS, LEARNER, LENGTH, RUN)
 TRANSPORTS = ("rpc", "rpc_shm", "rpc_tcp", "tcp", "shm", "local")
 WEB = "web"  # the transport of a point with a target
 DTYPES = ("float32", "float64", "float16", "uint8", "int8", "int16", "int32", "int64", "bool")
@@ -225,6 +225,23 @@ class LoadSettings:
     worker: str | None = _is(
         None, v.reference, LOAD, "your own loop: FILE.py:NAME or MODULE:NAME",
         tags=Tag.THINKING | Tag.CODE, is_last=True)
+    control_hz: float | None = _is(
+        None, v.number(0.01, 10_000), ROBOTS,
+        "make each game a robot that needs an action this many times a second")
+    chunk: int = _is(
+        1, v.whole(1, 10_000), ROBOTS, "actions in a reply")
+    refill: int = _is(
+        0, v.whole(0, 10_000), ROBOTS, "a robot asks again when this many actions are left",
+        "half of chunk")
+
+    @property
+    def robots(self) -> int:
+        return self.observers * self.in_flight if self.control_hz else 0
+
+    @property
+    def cycle_s(self) -> float:
+        """The time between a robot's requests, while it does not starve."""
+        return (self.chunk - self.refill) / (self.control_hz or 1)
 
     @property
     def is_emulated(self) -> bool:
@@ -284,9 +301,10 @@ class LengthSettings:
         100, v.whole(1, limits.REQUESTS), LENGTH, "requests in an episode")
     duration_s: float | None = _is(
         None, v.number(0.001, DAY_S), LENGTH, "measure this long, instead of episodes x steps",
-        "none, or 3 with emulated workers")
+        "none; 3 with emulated workers, and with robots at least six chunks")
     warmup_s: float = _is(
-        0.5, v.number(0, DAY_S), LENGTH, "unmeasured load before the window")
+        0.5, v.number(0, DAY_S), LENGTH, "unmeasured load before the window",
+        "0.5, and with robots at least one and a half chunks")
 
 
 @dataclass(frozen=True, kw_only=True)

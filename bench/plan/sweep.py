@@ -10,7 +10,16 @@ from typing import Any
 from bench.errors import BadInput
 from bench.plan import changes, limits, rules
 from bench.plan.config import read_config
-from bench.plan.settings import SETTINGS, WEB, Options, Point, ServerSettings, lookup, names_of
+from bench.plan.settings import (
+    DAY_S,
+    SETTINGS,
+    WEB,
+    Options,
+    Point,
+    ServerSettings,
+    lookup,
+    names_of,
+)
 from bench.plan.values import DEFAULT, to_text
 from bench.store.headers import ThinkTimes
 
@@ -154,6 +163,12 @@ def point_of(given: Mapping[str, Any]) -> Point:
     # Episodes count for an observer, so each of its many workers would get only a few requests.
     if values.get("think") == "parallel" and not values.keys() & {"episodes", "steps"}:
         values.setdefault("duration_s", 3.0)
+    values.setdefault("refill", values.get("chunk", Point.chunk) // 2)
+    if "control_hz" in values:
+        chunk_s = values.get("chunk", Point.chunk) / values["control_hz"]
+        values.setdefault("warmup_s", min(max(round(1.5 * chunk_s, 3), Point.warmup_s), DAY_S))
+        if not values.keys() & {"episodes", "steps"}:
+            values.setdefault("duration_s", min(max(round(6 * chunk_s, 3), 3.0), DAY_S))
     return changes.apply(Point(), values)
 
 

@@ -1,4 +1,4 @@
-"""An observer: sends the load, as a closed or open loop, a fleet or the user's own worker."""
+"""An observer: sends the load, as a closed or open loop, a fleet, robots or a user's worker."""
 
 import inspect
 import math
@@ -39,6 +39,7 @@ from bench.workload.games import after_thinking, open_games
 from bench.workload.local_client import LocalClient
 from bench.workload.player import Player
 from bench.workload.request_log import RequestLog
+from bench.workload.robots import Robots
 from bench.workload.thinking import Thinking, think
 from bench.workload.worker_exchange import WorkerExchange
 from bench.workload.worker_threads import until_stopped
@@ -61,7 +62,7 @@ class Observer(Member):
         self._window_cut: Future[None] = Future()
         self._signals = (self._finished, self._warm_up_cut, self._window_cut)
         self._stopping = False
-        self._load: Player | Fleet | WorkerExchange | None = None
+        self._load: Player | Fleet | Robots | WorkerExchange | None = None
         self._allowance: Allowance | None = None
         self._target: TargetClient | None = None
 
@@ -122,6 +123,9 @@ class Observer(Member):
     def _open_games(self, point: Point, recorded: ThinkTimes | None) -> None:
         games = open_games(point, self._signature, self._rng)
         thinking, state_bytes = Thinking(point, recorded, self._rng), self._signature.state.nbytes
+        if point.control_hz:
+            self._load = Robots(self._client, self._log, self._clock, games)
+            return
         if point.is_emulated:
             self._load = Fleet(self._client, self._log, self._clock, games, thinking, state_bytes)
             return
@@ -161,7 +165,7 @@ class Observer(Member):
 
     def stop(self) -> None:
         self._stopping = True
-        if isinstance(self._load, Player | WorkerExchange):
+        if isinstance(self._load, Player | Robots | WorkerExchange):
             self._load.should_stop = True
 
     def run(self, start_ns: int) -> None:
@@ -183,6 +187,9 @@ class Observer(Member):
         point, load = self._job.point, self._load
         if isinstance(load, Fleet):
             load.play(point.in_flight, bool(point.env), lambda: self._stopping, self._allowance)
+            return
+        if isinstance(load, Robots):
+            load.play(point, self._rng)
             return
         assert isinstance(load, Player)
         if point.rate:
@@ -234,7 +241,7 @@ class Observer(Member):
 
     def _own_tables(self) -> Tables:
         found = self._log.tables() | (self._target.tables() if self._target else {})
-        if isinstance(self._load, Fleet | WorkerExchange):
+        if isinstance(self._load, Fleet | Robots | WorkerExchange):
             found |= self._load.tables()
         if self._allowance:
             found["blocked"] = self._allowance.blocked.table()

@@ -28,6 +28,8 @@ ROLLOUTS = ("observer", "states")
 UPDATES = ("start", "end", "version")
 # With `--think parallel`, when each game's thinking was to end, and when its request was sent.
 TIMERS = ("due", "sent")
+# A robot's replies: the tick that takes the first action of each, and how many it put in the queue.
+CHUNKS = ("game", "first_tick", "actions")
 # An agent's requests, in the order of their batches.
 SERVED = ("slot", "read", "states", "replied")
 BATCHES = (
@@ -83,6 +85,7 @@ COLUMNS: dict[str, tuple[str, ...]] = {
     "rollouts": ROLLOUTS,
     "updates": UPDATES,
     "timers": TIMERS,
+    "chunks": CHUNKS,
     "served": SERVED,
     "batches": BATCHES,
     "numbers": NUMBERS,

@@ -18,11 +18,11 @@ from bench.workload.thinking import Thinking
 
 # A timer is one integer, with its due time in the high bits and its game in the low ones. Tuples
 # would start collections of garbage.
-_GAME_BITS = limits.SLOTS.bit_length()
-_GAME_MASK = (1 << _GAME_BITS) - 1
-_LONGEST_POLL_NS = 20_000_000
+GAME_BITS = limits.SLOTS.bit_length()
+GAME_MASK = (1 << GAME_BITS) - 1
+LONGEST_POLL_NS = 20_000_000
 _BLOCKED_POLL_NS = 500_000  # while some workers wait for the learner
-_LONGEST_BURST_NS = 100_000  # of sending, before the client flushes and reads replies
+LONGEST_BURST_NS = 100_000  # of sending, before the client flushes and reads replies
 
 
 class Fleet:
@@ -58,7 +58,7 @@ class Fleet:
         sizes, has_reply = [states for _, states in first_turns], [False] * games
         think_starts = [clock()] * games
         timers = [
-            (think_starts[game] + think_ns) << _GAME_BITS | game
+            (think_starts[game] + think_ns) << GAME_BITS | game
             for game, (think_ns, _) in enumerate(first_turns)
         ]
         heapify(timers)
@@ -73,18 +73,18 @@ class Fleet:
                 allowance.take(sizes[game])
                 allowance.blocked.add(think_starts[game], now)
                 think_starts[game] = now
-                heappush(timers, (now + think_ns) << _GAME_BITS | game)
+                heappush(timers, (now + think_ns) << GAME_BITS | game)
             now = clock()
-            burst_ends, waiting = now + _LONGEST_BURST_NS, len(timers)
-            while timers and timers[0] >> _GAME_BITS <= now < burst_ends and not is_stopping:
+            burst_ends, waiting = now + LONGEST_BURST_NS, len(timers)
+            while timers and timers[0] >> GAME_BITS <= now < burst_ends and not is_stopping:
                 timer = heappop(timers)
-                game = timer & _GAME_MASK
+                game = timer & GAME_MASK
                 reply = client.reply(game) if has_reply[game] and not log.starts_episode else None
                 states = next_states(game, reply)[: sizes[game] * state_bytes]
                 now = clock()
                 send(game, states)
                 log_sent(game, think_starts[game], now, now)
-                log_timer(timer >> _GAME_BITS)
+                log_timer(timer >> GAME_BITS)
                 log_timer(now)
             if len(timers) < waiting:
                 client.flush()
@@ -95,9 +95,9 @@ class Fleet:
                 allowance.wait()
                 continue
 
-            timeout_ns = _BLOCKED_POLL_NS if blocked else _LONGEST_POLL_NS
+            timeout_ns = _BLOCKED_POLL_NS if blocked else LONGEST_POLL_NS
             if timers and not is_stopping:
-                timeout_ns = min(max((timers[0] >> _GAME_BITS) - clock(), 0), timeout_ns)
+                timeout_ns = min(max((timers[0] >> GAME_BITS) - clock(), 0), timeout_ns)
             self.is_polling = True
             answered = client.poll(timeout_ns)
             self.is_polling = False
@@ -113,7 +113,7 @@ class Fleet:
                         blocked.append((game, think_ns))
                         continue
                     allowance.take(sizes[game])
-                heappush(timers, (received + think_ns) << _GAME_BITS | game)
+                heappush(timers, (received + think_ns) << GAME_BITS | game)
         if allowance:
             for game, _ in blocked:
                 allowance.blocked.add(think_starts[game], clock())

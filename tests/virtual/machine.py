@@ -26,6 +26,7 @@ from bench.workload.fleet import Fleet
 from bench.workload.local_client import LocalClient
 from bench.workload.player import Player
 from bench.workload.request_log import RequestLog
+from bench.workload.robots import Robots
 from bench.workload.thinking import Thinking
 from tests.virtual.clock import VirtualClock
 from tests.virtual.learner import VirtualLearner
@@ -144,7 +145,13 @@ class _Observer:
     def run(self):
         point = self._point
         self._log.begin(self._clock())
-        if point.is_emulated:
+        if point.control_hz:
+            states = bytes(point.states_per_request * _STATE.nbytes)
+            self.player = Robots(self._client, self._log, self._clock, lambda *_: states)
+            self.player.never_sent = 0
+            self.player.play(point, self._rng)
+            self.tables = self.player.tables()
+        elif point.is_emulated:
             self._play_fleet()
         elif point.rate:
             per_s, phase = point.rate / point.observers, self._index / point.observers

@@ -5,6 +5,7 @@ from statistics import median
 
 from msgspec import structs
 
+from bench.analysis.metrics.control import over_repeats
 from bench.analysis.metrics.target import with_failures_of_all
 from bench.analysis.result import Latencies, Metrics, Percentiles, PerRepeat, Spread
 from bench.analysis.statistics import interval
@@ -29,10 +30,12 @@ def combine(repeats: list[Metrics]) -> Metrics:
         out_of_order_beyond_bound=sum(each.clock.out_of_order_beyond_bound for each in repeats),
     )
     first_calls = [each.first_calls for each in repeats if each.first_calls]
+    controls = [each.control for each in repeats if each.control]
     learner, trained = middle.learner, [r.learner.trained_per_s for r in repeats if r.learner]
     return structs.replace(
         with_failures_of_all(middle, repeats),
         learner=structs.replace(learner, trained_per_s=median(trained)) if learner else None,
+        control=over_repeats(middle.control, controls) if middle.control else None,
         requests_per_s=requests_per_s,
         states_per_s=median(each.states_per_s or 0.0 for each in repeats),
         agent_latency=_latencies(each.agent_latency for each in repeats),
@@ -50,7 +53,9 @@ def per_repeat(repeats: list[Metrics]) -> PerRepeat:
     means = [each.stages_s.means() for each in repeats]
     latencies = [each.observer_latency for each in repeats if each.observer_latency]
     trained = [each.learner.trained_per_s for each in repeats if each.learner]
+    moving = [max(1 - each.control.starved_share, 1e-6) for each in repeats if each.control]
     return PerRepeat(
+        moving_share=spread_of(moving) if moving else None,
         trained_per_s=spread_of(trained) if trained else None,
         requests_per_s=spread_of(each.requests_per_s for each in repeats),
         states_per_s=spread_of(each.states_per_s for each in repeats),

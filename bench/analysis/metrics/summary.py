@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import structs
 
 from bench.analysis.metrics import agent_time, stalls
+from bench.analysis.metrics.control import summarise_control
 from bench.analysis.metrics.learner import summarise_learner
 from bench.analysis.metrics.observer_time import summarise_observer_time
 from bench.analysis.metrics.stages import Transit, find_transit, stages
@@ -87,6 +88,7 @@ def summarise(events: Events) -> Metrics:
         cut_short=events.setup.cut_short,
         observer_time=summarise_observer_time(events),
         learner=summarise_learner(events),
+        control=summarise_control(events, events.robots) if events.robots else None,
     )
     return with_target(metrics, events, events.target) if events.target else metrics
 

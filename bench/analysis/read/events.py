@@ -121,6 +121,28 @@ class Training:
 
 
 @dataclass(frozen=True, eq=False)
+class Chunks(Columns):
+    """The replies of robots. Each robot's are adjacent, and in their order."""
+
+    observer: np.ndarray  # index into the processes
+    game: np.ndarray
+    observed: np.ndarray  # when its request was sent
+    first_tick: np.ndarray  # that takes one of its actions
+    actions: np.ndarray  # that it put into the queue
+    ticks: np.ndarray  # until the robot's next reply, or for its last one, past the window
+    # How many ticks sooner it would have come, had our own process sent and read it at once.
+    ticks_lost: np.ndarray
+    late: np.ndarray  # that delay
+
+
+@dataclass(frozen=True, eq=False)
+class RobotLog:
+    count: int
+    tick_ns: float
+    chunks: Chunks
+
+
+@dataclass(frozen=True, eq=False)
 class TargetLog:
     """What became of the requests to a target. Those that failed are only here."""
 
@@ -251,6 +273,7 @@ class Events:
     lasts_until: float = 0  # a recording's window also holds the work that follows its last batch
     training: Training | None = None
     target: TargetLog | None = None
+    robots: RobotLog | None = None
     whole_steps: tuple[float, float] | None = None  # with a learner, the window
 
     @property
@@ -302,7 +325,14 @@ class Events:
         if not len(self.requests):
             later = np.flatnonzero(self.batches.closed >= start)
             kept = np.sort(later[np.argsort(self.batches.closed[later], kind="stable")[:count]])
+        robots = self.robots
+        if robots:  # a view is kept for each point, and must be small
+            is_shown = robots.chunks.observed <= requests.sent.max(initial=0)
+            robots = replace(robots, chunks=robots.chunks.take(np.flatnonzero(is_shown)))
         renumbered = np.where(requests.batch >= 0, np.searchsorted(kept, requests.batch), -1)
         return replace(
-            self, requests=replace(requests, batch=renumbered), batches=self.batches.take(kept)
+            self,
+            requests=replace(requests, batch=renumbered),
+            batches=self.batches.take(kept),
+            robots=robots,
         )

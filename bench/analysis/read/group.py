@@ -24,6 +24,7 @@ from bench.analysis.read.events import (
     Setup,
     Slice,
 )
+from bench.analysis.read.robots import read_robots
 from bench.analysis.read.target import read_target
 from bench.analysis.read.training import in_whole_steps, read_training
 from bench.errors import Damaged
@@ -99,7 +100,7 @@ def read_group(group: Group, point: Point, path: Path, is_profile_pass: bool = F
         max_wait_ns=np.inf if point.max_wait_ms == "auto" else point.max_wait_ms * 1e6,
         rate=point.rate,
         never_sent=sum(each.never_sent for each in headers),
-        emulated_workers=point.observers * point.in_flight if point.is_emulated else 0,
+        emulated_workers=point.observers * point.in_flight if point.is_emulated else point.robots,
         spare_ranks=header.spare_ranks,
         master_address=header.store,
         cut_short=header.cut_short,
@@ -118,7 +119,9 @@ def read_group(group: Group, point: Point, path: Path, is_profile_pass: bool = F
     if target:  # the time that requests took to fail is part of the window
         failed_at = target.failed.received[target.failed.episode >= 0]
         notes = events.notes + target.header.notes
-        return replace(events, notes=notes, lasts_until=float(failed_at.max(initial=0)))
+        events = replace(events, notes=notes, lasts_until=float(failed_at.max(initial=0)))
+    if point.control_hz:
+        return replace(events, robots=read_robots(group, events, point, correct, path))
     if not point.train_batch:
         return events
     events = replace(events, training=read_training(group, point, correct["learner"], path))
