@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from bench.analysis.findings import learner, profiled, recorded, target, validity, waste
+from bench.analysis.findings import learner, profiled, recorded, robots, target, validity, waste
 from bench.analysis.findings.bottleneck import find_bottleneck
 from bench.analysis.findings.evidence import (
     NO_SERVER_SETTING,
@@ -49,6 +49,10 @@ def find(evidence: Evidence) -> list[Finding]:
         return sorted(found, key=lambda each: each.code in WARNINGS)
     if evidence.metrics.invalid:
         return _found_by([target.failed_requests], evidence)
+    if evidence.point.control_hz:
+        found = _found_by(_ROBOT_CHECKS, evidence)
+        is_our_fault = any(each.code == "emulation_late" for each in found)
+        return [each for each in found if each.code in WARNINGS or not is_our_fault]
     if late := emulation_late(evidence):
         # The load was not the one asked for, so nothing can be said of the server.
         return [late, *_found_by([target.failed_requests, *_MACHINE_CHECKS], evidence)]
@@ -133,6 +137,16 @@ _TARGET_CHECKS: list[Check] = [
     target.server_time,
     target.failed_requests,
     *_VALIDITY_CHECKS,
+]
+_ROBOT_CHECKS: list[Check] = [
+    robots.robots_verdict,
+    robots.timers_late,
+    waste.too_many_threads,
+    waste.first_calls,
+    waste.stalls,
+    target.failed_requests,
+    *_MACHINE_CHECKS,
+    robots.few_chunks,
 ]
 _RUN_CHECKS: list[Check] = [
     waste.too_many_threads,

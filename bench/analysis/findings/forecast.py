@@ -56,7 +56,7 @@ class Forecaster:
         if point not in self._forecasts:
             workloads = self._workloads[:_MOST_AGENTS]
             played = [
-                replay(workload, point, agent, self._overheads(agent, point))
+                replay(workload, point, agent, self.overheads(agent, point))
                 for agent, workload in enumerate(workloads)
             ]
             scale = len(self._workloads) / len(workloads)
@@ -94,7 +94,7 @@ class Forecaster:
         share = (own.agent_time.host or 0) + (own.host_beside_forward or 0)
         return max(share - sum(each.share for each in stalls), share / 10)
 
-    def _overheads(self, agent: int, point: Point) -> Overheads:
+    def overheads(self, agent: int, point: Point) -> Overheads:
         metrics, workload = self._metrics, self._workloads[agent]
         factor = self._transport_factor(point)
         host_us = self._host_share(agent) * metrics.window_s * 1e6 / workload.batches

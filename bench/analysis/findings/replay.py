@@ -56,7 +56,7 @@ class _OnDevice(NamedTuple):
     took_ns: int
 
 
-class _Replay:
+class Replay:
     """Times are in microseconds, except for the batcher's, whose names end in `_ns`."""
 
     def __init__(self, workload: Workload, point: Point, agent: int, overheads: Overheads) -> None:
@@ -156,7 +156,6 @@ class _Replay:
         return until_ns, arrived
 
     def play(self) -> Replayed:
-        overheads, overlap = self.overheads, self.point.overlap
         for game, observer in itertools.product(range(self.games), range(self.observers)):
             # Emulated workers start evenly spread over their thinking, as a fleet's do.
             part = (game + (observer + 0.5) / self.observers) / self.games
@@ -164,6 +163,11 @@ class _Replay:
         wanted = min(
             max(_REQUESTS_AN_OBSERVER * self.observers, 12 * len(self.due), 800), _MOST_REQUESTS
         )
+        return self._summarise(*self.serve(wanted))
+
+    def serve(self, wanted: int) -> tuple[list[_ReplayedBatch], list[float]]:
+        """Answer at least that many requests. Returns their batches and their latencies."""
+        overheads, overlap = self.overheads, self.point.overlap
         batches: list[_ReplayedBatch] = []
         latencies: list[float] = []
         agent_free = device_free = last_done = host = launch = 0.0
@@ -188,7 +192,7 @@ class _Replay:
             times = device_free, done, done - max(closed, last_done)
             on_device, last_done = _OnDevice(batch, *(round(us * 1e3) for us in times)), done
             batches.append(_ReplayedBatch(done, running, forward, host))
-        return self._summarise(batches, latencies)
+        return batches, latencies
 
     def _summarise(self, batches: list[_ReplayedBatch], latencies: list[float]) -> Replayed:
         """Leaves out the first fifth, in which all games start together."""
@@ -205,4 +209,4 @@ class _Replay:
 
 
 def replay(workload: Workload, point: Point, agent: int, overheads: Overheads) -> Replayed:
-    return _Replay(workload, point, agent, overheads).play()
+    return Replay(workload, point, agent, overheads).play()

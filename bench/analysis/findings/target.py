@@ -118,7 +118,7 @@ def with_findings_across(results: list[PointResult]) -> list[PointResult]:
     """The results, with a finding for each set of a target's points that differ only in load."""
     sweeps: dict[tuple[Point, bool], list[PointResult]] = defaultdict(list)
     for result in results:
-        if result.target and not result.invalid:
+        if result.target and not (result.invalid or result.control):
             rest = replace(result.settings, **{name: getattr(Point, name) for name in _LOAD})
             sweeps[rest, bool(result.settings.rate)].append(result)
     added = {}
