@@ -201,7 +201,7 @@ def search_of(run: Sweep, results: list[PointResult]) -> Search:
         raise Damaged(path, "it does not describe its search")
     return Search(
         space=restore_space(tuning, run.header.points[0], run.plan.options, path),
-        budget=Budget(tuning.p95_ms, tuning.p99_ms),
+        budget=Budget(tuning.p95_ms, tuning.p99_ms, tuning.starved),
         trials=[result for result in results if result.point - 1 not in afresh],
         finals=[result for result in results if result.point - 1 in tuning.finals],
         is_finished=tuning.is_finished,

@@ -103,22 +103,27 @@ def _add_tune_flags(add: AddFlag) -> None:
     for name in ("p95", "p99"):
         text = f"the longest that the {name} of the latency may be (default: no limit)"
         add(f"--{name}_ms", type=typed(values.number(0.001, 1e8)), metavar="X", help=text)
+    text = "find the most robots, of which none starves for more than this share of its ticks"
+    add("--starved", type=typed(values.share), metavar="X", help=text)
     text = "the most settings to try (default: 15)"
     add("--trials", type=typed(values.whole(1, _MOST_TRIALS)), default=15, metavar="N", help=text)
 
 
 def _tune(args: argparse.Namespace) -> int:
-    wanted = Tuning(p95_ms=args.p95_ms, p99_ms=args.p99_ms, trials=args.trials)
+    wanted = Tuning(
+        p95_ms=args.p95_ms, p99_ms=args.p99_ms, starved=args.starved, trials=args.trials
+    )
     begin = partial(tune.begin, flags=args.settings, wanted=wanted)
     return conclude(run_session(begin, tune.script), args)
 
 
 TUNE = Command(
     name="tune",
-    summary="find the setting with the most states/s, within a latency budget",
+    summary="find the setting with the most states/s or robots, within a budget",
     examples=[
         "tune --model net.py:make --p95_ms 5",
         "tune --think parallel --think_ms 10 --observers 4 --in_flight 16,64,256 --p95_ms 5",
+        "tune --config robots --starved 0.01",
     ],
     act=_tune,
     add_flags=_add_tune_flags,

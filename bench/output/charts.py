@@ -109,6 +109,8 @@ def sweep_charts(results: Sequence[Result], swept: Sequence[str]) -> Iterator[Ch
         for result in results
         if result.requests_per_s and result.observer_latency and not result.invalid
     ]
+    if len({each.control.robots for each in results if each.control}) > 1:
+        yield starved_against_robots(results, swept)
     if len(timed) > 1:
         for name in swept:  # a target has none of our agent's settings
             own = [
@@ -137,6 +139,25 @@ def sweep_charts(results: Sequence[Result], swept: Sequence[str]) -> Iterator[Ch
             where = f", point {result.point}" if len(results) > 1 else ""
             caption = f"The GPU's time under the profiler{where}: a kernel ran, or the host was"
             yield caption, _gpu_time(result.profile)
+
+
+def starved_against_robots(results: Sequence[Result], swept: Sequence[str]) -> Chart:
+    made, axes = figure(3.4)
+    others = [name for name in swept if name not in ("observers", "world_size", "in_flight")]
+    series = defaultdict(list)
+    for result in results:
+        if control := result.control:
+            values = result.values_of(others).items()
+            title = short(", ".join(f"{name}={to_text(value)}" for name, value in values))
+            series[title].append((control.robots, control.starved_share))
+    for title, own in series.items():
+        axes.plot(*zip(*sorted(own)), "o-", markersize=4, label=title, clip_on=False)
+    axes.set(xlabel="robots", ylabel="ticks without an action", xlim=(0, None))
+    axes.set_ylim(0, max(axes.get_ylim()[1], 0.05))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if 1 < len(series) <= MOST_IN_LEGEND:
+        axes.legend()
+    return "Starved ticks against robots", svg(made)
 
 
 def _gpu_time(profile: Profile) -> str:

@@ -35,6 +35,9 @@ def render_html(report: ResultsReport) -> str:
         across = list(charts.sweep_charts(results, swept))
         inside = list(view_charts.view_charts(views, names))
         search = list(charts.tune_charts(tuned)) if tuned else []
+        if tuned and tuned.rows[0].control:
+            lines = [name for name in swept if name != "duration_s"]
+            search = [charts.starved_against_robots(report.results, lines)]
     if report.repeats > 1:
         inside = [(f"{caption} (first repeat)", picture) for caption, picture in inside]
     headline, details = sweep_text.tables(report, narrow=False)

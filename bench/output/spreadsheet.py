@@ -84,7 +84,7 @@ def _row(result: Result) -> dict[str, object]:
     means, time = result.stages_s.means(), result.agent_time
     row |= {f"{name}_mean_s": means.get(name) for name in STAGES}
     row |= {f"{name}_share": time and getattr(time, name) for name in SHARES}
-    observers, learner = result.observer_time, result.learner
+    observers, learner, control = result.observer_time, result.learner, result.control
     return row | {
         "resolved_transport": result.resolved.transport,
         "resolved_device": result.resolved.device,
@@ -102,6 +102,10 @@ def _row(result: Result) -> dict[str, object]:
         "learner_busy_share": learner and learner.busy_share,
         "lag_mean": learner and learner.lag.mean,
         "update_pause_s": learner and learner.update_pause_s,
+        "robots": control and control.robots,
+        "starved_share": control and control.starved_share,
+        "worst_starved_share": control and control.worst_starved_share,
+        "action_age_p95_s": control and control.ages_s[1],
         "errors": result.errors,
         "invalid": result.invalid,
         "server_mean_s": result.server_s and result.server_s.mean,

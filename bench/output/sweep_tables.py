@@ -82,6 +82,21 @@ def _table(
     return Table(title, ["point", *headers], rows, labels + 1)
 
 
+def robots(report: ResultsReport) -> list[Table]:
+    swept = [name for name in report.swept if name not in ("observers", "world_size", "in_flight")]
+
+    def cells(result: Result) -> Rows:
+        if not (control := result.control):
+            return []
+        figures = [percent(control.starved_share), percent(control.worst_starved_share)]
+        figures += map(duration, control.ages_s)
+        return [[*(_shown(result, name) for name in swept), f"{control.robots:,}", *figures]]
+
+    headers = [*swept, "robots", "starved", "worst robot", "age p50", "age p95"]
+    table = _table(report, "Starved ticks, and the age of the actions", headers, cells, len(swept))
+    return [table] if table.rows else []
+
+
 def training(report: ResultsReport) -> list[Table]:
     headers = ["trained/s", "busy", "step", "lag", "lag p95", "lag max", "update pause"]
     title = "The learner, and the observers' p95 latency during its steps and between them"

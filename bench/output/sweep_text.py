@@ -9,7 +9,7 @@ from bench.analysis.findings.target import OF_A_SWEEP
 from bench.analysis.report import RecordingReport, ResultsReport, SweepReport, TuneReport
 from bench.analysis.result import Finding, Result, emulation_of, simulated_devices, warnings_of
 from bench.analysis.units import duration, number
-from bench.analysis.verdicts.ranking import best_of
+from bench.analysis.verdicts.ranking import USUAL_STARVED, Budget, best_of
 from bench.output import sweep_tables
 from bench.output.table import Table, paragraph
 
@@ -33,7 +33,8 @@ def tables(report: ResultsReport, narrow: bool) -> tuple[list[Table], list[Table
         spans = sweep_tables.span_tables(report.spans)
     if not any(result.requests or result.batches for result in report.results):
         return [], spans + sweep_tables.details(report)
-    headline = sweep_tables.headline(report, narrow) + sweep_tables.training(report)
+    headline = sweep_tables.robots(report) + sweep_tables.headline(report, narrow)
+    headline += sweep_tables.training(report)
     return headline, sweep_tables.details(report) + spans
 
 
@@ -89,6 +90,8 @@ def _kind_of(finding: Finding, result: Result) -> str:
     """What else sets a finding apart. A learner limits the rate in two ways, with other words."""
     if finding.code in OF_A_SWEEP:
         return finding.text
+    if finding.code == "starved":
+        return "too late" if finding.changes.keys() == {"refill"} else "supply"
     if finding.code == "server_time" and result.server_s:
         return "mostly queueing" if result.server_s.mean < result.mean_latency_s / 2 else ""
     return finding.text.partition(":")[0] if finding.code == "learner_bound" else ""
@@ -103,10 +106,14 @@ def best_line(report: ResultsReport) -> str:
         return ""
     if (best := best_of(report.results)).invalid:
         return ""
-    return (
-        f"Best: point {best.point} ({report.run.plan.label(best.point - 1)}), with "
-        f"{number(best.rate)} {best.rate_unit} at a p95 of {duration(best.observer_latency.p95)}."
+    figures = (
+        f"{number(best.rate)} {best.rate_unit} at a p95 of {duration(best.observer_latency.p95)}"
     )
+    if best.control:
+        if not Budget(starved=USUAL_STARVED).seems_kept(best):
+            return f"No point keeps every robot within {USUAL_STARVED:.0%} starved ticks."
+        figures = f"{best.control.robots:,} robot(s), each within {USUAL_STARVED:.0%} starved ticks"
+    return f"Best: point {best.point} ({report.run.plan.label(best.point - 1)}), with {figures}."
 
 
 def warnings(report: ResultsReport) -> list[str]:

@@ -21,6 +21,7 @@ from bench.store.tables import ANNOTATION, API, CLOSE_REASONS, COPY, FAILURE_KIN
 # start and meet its end, each of those gets a slice of this length.
 _TIP_NS = 1000
 _SHORTEST_THINK_NS = 2000
+_MOST_QUEUE_SAMPLES = 50_000  # of one point; past this, a queue shows every nth tick
 _MOST_STALLS = 1000  # of one process and stage
 _PROFILE_TRACKS = {
     ANNOTATION: "annotations",
@@ -76,6 +77,7 @@ def _group(trace: TraceWriter, view: View) -> Iterator[str]:
     yield from _batches(trace, events, batch_tracks)
     yield from _requests(trace, events, batch_tracks)
     yield from _failures(trace, events)
+    yield from _robots(trace, events)
     yield from _stalls(trace, view)
     yield from _training(trace, events)
     for index, process in enumerate(events.processes):
@@ -93,6 +95,26 @@ def _stalls(trace: TraceWriter, view: View) -> Iterator[str]:
         track = trace.track(each.process, f"stalls in {each.stage}")
         for start, end in itertools.islice(zip(each.when.starts, each.when.ends), _MOST_STALLS):
             yield trace.slice(track, f"stall in {each.stage}", start, end)
+
+
+def _robots(trace: TraceWriter, events: Events) -> Iterator[str]:
+    """Each robot's queue and starved stretches, beside the requests that are shown."""
+    if not (events.robots and len(events.requests)):
+        return
+    tick_ns, chunks = events.robots.tick_ns, events.robots.chunks
+    ends = chunks.first_tick + chunks.ticks * tick_ns
+    chunks = chunks.take(ends > events.requests.sent.min())
+    step = int(chunks.actions.sum()) // _MOST_QUEUE_SAMPLES + 1
+    columns = chunks.observer, chunks.game, chunks.first_tick, chunks.actions, chunks.ticks
+    for observer, game, first, actions, ticks in zip(*(each.tolist() for each in columns)):
+        process, played = events.processes[observer].name, min(actions, ticks)
+        for tick in sorted({*range(0, played, step), played - 1} - {-1}):
+            name, left = f"robot {game + 1}: actions left", actions - tick - 1
+            yield trace.counter(process, name, first + tick * tick_ns, left)
+        if ticks > actions:
+            track, times = trace.track(process, f"robot {game + 1}"), (actions, ticks)
+            start, end = (first + tick * tick_ns for tick in times)
+            yield trace.slice(track, "starved", start, end, {"ticks": ticks - actions})
 
 
 def _failures(trace: TraceWriter, events: Events) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from bench.analysis.read.saved_run import settings_yaml
 from bench.analysis.report import TuneReport
 from bench.analysis.statistics import WIDEST
-from bench.analysis.units import MISSING, duration, number
+from bench.analysis.units import MISSING, duration, number, percent
 from bench.analysis.verdicts.tuned import Interval, Row, Tuned
 from bench.output import sweep_text
 from bench.output.table import Table, paragraph
@@ -42,6 +42,8 @@ def reasons(tuned: Tuned) -> list[str]:
 
 
 def tables(report: TuneReport, tuned: Tuned) -> list[Table]:
+    if tuned.rows[0].control:
+        return [_fleets(report, tuned)]
     return [table for table in (_trials(report, tuned), _finals(tuned)) if table.rows]
 
 
@@ -65,6 +67,26 @@ def _trials(report: TuneReport, tuned: Tuned) -> Table:
         rows.append([*cells, number(row.mean_batch), "" if is_plain else row.outcome])
     rate, lag = _rate_headers(tuned)
     headers = ["trial", *names, rate, *lag, "p95", *p99, "batch", _last_header(tuned)]
+    return Table("", headers, rows, 1 + len(names))
+
+
+def _fleets(report: TuneReport, tuned: Tuned) -> Table:
+    points = report.run.plan.points
+    names = [n for n in report.swept if n not in ("in_flight", "duration_s", "episodes", "steps")]
+    rows = []
+    for row in [*tuned.rows, *tuned.finals]:
+        point, control = points[row.point - 1], row.control
+        assert control
+        name = f"held for {point.duration_s:g} s" if row in tuned.finals else str(row.point)
+        figures = [
+            percent(control.worst_starved_share),
+            duration(control.ages_s[1]),
+            number(row.mean_batch),
+        ]
+        rows.append(
+            [name, *(_value(point, n) for n in names), f"{control.robots:,}", *figures, row.outcome]
+        )
+    headers = ["trial", *names, "robots", "worst robot", "age p95", "batch", "budget"]
     return Table("", headers, rows, 1 + len(names))
 
 

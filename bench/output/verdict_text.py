@@ -138,6 +138,10 @@ def _comparison_rows(comparison: Comparison, quote: Quote) -> list[list[str]]:
     for point in comparison.points:
         rows.append([quote(point.label), "requests/s", *_cells(point.requests_per_s, number)])
         rows.append([quote(point.label), "p95", *_cells(point.observer_p95_s, duration)])
+        if moving := point.moving_share:
+            rows.append(
+                [quote(point.label), "ticks with an action", *_cells(moving, "{:.1%}".format)]
+            )
     return rows
 
 

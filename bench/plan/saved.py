@@ -22,7 +22,7 @@ def restore_plan(
 
 def restore_space(tuning: Tuning, first: JsonObject, options: Options, path: Path) -> Space:
     given = tuple(restore_point(first | differences, path) for differences in tuning.given)
-    if not given or not set(tuning.free) <= set(SERVER_SETTINGS):
+    if not given or not set(tuning.free) <= {*SERVER_SETTINGS, "refill"}:
         raise Damaged(path, "it does not say which settings may be searched")
     direct = tuning.direct if tuning.direct in ("shm", "tcp") else None
     return Space(given, restore_swept(list(tuning.listed), path), tuning.free, options, direct)

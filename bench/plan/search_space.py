@@ -26,7 +26,7 @@ _MOST_LOCAL_PARAMETERS = 500_000_000  # of all workers' own copies of the model
 class Space:
     given: tuple[Point, ...]  # every combination of the listed values; the first is the start
     listed: tuple[str, ...]  # the settings in which those differ
-    free: tuple[str, ...]  # of SERVER_SETTINGS
+    free: tuple[str, ...]  # of SERVER_SETTINGS, and for robots `refill`
     options: Options
     direct: str | None = None  # the transport of a `bench.Server` on these hosts, if it can run
 

@@ -156,6 +156,7 @@ def server_lines(
         opening = "\n".join(["with bench.Server(", *_filled(words), ") as server:"])
     clients = point.observers * point.in_flight
     who = "workers" if point.is_emulated or point.in_flight == 1 else "requests in flight"
+    who = "robots" if point.control_hz else who
     use = f"    infer = server.client()  # one for each of {clients:,} {who}; reply = infer(state)"
     return "\n".join(["import bench", opening, use])
 

@@ -42,6 +42,7 @@ class Tuning(Struct, frozen=True, kw_only=True):
 
     p95_ms: Annotated[float, Meta(gt=0)] | None = None
     p99_ms: Annotated[float, Meta(gt=0)] | None = None
+    starved: Annotated[float, Meta(ge=0, lt=1)] | None = None
     trials: int = 0  # the most that it may make
     # Each combination of the values that were listed, as its differences from the first point.
     given: tuple[JsonObject, ...] = ()

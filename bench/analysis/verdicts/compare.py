@@ -12,6 +12,7 @@ from bench.analysis.result import PointResult, Spread, emulation_of, simulated_d
 from bench.analysis.statistics import critical_t, ratio
 from bench.analysis.units import duration, percent
 from bench.analysis.verdicts import matching
+from bench.analysis.verdicts.ranking import USUAL_STARVED
 
 Verdict = Literal["ok", "regression", "inconclusive"]
 EXIT_CODES: dict[Verdict, int] = {"ok": 0, "regression": 1, "inconclusive": 3}
@@ -48,10 +49,11 @@ class ComparedPoint(Struct, frozen=True, kw_only=True):
     requests_per_s: Change
     observer_p95_s: Change
     grew: GrownStage | None
+    moving_share: Change | None = None  # of the ticks of robots
 
     @property
-    def changes(self) -> tuple[Change, Change]:
-        return self.requests_per_s, self.observer_p95_s
+    def changes(self) -> list[Change]:
+        return [self.requests_per_s, self.observer_p95_s, *filter(None, [self.moving_share])]
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
@@ -71,12 +73,19 @@ class Comparison(Struct, frozen=True, kw_only=True):
 
 def compare(old: SavedReport, new: SavedReport, tolerance: float) -> Comparison:
     pairs, unmatched, lacking = matching.match(old, new)
-    comparisons = len(pairs) * 2  # a rate and a latency for each
+    # A rate and a latency for each, and for robots the ticks with an action.
+    comparisons = sum(2 + bool(after.control) for _, after in pairs)
     points = []
     for before, after in pairs:
         rates = before.per_repeat.requests_per_s, after.per_repeat.requests_per_s
         latencies = before.per_repeat.observer_p95_s, after.per_repeat.observer_p95_s
+        moving, was, now = None, before.per_repeat.moving_share, after.per_repeat.moving_share
+        if was and now:
+            moving = _judge(
+                was, now, min(tolerance, USUAL_STARVED), comparisons, higher_is_better=True
+            )
         point = ComparedPoint(
+            moving_share=moving,
             label=matching.label(new, after),
             requests_per_s=_judge(*rates, tolerance, comparisons, higher_is_better=True),
             observer_p95_s=_judge(*latencies, tolerance, comparisons, higher_is_better=False),
@@ -224,6 +233,8 @@ def _regression(points: list[ComparedPoint], tolerance: float) -> str:
         f"At {worst.label}, throughput changed by {worst.requests_per_s.ratio - 1:+.0%} "
         f"and p95 by {worst.observer_p95_s.ratio - 1:+.0%}"
     )
+    if moving := worst.moving_share:
+        text += f"; starved ticks went from {percent(1 - moving.old)} to {percent(1 - moving.new)}"
     if grew := worst.grew:
         text += f"; `{grew.stage}` grew from {duration(grew.old_s)} to {duration(grew.new_s)}"
     return text + "."

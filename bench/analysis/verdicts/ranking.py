@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 
 from bench.analysis.result import PointResult
-from bench.analysis.units import duration
+from bench.analysis.units import duration, percent
 
 # Rates that are equal, as those of an open loop are, go to the lower p95.
 P95_WEIGHT = 0.02
+_AGE_WEIGHT = 1e-6
+USUAL_STARVED = 0.01  # with which a sweep names its best fleet
 _ONE_MISS_IN = 5  # repeats; a machine's own hiccup should not decide
 
 
@@ -15,6 +17,11 @@ _ONE_MISS_IN = 5  # repeats; a machine's own hiccup should not decide
 class Budget:
     p95_ms: float | None = None
     p99_ms: float | None = None
+    starved: float | None = None  # the largest share of any robot's ticks without an action
+
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.limits_s) or self.starved is not None
 
     @property
     def limits_s(self) -> dict[str, float]:
@@ -23,12 +30,17 @@ class Budget:
         return {name: limit_ms / 1e3 for name, limit_ms in given.items() if limit_ms}
 
     def describe(self) -> str:
-        return " and ".join(f"{name} {duration(limit)}" for name, limit in self.limits_s.items())
+        parts = [] if self.starved is None else [f"{percent(self.starved)} starved ticks"]
+        parts += [f"{name} {duration(limit)}" for name, limit in self.limits_s.items()]
+        return " and ".join(parts)
 
     def use(self, result: PointResult) -> float:
-        """The share of the budget that the result's latency takes. Above 1 is too slow."""
+        """The share of the budget that the result takes. Above 1 is too slow."""
         latency, limits = result.observer_latency, self.limits_s
-        return max((getattr(latency, name) / limits[name] for name in limits), default=0)
+        uses = [getattr(latency, name) / limits[name] for name in limits]
+        if self.starved is not None and result.control:
+            uses.append(result.control.worst_starved_share / max(self.starved, 1e-12))
+        return max(uses, default=0)
 
     def misses(self, result: PointResult) -> int:
         """How many of its repeats were too slow."""
@@ -46,6 +58,8 @@ class Budget:
         """Whether the load that was asked for was served. If not, the latency says nothing."""
         if result.invalid or result.finding("overloaded"):
             return False
+        if result.control:  # late timers only make it harder, and count as starved ticks
+            return not result.control.backlog_growth_s
         return not (self.limits_s and result.finding("emulation_late"))
 
     def seems_kept(self, result: PointResult) -> bool:
@@ -63,12 +77,15 @@ class Budget:
         """A sort key; higher is better. Of results that miss the budget, the nearest is best."""
         if self.seems_kept(result):
             return True, True, merit(result)
-        nearness = -self.use(result) if self.limits_s else math.log(result.rate)
+        nearness = -self.use(result) if self.has_limits else math.log(result.rate)
         return False, self.is_steady(result), nearness
 
 
 def merit(result: PointResult) -> float:
     """The logarithm of a steady result's rate, and a little for a low p95."""
+    if result.control:  # or of its robots, and a little for fresh actions
+        age = result.control.action_age_s
+        return math.log(result.control.robots) - (_AGE_WEIGHT * math.log(age.p95) if age else 0)
     rate, offered = result.rate, result.settings.rate
     if offered:  # what it achieved differs from that only by chance
         rate = offered * result.states_per_s / result.requests_per_s
@@ -76,12 +93,14 @@ def merit(result: PointResult) -> float:
 
 
 def best_of(results: list[PointResult]) -> PointResult:
-    """A sweep's best point: the highest rate, or at one offered load, the lowest p95."""
+    """A sweep's best point: the highest rate, the most robots, or at one load the lowest p95."""
 
     def keeps_up(result: PointResult) -> bool:
         return result.open_loop is not None and not result.finding("overloaded")
 
     results = [result for result in results if not result.invalid] or results
+    if all(result.control for result in results):
+        return max(results, key=Budget(starved=USUAL_STARVED).rank)
     steady = [result for result in results if keeps_up(result) or not result.open_loop] or results
     fastest = max(steady, key=lambda result: result.rate)
     if not keeps_up(fastest):

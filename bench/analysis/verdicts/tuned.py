@@ -4,10 +4,10 @@ from dataclasses import asdict, dataclass, field
 
 from msgspec import Struct, structs
 
-from bench.analysis.result import PointResult
+from bench.analysis.result import ControlMetrics, PointResult
 from bench.analysis.units import duration, number
 from bench.analysis.verdicts import tuned_reasons as reasons
-from bench.analysis.verdicts import tuned_rivals
+from bench.analysis.verdicts import tuned_rivals, tuned_robots
 from bench.analysis.verdicts.ranking import Budget
 from bench.plan.changes import flags_of
 from bench.plan.search_space import DEFAULT_SERVER, Space
@@ -35,6 +35,7 @@ class Row(Struct, frozen=True, kw_only=True):
     misses: int  # the repeats that were over the budget
     trained_per_s: float | None = None
     lag: float | None = None  # the mean
+    control: ControlMetrics | None = None
     rival: str | None = None  # what it stands for, if the best setting is compared with it
 
     @property
@@ -63,6 +64,7 @@ class Tuned(Struct, frozen=True, kw_only=True):
     rows: list[Row]  # one for each trial
     finals: list[Row]  # the fresh repeats; the first are the starting setting's
     rivals: list[Row]  # measured beside those, for comparison
+    robots: int | None = None  # the most that keep the budget, if any do
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class Search:
         if kept := [each for each in self.finals + allowed if self.is_kept(each)]:
             return max(kept, key=self.budget.rank)
         whole = [final for final in self.finals if final.repeats >= self.space.options.repeats]
-        if not self.budget.limits_s:
+        if not self.budget.has_limits:
             return max(whole or self.finals, key=self.budget.rank)
         return min(
             whole or self.finals, key=lambda f: (-self.budget.is_steady(f), self.budget.use(f))
@@ -106,17 +108,22 @@ def judge(search: Search, curve: Curve | None = None, config: str | None = None)
     """Judge a search of at least one trial. `curve` and `config` are the best setting's."""
     best, latency = search.best(), search.best().observer_latency
     met = search.is_finished and search.is_kept(best)
-    start = search.finals[0] if search.is_finished and search.finals else None
+    start = search.finals[0] if search.is_finished and search.finals and not best.control else None
     rivals = search.rivals_of(best) if start else {}
     gain, over_default = (tuned_rivals.gain(best, r) for r in (start, rivals.get(DEFAULT_SERVER)))
     against = tuned_rivals.compared(best, start, rivals, search.budget) if start else []
-    why = reasons.what_limits(best, search.trials, search.budget, search.space)
-    if not (met if search.is_finished else search.budget.seems_kept(best)):
+    is_kept = met if search.is_finished else search.budget.seems_kept(best)
+    if best.control:
+        why = tuned_robots.what_limits(best, search.trials + search.finals, search.budget, is_kept)
+    elif is_kept:
+        why = reasons.what_limits(best, search.trials, search.budget, search.space)
+    else:
         why = reasons.why_it_misses(best, search.budget, search.space, curve)
     cautions = reasons.cautions(best, search.trials, search.budget, search.space)
     lines = server_lines(best.settings, search.space.options, best.resolved.is_one_host, config)
     return Tuned(
         met=met,
+        robots=best.settings.robots if met and best.control else None,
         text=" ".join([_verdict(search, best, met), *against]),
         why=why,
         cautions=[caution for caution in cautions if caution != why],
@@ -156,6 +163,8 @@ def _verdict(search: Search, best: PointResult, met: bool) -> str:
             f"The search did not finish. Its best trial so far gave {figures}, which no fresh "
             "repeats have confirmed."
         )
+    if best.control:
+        return tuned_robots.verdict(best, search.trials, budget, met)
     kept_in = f"{best.repeats - budget.misses(best)} of {best.repeats} fresh repeats"
     if met and budget.limits_s:
         return f"The budget of {budget.describe()} is kept, in {kept_in}: {figures}."
@@ -174,10 +183,12 @@ def _row(search: Search, result: PointResult, is_kept: bool) -> Row:
     outcome = "kept" if is_kept else "over"
     if not search.budget.is_steady(result):
         outcome = "overloaded" if result.finding("overloaded") else "emulation late"
+        outcome = "overloaded" if result.control else outcome
         outcome = "invalid" if result.invalid else outcome
     same = (each.point for each in search.trials if each.settings == result.settings)
     return Row(
         point=result.point,
+        control=result.control,
         trial=next(same, result.point),
         repeats=result.repeats,
         states_per_s=result.states_per_s,

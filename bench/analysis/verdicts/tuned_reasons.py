@@ -113,7 +113,7 @@ def cautions(
             "setting may have been missed."
         )
     late = [str(each.point) for each in trials if each.finding("emulation_late")]
-    if late and not best.finding("emulation_late"):
+    if late and not best.finding("emulation_late") and not best.control:
         found.append(
             f"In trial {', '.join(late)}, this machine could not emulate the workers in time, so "
             "the server may do more there than it showed."

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from bench.analysis.result import PointResult
 from bench.analysis.sweep import search_of
-from bench.analysis.units import duration, number
+from bench.analysis.units import duration, number, percent
 from bench.analysis.verdicts.ranking import merit
 from bench.analysis.verdicts.tuned import Search
 from bench.errors import FAILURES_OF_A_SETTING, BadInput, OutOfMemory
@@ -16,6 +16,7 @@ from bench.experiment import launch
 from bench.experiment.launch import Flags
 from bench.experiment.progress import Progress
 from bench.experiment.session import Session, check_plan
+from bench.experiment.tune import robots
 from bench.experiment.tune.chooser import Chooser, RisingLoad, load_of
 from bench.experiment.tune.predictor import Trial, cost_settings
 from bench.plan import rules, search_space
@@ -32,12 +33,16 @@ _CONTENDERS_BY_RUN = {2: 3, 3: 2}
 _CONTENDER_MARGIN = 0.15  # how far below the best's rate, or above the budget, a trial may be
 _FAR_BEHIND = 0.6  # of the best's rate; `local` is then measured only once
 _NO_DIFFERENCE = 0.02
+_MOST_FLEETS = 6  # that are held, if one after another misses the budget
 _MOST_CANDIDATES = 3  # that are measured afresh, if one after another misses the budget
 
 
 def begin(supervisor: Supervisor, flags: Flags, wanted: Tuning) -> Session:
     """`wanted` has the budget, and the number of trials."""
-    plan = launch.plan_for(supervisor, flags, search_space.DEFAULTS)
+    for_robots = wanted.starved is not None
+    plan = launch.plan_for(supervisor, flags, {} if for_robots else search_space.DEFAULTS)
+    if for_robots or any(point.control_hz for point in plan.points):
+        plan = robots.plan_for_robots(plan, for_robots)
     if len({point.rate is None for point in plan.points}) > 1:
         raise BadInput(
             "tune cannot rank open against closed loops; give every point a rate, or none"
@@ -51,7 +56,10 @@ def begin(supervisor: Supervisor, flags: Flags, wanted: Tuning) -> Session:
     direct = preflight.direct_transport(max(plan.points, key=lambda p: p.world_size), hosts)
     if "transport" not in plan.named and direct != start.transport and not start.target:
         others = (replace(point, transport=direct) for point in plan.points)
-        plan, listed = replace(plan, points=(*plan.points, *others)), ("transport", *listed)
+        if for_robots:  # their server will be `serve` or a `bench.Server`, which have no RPC
+            plan, start = replace(plan, points=tuple(others)), replace(start, transport=direct)
+        else:
+            plan, listed = replace(plan, points=(*plan.points, *others)), ("transport", *listed)
     wire = preflight.choose_wire(plan, hosts)
     check_plan(supervisor, plan, wire, hosts)
     free = [
@@ -59,11 +67,16 @@ def begin(supervisor: Supervisor, flags: Flags, wanted: Tuning) -> Session:
     ]
     if "cuda_graphs" in free and not any(preflight.on_cuda(p, hosts) for p in plan.points):
         free.remove("cuda_graphs")
+    if for_robots:
+        free = [name for name in free if name in ("max_batch", "max_wait_ms")]
+        free += ["refill"] * ("refill" not in plan.named)
     given = tuple(
         {name: value for name, value in asdict(point).items() if value != getattr(start, name)}
         for point in plan.points
     )
-    tuning = structs.replace(wanted, given=given, listed=listed, free=tuple(free), direct=direct)
+    tuning = structs.replace(
+        wanted, given=given, listed=listed, free=tuple(free), direct=None if for_robots else direct
+    )
     first, copy = replace(plan, points=(start,), swept=()), launch.named_copy(plan.options, flags)
     details = SweepDetails(wire, tuning=tuning)
     return Session.begin(supervisor, "tune", first, curves, hosts, copy, details)
@@ -73,7 +86,7 @@ def _for_a_target(plan: Plan) -> Plan:
     """Only the load is ours to choose. Its lightest value comes first."""
     if "target" in plan.swept:
         raise BadInput("tune searches the load of one target; to compare servers, use `run`")
-    if plan.swept:
+    if plan.swept or plan.points[0].control_hz:
         return replace(plan, points=tuple(sorted(plan.points, key=load_of)))
     name, points = search_space.loads_for_a_target(plan.points[0], plan.named)
     return replace(plan, points=points, swept=(name,) if points[1:] else ())
@@ -92,11 +105,17 @@ def script(session: Session) -> None:
     tuning, repeats = _tuning(session), session.run.plan.options.repeats
     if tuning.is_finished:
         return
-    session.progress.expect(tuning.trials + sum(_CONTENDERS_BY_RUN.values()) + 3 * repeats)
+    for_robots = tuning.starved is not None
+    afresh = repeats if for_robots else sum(_CONTENDERS_BY_RUN.values()) + 3 * repeats
+    session.progress.expect(tuning.trials + afresh)
     if not tuning.finals:
         _make_trials(session, tuning.trials)
-        _repeat_contenders(session)
-    _confirm(session, repeats)
+    if for_robots:
+        _confirm_fleet(session, repeats)
+    else:
+        if not tuning.finals:
+            _repeat_contenders(session)
+        _confirm(session, repeats)
     if session.run.plan.options.profile:
         best = replace(_search(session), is_finished=True).best()
         session.measure_group(GroupId(best.point - 1, PROFILE_PASS))
@@ -118,7 +137,9 @@ def _search(session: Session) -> Search:
 
 def _make_trials(session: Session, most: int) -> None:
     search = _search(session)
-    chooser = (RisingLoad if search.space.given[0].target else Chooser)(search.space, search.budget)
+    start = search.space.given[0]
+    kind = robots.LargestFleet if start.control_hz else RisingLoad if start.target else Chooser
+    chooser = kind(search.space, search.budget)
     while len(results := _search(session).trials) < most:
         trials = [Trial(result, session.workloads(result.point - 1)) for result in results]
         point = session.supervisor.while_watching(partial(chooser.next_point, trials))
@@ -193,6 +214,24 @@ def _confirm(session: Session, repeats: int) -> None:
         _add_finals(session, [safer])
 
 
+def _confirm_fleet(session: Session, repeats: int) -> None:
+    """Hold the largest fleet for longer, and then smaller ones until one keeps the budget."""
+    search = _search(session)
+    best = max(search.trials, key=search.budget.rank)
+    if search.budget.seems_kept(best) and not _tuning(session).finals:
+        _add_finals(session, [robots.held_for_long(best.settings)])
+    while finals := _tuning(session).finals:
+        for repeat in range(repeats):
+            if not session.run.folder.has(finals[-1], repeat):
+                _measure(session, finals[-1], f"holding the best fleet, {repeat + 1}/{repeats}")
+        search = _search(session)
+        if search.is_kept(search.finals[-1]) or len(finals) >= _MOST_FLEETS:
+            return
+        if not (smaller := robots.smaller_fleet(search.finals, search.trials, search.budget)):
+            return
+        _add_finals(session, [smaller])
+
+
 def _measure_rivals(session: Session, repeat: int, repeats: int) -> None:
     """One more repeat of each set-up that the newest final is to be compared with."""
     search = _search(session)
@@ -243,5 +282,12 @@ def _add_finals(session: Session, points: list[Point]) -> None:
 
 def _measure(session: Session, index: int, title: str, finds_steps: bool = False) -> None:
     result = session.measure_again(index, title, finds_steps)
+    if control := result.control:
+        growing = ", and the backlog grows" * bool(control.backlog_growth_s)
+        worst = percent(control.worst_starved_share)
+        session.progress.detail(
+            f"{control.robots:,} robots, the worst starved for {worst}{growing}"
+        )
+        return
     rate, p95 = result.per_repeat.rate.values, result.per_repeat.observer_p95_s.values
     session.progress.detail(f"{number(rate[-1])} {result.rate_unit}, p95 {duration(p95[-1])}")
