@@ -48,13 +48,13 @@ def serve(settings: Mapping[str, str], options: ServeOptions, display: Display) 
 
             watcher = Watcher(backend, options.watch)
             _look(watcher, display.say)
-        asyncio.run(_serve(sock, backend, Front(backend, options, token), watcher, display, token))
+        asyncio.run(_serve(sock, backend, options, watcher, display, token))
 
 
 async def _serve(
     sock: socket.socket,
     backend: Backend,
-    front: Front,
+    options: ServeOptions,
     watcher: "Watcher | None",
     display: Display,
     token: str,
@@ -62,6 +62,7 @@ async def _serve(
     loop, should_end = asyncio.get_running_loop(), asyncio.Event()
     for signum in process.ending_signals():
         loop.add_signal_handler(signum, should_end.set)
+    front = Front(backend, options, token)
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     runner = web.AppRunner(front.application(), access_log=None, shutdown_timeout=backend.timeout_s)
     await runner.setup()
@@ -97,7 +98,6 @@ async def _serve(
         listener.close()
         await front.close_sockets()
         await runner.cleanup()
-        front.slots.close()
     await asyncio.to_thread(backend.remove, DEFAULT_MODEL)  # which answers what still waits
 
 

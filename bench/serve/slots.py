@@ -1,18 +1,17 @@
 """The web front's slots at the engine, of which it is a client like any other.
 
-A slot's calls block, so each request waits in a thread. A web connection gets the slots that it had
-last, since `--max_wait_ms auto` learns each slot's pace.
+A connection gets the slots that it had last, since `--max_wait_ms auto` learns each slot's pace.
 """
 
 import asyncio
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from time import monotonic
+from time import monotonic, perf_counter_ns
 
 from bench.client.connection import Connection
 from bench.client.turns import Request
 from bench.errors import BenchError, ModelError, RunFailed
+from bench.serve.replies import Replies
 from bench.wire.layout import Buffer
 
 Slot = Connection
@@ -28,7 +27,7 @@ class Slots:
     def __init__(self, open_slot: Callable[[], Slot], count: int) -> None:
         """As many requests again may wait for a slot."""
         self._open_slot, self._count = open_slot, count
-        self._free, self._threads = asyncio.Semaphore(count), ThreadPoolExecutor(count)
+        self._free, self._replies = asyncio.Semaphore(count), Replies()
         self._idle: dict[Slot, float] = {}  # and since when, the oldest first
         self._under_way = self.opened = 0
         codec = open_slot().codec
@@ -47,16 +46,12 @@ class Slots:
                 await self._free.acquire()
                 taken.append(self._take(own))
             own[:] = taken
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._threads, self._exchange, states, taken)
+            return await self._exchange(states, taken)
         finally:
             self._under_way -= 1
             for slot in taken:
                 self._idle[slot] = monotonic()
                 self._free.release()
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _take(self, own: list[Slot]) -> Slot:
         slot = next((each for each in own if each in self._idle), None)
@@ -70,18 +65,22 @@ class Slots:
         del self._idle[slot]
         return slot
 
-    def _exchange(self, states: Buffer, slots: list[Slot]) -> bytearray:
+    async def _exchange(self, states: Buffer, slots: list[Slot]) -> bytearray:
         """All slots send before any waits, so that their states can share a batch."""
         view, step, replies = memoryview(states), self._request_bytes, bytearray()
         for first in range(0, len(view), step * max(len(slots), 1)):
             starts = range(first, len(view), step)
             wave = [(s, Request(view[at : at + step], s.codec)) for s, at in zip(slots, starts)]
-            for slot, request in wave:
-                while not (request.is_sent or request.outcome):
-                    slot.send(request, None)
-            for slot, request in wave:
-                while not request.outcome:
-                    (slot.receive if request.is_sent else slot.send)(request, None)
+            while unanswered := [each for each in wave if not each[1].outcome]:
+                awaited = []
+                for slot, request in unanswered:
+                    slot.send(request, perf_counter_ns())  # as far as that needs no waiting
+                    while not (request.is_sent or request.outcome):
+                        await asyncio.to_thread(slot.send, request, None)
+                    if not request.outcome:
+                        awaited.append(self._replies.awaiting(slot, request))
+                for each in awaited:
+                    await each
             for _, request in wave:
                 if isinstance(request.outcome, BenchError):
                     raise _for_the_web(request.outcome)

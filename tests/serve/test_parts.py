@@ -30,8 +30,8 @@ class Echo:
         request.is_sent = True
 
     def receive(self, request, deadline_ns):
-        self._gate.wait(60)
-        request.outcome = bytearray(request.states), 0
+        if self._gate.wait(0.001) and request.states != b"no":
+            request.outcome = bytearray(request.states), 0
 
 
 def test_past_the_queue_comes_a_quick_refusal_and_a_connection_keeps_its_slots():
@@ -47,7 +47,9 @@ def test_past_the_queue_comes_a_quick_refusal_and_a_connection_keeps_its_slots()
         assert await asyncio.gather(*asked) == states
         before = list(owns[0])
         assert (await slots.ask(b"x", owns[0]), owns[0], slots.opened) == (b"x", before, 8)
-        slots.close()
+        stuck = asyncio.ensure_future(slots.ask(b"no", []))
+        await asyncio.sleep(0)
+        assert await slots.ask(b"y", []) == b"y" and not stuck.done()
 
     asyncio.run(scenario())
 
