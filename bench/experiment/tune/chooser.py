@@ -1,21 +1,22 @@
-"""Choose the next trial: the setting that is expected to improve most on the best so far."""
+"""Choose the next trial: climb from the best so far, by what a replay expects of each setting."""
 
+import functools
+import math
 from collections.abc import Callable
 
 from bench.analysis.verdicts.ranking import P95_WEIGHT, Budget
-from bench.experiment.tune.predictor import Prediction, Predictor, Trial, known_curve, latency_of
-from bench.experiment.tune.regression import Normal
+from bench.experiment.tune.predictor import Prediction, Predictor, Trial, known_curve
 from bench.plan.search_space import Space
-from bench.plan.settings import Point
+from bench.plan.settings import Point, Tag, names_of
 
-Improvement = Callable[[Point], float]  # what a trial of a point is expected to gain
-_BEST_TRIALS = 2  # how many of the best trials the search for the next one starts from
-_LEAST_IMPROVEMENT = 0.004  # as a share of the rate; with less, the search ends
+# Higher is better. The first part is one of these, and the second the merit or the nearness.
+Score = tuple[int, float]
+_TRIED, _UNKNOWN, _OVER_BUDGET, _WITHIN_BUDGET = range(4)
+_BEST_TRIALS = 2  # how many of the best trials the climb to the next one starts from
+_LEAST_GAIN = 0.004  # as a share of the rate; with less, the search ends
+_DOUBT = 1.15  # a latency that is within this factor of the budget may end on either side
+_MOST_IN_DOUBT = 7  # trials of a load that is near the budget or over it
 _LOADS_IN_VAIN = 2  # heavier ones than the best, after which a target is spared the rest
-# How far off a prediction may be for a value that no trial had, and for a new combination of them.
-_NEW_VALUE_STD, _NEW_COMBINATION_STD = 0.3, 0.1
-# The chance that a predicted latency is far off, and the logarithm of how far.
-_OUTLIER_CHANCE, _OUTLIER_STD = 0.25, 0.6
 
 
 class Chooser:
@@ -53,15 +54,7 @@ class Chooser:
             return second
         if plain := self._plain_wait(ranked):
             return plain
-        improvement, least = self._improvement_over(best)
-        starts = [trial.point for trial in ranked[:_BEST_TRIALS]]
-        starts += filter(None, (self._advised(trial) for trial in ranked[:_BEST_TRIALS]))
-        # Another load may need other batches, so each is a start of its own.
-        for name in self._space.listed:
-            starts += self._space.along(best.point, name, None)
-        found = [self._hill_climb(start, improvement) for start in dict.fromkeys(starts)]
-        chosen = max(found, key=improvement)
-        return chosen if improvement(chosen) >= least else None
+        return self._new_value(best) or self._best_expected(ranked) or self._lighter_load(best)
 
     def _second(self, first: Trial) -> Point | None:
         """What the findings advise, on the other transport if there is one."""
@@ -89,70 +82,82 @@ class Chooser:
         is_tried = any(trial.point == point for trial in self._trials)
         return not is_tried and not any(rule(point) for rule in self._ruled_out)
 
-    def _hill_climb(self, point: Point, improvement: Improvement) -> Point:
-        """Change one setting at a time, while that raises the expected improvement."""
+    def _new_value(self, best: Trial) -> Point | None:
+        """Each value of a setting that no forecast knows, such as `threads`, gets one trial."""
+        for name in (*self._space.listed, *self._space.free):
+            if name not in names_of(Tag.FORECAST):
+                tried = [getattr(trial.point, name) for trial in self._trials]
+                for point in self._space.along(best.point, name, None):
+                    if getattr(point, name) not in tried and self._is_candidate(point):
+                        return point
+        return None
+
+    def _best_expected(self, ranked: list[Trial]) -> Point | None:
+        """The best that any climb reaches, if that is expected to beat the best trial."""
+        best, score = ranked[0], functools.cache(self._score)
+        starts = [trial.point for trial in ranked[:_BEST_TRIALS]]
+        starts += filter(None, (self._advised(trial) for trial in ranked[:_BEST_TRIALS]))
+        starts += self._neighbours(best.point)  # another load may need other batches
+        chosen = max((self._climb(start, score) for start in dict.fromkeys(starts)), key=score)
+        kind, value = score(chosen)
+        if not self._budget.seems_kept(best.result):
+            is_nearer = kind == _OVER_BUDGET and -value < self._budget.use(best.result)
+            return chosen if kind == _WITHIN_BUDGET or is_nearer else None
+        # The best trial may have been a lucky one, so both sides are forecasts.
+        to_beat = self._predictor.predict(best.point)
+        least = _LEAST_GAIN * (
+            10 * P95_WEIGHT if best.point.rate else 1
+        )  # open loops differ in p95
+        alike = [trial for trial in ranked if load_of(trial.point) == load_of(best.point)]
+        if self._is_near_budget(best) and len(alike) < _MOST_IN_DOUBT:
+            least = -math.log(_DOUBT)  # a setting that is about as fast may have more room
+        is_better = not to_beat or value > _merit(to_beat) + least
+        return chosen if kind == _WITHIN_BUDGET and is_better else None
+
+    def _lighter_load(self, best: Trial) -> Point | None:
+        """A best trial near its budget may miss it when measured afresh, so find a safer one."""
+        load = load_of(best.point)
+        lighter = [point for point in self._neighbours(best.point) if load_of(point) < load]
+        if not lighter or not self._is_near_budget(best):
+            return None
+        point = max(lighter, key=load_of)
+        if any(load_of(trial.point) == load_of(point) for trial in self._trials):
+            return None
+        point = self._climb(point, functools.cache(self._score))
+        return point if self._is_candidate(point) else None
+
+    def _is_near_budget(self, trial: Trial) -> bool:
+        return self._budget.use(trial.result) * _DOUBT > 1
+
+    def _neighbours(self, point: Point) -> list[Point]:
+        """The points with another value of one listed setting."""
+        return [
+            each for name in self._space.listed for each in self._space.along(point, name, None)
+        ]
+
+    def _climb(self, point: Point, score: Callable[[Point], Score]) -> Point:
+        """Change one setting at a time, while that raises the score."""
         curve = known_curve(point, self._trials) or known_curve(self._trials[0].point, self._trials)
         for _ in range(3):
             before = point
             for name in self._space.free:
-                point = max([point, *self._space.along(point, name, curve)], key=improvement)
+                point = max([point, *self._space.along(point, name, curve)], key=score)
             if point == before:
                 break
         return point
 
-    def _improvement_over(self, best: Trial) -> tuple[Improvement, float]:
-        """What a trial of each point is expected to gain, and the least that is worth one."""
-        budget, known = self._budget, dict[Point, float]()
-        is_kept = budget.seems_kept(best.result)
-        # The best trial was probably a lucky one, so beat what the others say of it too.
-        to_beat = _merit(self._predict(best.point, best.point)).mean
-
-        def gain(point: Point, predicted: Prediction) -> float:
-            in_budget = self._chance_in_budget(point, predicted.latency)
-            excess = _merit(predicted).expected_improvement(to_beat)
-            if is_kept:
-                return in_budget * excess
-            # Any setting that keeps the budget is a gain. Failing that, so is one that is nearer.
-            speed = Normal(-predicted.latency.mean, predicted.latency.std)
-            nearer = speed.expected_improvement(-latency_of(best.result, budget))
-            return in_budget * (1 + excess) + min(nearer, 1) / 10
-
-        def improvement(point: Point) -> float:
-            if point not in known and self._is_candidate(point):
-                predicted = self._predict(point, best.point)
-                known[point] = predicted.steady_chance * gain(point, predicted)
-            return known.get(point, -1)
-
-        # Open loops that keep up differ only in their p95, which counts for little in a merit.
-        is_a_tie_break = is_kept and best.point.rate
-        return improvement, _LEAST_IMPROVEMENT * (10 * P95_WEIGHT if is_a_tie_break else 1)
-
-    def _chance_in_budget(self, point: Point, latency: Normal) -> float:
-        """One stall can double a trial's p95, so a load is not given up after one miss."""
-        if not self._budget.limits_s:
-            return 1
+    def _score(self, point: Point) -> Score:
+        if not self._is_candidate(point):
+            return _TRIED, 0
         misses = sum(
             load_of(trial.point) == load_of(point) and not self._budget.seems_kept(trial.result)
             for trial in self._trials
         )
-        outlier_chance = _OUTLIER_CHANCE / max(misses, 1) ** 2
-        outlier = latency.widened(_OUTLIER_STD)
-        return (1 - outlier_chance) * latency.cdf(0) + outlier_chance * outlier.cdf(0)
-
-    def _predict(self, point: Point, like: Point) -> Prediction:
-        predicted = self._predictor.predict(point, like)
-        if self._predictor.knows(point):
-            return predicted
-        is_new = any(
-            all(getattr(trial.point, name) != getattr(point, name) for trial in self._trials)
-            for name in (*self._space.listed, "cuda_graphs")
-        )
-        uncertainty = _NEW_VALUE_STD if is_new else _NEW_COMBINATION_STD
-        return Prediction(
-            rate=predicted.rate.widened(0 if point.rate else uncertainty),
-            latency=predicted.latency.widened(uncertainty),
-            steady_chance=max(predicted.steady_chance, uncertainty),
-        )
+        if not (expected := self._predictor.predict(point)):
+            return _UNKNOWN, 0
+        if misses >= _MOST_IN_DOUBT or (self._budget.limits_s and expected.latency > _DOUBT):
+            return _OVER_BUDGET, -expected.latency
+        return _WITHIN_BUDGET, _merit(expected)
 
 
 class RisingLoad:
@@ -180,6 +185,5 @@ def load_of(point: Point) -> float:
     return point.rate or point.observers * point.in_flight
 
 
-def _merit(predicted: Prediction) -> Normal:
-    rate, latency = predicted.rate, predicted.latency
-    return Normal(rate.mean - P95_WEIGHT * latency.mean, rate.std).widened(P95_WEIGHT * latency.std)
+def _merit(expected: Prediction) -> float:
+    return math.log(expected.rate) - P95_WEIGHT * math.log(expected.latency)
