@@ -81,7 +81,8 @@ def short_run(evidence: Evidence) -> Finding | None:
     if not isinstance(evidence, RunEvidence):
         return Finding("short_run", f"{text} Record for longer.")
     # A run's length is given in one of two ways, which cannot be mixed.
-    seconds, point = max(3, math.ceil(window_s * 10)), evidence.point
+    # One digit is enough, and lets a sweep's points share the finding.
+    seconds, point = max(3, round(float(f"{window_s * 10:.1g}"))), evidence.point
     longer: Changes = {"duration_s": seconds}
     if point.duration_s is None:
         longer = {"episodes": math.ceil(point.episodes * min(seconds / window_s, 1000))}

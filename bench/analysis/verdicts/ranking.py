@@ -103,6 +103,10 @@ def best_of(results: list[PointResult]) -> PointResult:
         return max(results, key=Budget(starved=USUAL_STARVED).rank)
     steady = [result for result in results if keeps_up(result) or not result.open_loop] or results
     fastest = max(steady, key=lambda result: result.rate)
+    if fastest.target and not fastest.open_loop:  # past its knee, more load only adds latency
+        return max(
+            (each for each in steady if each.settings.target == fastest.settings.target), key=merit
+        )
     if not keeps_up(fastest):
         return fastest
     load = ("rate", "states_per_request")
