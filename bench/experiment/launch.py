@@ -14,7 +14,7 @@ from bench.analysis.load import SWEEP_REPORTS
 from bench.analysis.think_source import read_think_times
 from bench.errors import BadInput
 from bench.experiment.progress import Progress
-from bench.host import machine
+from bench.host import extras, machine
 from bench.plan.curve import read_curves
 from bench.plan.settings import Options
 from bench.plan.sweep import Plan, make_plan, with_think_times
@@ -42,6 +42,8 @@ def plan_for(supervisor: Supervisor, flags: Flags, defaults: Flags | None = None
         )
     from_torchrun = {"world_size": str(world.size)} if world else {}
     plan = make_plan(flags, {**from_torchrun, **(defaults or {})})
+    if any(point.target for point in plan.points):
+        extras.require("web", "--target")
     for warning in plan.warnings:
         Progress().warn(warning)
     sources = sorted({point.think_from for point in plan.points if point.think_from})

@@ -14,9 +14,7 @@ from bench.plan import limits
 
 NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel holds the folder inside the package; a checkout holds it beside.
-SCENARIOS = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
+SCENARIOS = (Path(__file__).parents[1] / "configs").resolve()  # in a checkout, that is a link
 DEVICES = SCENARIOS / "devices"
 
 
