@@ -1,6 +1,6 @@
 """The header of every request and reply, and the frames that carry them over TCP. No I/O.
 
-docs/wire.md has the rules.
+docs/formats.md has the rules.
 """
 
 import struct
