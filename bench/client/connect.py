@@ -21,13 +21,13 @@ from bench.version import VERSION
 from bench.wire.handshake import Address
 
 TOKEN = "ACTORBENCH_TOKEN"  # the variable of the environment, for the server and its clients
-WAY_PATH = "/actorbench/connect"
-_ASKING_S, _LONGEST_WAY = 10, 1 << 16
+WIRE_INFO_PATH = "/actorbench/connect"
+_ASKING_S, _LONGEST_INFO = 10, 1 << 16
 _MAY_HAVE_RESTARTED_NS = 200_000_000
 
 
-class Way(msgspec.Struct, frozen=True, kw_only=True):
-    """What a server says at `WAY_PATH`: how to reach its own wire."""
+class WireInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """What a server says at `WIRE_INFO_PATH`: how to reach its own wire."""
 
     version: str
     name: str  # of its model
@@ -44,7 +44,7 @@ def connect(address: str, model: str = DEFAULT_MODEL) -> Client:
 
     While that server is away, calls raise `RunFailed`. Once it is back, they work again.
     """
-    info = _ask_the_way(str(address), _ASKING_S)
+    info = _fetch_wire_info(str(address), _ASKING_S)
     return Client(info, DEFAULT_MODEL if checked_name(model) == info.model else model)
 
 
@@ -76,7 +76,7 @@ class _Rejoining(Connection):
             return None
         left_s = _ASKING_S if deadline_ns is None else (deadline_ns - perf_counter_ns()) / 1e9
         try:
-            info = _ask_the_way(self.info.web_address, min(max(left_s, 0.001), _ASKING_S))
+            info = _fetch_wire_info(self.info.web_address, min(max(left_s, 0.001), _ASKING_S))
         except BenchError as away:
             cause = f" Before that, {self._failure}" if self._failure else ""
             return type(away)(f"{away}.{cause}" if cause else str(away))
@@ -86,7 +86,7 @@ class _Rejoining(Connection):
         return RunFailed(*error.args) if isinstance(error, ServerClosed) else error
 
 
-def _ask_the_way(address: str, timeout_s: float) -> _ServedInfo:
+def _fetch_wire_info(address: str, timeout_s: float) -> _ServedInfo:
     parts = urlsplit(address if "://" in address else f"http://{address}")
     try:
         if not (parts.scheme in ("http", "https") and parts.hostname) or "@" in address:
@@ -101,10 +101,10 @@ def _ask_the_way(address: str, timeout_s: float) -> _ServedInfo:
     try:
         with contextlib.closing(kind(host, port, timeout=timeout_s)) as web:
             web.request(
-                "GET", WAY_PATH, headers={"Authorization": f"Bearer {token}"} if token else {}
+                "GET", WIRE_INFO_PATH, headers={"Authorization": f"Bearer {token}"} if token else {}
             )
             reply = web.getresponse()
-            body = reply.read(_LONGEST_WAY)
+            body = reply.read(_LONGEST_INFO)
     except (OSError, http.client.HTTPException) as error:
         reraise_if_users(error)
         raise RunFailed(
@@ -115,30 +115,30 @@ def _ask_the_way(address: str, timeout_s: float) -> _ServedInfo:
         what = f"refuses the token in {TOKEN}" if token else f"wants a token; set {TOKEN}"
         raise BadInput(f"the server at {address} {what}")
     try:
-        way = msgspec.json.decode(body, type=Way)
+        wire = msgspec.json.decode(body, type=WireInfo)
     except msgspec.DecodeError:
         said = " ".join(body[:200].decode(errors="replace").split())
         raise RunFailed(
             f"what answers at {address} gives no way to a model (status {reply.status}: {said})"
         ) from None
-    if way.version != VERSION:
+    if wire.version != VERSION:
         raise BadInput(
-            f"the server at {address} is actorbench {way.version}, and this is {VERSION}; their "
+            f"the server at {address} is actorbench {wire.version}, and this is {VERSION}; their "
             "wires may differ, so install the same"
         )
-    if isinstance(way.where, str) and way.host_id != network.host_id():
+    if isinstance(wire.where, str) and wire.host_id != network.host_id():
         raise BadInput(
             f"the server at {address} is on another host or in another container, and its own "
             "wire is shared memory; start it with --transport tcp and an --address that this "
             "host can reach"
         )
-    where = way.where if isinstance(way.where, str) else (host, way.where)
+    where = wire.where if isinstance(wire.where, str) else (host, wire.where)
     return _ServedInfo(
-        (Address(where, way.token),),
-        way.key,
+        (Address(where, wire.token),),
+        wire.key,
         network.host_id(),  # whatever address led here leads to its wire too
-        way.timeout_s,
-        way.is_recorded,
+        wire.timeout_s,
+        wire.is_recorded,
         address,
-        way.name,
+        wire.name,
     )

@@ -4,26 +4,29 @@ from bench.engine.pace import Pace, Sender
 from bench.store.tables import CLOSE_REASONS
 from bench.wire.slots import SlotTable
 
+# Why a batch closed. `ALL_IN` means that every request that it waited for has arrived.
 ALL_IN, FULL, DEADLINE, CLIENT_LEFT = range(len(CLOSE_REASONS))
 IDLE_WAIT_NS = 20_000_000
-# An empty batch can sleep for `max_wait_ns` without being woken by its first request, which cannot
-# be overdue before then. For a wait shorter than this, so many wake-ups would amount to spinning.
-_SHORTEST_BLIND_WAIT_NS = 2_000_000
+# With nothing queued, the loop sleeps for `max_wait_ns`, since no request can be overdue sooner.
+# If that is shorter than this, the loop would all but spin, so the first request wakes it instead.
+_SHORTEST_TIMED_SLEEP_NS = 2_000_000
 # A client is silent if it sends nothing for this many waits, and for at least this long.
 _SILENT_WAITS, _SHORTEST_SILENCE_NS = 3, 30_000_000
-_SHRUNK_NS = 10_000_000_000
+_SHRUNK_NS = 10_000_000_000  # how long batches stay smaller after one ran out of memory
 
 # Its slots, how many states they hold, why it closed, and its model's number.
 Batch = tuple[list[int], int, int, int]
 
 
 class Batcher:
-    """A batch waits for the slots that have joined. With `batch` False, each request runs alone.
+    """A slot holds one client's pending request, and a batch waits for the connected clients.
+
+    To close a batch is to choose its requests. With `batch` False, each request runs alone.
 
     `not_before_ns` is when the device will need another batch. Until then only a batch that cannot
     grow is closed, since one that is closed early is a small one.
 
-    In an open loop, any free slot may bring the next request, so none counts as silent.
+    With scheduled arrivals (an open loop), any free slot may ask next, so none counts as silent.
     """
 
     def __init__(
@@ -53,7 +56,7 @@ class Batcher:
         self._on_device: list[list[int]] = []
         self._states, self._all_in_reason = 0, ALL_IN
         self._silent: set[int] = set()
-        self._away_since: dict[int, int] = {}  # each slot's last request, at the last look
+        self._last_asked_ns: dict[int, int] = {}  # of each idle slot, as of the last check
         self._next_look_ns = 1 << 63 if is_open_loop else 0
 
     @property
@@ -83,7 +86,8 @@ class Batcher:
         if not count:
             return None
         if self._shrunk_until_ns and now_ns >= self._shrunk_until_ns:
-            self.shrink(self._usual_limit, 0)
+            self._set_limit(self._usual_limit)
+            self._shrunk_until_ns = 0
         if count > self._most_requests or states > self._most_states:
             count, states = self._what_fits()
             reason, self._all_in_reason = FULL, ALL_IN
@@ -129,28 +133,28 @@ class Batcher:
             self._states -= self._sizes[slot]
         elif self.waiting and len(self.waiting) == self._awaited:
             self._all_in_reason = CLIENT_LEFT
-        self._away_since.pop(slot, None)
+        self._last_asked_ns.pop(slot, None)
         sender = self._senders.pop(slot)
         if self._pace:
             self._pace.forget(sender)
         return sender
 
     def take_alone(self, slot: int, sender: Sender) -> Batch:
-        """Join, with a request that goes straight to the device."""
+        """Register the client, and run its request alone."""
         self._senders[slot] = sender
         return [slot], self._sizes[slot], FULL, self.model
 
     def shrink(self, states: int, now_ns: int) -> None:
         """Keep batches to that many states for a while, since a larger one ran out of memory."""
         self._set_limit(max(states, self._largest))
-        self._shrunk_until_ns = now_ns and now_ns + _SHRUNK_NS
+        self._shrunk_until_ns = now_ns + _SHRUNK_NS
 
     def wait(self, now_ns: int, not_before_ns: int = 0) -> tuple[int, int]:
         """Returns how long to sleep, and how many new requests should wake us early."""
         waiting = self.waiting
         if waiting:
             timeout_ns = max(self._read_ns[waiting[0]] + self.max_wait_ns, not_before_ns) - now_ns
-        elif self.max_wait_ns >= _SHORTEST_BLIND_WAIT_NS or not_before_ns > now_ns:
+        elif self.max_wait_ns >= _SHORTEST_TIMED_SLEEP_NS or not_before_ns > now_ns:
             timeout_ns = max(self.max_wait_ns, not_before_ns - now_ns)
         else:
             return IDLE_WAIT_NS, 1
@@ -160,7 +164,7 @@ class Batcher:
         return min(timeout_ns, IDLE_WAIT_NS), max(enough, 1)
 
     def lacking(self) -> int:
-        """The fewest new requests after which the batch might not be able to grow."""
+        """The fewest arrivals that could complete the batch."""
         to_fill = (self._room - self._states) // self._largest + 1
         return min(to_fill, min(self._most_requests, self._awaited) - len(self.waiting))
 
@@ -169,10 +173,13 @@ class Batcher:
         self._room = states - self._smallest  # up to here, one more request may fit
 
     def _look_for_silent(self, now_ns: int) -> None:
-        """Stop waiting for the slots that have sent nothing since the last look."""
+        """Stop waiting for the slots that have sent nothing since the last check."""
         away = self._senders.keys() - self._silent.union(self.waiting, *self._on_device)
-        before, self._away_since = self._away_since, {slot: self._read_ns[slot] for slot in away}
-        silent = {slot for slot, _ in self._away_since.items() & before.items()}
+        before, self._last_asked_ns = (
+            self._last_asked_ns,
+            {slot: self._read_ns[slot] for slot in away},
+        )
+        silent = {slot for slot, _ in self._last_asked_ns.items() & before.items()}
         self._silent |= silent
         self._awaited -= len(silent)
         self._next_look_ns = now_ns + max(_SILENT_WAITS * self.max_wait_ns, _SHORTEST_SILENCE_NS)

@@ -22,13 +22,14 @@ from bench.wire.socket_server import SocketServer
 from bench.wire.transport import AgentEnd, Waiter
 
 T = TypeVar("T")
+_FAR_FUTURE_NS = 1 << 62
 
 
 class Engine:
     """A loop over lanes, each of which is one model.
 
-    The thread that makes the devices calls `serve`, and adds and removes models: before that, or
-    through `between_batches`. Any thread may call the other methods.
+    Call `serve` on the thread that made the devices. Add and remove models on that thread too,
+    either before `serve` or through `between_batches`. Any thread may call the other methods.
     """
 
     def __init__(self, spec: EngineSpec, waiter: Waiter, log: BatchLog, clock: Clock) -> None:
@@ -40,27 +41,32 @@ class Engine:
         self._joining: deque[Callable[[], None]] = deque()
         self._faults = Faults(self._pipeline, clock, self._run_next, self._advance)
 
-    def add_copies(self, end: AgentEnd, copies: list[Device], max_states: int) -> None:
-        """For a benchmark: the clients are known in advance, and any failure ends the run."""
-        self._sources[end] = self._scheduler.add_copies(len(copies), end.table, max_states)
+    def add_copies(self, transport: AgentEnd, copies: list[Device], max_states: int) -> None:
+        """Add a benchmark's model, or its copies. Its clients are fixed, and failures are fatal."""
+        self._sources[transport] = self._scheduler.add_copies(
+            len(copies), transport.table, max_states
+        )
         for model, device in enumerate(copies):
-            self._add(Lane(device, end.table, self._scheduler.batchers[model], end.reply))
+            self._add(
+                Lane(device, transport.table, self._scheduler.batchers[model], transport.reply)
+            )
 
     def add_model(
         self,
         number: int,
         name: str,
         device: Device,
-        end: SocketServer,
+        transport: SocketServer,
         max_states: int,
         on_left: Callable[[int], None],
     ) -> GuardedLane:
         """For a server: clients come and go, and a failure stays with its request."""
         example = Example(device, name)
-        batcher = self._scheduler.add_model(number, end.table, max_states)
-        lane, faults = GuardedLane(name, device, end, batcher, example), self._faults
+        batcher = self._scheduler.add_model(number, transport.table, max_states)
+        lane, faults = GuardedLane(name, device, transport, batcher, example), self._faults
 
         def add(slots: list[int]) -> None:
+            """Clients that keep failing are suspects. `Faults` holds theirs, to run them alone."""
             batcher.add(faults.without_suspects(lane, slots) if lane.history.suspects else slots)
 
         def free(slot: int) -> None:
@@ -69,16 +75,16 @@ class Engine:
                     batcher.leave(slot)
                 on_left(slot)
 
-        # Its last request may be on the device, and that reply must not reach the next client.
-        end.on_leave = lambda slot, error: self.between_batches(partial(free, slot))
-        self._pipeline.on_failure, self._sources[end] = faults.note, add
+        # Free a slot only between batches, or the old client's reply could reach the next one.
+        transport.on_leave = lambda slot, error: self.between_batches(partial(free, slot))
+        self._pipeline.on_failure, self._sources[transport] = faults.note, add
         self._add(lane)
         return lane
 
     def remove_model(self, lane: GuardedLane) -> None:
         """The requests that wait for it are answered first."""
         self._receive(0, 1)
-        while batch := lane.batcher.close(1 << 62):
+        while batch := lane.batcher.close(_FAR_FUTURE_NS):
             self._faults.run(batch)
         self._faults.answer_held(lane)
         lane.end.dismiss()
@@ -100,9 +106,9 @@ class Engine:
         pipeline.finish()
         for lane in pipeline.lanes.values():
             lane.device.on_ready = lambda: None
-            lane.device.in_model_thread(lambda: None)  # then it is not about to wake the waiter
-        for end in self._sources:
-            end.close()
+            lane.device.in_model_thread(lambda: None)  # waits for any running `on_ready`
+        for transport in self._sources:
+            transport.close()
 
     def drain(self) -> None:
         """The load is ending, so a batch may never fill: wait no more."""
@@ -141,8 +147,8 @@ class Engine:
     def _receive(self, timeout_ns: int, enough: int) -> bool:
         self._waiter.wait(timeout_ns, enough)
         has_any = False
-        for end, add in self._sources.items():
-            slots = end.take()
+        for transport, add in self._sources.items():
+            slots = transport.take()
             while self._joining:  # only now, since one of these requests may be a newcomer's
                 self._joining.popleft()()
             if slots:

@@ -1,4 +1,7 @@
-"""The coordinator: takes one group through one measurement, and returns all that it recorded."""
+"""The coordinator: takes one group through one measurement, and returns all that it recorded.
+
+A group is the processes of one measurement, and a member is one of them.
+"""
 
 import itertools
 import time
@@ -23,7 +26,7 @@ from bench.store.headers import CutShort, GroupHeader, ProcessHeader
 from bench.store.tables import ANSWERED, COLUMNS, by_game, dtype_of
 
 _START_DELAY_NS = 2_000_000  # for each observer, so that all know the start before it comes
-_STEPS_TO_COLLECT = 10  # a member first times its model at a few batch sizes
+_TIMEOUTS_TO_COLLECT = 10  # a member may need so many, since it first times its model
 
 
 class Control(Protocol):
@@ -43,8 +46,10 @@ class Coordinator:
     def activity(self) -> Activity | None:
         return self._activity
 
-    def measure(self, job: Job, spare_ranks: int, met_at: tuple[str, int]) -> Archive[GroupHeader]:
-        """`spare_ranks` and `met_at` say how the group was launched, for its header."""
+    def measure(
+        self, job: Job, spare_ranks: int, rendezvous: tuple[str, int]
+    ) -> Archive[GroupHeader]:
+        """`spare_ranks` and `rendezvous` say how the group was launched, for its header."""
         point, call = job.point, self._control.call
         agents, observers = point.agent_names, point.observer_names
         wall_ns, monitor = time.time_ns(), Monitor(time.perf_counter_ns)
@@ -70,7 +75,7 @@ class Coordinator:
         self._probe(members, clock_server)
 
         monitor.start()
-        cut_short = self._load(job)
+        cut_short = self._run_load(job)
         self._ask(agents, Agent.stop)
         self._await(serving)
         monitor.stop()
@@ -79,7 +84,7 @@ class Coordinator:
 
         self._enter("collect")
         collecting = [(name, call(name, Member.collect)) for name in members]
-        collected = self._await(collecting, _STEPS_TO_COLLECT)
+        collected = self._await(collecting, _TIMEOUTS_TO_COLLECT)
         archives: dict[str, Archive[ProcessHeader]] = {
             "coordinator": Archive(describe_process(), monitor.tables()),
             **{name: self._fetch(name, each) for name, each in zip(members, collected)},
@@ -93,7 +98,7 @@ class Coordinator:
             transport=job.transport,
             processes={name: archive.header for name, archive in archives.items()},
             spare_ranks=spare_ranks,
-            store=met_at,
+            store=rendezvous,
             cut_short=cut_short,
             target=contract.header if contract else None,
         )
@@ -103,7 +108,7 @@ class Coordinator:
             for kind, table in archive.tables.items()
         }
         self._activity = Activity(
-            "saving the measurement", self._answers, others_steps=_STEPS_TO_COLLECT
+            "saving the measurement", self._answers, others_steps=_TIMEOUTS_TO_COLLECT
         )
         return Archive(header, tables)
 
@@ -125,8 +130,8 @@ class Coordinator:
                 table[first : first + ROWS_AT_ONCE] = np.frombuffer(part, table.dtype)
         return Archive(collected.header, tables)
 
-    def _load(self, job: Job) -> CutShort:
-        """The first observer that runs out of room ends the warm-up, or the window, for all."""
+    def _run_load(self, job: Job) -> CutShort:
+        """An observer that reaches its limit of recorded requests cuts that phase short for all."""
         observers, call = job.point.observer_names, self._control.call
         warm_up_cuts = [call(name, Observer.warm_up_cut) for name in observers]
         window_cuts = [call(name, Observer.window_cut) for name in observers]
@@ -174,7 +179,7 @@ class Coordinator:
 
     def _probe(self, names: list[str], server: ClockServer) -> None:
         self._enter("probe clocks")
-        for name in names:  # one at a time: probes that compete are loose
+        for name in names:  # one at a time: concurrent probes are less accurate
             self._ask([name], Member.probe, server.address)
 
     def _ask(self, names: list[str], method: Callable[..., Any], *args: Any) -> list[Any]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from bench.client.connect import Way
+from bench.client.connect import WireInfo
 from bench.client.connection import Connection
 from bench.client.greeting import DEFAULT_MODEL, unseal
 from bench.engine.staging import WeightFacts
@@ -62,9 +62,9 @@ class Backend(Server):
         """It takes a slot at its first request."""
         return self._info.connection(DEFAULT_MODEL, self._first_description)
 
-    def way(self) -> Way:
+    def wire_info(self) -> WireInfo:
         info, (where, token) = self._info, self._info.addresses[0]
-        return Way(
+        return WireInfo(
             version=VERSION,
             name=self._name,
             where=where if isinstance(where, str) else where[1],

@@ -14,7 +14,7 @@ import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from bench.client.connect import WAY_PATH
+from bench.client.connect import WIRE_INFO_PATH
 from bench.errors import BadInput, BenchError, ModelError
 from bench.serve.arrays import Arrays
 from bench.serve.backend import Backend, ServeOptions
@@ -26,9 +26,9 @@ from bench.wire import oip, openpi
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _MIB = 1 << 20
-# Each of these grows to fit one state, of which a client may send each byte as eight.
+# Each limit grows to fit one state at 8 times its raw size, as JSON or a wider dtype may need.
 _LONGEST_BODY, _LONGEST_JSON, _LONGEST_FRAME = 64 * _MIB, 16 * _MIB, 4 * _MIB
-_BODIES_AT_ONCE = 8  # of the longest
+_BODIES_AT_ONCE = 8  # the server buffers at most so many bodies of the greatest length
 _MOST_STATES = 65_536  # in one request
 
 
@@ -60,7 +60,7 @@ class Front:
         app.router.add_get("/", self._openpi)
         app.router.add_get("/healthz", self._health)
         app.router.add_get("/metrics", self._metrics)
-        app.router.add_get(WAY_PATH, self._way)
+        app.router.add_get(WIRE_INFO_PATH, self._wire_info)
         app.router.add_get("/v2", self._server_metadata)
         app.router.add_get("/v2/health/{kind:live|ready}", self._is_ready)
         for path in (model, model + "/versions/{version}"):
@@ -119,8 +119,8 @@ class Front:
         metadata = self._arrays.metadata(self._options.name)
         return _json(msgspec.structs.asdict(metadata) | {"versions": ["1"]})
 
-    async def _way(self, request: web.Request) -> web.Response:
-        return _json(self._backend.way())
+    async def _wire_info(self, request: web.Request) -> web.Response:
+        return _json(self._backend.wire_info())
 
     async def _metrics(self, request: web.Request) -> web.Response:
         totals = await asyncio.to_thread(self._backend.totals)
@@ -197,7 +197,7 @@ class Front:
         return socket
 
     async def _receive(self, socket: web.WebSocketResponse) -> bytes | None:
-        """None once the socket has ended. Text is no msgpack, and gets that error."""
+        """None once the socket has ended. A text frame becomes b"", which fails to decode."""
         self._waiting_sockets.add(socket)
         try:
             message = await socket.receive()

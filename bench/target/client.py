@@ -1,4 +1,4 @@
-"""An observer's end of `--target`: the same client for every load, which also logs failures."""
+"""An observer's end of `--target`: the client that all loads use, which also logs failures."""
 
 from collections.abc import Callable
 
@@ -14,14 +14,14 @@ from bench.wire.layout import Buffer
 
 _PAUSE_NS = 50_000_000  # after a failed connection, so that a closed loop does not hammer the port
 _GIVING_UP_NS = 5_000_000_000
-# A reply may take this much, and so much more for each of its bytes, as JSON is long.
+# The cap on a reply's size: 1 MiB, plus 32 times its raw size, since JSON is verbose.
 _SPARE_BYTES, _BYTES_FOR_EACH = 1 << 20, 32
 
 
 class TargetClient:
     """A request that has failed counts as answered in `poll`, and its `reply` is None.
 
-    It calls `give_up` once the target has only failed for some seconds.
+    It calls `give_up` once there has been no answer for 5 s, or for `timeout_s` if shorter.
     """
 
     def __init__(
@@ -107,7 +107,7 @@ class TargetClient:
         if failure.kind == "closed":
             self._paused[game] = now_ns + _PAUSE_NS
         self._failures_in_a_row += 1
-        # After a long pause of a worker's own, one failure says little.
+        # It takes two failures, since the worker itself may just have paused for that long.
         is_lasting = now_ns - (self._answered_ns or now_ns) >= self._gives_up_after_ns
         if is_lasting and self._failures_in_a_row > 1 and not self.gave_up:
             self.gave_up = True
