@@ -14,11 +14,11 @@ from bench.client.client import Client, checked_name
 from bench.client.connection import Connection, ConnectionInfo
 from bench.client.greeting import DEFAULT_MODEL
 from bench.client.turns import Request
-from bench.errors import BadInput, BenchError, RunFailed, ServerClosed, in_one_line
+from bench.errors import BadInput, BenchError, PeerLost, RunFailed, ServerClosed, in_one_line
 from bench.host import network
 from bench.host.tracebacks import reraise_if_users
 from bench.version import VERSION
-from bench.wire.handshake import Address
+from bench.wire.handshake import Address, Full
 
 TOKEN = "ACTORBENCH_TOKEN"  # the variable of the environment, for the server and its clients
 WIRE_INFO_PATH = "/actorbench/connect"
@@ -85,6 +85,14 @@ class _Rejoining(Connection):
             error = super()._join(deadline_ns, wants_slot)
         return RunFailed(*error.args) if isinstance(error, ServerClosed) else error
 
+    def _explained(self, error: PeerLost) -> BenchError:
+        if isinstance(error, Full):
+            return RunFailed(
+                "the server has no slot for another client; close one that you no longer need, or "
+                "start it with a larger --observers"
+            )
+        return super()._explained(error)
+
 
 def _fetch_wire_info(address: str, timeout_s: float) -> _ServedInfo:
     parts = urlsplit(address if "://" in address else f"http://{address}")
@@ -119,7 +127,7 @@ def _fetch_wire_info(address: str, timeout_s: float) -> _ServedInfo:
     except msgspec.DecodeError:
         said = " ".join(body[:200].decode(errors="replace").split())
         raise RunFailed(
-            f"what answers at {address} gives no way to a model (status {reply.status}: {said})"
+            f"what answers at {address} is busy, or no server of ours (status {reply.status}: {said})"
         ) from None
     if wire.version != VERSION:
         raise BadInput(

@@ -96,6 +96,11 @@ class Connection:
         except PeerLost as error:
             request.loss = str(error)
 
+    def join(self) -> None:
+        """Take a slot now, and not at the first request."""
+        if error := self._join(None):
+            raise error
+
     def look_up(self) -> BenchError | None:
         """Learn how the model is now, or return why that failed."""
         return self._join(None, wants_slot=False)

@@ -58,9 +58,15 @@ class Backend(Server):
         self.engine, self.timeout_s = plan.engine, plan.timeout_s
         self.description = unseal(self._first_description, self._info.key)
 
-    def connection(self) -> Connection:
-        """It takes a slot at its first request."""
-        return self._info.connection(DEFAULT_MODEL, self._first_description)
+    def take_web_slots(self) -> list[Connection]:
+        """All of them now, so that the clients of `bench.connect` cannot take them."""
+        slots = [
+            self._info.connection(DEFAULT_MODEL, self._first_description)
+            for _ in range(self.web_slots)
+        ]
+        for slot in slots:
+            slot.join()
+        return slots
 
     def wire_info(self) -> WireInfo:
         info, (where, token) = self._info, self._info.addresses[0]

@@ -6,6 +6,7 @@ It runs in a process of its own, so nothing that it decodes or waits for holds t
 import asyncio
 import weakref
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from http import HTTPStatus
 from time import perf_counter
 from typing import Any
@@ -20,15 +21,17 @@ from bench.serve.arrays import Arrays
 from bench.serve.backend import Backend, ServeOptions
 from bench.serve.guard import Refused, check_caller
 from bench.serve.metrics import render_metrics
-from bench.serve.slots import Slot, Slots
+from bench.serve.slots import Busy, Slot, Slots
 from bench.version import VERSION
 from bench.wire import oip, openpi
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _MIB = 1 << 20
-# Each limit grows to fit one state at 8 times its raw size, as JSON or a wider dtype may need.
+_JSON_FOR_EACH_BYTE = 8
+# Each limit grows to fit one state or reply in JSON, or in a wider dtype.
 _LONGEST_BODY, _LONGEST_JSON, _LONGEST_FRAME = 64 * _MIB, 16 * _MIB, 4 * _MIB
 _BODIES_AT_ONCE = 8  # the server buffers at most so many bodies of the greatest length
+_TURN_S = 0.02
 _MOST_STATES = 65_536  # in one request
 
 
@@ -36,17 +39,17 @@ class Front:
     def __init__(self, backend: Backend, options: ServeOptions, token: str) -> None:
         self._backend, self._options, self._token = backend, options, token
         self._arrays = Arrays(backend.description)
-        self.slots = Slots(backend.connection, backend.web_slots)
+        self.slots = Slots(backend.take_web_slots())
         self.errors = {"bad_request": 0, "refused": 0}  # apart from the model's
-        self.on_valid_caller: Callable[[web.Request], None] = lambda request: None
+        self.using_connection: Callable[[web.Request], AbstractContextManager[object]] = nullcontext
         codec = self._arrays.codec
-        fitting = 8 * codec.state_bytes + _MIB
+        fitting = _JSON_FOR_EACH_BYTE * max(codec.state_bytes, codec.reply_bytes) + _MIB
         self._longest_body, self._longest_json, self._longest_frame = (
             max(usual, fitting) for usual in (_LONGEST_BODY, _LONGEST_JSON, _LONGEST_FRAME)
         )
         largest = max(codec.state_bytes, codec.reply_bytes)
         self._most_states = min(max(self._longest_body // largest, 1), _MOST_STATES)
-        self._held_bytes, self._is_closing = 0, False
+        self._held_bytes, self._handlers, self._is_closing = 0, 0, False
         self._own_slots = weakref.WeakKeyDictionary[asyncio.Task, list[Slot]]()  # by connection
         self._waiting_sockets: set[web.WebSocketResponse] = set()  # with no request under way
 
@@ -69,24 +72,36 @@ class Front:
             app.router.add_post(f"{path}/infer", self._infer)
         return app
 
-    async def close_sockets(self) -> None:
-        """One with a request under way closes after its reply."""
+    async def finish(self, on_waiting: Callable[[], None]) -> None:
+        """Refuse new requests, and wait for those under way. A WebSocket closes after its reply."""
         self._is_closing = True
         closings = (each.close(code=WSCloseCode.GOING_AWAY) for each in list(self._waiting_sockets))
         await asyncio.gather(*closings)
+        for turn in range(round(self._backend.timeout_s / _TURN_S)):
+            if not self._handlers:
+                return
+            if turn == round(1 / _TURN_S):
+                on_waiting()
+            await asyncio.sleep(_TURN_S)
 
     @web.middleware
     async def _guarded(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._handlers += 1
         try:
-            if request.path != "/healthz":
-                check_caller(request.headers, self._token, self._options.host)
-                self.on_valid_caller(request)
+            if self._is_closing:
+                raise Busy("the server is shutting down")
+            if request.path == "/healthz":
+                return await handler(request)
+            check_caller(request.headers, self._token, self._options.host)
             self._check_model(request)
-            return await handler(request)
+            with self.using_connection(request):
+                return await handler(request)
         except web.HTTPException as error:  # of the router
             return _json({"error": f"{error.reason}: {request.path[:200]}"}, error.status)
         except (Refused, BenchError) as error:
             return _json({"error": str(error)}, self._counted(error))
+        finally:
+            self._handlers -= 1
 
     def _counted(self, error: Refused | BenchError) -> HTTPStatus:
         """Count the error, and return its status."""
@@ -124,54 +139,78 @@ class Front:
 
     async def _metrics(self, request: web.Request) -> web.Response:
         totals = await asyncio.to_thread(self._backend.totals)
-        body = render_metrics(self._options.name, totals, self.errors)
+        body = render_metrics(self._options.name, totals, self.errors, self.slots.under_way)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-    async def _infer(self, request: web.Request) -> web.Response:
-        body = bytearray()
+    async def _infer(self, request: web.Request) -> web.StreamResponse:
+        """Its bytes count as held until the client has taken the reply."""
+        held = 0
+
+        def hold(size: int) -> None:
+            nonlocal held
+            if self._held_bytes + size > _BODIES_AT_ONCE * self._longest_body:
+                raise Busy("the server holds its limit of bytes for requests under way")
+            held, self._held_bytes = held + size, self._held_bytes + size
+
         try:
-            await self._read(request, body)
-            asked = oip.decode_request(
-                body, request.headers.get(oip.JSON_LENGTH), self._longest_json
-            )
-            if unknown := asked.outputs.keys() - set(self._arrays.outputs):
-                raise BadInput(
-                    f"the outputs are {self._arrays.outputs}, not {min(unknown)[:100]!r}"
-                )
-            if any(each.shape[:1] > (self._most_states,) for each in asked.inputs.values()):
-                raise _too_large(f"{self._most_states:,} states")
+            asked = self._decoded(request, await self._read(request, hold))
+            wanted = asked.outputs or dict.fromkeys(self._arrays.outputs, asked.wants_binary)
+            count = max((each.shape[0] for each in asked.inputs.values() if each.ndim), default=0)
+            reply_bytes = count * self._arrays.codec.reply_bytes
+            if not all(wanted.values()):
+                reply_bytes *= _JSON_FOR_EACH_BYTE
+            if count > self._most_states or reply_bytes > self._longest_body:
+                raise _too_large(f"{self._most_states:,} states, and fewer for a reply in JSON")
+            hold(reply_bytes)
             states = self._arrays.from_oip(asked.inputs)
             own = self._own_slots.setdefault(request.task, [])
             arrays = self._arrays.to_oip(await self.slots.ask(states, own))
+            reply = oip.encode(
+                "outputs",
+                {name: arrays.pop(name) for name in wanted},
+                [name for name, is_binary in wanted.items() if is_binary],
+                model_name=self._options.name,
+                model_version="1",
+                id=asked.id or "",
+            )
+            return await self._sent(request, web.Response(body=reply.body, headers=reply.headers))
         finally:
-            self._held_bytes -= len(body)
-        wanted = asked.outputs or dict.fromkeys(arrays, asked.wants_binary)
-        reply = oip.encode(
-            "outputs",
-            {name: arrays[name] for name in wanted},
-            [name for name, is_binary in wanted.items() if is_binary],
-            model_name=self._options.name,
-            model_version="1",
-            id=asked.id or "",
-        )
-        return web.Response(body=reply.body, headers=reply.headers)
+            self._held_bytes -= held
 
-    async def _read(self, request: web.Request, body: bytearray) -> None:
-        """Fills `body`, all of which counts as held."""
+    async def _read(self, request: web.Request, hold: Callable[[int], None]) -> bytearray:
+        body = bytearray()
         try:
             async with asyncio.timeout(self._backend.timeout_s):
                 while max(len(body), request.content_length or 0) <= self._longest_body:
-                    if self._held_bytes > _BODIES_AT_ONCE * self._longest_body:
-                        raise Refused(
-                            HTTPStatus.SERVICE_UNAVAILABLE, "too many bytes are under way"
-                        )
                     if not (part := await request.content.readany()):
-                        return
+                        return body
+                    hold(len(part))
                     body += part
-                    self._held_bytes += len(part)
         except (TimeoutError, ConnectionError, web.RequestPayloadError):
             raise BadInput("the request's body did not arrive whole") from None
         raise _too_large(f"{self._longest_body:,} bytes")
+
+    def _decoded(self, request: web.Request, body: bytearray) -> oip.Request:
+        try:
+            asked = oip.decode_request(
+                body, request.headers.get(oip.JSON_LENGTH), self._longest_json
+            )
+        except oip.LongJson:
+            raise _too_large(f"{self._longest_json:,} bytes of JSON; send binary tensors") from None
+        if unknown := asked.outputs.keys() - set(self._arrays.outputs):
+            raise BadInput(f"the outputs are {self._arrays.outputs}, not {min(unknown)[:100]!r}")
+        return asked
+
+    async def _sent(self, request: web.Request, response: web.Response) -> web.Response:
+        """A client that does not take its reply in time loses its connection."""
+        try:
+            async with asyncio.timeout(self._backend.timeout_s):
+                await response.prepare(request)
+                await response.write_eof()
+        except (TimeoutError, ConnectionError):
+            if request.transport:
+                request.transport.abort()
+        return response
 
     async def _openpi(self, request: web.Request) -> web.StreamResponse:
         socket = web.WebSocketResponse(max_msg_size=self._longest_frame, compress=False, timeout=1)

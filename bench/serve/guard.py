@@ -1,10 +1,11 @@
 """Who may call the web front, and how many at once."""
 
 import asyncio
+import contextlib
 import hmac
 import ipaddress
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
@@ -69,33 +70,41 @@ def _names_loopback(authority: str, own_host: str) -> bool:
 class ConnectionLimit:
     """Makes the protocol of each new connection.
 
-    At the limit, a connection that has sent no valid request makes room, or else the new one is
-    refused.
+    At the limit, an idle connection makes room: first one that has never sent a valid request. If
+    all are in use, the new one is refused.
     """
 
     def __init__(self, server: web.Server, most: int) -> None:
         self._server, self._most = server, most
-        self._silent: dict[web.RequestHandler, None] = {}  # the oldest first
+        self._silent: dict[web.RequestHandler, None] = {}  # both have the oldest first
+        self._idle: dict[web.RequestHandler, None] = {}
 
     def __call__(self) -> asyncio.Protocol:
-        if len(self._silent) >= self._most or self.count >= self._most:
-            self._silent = {each: None for each in self._silent if each.transport}
-        if self.count >= self._most:
-            if not self._silent:
+        is_full = len(self._server.connections) >= self._most
+        if is_full or len(self._silent) + len(self._idle) >= 2 * self._most:
+            self._silent, self._idle = (
+                {each: None for each in known if each.transport}
+                for known in (self._silent, self._idle)
+            )
+        if is_full:
+            if not (known := self._silent or self._idle):
                 return _Refusal()
-            oldest = next(iter(self._silent))
-            del self._silent[oldest]
+            oldest = next(iter(known))
+            del known[oldest]
             oldest.force_close()
         handler = self._server()
         self._silent[handler] = None
         return handler
 
-    @property
-    def count(self) -> int:
-        return len(self._server.connections)
-
-    def admit(self, request: web.Request) -> None:
+    @contextlib.contextmanager
+    def using(self, request: web.BaseRequest) -> Iterator[None]:
+        """For as long as a valid request is handled."""
         self._silent.pop(request.protocol, None)
+        self._idle.pop(request.protocol, None)
+        try:
+            yield
+        finally:
+            self._idle[request.protocol] = None
 
 
 class _Refusal(asyncio.Protocol):

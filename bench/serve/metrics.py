@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
@@ -12,9 +12,15 @@ from prometheus_client.utils import floatToGoString
 from bench.engine.stats import BATCH_EDGES, LATENCY_EDGES_S, Totals
 
 
-def render_metrics(model: str, totals: Totals, web_errors: Mapping[str, int]) -> bytes:
+def render_metrics(
+    model: str, totals: Totals, web_errors: Mapping[str, int], under_way: int
+) -> bytes:
     registry = CollectorRegistry()
     registry.register(_Figures(model, totals, web_errors))
+    text = "Requests over HTTP or WebSocket that await the engine"
+    Gauge("actorbench_web_requests_under_way", text, ["model"], registry=registry).labels(
+        model
+    ).set(under_way)
     return generate_latest(registry)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import socket
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
@@ -11,7 +12,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from bench.client.greeting import DEFAULT_MODEL
-from bench.errors import BadInput
+from bench.errors import BadInput, Interrupted
 from bench.host import process
 from bench.serve.backend import Backend, ServeOptions
 from bench.serve.front import Front
@@ -47,7 +48,7 @@ def serve(settings: Mapping[str, str], options: ServeOptions, display: Display) 
             from bench.serve.watch import Watcher
 
             watcher = Watcher(backend, options.watch)
-            _look(watcher, display.say)
+            display.say(watcher.start())
         asyncio.run(_serve(sock, backend, options, watcher, display, token))
 
 
@@ -60,28 +61,35 @@ async def _serve(
     token: str,
 ) -> None:
     loop, should_end = asyncio.get_running_loop(), asyncio.Event()
+
+    def on_signal() -> None:
+        if should_end.is_set():  # the supervisor ends the agents once this process is gone
+            display.say("error: interrupted")
+            os._exit(Interrupted.exit_code)
+        should_end.set()
+
     for signum in process.ending_signals():
-        loop.add_signal_handler(signum, should_end.set)
+        loop.add_signal_handler(signum, on_signal)
     front = Front(backend, options, token)
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
-    runner = web.AppRunner(front.application(), access_log=None, shutdown_timeout=backend.timeout_s)
+    runner = web.AppRunner(front.application(), access_log=None, shutdown_timeout=1)
     await runner.setup()
     assert runner.server
     limit = ConnectionLimit(runner.server, max(FEWEST_CONNECTIONS, 2 * backend.web_slots))
-    front.on_valid_caller = limit.admit
+    front.using_connection = limit.using
     listener = await loop.create_server(limit, sock=sock, backlog=_BACKLOG)
     process.freeze_objects()
     display.started(backend, sock.getsockname()[1], bool(token))
 
     async def show() -> None:
         stats = await asyncio.to_thread(backend.stats)  # which raises if the engine has failed
-        stats["clients"] = max(stats["clients"] - front.slots.opened, 0) + front.clients
+        stats["clients"] = max(stats["clients"] - backend.web_slots, 0) + front.clients
         stats["errors"] += sum(front.errors.values())
         display.status(stats)
 
     async def watch() -> None:
-        if watcher:
-            await asyncio.to_thread(_look, watcher, display.say)
+        if watcher and (line := await asyncio.to_thread(watcher.look)):
+            display.say(line)
 
     async def repeat(step: Callable[[], Any]) -> None:
         while not should_end.is_set():
@@ -93,17 +101,12 @@ async def _serve(
         await asyncio.gather(repeat(show), repeat(watch))
     finally:
         should_end.set()
-        for signum in process.ending_signals():  # a second signal does not wait
-            loop.remove_signal_handler(signum)
         listener.close()
-        await front.close_sockets()
+        await front.finish(
+            lambda: display.say("finishing the requests under way; Ctrl-C stops now")
+        )
         await runner.cleanup()
     await asyncio.to_thread(backend.remove, DEFAULT_MODEL)  # which answers what still waits
-
-
-def _look(watcher: "Watcher", say: Callable[[str], None]) -> None:
-    if line := watcher.look():
-        say(line)
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

@@ -5,7 +5,6 @@ A connection gets the slots that it had last, since `--max_wait_ms auto` learns 
 
 import asyncio
 import math
-from collections.abc import Callable
 from time import monotonic, perf_counter_ns
 
 from bench.client.connection import Connection
@@ -24,21 +23,20 @@ class Busy(RunFailed):
 
 
 class Slots:
-    def __init__(self, open_slot: Callable[[], Slot], count: int) -> None:
-        """As many requests again may wait for a slot."""
-        self._open_slot, self._count = open_slot, count
-        self._free, self._replies = asyncio.Semaphore(count), Replies()
+    def __init__(self, slots: list[Slot]) -> None:
+        """As many requests again may wait for one of these."""
+        self._count, self.under_way = len(slots), 0
+        self._free, self._replies = asyncio.Semaphore(len(slots)), Replies()
+        self._unused = slots[::-1]
         self._idle: dict[Slot, float] = {}  # and since when, the oldest first
-        self._under_way = self.opened = 0
-        codec = open_slot().codec
-        self._request_bytes = codec.max_states * codec.state_bytes
+        self._request_bytes = slots[0].codec.max_states * slots[0].codec.state_bytes
 
     async def ask(self, states: Buffer, own: list[Slot]) -> bytearray:
         """The replies. `own` has the slots of this connection's last request, and gets these."""
-        if self._under_way >= 2 * self._count:
-            raise Busy(f"the server has its limit of {self._under_way:,} requests under way")
+        if self.under_way >= 2 * self._count:
+            raise Busy(f"the server has its limit of {self.under_way:,} requests under way")
         parts = math.ceil(len(states) / self._request_bytes)
-        self._under_way += 1
+        self.under_way += 1
         taken: list[Slot] = []
         try:
             most = min(parts, max(self._count // _SHARE_OF_ONE_REQUEST, 1))
@@ -48,7 +46,7 @@ class Slots:
             own[:] = taken
             return await self._exchange(states, taken)
         finally:
-            self._under_way -= 1
+            self.under_way -= 1
             for slot in taken:
                 self._idle[slot] = monotonic()
                 self._free.release()
@@ -57,11 +55,10 @@ class Slots:
         slot = next((each for each in own if each in self._idle), None)
         if slot is None and self._idle:
             oldest, since_s = next(iter(self._idle.items()))
-            if self.opened == self._count or monotonic() - since_s > _ABANDONED_S:
+            if not self._unused or monotonic() - since_s > _ABANDONED_S:
                 slot = oldest
         if slot is None:
-            self.opened += 1
-            return self._open_slot()
+            return self._unused.pop()
         del self._idle[slot]
         return slot
 

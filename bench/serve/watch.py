@@ -2,7 +2,9 @@
 
 import os
 import pickle
+import time
 import warnings
+import zipfile
 
 import torch
 
@@ -11,6 +13,7 @@ from bench.models.files.sb3_policy import EXPLORATION_RATE
 from bench.serve.backend import Backend
 
 Stamp = tuple[int, ...]
+_WRITING_S = 3  # for which a file that is there at the start may still be half written
 
 
 class Watcher:
@@ -26,8 +29,22 @@ class Watcher:
         if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
             raise BadInput(f"--watch {path} must name a file, in a folder that exists")
         self._backend, self._path = backend, path
-        self._seen: Stamp | None = self._stamp()
+        self._seen: Stamp | None = None
         self._tried: Stamp | None = None
+
+    def start(self) -> str:
+        """Returns what to say. After a restart, the model's own weights must not stand in."""
+        until_s = time.monotonic() + _WRITING_S
+        while stamp := self._stamp():
+            self._seen = self._tried = stamp
+            try:
+                if line := self._load(stamp):
+                    return line
+            except BadInput as error:
+                if time.monotonic() > until_s:
+                    raise BadInput(f"--watch {self._path}: {_cause(error)}") from None
+            time.sleep(_WRITING_S / 10)
+        return f"warning: {self._path} is not there yet, so the model's own weights are served"
 
     def look(self) -> str | None:
         """Load the file if it is new, and as it was at the last look. Returns what to say."""
@@ -37,13 +54,16 @@ class Watcher:
             return None
         self._tried = stamp
         try:
-            weights = self._read()
-            if self._stamp() != stamp:
-                return None
-            return f"loaded {self._path} as version {self._backend.update(weights)}"
+            return self._load(stamp)
         except BadInput as error:
-            text = str(error).replace(" The old weights go on serving", "").rstrip(".")
-            return f"warning: the old weights go on serving, and not {self._path}: {text}"
+            return f"warning: the old weights go on serving, and not {self._path}: {_cause(error)}"
+
+    def _load(self, stamp: Stamp) -> str | None:
+        """None if the file changed while it was read."""
+        weights = self._read()
+        if self._stamp() != stamp:
+            return None
+        return f"loaded {self._path} as version {self._backend.update(weights)}"
 
     def _stamp(self) -> Stamp | None:
         try:
@@ -54,9 +74,10 @@ class Watcher:
 
     def _read(self) -> object:
         try:
+            _check_sums(self._path)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return torch.load(self._path, "cpu", weights_only=True)
+                weights = torch.load(self._path, "cpu", weights_only=True)
         except pickle.UnpicklingError:
             raise BadInput(
                 "it holds more than tensors, or is damaged; save it with "
@@ -64,3 +85,19 @@ class Watcher:
             ) from None
         except Exception as error:
             raise BadInput(f"it is half written or damaged ({in_one_line(error)})") from None
+        if not isinstance(weights, dict):
+            raise BadInput(f"it holds a {type(weights).__name__}, and no state dict")
+        return weights
+
+
+def _check_sums(path: str) -> None:
+    """torch.load does not, and a copy may have its full length before it has all of its data."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            for entry in archive.infolist():
+                if entry.CRC:  # torch can be told to leave them out
+                    archive.read(entry)
+
+
+def _cause(error: BadInput) -> str:
+    return str(error).replace(" The old weights go on serving", "").rstrip(".")

@@ -100,6 +100,10 @@ class ErrorReply(BadInput):
     """The message holds an error in place of outputs."""
 
 
+class LongJson(BadInput):
+    """Decoding it would take many times its size in memory."""
+
+
 def datatype_of(dtype: np.dtype) -> str:
     return _DATATYPES[dtype]
 
@@ -175,7 +179,7 @@ def _split(
     if not 0 <= length <= len(body):
         raise ValueError(f"{JSON_LENGTH} is {length:,}, but it has {len(body):,} bytes")
     if length > longest:
-        raise BadInput(f"JSON may have at most {longest:,} bytes; send binary tensors")
+        raise LongJson(f"its JSON has over {longest:,} bytes")
     # Unlike msgspec, `json` reads the -Infinity of a masked action.
     return msgspec.convert(json.loads(body[:length]), _Header), memoryview(body)[length:]
 

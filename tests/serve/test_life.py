@@ -1,5 +1,7 @@
 """How a server starts, takes new weights, ends and comes back."""
 
+import http.client
+import json
 import os
 import pty
 import signal
@@ -28,22 +30,23 @@ def test_a_signal_finishes_what_is_under_way_and_clients_come_back_after_a_resta
         with server.socket() as socket, server.socket() as quiet:
             running = busy.submit(state(prompt="wait"))
             until(Path("waiting").exists)
-            queued, slots = (
-                waiting.submit(state(2)),
-                len(server.named("agent").net_connections("unix")),
-            )
+            queued, body = waiting.submit(state(2)), json.dumps(tensors([5])).encode()
+            upload = http.client.HTTPConnection(address, timeout=60)
+            upload.request("POST", INFER, body[:9], {"Content-Length": len(body)})
             socket.send(pack(state(3)))
             posted = pool.submit(server.http, INFER, tensors([4]))
-            until(lambda: len(server.named("agent").net_connections("unix")) >= slots + 2)
+            until(lambda: server.metric("actorbench_web_requests_under_way") == 2)
             server.process.terminate()
             with pytest.raises(ConnectionClosedOK, match="1001"):
                 quiet.recv(60)
             Path("go").touch()
+            upload.send(body[9:])
+            assert json.load(upload.getresponse())["outputs"][0]["data"][0] == 11
             assert unpack(socket.recv(60))["actions"][0] == 7
         assert [each.result()["actions"][0] for each in (running, queued)] == [3, 5]
         assert posted.result()[1]["outputs"][0]["data"][0] == 9
-        assert server.finish().err == ""
-    assert bench.load("tl")["benchmark_results"][0]["requests"] == 5
+        assert not server.finish().errors
+    assert bench.load("tl")["benchmark_results"][0]["requests"] == 6
     for _ in range(3):
         with pytest.raises(bench.RunFailed, match="no server answers at") as error:
             busy(state())

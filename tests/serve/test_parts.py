@@ -4,10 +4,12 @@ import asyncio
 import os
 import pickle
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from aiohttp import web
 
 from bench.client.description import unpickled
@@ -37,7 +39,7 @@ class Echo:
 def test_past_the_queue_comes_a_quick_refusal_and_a_connection_keeps_its_slots():
     async def scenario():
         gate = threading.Event()
-        slots = Slots(lambda: Echo(gate), 8)
+        slots = Slots([Echo(gate) for _ in range(8)])
         states, owns = [bytes(range(n, 2 * n + 1)) for n in range(16)], [[] for _ in range(16)]
         asked = [asyncio.ensure_future(slots.ask(*each)) for each in zip(states, owns)]
         await asyncio.sleep(0)
@@ -46,7 +48,7 @@ def test_past_the_queue_comes_a_quick_refusal_and_a_connection_keeps_its_slots()
         gate.set()
         assert await asyncio.gather(*asked) == states
         before = list(owns[0])
-        assert (await slots.ask(b"x", owns[0]), owns[0], slots.opened) == (b"x", before, 8)
+        assert (await slots.ask(b"x", owns[0]), owns[0]) == (b"x", before)
         stuck = asyncio.ensure_future(slots.ask(b"no", []))
         await asyncio.sleep(0)
         assert await slots.ask(b"y", []) == b"y" and not stuck.done()
@@ -54,27 +56,35 @@ def test_past_the_queue_comes_a_quick_refusal_and_a_connection_keeps_its_slots()
     asyncio.run(scenario())
 
 
-def test_at_the_limit_a_silent_connection_makes_room_and_then_a_new_one_is_refused():
+def test_at_the_limit_idle_connections_make_room_and_then_a_new_one_is_refused():
     async def handle(request):
-        limit.admit(request)
-        return web.Response()
+        with limit.using(request):
+            response = web.StreamResponse() if request.path == "/stay" else web.Response()
+            await response.prepare(request)
+            await (ended.wait() if request.path == "/stay" else response.write_eof())
+        return response
 
-    async def first_line(streams):
-        streams[1].write(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
-        return await streams[0].readline()
+    async def connected(path=None):
+        reader, writer = await asyncio.open_connection(*where)
+        writers.append(writer)
+        if path:
+            writer.write(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
+        return reader, path and (await reader.readuntil(b"\r\n\r\n")).split()[1]
 
     async def scenario():
-        nonlocal limit
+        nonlocal limit, where
         limit = ConnectionLimit(web.Server(handle), 2)
         async with await asyncio.get_running_loop().create_server(limit, "127.0.0.1", 0) as server:
             where = server.sockets[0].getsockname()
-            silent, first = [await asyncio.open_connection(*where) for _ in range(2)]
-            assert b"200" in await first_line(first)
-            second = await asyncio.open_connection(*where)
-            assert b"200" in await first_line(second) and await silent[0].read() == b""
-            assert b"503" in await first_line(await asyncio.open_connection(*where))
+            (silent, _), (idle, _) = await connected(), await connected("/")
+            assert (await connected("/stay"))[1] == b"200" and await silent.read() == b""
+            assert (await connected("/stay"))[1] == b"200" and await idle.read() == b""
+            assert (await connected("/"))[1] == b"503"
+            ended.set()
+            for writer in writers:
+                writer.close()
 
-    limit = None
+    limit, where, writers, ended = None, None, [], asyncio.Event()
     asyncio.run(scenario())
 
 
@@ -104,3 +114,24 @@ def test_connect_runs_no_code_that_a_server_names(call):
 def test_watch_refuses_what_it_could_not_update_whole(facts, path, message):
     with pytest.raises(BadInput, match=message):
         Watcher(SimpleNamespace(weight_facts=lambda: facts), path)
+
+
+def test_watch_never_serves_a_file_with_a_hole_and_starts_only_on_a_whole_one(monkeypatch):
+    monkeypatch.setattr("bench.serve.watch._WRITING_S", 0)
+    updates = []
+    backend = SimpleNamespace(weight_facts=WeightFacts, update=lambda w: updates.append(w) or 1)
+    watcher = Watcher(backend, "w.pt")
+    assert "not there yet" in watcher.start()
+    torch.save({"weight": torch.full((64,), 2.0)}, "whole.pt")
+    whole, data = Path("whole.pt").read_bytes(), np.full(64, 2, "f4").tobytes()
+    Path("w.pt").write_bytes(whole.replace(data, bytes(len(data))))
+    assert watcher.look() is None and "half written or damaged" in watcher.look()
+    with pytest.raises(BadInput, match="half written or damaged"):
+        Watcher(backend, "w.pt").start()
+    assert not updates
+    os.replace("whole.pt", "w.pt")
+    assert [watcher.look(), watcher.look(), watcher.look()] == [
+        None,
+        "loaded w.pt as version 1",
+        None,
+    ]

@@ -50,11 +50,11 @@ def test_requests_of_all_connections_share_a_batch(server):
         batches, pending = server.metric("actorbench_batch_size_count"), infer.submit(state(9))
         for joint, socket in enumerate((first, second)):
             socket.send(pack(state(joint)))
-        server.http("/metrics")  # the front has now read both
+        until(lambda: server.metric("actorbench_web_requests_under_way") == 2)
         (server.cwd / "go").touch()
         assert [unpack(each.recv(60))["actions"][0] for each in (first, second)] == [1, 3]
     assert (pending.result()["actions"][0], held.result()["actions"][0]) == (19, 3)
-    assert server.metric("actorbench_batch_size_count") - batches < 4
+    assert server.metric("actorbench_batch_size_count") - batches == 2
 
 
 @pytest.mark.parametrize("count", [0, 1, 300])
@@ -96,6 +96,7 @@ def test_oip_describes_the_model_and_gives_the_outputs_that_are_asked_for(server
         (INFER, {"inputs": tensors([1])["inputs"][:2]}, {}, 400, "the inputs are 'joints', "),
         (INFER, tensors([1]) | {"outputs": [{"name": "x"}]}, {}, 400, "the outputs are"),
         (INFER, "{", {}, 400, "breaks the Open Inference Protocol"),
+        (INFER, " " * (17 << 20), {}, 413, "bytes of JSON"),
         (INFER, "{}", {"Content-Length": str(1 << 30)}, 413, "at most 67,108,864 bytes"),
         ("/v2/models/other/infer", tensors([1]), {}, 404, "the only model is 'default'"),
         ("/v2/models/default/versions/2", None, {}, 404, "in version 1"),
@@ -125,6 +126,17 @@ def test_a_page_cannot_open_the_socket_and_a_long_frame_ends_only_its_own(server
             long.send(bytes(5 << 20))
             long.recv(60)
         assert ask(other, state())["actions"][0] == 3
+
+
+def test_clients_of_connect_cannot_take_the_web_s_slots(server):
+    clients = []
+    with pytest.raises(bench.RunFailed, match="larger --observers"):
+        for _ in range(257):
+            clients.append(bench.connect(server.address))
+            clients[-1](state())
+    assert server.http(INFER, tensors(range(100)))[0] == 200 and len(clients) > 250
+    for client in clients:
+        client.close()
 
 
 def test_metrics_count_every_kind_of_client(server):
