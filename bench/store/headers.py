@@ -151,6 +151,8 @@ class GroupHeader(Struct, frozen=True, kw_only=True):
     store: tuple[str, int]  # the address of the group's rendezvous
     cut_short: CutShort = ()
     target: TargetHeader | None = None
+    # Whether rates count a request across the window's edge in part. Older runs keep their figures.
+    prorates_requests: bool = False
 
 
 class TimingsHeader(Struct, frozen=True, kw_only=True):

@@ -272,6 +272,7 @@ class _Group:
             transport=self._job.transport,
             processes=headers,
             spare_ranks=0,
+            prorates_requests=True,
             store=("127.0.0.1", 0),
         )
         return Archive(header, found)

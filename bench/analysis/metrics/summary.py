@@ -42,7 +42,8 @@ def summarise(events: Events) -> Metrics:
     batches = events.batches.take(events.inside(events.batches.closed))
     window_s = (events.window[1] - events.window[0]) / 1e9
     answered = events.inside(requests.received)
-    transit = find_transit(events)
+    shares, transit = events.share_inside(), find_transit(events)
+    count = float(shares.sum(dtype=float))
     stage_times, clocks = _stages_and_clocks(events, transit)
     agents = events.agents if events.served and window_s else []
     per_agent = [_agent(events, agent, transit) for agent in agents]
@@ -64,15 +65,15 @@ def summarise(events: Events) -> Metrics:
         observer_throughput=percentiles(observer_throughput),
         requests=int(measured.sum()),
         window_s=window_s,
-        requests_per_s=per_s(answered.sum()),
-        states_per_s=per_s(requests.states[answered].sum()),
-        quarters_per_s=[per_s(count * _QUARTERS) for count in quarters],
+        requests_per_s=per_s(count),
+        states_per_s=per_s(_states(events, shares)),
+        quarters_per_s=[per_s(replies * _QUARTERS) for replies in quarters],
         batches=len(batches),
         mean_batch=float(batches.states.mean()) if len(batches) else None,
         close_reasons=_close_reasons(batches) if events.served else None,
         padding_share=padding if events.setup.pads_batches else None,
         think_s=summary((requests.sent - requests.think_start)[measured] / 1e9),
-        open_loop=_open_loop(events, per_s(answered.sum()) or 0.0),
+        open_loop=_open_loop(events, per_s(count) or 0.0),
         stages_s=stage_times,
         agent_time=_mean_of([agent.agent_time for agent in per_agent]),
         no_requests_while=_mean_of([agent.no_requests_while for agent in per_agent]),
@@ -91,6 +92,10 @@ def summarise(events: Events) -> Metrics:
         control=summarise_control(events, events.robots) if events.robots else None,
     )
     return with_target(metrics, events, events.target) if events.target else metrics
+
+
+def _states(events: Events, shares: np.ndarray) -> float:
+    return float(np.multiply(events.requests.states, shares, dtype=np.float32).sum(dtype=float))
 
 
 def _close_reasons(batches: Batches) -> CloseReasons | None:
@@ -154,8 +159,10 @@ def _stages_and_clocks(events: Events, transit: Transit) -> tuple[Stages, Clocks
 def _agent(events: Events, agent: int, transit: Transit) -> AgentMetrics:
     process, device, batches = events.processes[agent], events.agents[agent], events.batches
     states = batches.states[(batches.agent == agent) & events.inside(batches.closed)]
-    served = events.inside(events.requests.received) & (events.of_batch(batches.agent) == agent)
-    done = events.requests.states[served].sum() if served.any() else states.sum()
+    done = (
+        _states(events, events.share_inside() * (events.of_batch(batches.agent) == agent))
+        or states.sum()
+    )
     time = agent_time.cut_time(events, agent)
     no_requests_while = filling_while = None
     if np.isfinite(transit.arrived).any():

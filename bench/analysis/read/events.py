@@ -256,6 +256,7 @@ class Setup:
     spare_ranks: int | None = None
     master_address: tuple[str, int] | None = None
     cut_short: CutShort = ()
+    prorates_requests: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -310,6 +311,21 @@ class Events:
 
     def inside(self, times: np.ndarray) -> np.ndarray:
         return (times >= self.window[0]) & (times <= self.window[1])
+
+    def share_inside(self) -> np.ndarray:
+        """How much each request counts towards a rate.
+
+        One that is in flight across an edge of the window counts in part. Otherwise the whole
+        batch that was answered as the window began would count, and a slow model would seem faster.
+        """
+        sent, received = self.requests.sent, self.requests.received
+        shares = self.inside(received).astype(np.float32)
+        if self.setup.prorates_requests and not self.whole_steps:
+            start, end = self.window
+            edge = np.flatnonzero((sent < start) | (received > end))
+            inside = received[edge].clip(start, end) - sent[edge].clip(start, end)
+            shares[edge] = inside / np.maximum(received[edge] - sent[edge], 1)
+        return shares
 
     def of_batch(self, column: np.ndarray) -> np.ndarray:
         """A column of the batches, for each request."""

@@ -104,6 +104,7 @@ def read_group(group: Group, point: Point, path: Path, is_profile_pass: bool = F
         spare_ranks=header.spare_ranks,
         master_address=header.store,
         cut_short=header.cut_short,
+        prorates_requests=header.prorates_requests,
     )
     events = Events(
         source="run",
