@@ -28,4 +28,6 @@ def duration(seconds: float | None) -> str:
 def percent(share: float | None) -> str:
     if share is None:
         return MISSING
+    if 0 < share < 0.0005:
+        return "<0.1%"
     return f"{share:.1%}" if 0 < abs(share) < 0.0995 else f"{share:.0%}"

@@ -77,16 +77,26 @@ def _fleets(report: TuneReport, tuned: Tuned) -> Table:
     for row in [*tuned.rows, *tuned.finals]:
         point, control = points[row.point - 1], row.control
         assert control
-        name = f"held for {point.duration_s:g} s" if row in tuned.finals else str(row.point)
+        name = "held" if row in tuned.finals else str(row.point)
         figures = [
             percent(control.worst_starved_share),
             duration(control.ages_s[1]),
             number(row.mean_batch),
+            *(duration(getattr(row, f"{limit}_s")) for limit in tuned.budget_s),
         ]
         rows.append(
             [name, *(_value(point, n) for n in names), f"{control.robots:,}", *figures, row.outcome]
         )
-    headers = ["trial", *names, "robots", "worst robot", "age p95", "batch", "budget"]
+    headers = [
+        "trial",
+        *names,
+        "robots",
+        "worst robot",
+        "age p95",
+        "batch",
+        *tuned.budget_s,
+        "budget",
+    ]
     return Table("", headers, rows, 1 + len(names))
 
 

@@ -9,6 +9,12 @@ import math
 from typing import NamedTuple
 
 
+def useful_refills(chunk: int) -> list[int]:
+    """Those worth trying, the largest first."""
+    shares = (0.5, 0.4, 0.3, 0.25, 0.2, 0.15, 0.1, 0.05, 0)
+    return list(dict.fromkeys(math.floor(chunk * share) for share in shares))
+
+
 class Chunk(NamedTuple):
     """A reply, as it lies in the queue."""
 

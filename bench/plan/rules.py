@@ -75,7 +75,7 @@ def _check_processes(point: Point) -> None:
     if point.observers < (point.agents if point.served else 1):
         raise BadInput(
             f"world_size {point.world_size} leaves {max(point.observers, 0)} observer(s) for "
-            f"{point.agents} agents; each agent needs at least one"
+            f"{point.agents} agents; each agent needs at least one, so raise --observers"
         )
     if not point.served:
         return
@@ -141,6 +141,10 @@ def _check_robots(point: Point) -> None:
         "--train_batch": point.train_batch,
     }
     _refuse(clashes, "with --control_hz, each robot's own timer says when it asks")
+    if point.is_local and point.device.startswith("sim:"):
+        raise BadInput(
+            "--transport local runs the model itself, so give the robots a real --device"
+        )
     if point.refill >= point.chunk:
         raise BadInput(
             f"--refill {point.refill} must be below --chunk {point.chunk}, since a robot asks "

@@ -244,6 +244,17 @@ class LoadSettings:
         return (self.chunk - self.refill) / (self.control_hz or 1)
 
     @property
+    def reply_within_s(self) -> float:
+        """A refill above half a chunk gains nothing, since so slow a reply leaves too little."""
+        return (min(self.refill, self.chunk // 2) + 1) / (self.control_hz or 1)
+
+    @property
+    def demand_per_s(self) -> float:
+        """The fewest replies a second that keep all robots moving."""
+        longest_cycle = self.chunk - min(self.refill, self.chunk // 2)
+        return self.robots * (self.control_hz or 0) / longest_cycle
+
+    @property
     def is_emulated(self) -> bool:
         """Whether each game stands for a worker with a core of its own."""
         return self.think == "parallel"

@@ -95,6 +95,25 @@ def test_fleets_on_a_published_curve(max_batch, kept, starving, measure, virtual
         (["--in_flight", 30, "--max_batch", 1], "cannot supply", {"max_batch"}),
         (["--in_flight", 30, "--batch", False], "cannot supply", {"batch"}),
         (["--in_flight", 150, "--max_batch", 8], "cannot supply", {"in_flight"}),
+        (["--in_flight", 200, "--max_batch", 1], "cannot supply", {"in_flight", "max_batch"}),
+        (["--in_flight", 64, "--max_batch", 8], "older actions", {"refill"}),
+        (["--in_flight", 54, "--max_batch", 8, "--refill", 45], "need 64.8 replies", {"refill"}),
+        (
+            [
+                "--in_flight",
+                3,
+                "--chunk",
+                10,
+                "--refill",
+                4,
+                "--max_batch",
+                4,
+                "--max_wait_ms",
+                "auto",
+            ],
+            "wait to fill",
+            {"max_wait_ms"},
+        ),
         (["--in_flight", 1, "--chunk", 2], "cannot supply", {"chunk", "refill"}),
     ],
 )
@@ -163,6 +182,22 @@ def test_tune_shows_what_a_smaller_refill_costs(measuring_command, virtual):
     assert tuned["robots"] > 60 and tuned["best"]["refill"] < 25
     ages = re.findall(r"and ([\d.]+) s at p95", " ".join(out.split()))
     assert float(ages[0]) > float(ages[1])
+
+
+@pytest.mark.parametrize(
+    ("words", "fewest", "most"),
+    [
+        (["--refill", 25, "--agents", "1,2"], 92, 97),
+        (["--refill", 45], 46, 50),
+        (["--refill", 25, "--p95_ms", 200], 20, 44),
+    ],
+)
+def test_tune_with_lists_a_large_refill_and_a_latency_budget(
+    words, fewest, most, measuring_command, virtual
+):
+    fleet = "--device", "sim:gr00t_l40s", "--control_hz", 30, "--chunk", 50, "--starved", 0.01
+    measuring_command("tune", *fleet, *words, "--run_dir", "run")
+    assert fewest <= written("run")["tune"]["robots"] <= most
 
 
 def test_tune_searches_a_target_s_fleet_and_says_when_none_fits(measuring_command, virtual):

@@ -17,7 +17,8 @@ _ALL_PLAYED = 0.9
 
 
 class _RobotReplay(Replay):
-    def worst_starved_share(self) -> float:
+    def play_robots(self) -> tuple[float, float]:
+        """The worst robot's share of starved ticks, and the p95 of the latency in seconds."""
         point, slots = self.point, range(self.table.slots.count)
         assert point.control_hz
         starts_ns = (round(self.random.random() * point.cycle_s * 1e9) for _ in slots)
@@ -25,11 +26,12 @@ class _RobotReplay(Replay):
         self._first_ns, self._last_ns, self._starved = ([0] * len(slots) for _ in range(3))
         for slot in slots:
             self._ask(slot)
-        self.serve(_CYCLES * len(slots))
-        return max(
+        latencies_us = sorted(self.serve(_CYCLES * len(slots))[1])
+        worst = max(
             starved / max((last_ns - first_ns) / 1e9 * point.control_hz, 1)
             for first_ns, last_ns, starved in zip(self._first_ns, self._last_ns, self._starved)
         )
+        return worst, latencies_us[len(latencies_us) * 95 // 100] / 1e6
 
     def send(self, slot: int, replied_at: float, part: float = 1) -> None:
         chunk = self._robots[slot].answered(round((replied_at + self.overheads.to_observer) * 1e3))
@@ -43,14 +45,16 @@ class _RobotReplay(Replay):
         due_ns = self._robots[slot].due_ns
         read_ns = self.table.read_ns[slot] = due_ns + round(self.overheads.to_agent * 1e3)
         self.table.sizes[slot] = self.point.states_per_request * self.bundle
+        self.due[slot] = due_ns / 1e3
         heapq.heappush(self.coming, (read_ns, slot))
 
 
 class FleetForecast:
     """For points that differ from the measured one in their robots and their batching."""
 
-    def __init__(self, workload: Workload, overheads: Overheads) -> None:
-        self._workload, self._overheads = workload, overheads
+    def __init__(self, workload: Workload, overheads: Overheads, p95_s: float = math.inf) -> None:
+        """`p95_s` is a budget for the latency, which a fleet must keep too."""
+        self._workload, self._overheads, self._p95_s = workload, overheads, p95_s
 
     def batch_s(self, point: Point) -> float:
         """What a full batch takes, with the agent's own work."""
@@ -67,12 +71,13 @@ class FleetForecast:
 
     def keeps(self, point: Point, budget: float = 0) -> bool:
         """Whether no robot would starve for more than that share of its ticks."""
-        if point.robots / point.cycle_s * (1 - budget) > self.supply_per_s(point):
+        if point.demand_per_s * (1 - budget) > self.supply_per_s(point):
             return False
         replay = _RobotReplay(self._workload, point, 0, self._overheads)
         if replay.share_played < _ALL_PLAYED:  # a batch may be ahead of a request's own
-            return 2 * self.batch_s(point) * (point.control_hz or 1) <= point.refill + 1
-        return replay.worst_starved_share() <= budget
+            return 2 * self.batch_s(point) <= min(point.reply_within_s, self._p95_s)
+        worst, p95_s = replay.play_robots()
+        return worst <= budget and p95_s <= self._p95_s
 
     def most_robots(self, point: Point, budget: float = 0, above: int = 0) -> int:
         """As `in_flight`. Returns 0 unless more than `above` would keep the budget."""
@@ -89,7 +94,9 @@ class FleetForecast:
         """The `in_flight` beyond which the device cannot supply the robots."""
         most = limits.SLOTS // point.observers
         supply = self.supply_per_s(replace(point, in_flight=most))
-        return min(math.floor(supply * point.cycle_s / (1 - budget) / point.observers), most)
+        return min(
+            math.floor(supply / (1 - budget) / replace(point, in_flight=1).demand_per_s), most
+        )
 
     def best_of(self, points: Iterable[Point], budget: float) -> Point | None:
         """The one of these that would carry the most robots, with that many."""

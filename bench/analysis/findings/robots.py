@@ -8,7 +8,10 @@ from bench.analysis.findings.fleet_forecast import FleetForecast
 from bench.analysis.result import Changes, ControlMetrics, Finding
 from bench.analysis.units import duration, number, percent
 from bench.plan.changes import apply, as_flags
+from bench.plan.robot import useful_refills
+from bench.plan.settings import Point
 
+_FEW_STARVED = 0.01  # of any robot's ticks
 _FEWEST_CHUNKS = 3  # of a window
 _SPARE = 0.9  # a fleet that is proposed is this much of the largest that should keep moving
 
@@ -46,30 +49,38 @@ def robots_verdict(evidence: RunEvidence) -> Finding | None:
         return None
     if control.backlog_growth_s and not control.starved_share:
         text = (
-            "No robot has starved yet, but they are living off their queues: the latency grew by "
+            "No robot has starved, but the backlog grows: the latency rose by "
             f"{duration(control.backlog_growth_s)} through the window. {_demand(evidence)}"
         )
         remedy, changes = _for_more_supply(evidence)
         return Finding("overloaded", f"{text} {remedy}", changes)
-    allowed_s = (point.refill + 1) / point.control_hz
+    allowed = duration(point.reply_within_s)
     if not control.starved_share:
         return Finding(
             "keeps_up",
-            f"No robot starved. A reply may take {duration(allowed_s)}, and the slowest took "
+            f"No robot starved. A reply must come within {allowed}, and the slowest took "
             f"{duration(latency.max)}.",
         )
     opening = (
         f"{percent(control.starved_share)} of the ticks had no action, and "
         f"{percent(control.worst_starved_share)} of the worst robot's."
     )
+    times = f"{duration(latency.p95)} at p95 and {duration(latency.max)} at most"
+    forecast = fleet_forecast(evidence)
+    is_waiting = point.max_wait_ms == "auto" or point.max_wait_ms * point.control_hz >= 1e3
+    if is_waiting and forecast and forecast.keeps(apply(point, {"max_wait_ms": 0})):
+        text = f"Batches wait to fill, so a reply takes {times}, where {allowed} is allowed."
+        return Finding("starved", f"{opening} {text} Try --max_wait_ms 0.", {"max_wait_ms": 0})
     if refill := _refill_that_helps(evidence, control):
         text = (
-            f"The request is sent too late: a reply takes {duration(latency.p95)} at p95 and "
-            f"{duration(latency.max)} at most, but with --refill {point.refill} it may take only "
-            f"{duration(allowed_s)}. Try --refill {refill}."
+            f"The request is sent too late: a reply takes {times}, but with --refill "
+            f"{point.refill} it must come within {allowed}. Try --refill {refill}."
         )
         return Finding("starved", f"{opening} {text}", {"refill": refill})
-    text = f"The {'target' if point.target else 'device'} cannot supply the fleet."
+    if control.worst_starved_share <= _FEW_STARVED and not control.backlog_growth_s:
+        text = f"That is little: a reply takes {times}, where {allowed} is allowed."
+        return Finding("starved", f"{opening} {text} A few robots fewer would leave more room.")
+    text = f"The {'target' if point.target else 'device'} cannot supply the fleet in time."
     remedy, changes = _for_more_supply(evidence)
     return Finding("starved", f"{opening} {text} {_demand(evidence)} {remedy}", changes)
 
@@ -95,8 +106,8 @@ def _demand(evidence: RunEvidence) -> str:
     point, latency = evidence.point, evidence.metrics.observer_latency
     assert latency and point.control_hz
     return (
-        f"{point.robots:,} robot(s) need {number(point.robots / point.cycle_s)} replies a second, "
-        f"each within {duration((point.refill + 1) / point.control_hz)}; they got "
+        f"{point.robots:,} robot(s) need {number(point.demand_per_s)} replies a second, "
+        f"each within {duration(point.reply_within_s)}; they got "
         f"{number(evidence.metrics.requests_per_s)}, in {duration(latency.p95)} at p95."
     )
 
@@ -135,12 +146,21 @@ def _for_more_supply(evidence: RunEvidence) -> tuple[str, Changes]:
         return f"{fewer} A longer chunk or a faster server would also help.", changes
     for changes in _same_fleet(evidence, forecast):
         if evidence.accepts(changes) and forecast.keeps(apply(point, changes)):
-            return f"Try {as_flags(changes)}.", changes
-    if most := forecast.most_robots(point):
-        changes = {"in_flight": min(max(math.floor(most * _SPARE), 1), point.in_flight - 1)}
+            return f"Try {as_flags(changes)}.{_on_refill(point, changes)}", changes
+    # With the best batches, and with no older actions than now.
+    refills = [point.refill, *(n for n in useful_refills(point.chunk) if n > point.refill)]
+    ways: list[Changes] = [
+        {"batch": True, "max_batch": size, "max_wait_ms": 0.0, "refill": refill}
+        for size in _best_sizes(evidence, forecast)
+        for refill in refills
+    ]
+    if best := forecast.best_of([point, *(apply(point, each) for each in ways)], 0):
+        count = min(max(math.floor(best.in_flight * _SPARE), 1), point.in_flight - 1)
+        wanted = {name: getattr(best, name) for name in ways[0]} | {"in_flight": count}
+        changes = {name: value for name, value in wanted.items() if value != getattr(point, name)}
         if evidence.accepts(changes):
-            fewer = f"Try fewer robots, with {as_flags(changes)}"
-            return f"{fewer}; `tune --starved 0.01` finds the most. {others}", changes
+            text = f"Try fewer robots, with {as_flags(changes)}"
+            return f"{text}; `tune --starved 0.01` finds the most. {others}", changes
     for times in (2, 3, 4, 8, 16, 32, 64):
         changes = {"chunk": point.chunk * times, "refill": point.chunk * times // 2}
         if evidence.accepts(changes) and forecast.keeps(apply(point, changes)):
@@ -149,16 +169,33 @@ def _for_more_supply(evidence: RunEvidence) -> tuple[str, Changes]:
     return "Only fewer robots, a cheaper model or a faster device would help.", {}
 
 
+def _best_sizes(evidence: RunEvidence, forecast: FleetForecast) -> list[int]:
+    """The three batch sizes at which the device serves the most, of those that are quick enough."""
+    point = evidence.point
+    batched = {
+        size: apply(point, {"batch": True, "max_batch": size})
+        for size in forecast.batch_limits(point)
+        if size <= point.supply()
+    }
+    longest_s = apply(point, {"refill": point.chunk // 2}).reply_within_s
+    quick = [size for size, each in batched.items() if forecast.batch_s(each) <= longest_s]
+    quick.sort(key=lambda size: -forecast.supply_per_s(batched[size]))
+    return quick[:3] or [point.states_per_request]
+
+
+def _on_refill(point: Point, changes: Changes) -> str:
+    is_lower = int(changes.get("refill", point.refill)) < point.refill
+    return " A smaller refill asks less often, at the price of older actions." * is_lower
+
+
 def _same_fleet(evidence: RunEvidence, forecast: FleetForecast) -> Iterator[Changes]:
     """Changes that keep the robots and their chunk, the simplest first."""
     point = evidence.point
     batched: Changes = {} if point.batch else {"batch": True}
-    sizes = [size for size in forecast.batch_limits(point) if size <= point.supply()]
-    sizes.sort(key=lambda size: -forecast.supply_per_s(apply(point, batched | {"max_batch": size})))
-    half = point.chunk // 2
-    for refill in dict.fromkeys([point.refill, half, half * 2 // 3, half // 2]):
+    sizes = _best_sizes(evidence, forecast)
+    for refill in dict.fromkeys([point.refill, *useful_refills(point.chunk)]):
         for wait in dict.fromkeys([point.max_wait_ms, 0.0]):
-            for size in [point.max_batch, *sizes[:3]]:
+            for size in [point.max_batch, *sizes]:
                 wanted = batched | {"max_batch": size, "max_wait_ms": wait, "refill": refill}
                 if changes := {
                     k: v for k, v in wanted.items() if v is not None and v != getattr(point, k)
@@ -171,7 +208,7 @@ def _fewer_from_outside(evidence: RunEvidence) -> Changes:
     point = evidence.point
     if _fastest_s(evidence) * (point.control_hz or 1) > point.chunk // 2 + 1:
         return {}
-    supplied = (evidence.metrics.requests_per_s or 0) * point.cycle_s / point.observers
+    supplied = (evidence.metrics.requests_per_s or 0) / point.demand_per_s * point.in_flight
     changes: Changes = {"in_flight": max(math.floor(min(supplied, point.in_flight) * 0.7), 1)}
     if not evidence.accepts(changes):
         changes = evidence.with_observers(max(point.observers // 2, 1))

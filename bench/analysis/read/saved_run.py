@@ -29,8 +29,8 @@ BEST = "best.yaml"
 # The whole comment of the file that a search leaves when it is cut short.
 _PROVISIONAL = re.compile(
     r"The search did not finish\. Its best trial so far gave (\S+) (?:trained )?states/s at a "
-    r"p95 of .{1,80}, which no fresh repeats have confirmed\."
-    r"( Simulated device: .*\.)?( The .* make together\.)?"
+    r"p95 of .{1,160}, which no fresh repeats have confirmed\."
+    r"( Simulated device: .*\.)?( The .* make together\.)?( The robots are .*\.)?"
 )
 
 

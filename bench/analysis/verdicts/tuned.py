@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from msgspec import Struct, structs
 
 from bench.analysis.result import ControlMetrics, PointResult
-from bench.analysis.units import duration, number
+from bench.analysis.units import duration, number, percent
 from bench.analysis.verdicts import tuned_reasons as reasons
 from bench.analysis.verdicts import tuned_rivals, tuned_robots
 from bench.analysis.verdicts.ranking import Budget
@@ -130,7 +130,7 @@ def judge(search: Search, curve: Curve | None = None, config: str | None = None)
         best=asdict(best.settings),
         best_flags=flags_of(best.settings, search.space.options),
         best_point=best.point,
-        server_lines=lines if best.settings.served else None,
+        server_lines=lines if best.settings.served and (is_kept or not best.control) else None,
         states_per_s=best.states_per_s,
         p95_s=latency.p95,
         p99_s=latency.p99,
@@ -158,13 +158,16 @@ def _verdict(search: Search, best: PointResult, met: bool) -> str:
         figures += f", with a mean policy lag of {best.learner.lag.mean:.1f}"
     if best.emulation:
         figures += f", for {best.emulation.workers:,} emulated worker(s)"
+    if best.control:
+        worst = percent(best.control.worst_starved_share)
+        figures += f", for {best.control.robots:,} robot(s) of which the worst starved for {worst}"
     if not search.is_finished:
         return (
             f"The search did not finish. Its best trial so far gave {figures}, which no fresh "
             "repeats have confirmed."
         )
     if best.control:
-        return tuned_robots.verdict(best, search.trials, budget, met)
+        return tuned_robots.verdict(best, list(filter(search.is_kept, search.finals)), budget, met)
     kept_in = f"{best.repeats - budget.misses(best)} of {best.repeats} fresh repeats"
     if met and budget.limits_s:
         return f"The budget of {budget.describe()} is kept, in {kept_in}: {figures}."

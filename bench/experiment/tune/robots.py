@@ -12,16 +12,18 @@ from bench.analysis.findings.fleet_forecast import FleetForecast
 from bench.analysis.findings.forecast import Forecaster
 from bench.analysis.result import PointResult
 from bench.analysis.verdicts.ranking import Budget
+from bench.analysis.verdicts.tuned import Search
+from bench.analysis.verdicts.tuned_robots import is_fresher
 from bench.errors import BadInput
 from bench.experiment.tune.predictor import Trial
 from bench.plan import changes, limits
+from bench.plan.robot import useful_refills
 from bench.plan.search_space import Space
-from bench.plan.settings import Point
+from bench.plan.settings import USUAL_WAIT_MS, Point
 from bench.plan.sweep import Plan
 
 HOLDS_S = 30.0
 _FIRST_FLEET = 32
-_REFILLS = (0.5, 0.4, 0.3, 0.25, 0.2, 0.15, 0.1, 0.05, 0)  # of a chunk
 _FIRST_STEP, _BLIND_STEP, _CLOSE_ENOUGH = 1.04, 2.0, 1.03  # times as many robots
 _SIZES = ("in_flight", "observers", "world_size")
 
@@ -44,28 +46,26 @@ def plan_for_robots(plan: Plan, has_budget: bool) -> Plan:
     return replace(plan, points=tuple(points))
 
 
-def held_for_long(point: Point) -> Point:
-    return replace(point, duration_s=max(point.duration_s or 0, HOLDS_S))
+def next_to_hold(search: Search) -> Point | None:
+    """The next fleet that must hold for longer, or None once the answer is known.
 
-
-def smaller_fleet(
-    failed: list[PointResult], trials: list[PointResult], budget: Budget
-) -> Point | None:
-    """What to hold next, after those did not hold. Each step down is twice as long."""
-    last = failed[-1].settings
-    fewer = min(
-        math.floor(last.in_flight / _CLOSE_ENOUGH ** (2 ** (len(failed) - 1))), last.in_flight - 1
-    )
-    tried = {_line_of(each.settings) for each in failed}
-    others = [
-        t
-        for t in trials
-        if budget.seems_kept(t) and _line_of(held_for_long(t.settings)) not in tried
-    ]
-    rival = max(others, key=budget.rank, default=None)
-    if rival and rival.settings.in_flight > fewer:
-        return held_for_long(rival.settings)
-    return replace(last, in_flight=fewer) if fewer else None
+    That is the largest which may still win, and then the largest with fresher actions.
+    """
+    budget, held = search.budget, [each for each in search.finals if search.is_kept(each)]
+    best = max(held, key=budget.rank).settings if held else None
+    candidates = []
+    for trial in filter(budget.seems_kept, search.trials):
+        point = replace(trial.settings, duration_s=max(trial.settings.duration_s or 0, HOLDS_S))
+        own = [each for each in search.finals if _line_of(each.settings) == _line_of(point)]
+        if own:  # each step down is twice as long as the last
+            last = own[-1].settings.in_flight
+            fewer = min(math.floor(last / _CLOSE_ENOUGH ** (2 ** (len(own) - 1))), last - 1)
+            point = replace(point, in_flight=0 if search.is_kept(own[-1]) else fewer)
+        candidates += [point] if point.in_flight else []
+    if best and not any(each.robots > best.robots for each in candidates):
+        fresher = [each.settings.robots for each in held if is_fresher(each.settings, best)]
+        candidates = [p for p in candidates if is_fresher(p, best) and not fresher]
+    return max(candidates, key=lambda each: each.robots, default=None)
 
 
 class LargestFleet:
@@ -101,8 +101,9 @@ class LargestFleet:
         found: list[Point | None] = []
         if point.served and first.workloads:
             overheads = Forecaster(first.result, point, first.workloads).overheads(0, point)
-            forecast = FleetForecast(first.workloads[0], overheads)
-            refills = [math.floor(point.chunk * share) for share in _REFILLS]
+            p95_s = min(self._budget.limits_s.values(), default=math.inf)
+            forecast = FleetForecast(first.workloads[0], overheads, p95_s)
+            refills = useful_refills(point.chunk)
             for each in [[point.refill], *[refills] * ("refill" in self._space.free)]:
                 found.append(forecast.best_of(self._lines(first, forecast, each), starved))
         guesses = [self._allowed(each) for each in dict.fromkeys(found) if each]
@@ -117,7 +118,7 @@ class LargestFleet:
         if "max_batch" in free and point.batch:
             largest = first.result.resolved.largest_batch or math.inf
             sizes = [size for size in forecast.batch_limits(point) if size <= largest] or sizes
-        waits = [0.0, "auto"] if "max_wait_ms" in free else [point.max_wait_ms]
+        waits = [0.0, USUAL_WAIT_MS] if "max_wait_ms" in free else [point.max_wait_ms]
         for refill in dict.fromkeys(refills):
             for size in sizes:
                 for wait in waits:

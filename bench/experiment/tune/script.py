@@ -33,7 +33,7 @@ _CONTENDERS_BY_RUN = {2: 3, 3: 2}
 _CONTENDER_MARGIN = 0.15  # how far below the best's rate, or above the budget, a trial may be
 _FAR_BEHIND = 0.6  # of the best's rate; `local` is then measured only once
 _NO_DIFFERENCE = 0.02
-_MOST_FLEETS = 6  # that are held, if one after another misses the budget
+_MOST_FLEETS = 8  # that are held, if one after another misses the budget
 _MOST_CANDIDATES = 3  # that are measured afresh, if one after another misses the budget
 
 
@@ -215,21 +215,15 @@ def _confirm(session: Session, repeats: int) -> None:
 
 
 def _confirm_fleet(session: Session, repeats: int) -> None:
-    """Hold the largest fleet for longer, and then smaller ones until one keeps the budget."""
-    search = _search(session)
-    best = max(search.trials, key=search.budget.rank)
-    if search.budget.seems_kept(best) and not _tuning(session).finals:
-        _add_finals(session, [robots.held_for_long(best.settings)])
-    while finals := _tuning(session).finals:
-        for repeat in range(repeats):
-            if not session.run.folder.has(finals[-1], repeat):
-                _measure(session, finals[-1], f"holding the best fleet, {repeat + 1}/{repeats}")
-        search = _search(session)
-        if search.is_kept(search.finals[-1]) or len(finals) >= _MOST_FLEETS:
+    while True:
+        for index in _tuning(session).finals:
+            for repeat in range(repeats):
+                if not session.run.folder.has(index, repeat):
+                    _measure(session, index, f"holding a fleet, {repeat + 1}/{repeats}")
+        point = robots.next_to_hold(_search(session))
+        if not point or len(_tuning(session).finals) >= _MOST_FLEETS:
             return
-        if not (smaller := robots.smaller_fleet(search.finals, search.trials, search.budget)):
-            return
-        _add_finals(session, [smaller])
+        _add_finals(session, [point])
 
 
 def _measure_rivals(session: Session, repeat: int, repeats: int) -> None:
