@@ -29,6 +29,10 @@ class WrongAnswers(RunFailed):
     is_lasting = True
 
 
+class NoAnswers(RunFailed):
+    """A target failed every measured request of a point."""
+
+
 class ModelError(RunFailed):
     """The served model raised for this request. The message holds its traceback."""
 
@@ -62,7 +66,7 @@ class Damaged(BadInput):
 # What a user's model may raise. A script that parses its arguments as it is imported may exit.
 MODELS_FAILURES = (Exception, SystemExit)
 # What may end a group only because of its settings, so that a command can go on with others.
-FAILURES_OF_A_SETTING = (BadInput, OutOfMemory, WrongAnswers)
+FAILURES_OF_A_SETTING = (BadInput, OutOfMemory, WrongAnswers, NoAnswers)
 
 
 class Declined(Exception):

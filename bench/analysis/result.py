@@ -256,6 +256,7 @@ class TargetMetrics(Struct, frozen=True, kw_only=True):
     checked: Checked
     failures: dict[str, int]  # the measured requests that failed, by kind
     failed_share: float  # in the worst repeat
+    failed_time_share: float  # likewise, of all requests' time in flight
     first_error: str | None  # which may be of the warm-up
     has_stopped: bool  # answering, in any repeat
     is_on_loopback: bool

@@ -127,7 +127,7 @@ def _fetch_wire_info(address: str, timeout_s: float) -> _ServedInfo:
     except msgspec.DecodeError:
         said = " ".join(body[:200].decode(errors="replace").split())
         raise RunFailed(
-            f"what answers at {address} is busy, or no server of ours (status {reply.status}: {said})"
+            f"what answers at {address} is busy, or is not ours (status {reply.status}: {said})"
         ) from None
     if wire.version != VERSION:
         raise BadInput(

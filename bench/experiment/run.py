@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from bench.errors import NoAnswers
 from bench.experiment import launch
 from bench.experiment.launch import Flags
 from bench.experiment.session import Session
@@ -21,4 +22,13 @@ def script(session: Session) -> None:
     missing = session.run.missing()
     session.progress.expect(len(missing))
     for group in missing:
-        session.measure_group(group)
+        if group.point in session.run.header.left_out:
+            continue
+        try:
+            session.measure_group(group)
+        except NoAnswers as error:
+            if len(session.run.plan.points) == 1:
+                raise
+            session.leave_out([group.point])
+            text = f"Point {group.point + 1} is invalid: {str(error).partition(': ')[2]}"
+            session.save(cautions=(*session.run.header.cautions, text))

@@ -222,10 +222,17 @@ def run_session(
 
 def _invalid(report: Report) -> RunFailed | None:
     """To `tune`, a load that makes a target fail is only one that it cannot choose."""
-    results = report.results if type(report) is SweepReport else []
-    if points := [str(result.point) for result in results if result.invalid]:
-        return RunFailed(f"too many requests failed at point {', '.join(points)}, which is invalid")
-    return None
+    if type(report) is not SweepReport:
+        return None
+    invalid = {result.point for result in report.results if result.invalid}
+    points = ", ".join(
+        map(str, sorted(invalid | {index + 1 for index in report.run.header.left_out}))
+    )
+    return (
+        RunFailed(f"too many requests failed at point {points}, which is invalid")
+        if points
+        else None
+    )
 
 
 def _digests(supervisor: Supervisor, run: Sweep) -> tuple[dict[str, str], dict[str, str]]:

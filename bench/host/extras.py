@@ -4,7 +4,7 @@ import importlib.util
 
 from bench.errors import BadInput
 
-_MODULES = {"web": ("aiohttp", "httptools", "prometheus_client", "websockets")}
+_MODULES = {"web": ("aiohttp", "httptools", "msgpack", "prometheus_client", "websockets")}
 
 
 def require(extra: str, feature: str) -> None:

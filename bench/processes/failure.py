@@ -8,6 +8,7 @@ from bench.errors import (
     BadInput,
     BenchError,
     Interrupted,
+    NoAnswers,
     OutOfMemory,
     PeerLost,
     RunFailed,
@@ -15,10 +16,14 @@ from bench.errors import (
     is_out_of_memory,
 )
 from bench.host.tracebacks import users_traceback
-from bench.processes.messages import Blame, Failure
+from bench.processes.messages import Blame, Failure, FailureKind
 
 _GRACE_S = 1.5  # for a cause to surface after its consequence
-_KINDS = {"out of memory": OutOfMemory, "wrong answers": WrongAnswers}
+_KINDS: dict[FailureKind, type[RunFailed]] = {
+    "out of memory": OutOfMemory,
+    "wrong answers": WrongAnswers,
+    "no answers": NoAnswers,
+}
 
 
 def to_error(failure: Failure, when: str) -> BenchError:
@@ -34,10 +39,9 @@ def to_error(failure: Failure, when: str) -> BenchError:
 
 
 def from_exception(name: str, error: BaseException) -> Failure:
-    if isinstance(error, WrongAnswers):
-        return Failure(Blame.CAUSE, f"{name} failed", str(error), kind="wrong answers")
-    if isinstance(error, OutOfMemory):
-        return Failure(Blame.CAUSE, f"{name} failed", str(error), kind="out of memory")
+    for kind, known in _KINDS.items():
+        if isinstance(error, known):
+            return Failure(Blame.CAUSE, f"{name} failed", str(error), kind=kind)
     if isinstance(error, BenchError):
         blame = Blame.CONSEQUENCE if isinstance(error, PeerLost) else Blame.CAUSE
         return Failure(blame, f"{name} failed", str(error), error.exit_code)

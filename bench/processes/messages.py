@@ -181,12 +181,15 @@ class Blame(enum.IntEnum):
     CONSEQUENCE = 4
 
 
+FailureKind = Literal["out of memory", "wrong answers", "no answers"]
+
+
 class Failure(Message, frozen=True):
     blame: Blame
     text: str
     detail: str = ""
     exit_code: int = RunFailed.exit_code
-    kind: Literal["out of memory", "wrong answers"] | None = None
+    kind: FailureKind | None = None
     is_lasting: bool = False  # the same settings and files would fail again
 
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from bench.engine.activity import Activity
-from bench.errors import BadInput, RunFailed
+from bench.errors import BadInput, NoAnswers
 from bench.host.probes import ClockServer
 from bench.plan.settings import Point
 from bench.roles.agent import Agent
@@ -100,6 +100,7 @@ class Coordinator:
             spare_ranks=spare_ranks,
             store=rendezvous,
             cut_short=cut_short,
+            prorates_requests=True,
             target=contract.header if contract else None,
         )
         tables = {
@@ -215,4 +216,4 @@ def _check_some_were_answered(point: Point, observers: list[Archive[ProcessHeade
         if (by_game(each.tables["outcomes"])["failure"][is_measured] == ANSWERED).any():
             return
     if first := next(filter(None, (each.header.first_failure for each in observers)), None):
-        raise RunFailed(f"{point.target} answered no measured request. The first failure: {first}")
+        raise NoAnswers(f"{point.target} answered no measured request. The first failure: {first}")

@@ -35,6 +35,7 @@ _ABSENT_S, _RETRY_S = 10, 0.25
 _TRIES = 3  # of a request, so that a server that fails now and then can still be measured
 _CHECKED_STATES = 16
 _NOT_READY = (HTTPStatus.BAD_REQUEST, HTTPStatus.SERVICE_UNAVAILABLE)  # Triton says the first
+_NOT_OF_THE_STATE = (404, 429, 502, 503, 504)  # statuses that another state would get too
 _WANTS_A_KEY = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
 
@@ -83,7 +84,9 @@ def _explained(target: Target, failure: Failed, sent: Layout | None) -> RunFaile
     text = f"{target.url} gave no answer: {quoted(failure).rstrip('.')}"
     if failure.kind == "timeout":
         text += "; if it is still starting or compiling, raise that"
-    elif sent and failure.kind in ("error", "status") and failure.status != HTTPStatus.NOT_FOUND:
+        if target.is_openpi:
+            text += ". An openpi server must also send its metadata first, as the stock one does"
+    elif sent and failure.kind in ("error", "status") and failure.status not in _NOT_OF_THE_STATE:
         text += f". It was sent {sent.describe()}; for other states, give --example FILE.py:NAME"
     return RunFailed(text)
 
@@ -131,6 +134,7 @@ class _Inspection:
         rng = np.random.default_rng(0)
         is_binary, answer = self._first_answer(state, inputs, signature.draw(1, rng))
         notes: list[str] = []
+        is_nan = all(a.dtype.kind == "f" and np.isnan(a).all() for a in answer.arrays.values())
         if model:
             outputs = shapes.outputs_for(signature.reply, answer, target.is_openpi)
         else:
@@ -156,7 +160,11 @@ class _Inspection:
             reply=signature.reply.describe(),
             reply_bytes=self._reply_bytes,
             is_on_loopback=ipaddress.ip_address(self._connections.peer[0]).is_loopback,
-            notes=(*notes, *(model.notes if model else ())),
+            notes=(
+                *notes,
+                *["The target answers a made-up state with only NaN."] * is_nan,
+                *(model.notes if model else ()),
+            ),
         )
         return Contract(signature, tuple(inputs), tuple(outputs), header)
 
@@ -241,8 +249,8 @@ def _check(
     """Raises `WrongAnswers` if the target does other work than the model."""
     where = select(spec) if model.module else torch.device("cpu")
     rng, found, expected = np.random.default_rng(1), [], []
-    for _ in range(_CHECKED_STATES):
-        state, before = model.signature.draw(1, rng), model.generators.positions()
+    for count in [*[1] * _CHECKED_STATES, spec.most_states]:
+        state, before = model.signature.draw(count, rng), model.generators.positions()
         expected.append(eager_answer(model, state, where))
         again = eager_answer(model, state, where)
         if model.generators.positions() != before or again.tobytes() != expected[-1].tobytes():

@@ -71,6 +71,9 @@ def _of_openpi(reply: Reply) -> Answer:
     }
     arrays = {name: a for name, a in arrays.items() if a.dtype.kind in "fiub" and a.size}
     server_ms = arrays.get(openpi.SERVER_MS)
+    has_array = any(isinstance(value, np.ndarray) for value in values.values())
+    if not has_array:  # a plain number by itself is more likely a code than an action
+        arrays = {name: a for name, a in arrays.items() if name in (("action",), ("actions",))}
     return Answer(
         {name: a for name, a in arrays.items() if not (name and name[0].endswith("_timing"))},
         None if server_ms is None else float(server_ms.flat[0]),

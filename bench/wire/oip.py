@@ -38,6 +38,7 @@ _LISTS: dict[str, Any] = {
     "f": list[float | None],
     "O": list[str],
 }
+_LONGEST_REPLY_JSON, _LONGEST_ERROR = 16 << 20, 1 << 16
 _LENGTH = struct.Struct("<I")
 
 
@@ -144,7 +145,7 @@ def decode_request(body: Body, json_length: str | None, longest_json: float = ma
 
 def decode_reply(body: bytes, json_length: str | None) -> dict[str, np.ndarray]:
     with _decoding():
-        header, rest = _split(body, json_length)
+        header, rest = _split(body, json_length, _LONGEST_REPLY_JSON)
         if header.error:
             raise ErrorReply(str(header.error))
         return _arrays(header.outputs or [], rest)
@@ -157,6 +158,7 @@ def decode_metadata(body: bytes) -> ModelMetadata:
 
 def error_text(body: bytes) -> str:
     """What a reply with a bad status says."""
+    body = body[:_LONGEST_ERROR]
     with contextlib.suppress(BadInput), _decoding():
         if error := msgspec.json.decode(body, type=_Header).error:
             return str(error)
@@ -172,9 +174,7 @@ def _decoding() -> Iterator[None]:
         raise BadInput(f"the message breaks the Open Inference Protocol: {cause}") from None
 
 
-def _split(
-    body: Body, json_length: str | None, longest: float = math.inf
-) -> tuple[_Header, memoryview]:
+def _split(body: Body, json_length: str | None, longest: float) -> tuple[_Header, memoryview]:
     length = int(json_length or 0) or len(body)
     if not 0 <= length <= len(body):
         raise ValueError(f"{JSON_LENGTH} is {length:,}, but it has {len(body):,} bytes")

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import msgpack
 import msgspec
 import numpy as np
 
@@ -19,6 +20,7 @@ STATE, REPLY = "state", "actions"  # the keys of a bare array
 SERVER_MS = ("server_timing", "infer_ms")
 _DTYPE = re.compile(r"[<>|=]?(f[248]|[iu][1248]|b1|U[1-9]\d{0,5})")
 _DEEPEST, _MOST_VALUES = 16, 10_000
+_MOST_ITEMS, _ITEMS_FOR_A_CONTAINER = 2_000_000, 10  # in all maps and lists; a byte can make one
 
 
 def encode(values: Mapping[Name, Any]) -> bytes:
@@ -35,7 +37,7 @@ def decode(data: Buffer) -> dict[Name, Any]:
     """Every value by its keys. A list of numbers is an array; a bare array has the name ()."""
     try:
         values = {}
-        for name, value in _flattened(msgspec.msgpack.decode(data), ()):
+        for name, value in _flattened(_unpacked_within_bounds(data), ()):
             values[name] = value
             if len(values) > _MOST_VALUES:
                 raise ValueError(f"it has more than {_MOST_VALUES:,} values")
@@ -47,9 +49,26 @@ def decode(data: Buffer) -> dict[Name, Any]:
 def error_in(reply: Mapping[Name, Any]) -> str | None:
     """The text of an error that came as a binary frame, as vLLM-Omni sends them."""
     texts = {name: value for name, value in reply.items() if isinstance(value, str) and value}
-    if texts.pop(("type",), None) != "error" and all(name[:1] != ("error",) for name in texts):
+    kinds = [texts.pop((key,), None) for key in ("type", "status")]
+    if "error" not in kinds and all(name[:1] != ("error",) for name in texts):
         return None
     return "; ".join(texts.values()) or "an error without a text"
+
+
+def _unpacked_within_bounds(data: Buffer) -> Any:
+    room = _MOST_ITEMS
+
+    def counted(container: Any) -> Any:
+        nonlocal room
+        room -= len(container) + _ITEMS_FOR_A_CONTAINER
+        if room < 0:
+            raise ValueError("it has too many maps, lists and items; send arrays")
+        return container
+
+    limits = {"max_array_len": _MOST_ITEMS // 10, "max_map_len": _MOST_VALUES}
+    return msgpack.unpackb(
+        data, strict_map_key=False, list_hook=counted, object_hook=counted, **limits
+    )
 
 
 def _packed(value: np.ndarray | np.generic) -> dict[bytes, Any]:

@@ -64,6 +64,14 @@ FAULTS = {
         "error",
         "broke",
     ),
+    "a status of error": (
+        Openpi,
+        pack({"status": "error", "code": 500, "message": "oom"}),
+        "error",
+        "oom",
+    ),
+    "only a code": (Openpi, pack({"code": 500}), "malformed", "no array"),
+    "many maps": (Openpi, pack([[{}] * 100_000] * 5), "malformed", "too many maps"),
     "no arrays": (Openpi, pack({"server_timing": {"infer_ms": 1.0}}), "malformed", "no array"),
     "another shape": (Openpi, pack({"actions": np.zeros(3, "f4")}), "shape", "(3,), where (2,)"),
     "another key": (Openpi, pack({"action": np.zeros(2, "f4")}), "shape", "lacks the output"),
@@ -180,6 +188,11 @@ def test_answers_are_checked_against_the_model(kind):
         assert looked_at(server.url, **other, check="False").header.checked == "shapes"
         with pytest.raises(WrongAnswers, match="answers otherwise than --model"):
             looked_at(server.url, **other)
+
+
+def test_the_order_of_a_request_s_rows_is_checked_too():
+    with Oip(lambda got: {"y": got["state"][::-1, :2] * 2}) as server, pytest.raises(WrongAnswers):
+        looked_at(server.url, model=f"{OWN}:doubling", states_per_request="4")
 
 
 @pytest.mark.parametrize("kind", [Openpi, Oip])

@@ -145,3 +145,19 @@ def test_tune_finds_the_heaviest_load_that_keeps_the_budget(measuring_command, v
 def test_what_cannot_work_is_refused_and_no_password_is_shown(words, message, measuring_command):
     shown = measuring_command(*words, code=2)
     assert message in shown.err and "hunter2" not in shown.err
+
+
+@pytest.mark.parametrize("words", [["--target", URL], ["--transport", "tcp"]])
+def test_a_slow_batch_at_the_window_s_edge_does_not_raise_the_rate(words, measure, virtual):
+    virtual.cpu, virtual.target = Curve("slow", [1, 8], [500_000] * 2), {"max_batch": 8}
+    (result,) = measure(*words, "--observers", 8, "--duration_s", 3, "--warmup_s", 2).results()
+    assert result["requests_per_s"] <= 16 and result["states_per_s"] == result["requests_per_s"]
+    if "tcp" in words:
+        assert result["requests_per_s"] == pytest.approx(8 / 0.5001)
+
+
+def test_a_server_that_sheds_load_is_not_told_to_take_more(measure, virtual):
+    virtual.target = {"max_batch": 8}
+    virtual.target_failure = lambda point, rows: np.where(rows % 2 & (point.in_flight > 4), 1, -1)
+    results = measure(*ONE, "--in_flight", "1,4,8").results()
+    assert "From the load of point 3 on, it fails" in text_of(results[1], "levels_off")

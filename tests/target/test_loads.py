@@ -8,7 +8,7 @@ from other_servers import MODEL, serving, url_of
 
 from bench.errors import RunFailed
 from bench.plan.target import KEY
-from tests.launching import QUICK, codes, launch_run, torchrun
+from tests.launching import QUICK, codes, launch_run, torchrun, written
 from tests.target.servers import Oip, Openpi, reply_of, timed
 
 OWN = Path(__file__).with_name("users_code.py")
@@ -44,6 +44,29 @@ def test_a_server_that_dies_ends_its_point_as_invalid(measure):
         assert result["requests"] == 998  # two were asked before the load
         with pytest.raises(RunFailed, match="gave no answer: the"):
             measure("--target", server.url, "--run_dir", "second")
+
+
+def test_a_request_that_hangs_from_the_warm_up_on_makes_its_point_invalid(measure):
+    with Openpi(fault=lambda number: "hang" if number == 3 else None) as server:
+        words = "--observers", 1, "--in_flight", 2, "--duration_s", 0.3, "--timeout_s", 3
+        (result,) = measure("--target", server.url, *words).results()
+    assert (result["errors"], result["invalid"]) == (1, True)
+
+
+def test_a_sweep_goes_on_past_a_point_with_no_answer(measuring_command):
+    with Oip(fault=lambda number: number > 2 and reply_of(503)) as failing, Oip() as healthy:
+        words = (
+            "--target",
+            f"{failing.url},{healthy.url}",
+            "--observers",
+            1,
+            *QUICK,
+            "--run_dir",
+            "run",
+        )
+        shown = measuring_command(*words, code=1)
+    assert "Point 1 is invalid" in shown.out and "status 503" in " ".join(shown.out.split())
+    assert [result["point"] for result in written("run")["benchmark_results"]] == [2]
 
 
 def test_torchrun_sends_the_key_and_saves_it_nowhere():

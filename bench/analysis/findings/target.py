@@ -47,6 +47,9 @@ def invalid(number_of_point: int, metrics: Metrics) -> list[str]:
         return []
     share = percent(metrics.target.failed_share)
     cause = f"{share} of its requests failed, where {MOST_FAILED:.0%} may"
+    if metrics.target.failed_share <= MOST_FAILED:
+        lost = percent(metrics.target.failed_time_share)
+        cause = f"requests that failed took {lost} of the load's time"
     if metrics.target.has_stopped:
         cause = "the target stopped answering, and the load ended early"
     return [f"Point {number_of_point} is invalid: {cause}."]
@@ -118,14 +121,14 @@ def with_findings_across(results: list[PointResult]) -> list[PointResult]:
     """The results, with a finding for each set of a target's points that differ only in load."""
     sweeps: dict[tuple[Point, bool], list[PointResult]] = defaultdict(list)
     for result in results:
-        if result.target and not (result.invalid or result.control):
+        if result.target and not result.control:
             rest = replace(result.settings, **{name: getattr(Point, name) for name in _LOAD})
             sweeps[rest, bool(result.settings.rate)].append(result)
     added = {}
     for sweep in sweeps.values():
-        sweep.sort(key=_in_flight)
-        if finding := _capacity(sweep):
-            added[sweep[-1].point] = finding
+        valid = sorted((each for each in sweep if not each.invalid), key=_in_flight)
+        if valid and (finding := _capacity(valid, sweep)):
+            added[valid[-1].point] = finding
     return [
         structs.replace(each, findings=[added[each.point], *each.findings])
         if each.point in added
@@ -137,12 +140,17 @@ def with_findings_across(results: list[PointResult]) -> list[PointResult]:
 def _in_flight(result: PointResult) -> float:
     """The mean number of requests that were under way, by Little's law."""
     backlog = result.stages_s.backlog
-    return result.requests_per_s * (result.mean_latency_s - (backlog.mean if backlog else 0))
+    mean = result.requests_per_s * (result.mean_latency_s - (backlog.mean if backlog else 0))
+    return min(mean, result.settings.observers * result.settings.in_flight)
 
 
-def _capacity(sweep: list[PointResult]) -> Finding | None:
-    """`sweep` has the lightest load first."""
-    if len({tuple(each.values_of(_LOAD).values()) for each in sweep}) == 1:
+def _load_of(result: PointResult) -> float:
+    return result.settings.rate or result.settings.observers * result.settings.in_flight
+
+
+def _capacity(sweep: list[PointResult], with_invalid: list[PointResult]) -> Finding | None:
+    """`sweep` has the valid points, with the lightest load first."""
+    if len({tuple(each.values_of(_LOAD).values()) for each in with_invalid}) == 1:
         return Finding(
             "sweep_the_load",
             "One load cannot show how many requests the target serves at once, or where its rate "
@@ -156,6 +164,14 @@ def _capacity(sweep: list[PointResult]) -> Finding | None:
     heaviest = fair[-1]
     is_pressed = heaviest.finding("overloaded") or not heaviest.open_loop
     is_level = heaviest.open_loop or _in_flight(heaviest) >= _HEAVIER * _in_flight(knee)
+    failing = [each for each in with_invalid if _load_of(each) > _load_of(sweep[-1])]
+    if failing and not (is_pressed and is_level):
+        return Finding(
+            "levels_off",
+            f"The target served {number(peak)} requests/s, with up to "
+            f"{_count(_in_flight(heaviest))} in flight. From the load of point "
+            f"{min(failing, key=_load_of).point} on, it fails too many requests.",
+        )
     if not (is_pressed and is_level):
         remedy = (
             "Add heavier loads." if heaviest is sweep[-1] else "Beyond it, our side was the limit."
@@ -186,7 +202,8 @@ def _capacity(sweep: list[PointResult]) -> Finding | None:
     return Finding(
         "levels_off",
         f"The target seems to serve about {_count(at_once)} requests at once, by batching or in "
-        f"parallel: its rate {level}.",
+        f"parallel: its rate {level}. Requests in transit count as served here, so over a slow "
+        "link the true number is lower, and may be 1.",
     )
 
 
