@@ -1,13 +1,16 @@
-"""The default point in a program of one's own: on bench.Server, or on multiprocessing's queues.
+"""The default point in a program of one's own: on our server, or on multiprocessing's queues.
 
-    python tools/own_server.py shm|tcp|queues [--observers 8] [--seconds 3]
+    python tools/own_server.py shm|tcp|serve|queues [--observers 8] [--seconds 3]
 
 Prints one JSON line.
 """
 
 import contextlib
+import json
 import multiprocessing
 import queue
+import subprocess
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -52,7 +55,7 @@ def queue_client(index: int, requests: Any, replies: Any) -> Callable[[np.ndarra
 
 def main() -> None:
     parser = load_flags(__doc__)
-    parser.add_argument("kind", choices=["shm", "tcp", "queues"])
+    parser.add_argument("kind", choices=["shm", "tcp", "serve", "queues"])
     args, context = parser.parse_args(), multiprocessing.get_context("fork")
     load, count = Load.of(args, context), args.observers
     with contextlib.ExitStack() as stack:
@@ -61,6 +64,16 @@ def main() -> None:
             requests, replies = context.Queue(), [context.Queue() for _ in range(count)]
             context.Process(target=serve_queues, args=(requests, replies), daemon=True).start()
             clients = [queue_client(index, requests, replies[index]) for index in range(count)]
+        elif args.kind == "serve":
+            words = "serve", "--json", "--address", "127.0.0.1:0", "--observers", str(count)
+            process = subprocess.Popen(
+                [sys.executable, "-m", "bench", *words], stdout=subprocess.PIPE
+            )
+            stack.enter_context(process)
+            stack.callback(process.terminate)
+            assert process.stdout
+            address = json.loads(process.stdout.readline())["address"]
+            clients = [bench.connect(address) for _ in range(count)]
         else:
             server = stack.enter_context(bench.Server(observers=count, transport=args.kind))
             clients = [server.client() for _ in range(count)]

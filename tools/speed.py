@@ -96,6 +96,8 @@ def server(rounds: int, seconds: float) -> tuple[Samples, list[Target]]:
         cases[f"run {name}"] = partial(ours, seconds, flags)
         cases[f"Server {name}"] = partial(baseline, seconds, "own_server.py", name)
         targets.append((f"Server {name}", f"run {name}", ">= 0.9"))
+    cases["connect"] = partial(baseline, seconds, "own_server.py", "serve")
+    targets.append(("connect", "Server shm", ">= 0.95"))
     cases["queues"] = partial(baseline, seconds, "own_server.py", "queues")
     targets.append(("Server shm", "queues", "> 1"))
     if importlib.util.find_spec("torchrl"):

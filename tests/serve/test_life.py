@@ -46,7 +46,9 @@ def test_a_signal_finishes_what_is_under_way_and_clients_come_back_after_a_resta
         assert [each.result()["actions"][0] for each in (running, queued)] == [3, 5]
         assert posted.result()[1]["outputs"][0]["data"][0] == 9
         assert not server.finish().errors
-    assert bench.load("tl")["benchmark_results"][0]["requests"] == 6
+    (recorded,) = bench.load("tl")["benchmark_results"]
+    # A client that takes its reply after the server's end cannot hand its own stamps over.
+    assert recorded["requests"] + recorded["unpaired"]["batch_keys"] == 6
     for _ in range(3):
         with pytest.raises(bench.RunFailed, match="no server answers at") as error:
             busy(state())
