@@ -149,10 +149,11 @@ class TcpWaiter(SocketWaiter):
 
     def _receive_stamped(self, sock: socket.socket, size: int) -> tuple[bytes, int]:
         data, notes, _, _ = sock.recvmsg(size, _NOTE_BYTES)
-        now_ns, age_ns = self.clock(), 0
+        # In this order, a stall between the two can only make the arrival later, and never early.
+        wall_ns, now_ns, age_ns = time.time_ns(), self.clock(), 0
         for _, _, note in notes:  # the kernel's stamp is a time of day
             seconds, nanoseconds = _TIMESPEC.unpack(note)
-            age_ns = max(time.time_ns() - seconds * 1_000_000_000 - nanoseconds, 0)
+            age_ns = max(wall_ns - seconds * 1_000_000_000 - nanoseconds, 0)
         return data, max(now_ns - age_ns, self._read_ns)
 
     def _attend(self, fd: int) -> None:
