@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import gc
 import signal
 import socket
 import sys
@@ -24,6 +25,7 @@ def agent_of(server):
 
 
 def footprint():
+    gc.collect()  # or an earlier test's sockets might be closed between two of these
     own, maps = psutil.Process(), Path("/proc/self/maps").read_text()
     handlers = [signal.getsignal(signum) for signum in signal.Signals]
     return own.children(), own.num_fds(), threading.enumerate(), handlers, maps.count("actorbench")
