@@ -56,7 +56,9 @@ def test_stages_add_up_and_the_figures_are_numpy_s(sweep):
             rank = 100 if name == "max" else int(name[1:])
             assert value == pytest.approx(np.percentile(latency[measured], rank) / 1e9)
         start, end = requests.sent[measured].min(), requests.received[measured].max()
-        replies = ((requests.received >= start) & (requests.received <= end)).sum()
+        inside = np.minimum(requests.received, end) - np.maximum(requests.sent, start)
+        usual = np.median(latency[measured]) * (requests.received > end)
+        replies = (inside.clip(0) / np.maximum(latency, usual)).sum()
         assert result["requests_per_s"] == pytest.approx(replies / (end - start) * 1e9)
 
 

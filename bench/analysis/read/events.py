@@ -324,7 +324,10 @@ class Events:
             start, end = self.window
             edge = np.flatnonzero((sent < start) | (received > end))
             inside = received[edge].clip(start, end) - sent[edge].clip(start, end)
-            shares[edge] = inside / np.maximum(received[edge] - sent[edge], 1)
+            # The last requests are answered sooner than usual, since the load is ending.
+            usual = np.median((received - sent)[self.measured]) if self.measured.any() else 0
+            least = np.where(received[edge] > end, usual, 0) + 1e-9
+            shares[edge] = inside / np.maximum(received[edge] - sent[edge], least)
         return shares
 
     def of_batch(self, column: np.ndarray) -> np.ndarray:
