@@ -8,8 +8,8 @@ from bench.analysis.result import Changes, Metrics
 from bench.plan.changes import apply
 from bench.plan.settings import Point
 
-# Roughly what a request costs over each transport, relative to RPC. These are a little below the
-# ratios of the rates in docs/performance.md. They only rank settings, and no text quotes them.
+# Roughly what a request costs over each transport, relative to RPC. These follow the rates in
+# docs/performance.md. They only rank settings, and no text quotes them.
 _TRANSPORT_COST = {"rpc": 1.0, "tcp": 0.14, "shm": 0.09}
 _BATCH_OVERHEAD = 2  # the agent's fixed work for a batch, as a multiple of its work for a request
 USABLE_SHARE = 0.9  # of the cores; beyond that, processes wait for them too often
