@@ -1,8 +1,8 @@
 """How a `bench.Server` fails and ends, and what it leaves behind."""
 
 import atexit
-import os
 import gc
+import os
 import signal
 import socket
 import sys
