@@ -1,8 +1,20 @@
 """An open file or socket that a control call hands to another process of this host."""
 
+import ctypes
 import io
 import mmap
 import os
+
+_MFD_CLOEXEC = 1
+
+
+def memory_fd() -> int:
+    """An empty file in memory. It calls libc, since conda's Python lacks `os.memfd_create`."""
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"actorbench", _MFD_CLOEXEC)
+    if fd < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return fd
 
 
 class SharedFile:
@@ -14,7 +26,7 @@ class SharedFile:
 
     @staticmethod
     def in_memory(data: bytes = b"") -> "SharedFile":
-        shared = SharedFile(os.memfd_create("actorbench update"))
+        shared = SharedFile(memory_fd())
         with open(shared.fd, "wb", closefd=False) as file:
             file.write(data)
         return shared

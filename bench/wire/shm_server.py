@@ -12,7 +12,7 @@ import numpy as np
 
 from bench.host.clock import Clock
 from bench.host.semaphore import REORDERS_WRITES, Semaphore, memory_barrier
-from bench.host.shared_file import SharedFile
+from bench.host.shared_file import SharedFile, memory_fd
 from bench.wire.frames import DROPPED, broken_rule, text_frame
 from bench.wire.shm_memory import (
     RECEIPT_FIELDS,
@@ -34,7 +34,7 @@ class ShmWaiter(SocketWaiter):
 
     def __init__(self, clock: Clock, games: int = 1) -> None:
         super().__init__(clock)
-        self.fd, self._games = os.memfd_create("actorbench"), games
+        self.fd, self._games = memory_fd(), games
         self._semaphore = agent_semaphore(self.fd, is_new=True)
         self.on_hang_up: dict[int, Callable[[], None]] = {}  # by the sockets' descriptors
         self._check_at_ns, self._is_woken, self._last_wait_ns = 0, False, _BRIEF_NS
@@ -95,7 +95,7 @@ class ShmServer(SocketServer):
     waiter: ShmWaiter
 
     def __init__(self, waiter: ShmWaiter, slots: Slots) -> None:
-        self._file = SharedFile(os.memfd_create("actorbench"))
+        self._file = SharedFile.in_memory()
         self._memory = memory = Memory(self._file.fd, slots)
         super().__init__(waiter, SlotTable(slots, memory.states), [waiter.fd, self._file.fd])
         self._slots, self._clock, self._has_one_size = slots, waiter.clock, slots.has_one_size
