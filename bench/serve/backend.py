@@ -43,7 +43,7 @@ class ServeOptions:
 
 
 class Backend(Server):
-    """It speaks of flags, and has as many slots again for the web's requests."""
+    """Its messages name flags, not arguments. Half of its slots are for the web's requests."""
 
     def __init__(self, settings: Mapping[str, str], options: ServeOptions) -> None:
         described = objects.describe(None, None)

@@ -24,7 +24,7 @@ class Busy(RunFailed):
 
 class Slots:
     def __init__(self, slots: list[Slot]) -> None:
-        """As many requests again may wait for one of these."""
+        """Twice as many requests as there are slots may be under way; the rest are refused."""
         self._count, self.under_way = len(slots), 0
         self._free, self._replies = asyncio.Semaphore(len(slots)), Replies()
         self._unused = slots[::-1]

@@ -59,7 +59,7 @@ class Server(Control):
         with speaking_of_arguments():
             described = objects.describe(model, example)
             plan = plan_server(settings, described, address is not None)
-            host, port = parse_address(address)
+            host, port = _parse_address(address)
             packed = objects.pack(model, example, plan.engine.model.model, described)
         self._start(plan, packed, host, port, record, record_mb)
 
@@ -136,7 +136,7 @@ class Server(Control):
         return explained
 
 
-def parse_address(address: str | None) -> tuple[str, int]:
+def _parse_address(address: str | None) -> tuple[str, int]:
     if address is None:
         return LOOPBACK, 0
     host, has_port, port = str(address).partition(":")
