@@ -235,6 +235,11 @@ class LoadSettings:
         "half of chunk")
 
     @property
+    def load(self) -> float:
+        """For ordering points: the offered rate, or without one the requests in flight."""
+        return self.rate or self.observers * self.in_flight
+
+    @property
     def robots(self) -> int:
         return self.observers * self.in_flight if self.control_hz else 0
 

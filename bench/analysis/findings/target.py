@@ -61,9 +61,8 @@ def our_own_limit(evidence: RunEvidence) -> Finding | None:
     cpu, time = metrics.cpu, metrics.observer_time
     thinks = point.needs_processes
     thinking = time.thinking if time and thinks and not point.rate else 0
-    if (
-        metrics.think_s and thinks and not point.rate
-    ):  # with several games, it also awaits meanwhile
+    if metrics.think_s and thinks and not point.rate:
+        # An observer with several games thinks while it awaits replies, which `time` leaves out.
         thinking = max(
             thinking, metrics.think_s.mean * (metrics.requests_per_s or 0) / point.observers
         )
@@ -144,10 +143,6 @@ def _in_flight(result: PointResult) -> float:
     return min(mean, result.settings.observers * result.settings.in_flight)
 
 
-def _load_of(result: PointResult) -> float:
-    return result.settings.rate or result.settings.observers * result.settings.in_flight
-
-
 def _capacity(sweep: list[PointResult], with_invalid: list[PointResult]) -> Finding | None:
     """`sweep` has the valid points, with the lightest load first."""
     if len({tuple(each.values_of(_LOAD).values()) for each in with_invalid}) == 1:
@@ -164,13 +159,14 @@ def _capacity(sweep: list[PointResult], with_invalid: list[PointResult]) -> Find
     heaviest = fair[-1]
     is_pressed = heaviest.finding("overloaded") or not heaviest.open_loop
     is_level = heaviest.open_loop or _in_flight(heaviest) >= _HEAVIER * _in_flight(knee)
-    failing = [each for each in with_invalid if _load_of(each) > _load_of(sweep[-1])]
+    failing = [each for each in with_invalid if each.settings.load > sweep[-1].settings.load]
     if failing and not (is_pressed and is_level):
+        lightest = min(failing, key=lambda each: each.settings.load)
         return Finding(
             "levels_off",
             f"The target served {number(peak)} requests/s, with up to "
             f"{_count(_in_flight(heaviest))} in flight. From the load of point "
-            f"{min(failing, key=_load_of).point} on, it fails too many requests.",
+            f"{lightest.point} on, it fails too many requests.",
         )
     if not (is_pressed and is_level):
         remedy = (

@@ -108,7 +108,7 @@ class Chooser:
         least = _LEAST_GAIN * (
             10 * P95_WEIGHT if best.point.rate else 1
         )  # open loops differ in p95
-        alike = [trial for trial in ranked if load_of(trial.point) == load_of(best.point)]
+        alike = [trial for trial in ranked if trial.point.load == best.point.load]
         if self._is_near_budget(best) and len(alike) < _MOST_IN_DOUBT:
             least = -math.log(_DOUBT)  # a setting that is about as fast may have more room
         is_better = not to_beat or value > _merit(to_beat) + least
@@ -116,12 +116,12 @@ class Chooser:
 
     def _lighter_load(self, best: Trial) -> Point | None:
         """A best trial near its budget may miss it when measured afresh, so find a safer one."""
-        load = load_of(best.point)
-        lighter = [point for point in self._neighbours(best.point) if load_of(point) < load]
+        load = best.point.load
+        lighter = [point for point in self._neighbours(best.point) if point.load < load]
         if not lighter or not self._is_near_budget(best):
             return None
-        point = max(lighter, key=load_of)
-        if any(load_of(trial.point) == load_of(point) for trial in self._trials):
+        point = max(lighter, key=lambda each: each.load)
+        if any(trial.point.load == point.load for trial in self._trials):
             return None
         point = self._climb(point, functools.cache(self._score))
         return point if self._is_candidate(point) else None
@@ -150,7 +150,7 @@ class Chooser:
         if not self._is_candidate(point):
             return _TRIED, 0
         misses = sum(
-            load_of(trial.point) == load_of(point) and not self._budget.seems_kept(trial.result)
+            trial.point.load == point.load and not self._budget.seems_kept(trial.result)
             for trial in self._trials
         )
         if not (expected := self._predictor.predict(point)):
@@ -175,14 +175,8 @@ class RisingLoad:
         if not (point and trials):
             return point
         best = max(trials, key=lambda trial: self._budget.rank(trial.result))
-        in_vain = {
-            load_of(each) for each in tried if load_of(best.point) < load_of(each) < load_of(point)
-        }
+        in_vain = {each.load for each in tried if best.point.load < each.load < point.load}
         return point if len(in_vain) < _LOADS_IN_VAIN else None
-
-
-def load_of(point: Point) -> float:
-    return point.rate or point.observers * point.in_flight
 
 
 def _merit(expected: Prediction) -> float:

@@ -17,7 +17,7 @@ from bench.experiment.launch import Flags
 from bench.experiment.progress import Progress
 from bench.experiment.session import Session, check_plan
 from bench.experiment.tune import robots
-from bench.experiment.tune.chooser import Chooser, RisingLoad, load_of
+from bench.experiment.tune.chooser import Chooser, RisingLoad
 from bench.experiment.tune.predictor import Trial, cost_settings
 from bench.plan import rules, search_space
 from bench.plan.search_space import NO_SERVER
@@ -87,7 +87,7 @@ def _for_a_target(plan: Plan) -> Plan:
     if "target" in plan.swept:
         raise BadInput("tune searches the load of one target; to compare servers, use `run`")
     if plan.swept or plan.points[0].control_hz:
-        return replace(plan, points=tuple(sorted(plan.points, key=load_of)))
+        return replace(plan, points=tuple(sorted(plan.points, key=lambda point: point.load)))
     name, points = search_space.loads_for_a_target(plan.points[0], plan.named)
     return replace(plan, points=points, swept=(name,) if points[1:] else ())
 
