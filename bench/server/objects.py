@@ -122,18 +122,19 @@ def _of_main_script(reference: str) -> Any:
 
 def _dump(given: Given) -> Packed:
     """cloudpickle also carries the code of a class that a script or a notebook defines."""
+    torch, saved = sys.modules.get("torch"), io.BytesIO()
     try:
         with _carrying_unimportable_code():
-            if not (torch := sys.modules.get("torch")):
-                return Packed(SharedFile.in_memory(cloudpickle.dumps(given)), is_by_torch=False)
-            saved = io.BytesIO()
-            torch.save(given, saved, pickle_module=cloudpickle)
-            return Packed(SharedFile.in_memory(saved.getvalue()), is_by_torch=True)
+            if torch:
+                torch.save(given, saved, pickle_module=cloudpickle)
+            else:
+                cloudpickle.dump(given, saved)
     except Exception as error:
         raise BadInput(
             f"the model cannot be copied to the server's process: {in_one_line(error)}; put a "
             'function that makes it in a file, and pass model="FILE.py:NAME"'
         ) from None
+    return Packed(SharedFile.in_memory(saved.getvalue()), is_by_torch=bool(torch))
 
 
 @contextlib.contextmanager

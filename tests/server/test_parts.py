@@ -119,6 +119,15 @@ def test_a_class_that_the_agent_could_not_import_travels_with_its_code(monkeypat
     assert objects.unpack(packed, CPU).factory()(torch.zeros(1)) == 0
 
 
+def test_a_lack_of_descriptors_is_not_blamed_on_the_model(monkeypatch):
+    def fail():
+        raise OSError(24, "Too many open files")
+
+    monkeypatch.setattr("bench.host.shared_file.memory_fd", fail)
+    with pytest.raises(OSError, match="Too many open files"):
+        objects.pack(torch.nn.Linear(2, 1), None, "mlp", Objects())
+
+
 def test_a_stable_baselines3_file_takes_its_policy_s_weights():
     library = pytest.importorskip("stable_baselines3")
     saved, new = (library.PPO("MlpPolicy", "Pendulum-v1", seed=seed) for seed in (0, 1))
