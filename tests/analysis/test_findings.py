@@ -133,6 +133,7 @@ STALLING = np.where(np.arange(2000) % 500 == 250, 20_000, 100)
         ("overloaded", {"result": load(1500)}, {"result": load(1020)}),
         ("overloaded", {"result": load(1040, (0.1, 0.2, 0.3, 0.4))}, {"result": load(1040)}),
         ("cpu_saturated", {"result": cpu(1.9)}, {"result": cpu(1.2)}),
+        ("cpu_saturated", {"result": cpu(0.2, others=1.8)}, {"result": cpu(0.04, others=1.8)}),
         ("unstable", {"forward": SLOWING}, {"forward": 100 + SLOWING // 10}),
         ("short_run", {"rounds": 30, "forward": 10_000}, {"rounds": 60, "forward": 10_000}),
         ("short_run", {"rounds": 1000}, {}),

@@ -14,16 +14,16 @@ from bench.plan.changes import as_flags
 
 FEWEST_REQUESTS, FEWEST_BATCHES, SHORTEST_WINDOW_S = 200, 20, 0.2
 UNSTABLE, DISAGREE, BUSY_MACHINE = 0.1, 1.2, 0.2
-_NOTABLE_SHARE = 0.05  # of the cores, which the load may take from a target on its host
+_NOTABLE_SHARE = 0.05  # of the cores; if we use less, we are not why they are full
 
 
 def cpu_saturated(evidence: RunEvidence) -> Finding | None:
     cpu = evidence.metrics.cpu
     if not (cpu and cores_are_full(evidence.metrics)):
         return None
+    if cpu.used < _NOTABLE_SHARE * cpu.cores:
+        return None  # other programs fill them, which `machine_busy` says
     if (target := evidence.metrics.target) and target.is_on_loopback:
-        if cpu.used < _NOTABLE_SHARE * cpu.cores:
-            return None
         return Finding(
             "cpu_saturated",
             f"The {cpu.cores:g} cores of {cpu.host} are full, and our processes took "
