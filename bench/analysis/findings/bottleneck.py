@@ -197,13 +197,14 @@ def _agent_bound(evidence: Evidence, share: float) -> Finding:
     metrics = evidence.metrics
     assert isinstance(evidence, RunEvidence) and metrics.requests_per_s
     each_s = share * evidence.point.agents / metrics.requests_per_s
-    return evidence.with_remedy(
-        "agent_bound",
+    text = (
         "The agent's own work limits the rate: reading, copying and replying take "
         f"{percent(share)} of its time, {duration(each_s)} a request, and the device idles "
-        "meanwhile.",
-        _SEND_SEVERAL,
+        "meanwhile."
     )
+    if evidence.remedy and not evidence.remedy.changes_server:
+        text += " Part of that work is done once a batch, so larger batches cost less a request."
+    return evidence.with_remedy("agent_bound", text, _SEND_SEVERAL)
 
 
 def _transport_bound(evidence: Evidence, share: float) -> Finding:
