@@ -135,8 +135,8 @@ def _incomplete(report: SweepReport) -> str:
         done = "INCOMPLETE: the search was cut short."
     elif len(report.results) == len(run.plan.points):
         done = "INCOMPLETE: every point has results, but not from all of its runs."
-    if run.header.lasting_failure:
-        return f"{done} It ended because {run.header.lasting_failure}."
+    if cause := run.header.lasting_failure:
+        return f"{done} It ended because {cause}{'' if cause.endswith(('.', '?')) else '.'}"
     if run.header.files is None:  # `--resume` could not tell whether the user's files have changed
         return done
     return f"{done} `run --resume {shlex.quote(str(run.folder.path))}` measures what is missing."
