@@ -116,6 +116,7 @@ def test_what_concerns_the_whole_run_is_said_once(tmp_path):
     env = site(tmp_path, DEPRECATED) | {"GLOO_SOCKET_IFNAME": "eth7"}
     err = launch_run(*ONE, "--repeats", 2, env=env).err
     assert err.count("deprecated") == 1 and "warning: torch says: " in err
+    assert "--transport shm and tcp need no RPC" in err
     assert err.count("GLOO_SOCKET_IFNAME=eth7 is set aside") == 1
 
 

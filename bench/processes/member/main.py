@@ -94,7 +94,8 @@ def _await_members(spec: CoordinatorSpec, listener: Listener, watchdog: Watchdog
 
     over_rpc = rpc_control.lead(spec, listener.sock)
     for text in deprecation.held:
-        watchdog.parent.send(Notice(f"torch says: {text}", topic="deprecation"))
+        notice = f"torch says: {text} (--transport shm and tcp need no RPC)"
+        watchdog.parent.send(Notice(notice, topic="deprecation"))
     return over_rpc
 
 
