@@ -16,6 +16,7 @@ from bench.analysis.result import SHARES, STAGES, Percentiles, Result
 from bench.analysis.units import duration
 from bench.analysis.verdicts.tuned import Row, Tuned
 from bench.plan.settings import SETTINGS, ServerSettings
+from bench.plan.sweep import FLEET_SIZES
 from bench.plan.values import to_text
 
 Chart = tuple[str, str]  # caption, SVG
@@ -143,7 +144,7 @@ def sweep_charts(results: Sequence[Result], swept: Sequence[str]) -> Iterator[Ch
 
 def starved_against_robots(results: Sequence[Result], swept: Sequence[str]) -> Chart:
     made, axes = figure(3.4)
-    others = [name for name in swept if name not in ("observers", "world_size", "in_flight")]
+    others = [name for name in swept if name not in FLEET_SIZES]
     series = defaultdict(list)
     for result in results:
         if control := result.control:

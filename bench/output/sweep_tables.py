@@ -20,6 +20,7 @@ from bench.analysis.result import (
 from bench.analysis.units import MISSING, duration, number, percent
 from bench.output.profile_tables import profile_tables
 from bench.output.table import Table
+from bench.plan.sweep import FLEET_SIZES
 from bench.plan.values import to_text
 
 _NOTABLE = 0.1  # of the observers' time
@@ -83,7 +84,7 @@ def _table(
 
 
 def robots(report: ResultsReport) -> list[Table]:
-    swept = [name for name in report.swept if name not in ("observers", "world_size", "in_flight")]
+    swept = [name for name in report.swept if name not in FLEET_SIZES]
 
     def cells(result: Result) -> Rows:
         if not (control := result.control):

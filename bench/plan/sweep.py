@@ -23,6 +23,7 @@ from bench.plan.settings import (
 from bench.plan.values import DEFAULT, to_text
 from bench.store.headers import ThinkTimes
 
+FLEET_SIZES = ("in_flight", "observers", "world_size")  # each sets the number of robots
 ALTERNATIVES = [({"world_size"}, {"observers"}), ({"duration_s"}, {"episodes", "steps"})]
 Chosen = dict[str, list[Any]]
 

@@ -20,12 +20,11 @@ from bench.plan import changes, limits
 from bench.plan.robot import useful_refills
 from bench.plan.search_space import Space
 from bench.plan.settings import USUAL_WAIT_MS, Point
-from bench.plan.sweep import Plan
+from bench.plan.sweep import FLEET_SIZES, Plan
 
 HOLDS_S = 30.0
 _FIRST_FLEET = 32
 _FIRST_STEP, _BLIND_STEP, _CLOSE_ENOUGH = 1.04, 2.0, 1.03  # times as many robots
-_SIZES = ("in_flight", "observers", "world_size")
 
 
 def plan_for_robots(plan: Plan, has_budget: bool) -> Plan:
@@ -34,7 +33,7 @@ def plan_for_robots(plan: Plan, has_budget: bool) -> Plan:
         raise BadInput("to tune for robots, give their budget, such as --starved 0.01")
     if not all(point.control_hz for point in plan.points):
         raise BadInput("--starved is for robots; give their rate, such as --control_hz 30")
-    if listed := [name for name in plan.swept if name in _SIZES]:
+    if listed := [name for name in plan.swept if name in FLEET_SIZES]:
         raise BadInput(
             f"--starved finds the number of robots, so it takes no list of --{listed[0]}"
         )
