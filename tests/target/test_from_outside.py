@@ -107,6 +107,8 @@ def test_compare_pairs_two_targets_and_sees_a_slower_or_a_failing_one(measuring_
     virtual.target_failure = lambda point, rows: np.where(rows % 50 == 3, 0, -1)
     run("failing", code=1)
     assert "failed too many" in measuring_command("compare", "old", "failing", code=1).out
+    run("still_failing", code=1)
+    assert "OLD and NEW" in measuring_command("compare", "failing", "still_failing", code=3).out
     virtual.target_failure, virtual.slowdown = lambda *_: -1, lambda *_: 1.25
     run("slow")
     assert "changed by -20%" in measuring_command("compare", "old", "slow", code=1).out

@@ -95,12 +95,13 @@ def compare(old: SavedReport, new: SavedReport, tolerance: float) -> Comparison:
     changes = [change for point in points for change in point.changes]
     verdicts = {change.verdict for change in changes}
     unfinished = [side for side, run in (("OLD", old), ("NEW", new)) if not run.complete]
-    is_old_invalid, is_new_invalid = (any(each.invalid for each in side) for side in zip(*pairs))
     verdict: Verdict
-    if is_new_invalid:
+    if any(after.invalid and not before.invalid for before, after in pairs):
         verdict, text = "regression", "Regression: in NEW, the target failed too many requests."
-    elif is_old_invalid:
-        verdict, text = "inconclusive", "Inconclusive: in OLD, the target failed too many requests."
+    elif any(before.invalid for before, _ in pairs):
+        sides = "OLD and NEW" if any(after.invalid for _, after in pairs) else "OLD"
+        verdict = "inconclusive"
+        text = f"Inconclusive: in {sides}, the target failed too many requests."
     elif "regression" in verdicts:
         verdict, text = "regression", _regression(points, tolerance)
     elif unfinished:
