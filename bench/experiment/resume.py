@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+from msgspec import structs
+
 from bench.analysis.read.saved_run import open_run
 from bench.analysis.sweep import Sweep
 from bench.errors import BadInput
@@ -18,6 +20,7 @@ from bench.store.files import check_writable
 from bench.store.folder import RunFolder
 from bench.store.headers import SweepHeader
 from bench.store.outputs import Copy
+from bench.version import VERSION
 
 _SCRIPTS = {"run": run.script, "advise": advise.script, "tune": tune.script}
 
@@ -51,7 +54,7 @@ def _reopen(supervisor: Supervisor, saved: Sweep, flags: Flags) -> Session:
     check_plan(supervisor, saved.plan, saved.header.extra.wire, hosts)
     session = Session(supervisor, saved, copy)
     if saved.folder.is_empty():  # nothing was measured, so nothing can be mixed
-        session.save(files={})
+        session.save(files={}, versions=structs.replace(saved.header.versions, actorbench=VERSION))
     else:
         check_files_unchanged(supervisor, saved)
     return session

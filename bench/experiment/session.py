@@ -32,6 +32,7 @@ from bench.store.curve import Curve
 from bench.store.folder import PROFILE_PASS, GroupId
 from bench.store.headers import SweepDetails, SweepHeader, Wire
 from bench.store.outputs import Copy
+from bench.version import VERSION
 
 
 class Session:
@@ -97,6 +98,11 @@ class Session:
             timeout_s=run.plan.options.timeout_s,
             run_id=self._run_id,
         )
+        if (release := run.header.versions.actorbench) != VERSION:
+            self._caution(
+                f"actorbench {release} began this run and {VERSION} went on with it. Their own "
+                "costs differ, which may explain a small difference between its measurements."
+            )
         self.progress.starting(run.plan, group, title)
         supervisor.when = f"during point {group.point + 1}" + (f" ({label})" if label else "")
         self._note_files()
@@ -157,16 +163,19 @@ class Session:
         self.run.folder.remove_drafts()
         self.run.folder.unlock()
 
+    def _caution(self, text: str) -> None:
+        """Warn once now, and in every report of this folder."""
+        if text not in self.run.header.cautions:
+            self.progress.warn(text)
+            self.save(cautions=(*self.run.header.cautions, text))
+
     def _note_files(self) -> None:
         known, now = _digests(self.supervisor, self.run)
         if names := _changed_files(known, now):
-            text = (
+            self._caution(
                 f"{names} changed while the run was under way, so its "
                 "measurements may not all be of the same code and weights."
             )
-            if text not in self.run.header.cautions:  # saved for every report of this folder
-                self.progress.warn(text)
-                self.save(cautions=(*self.run.header.cautions, text))
         if now.keys() | known.keys() != (self.run.header.files or {}).keys():
             self.save(files=now | known)
 

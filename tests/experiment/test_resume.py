@@ -73,6 +73,17 @@ def test_another_number_of_gpus_is_refused(measuring_command):
     assert "GPUs 1, but here it is 0" in measuring_command("run", "--resume", "run", code=2).err
 
 
+def test_every_report_says_that_two_releases_measured_the_run(measuring_command, virtual):
+    measuring_command(*FLAGS, "--seed", "0,1")
+    header = json.loads(Path("run/run.json").read_text())
+    header["versions"]["actorbench"] = "0.2.0"
+    Path("run/run.json").write_text(json.dumps(header))
+    assert "0.2.0" not in measuring_command("run", "--resume", "run").err  # nothing was missing
+    Path("run/raw/point2-repeat1.npz").unlink()
+    measuring_command("run", "--resume", "run")
+    assert "WARNING: actorbench 0.2.0 began this run" in measuring_command("report", "run").out
+
+
 def test_a_folder_in_use_is_refused_and_drafts_are_removed(measuring_command):
     measuring_command(*FLAGS)
     other = RunFolder(Path("run"))
