@@ -9,7 +9,7 @@ from typing import Any
 
 from bench.analysis.report import Report, TuneReport
 from bench.errors import BenchError, RunFailed
-from bench.experiment.session import Outcome
+from bench.experiment.session import Outcome, naming_folder_if_interrupted
 from bench.host.streams import discard_output, printable
 from bench.output import publish
 from bench.output.report_json import render_json
@@ -53,7 +53,8 @@ def typed(parse_value: Callable[[str], Any]) -> Callable[[str], Any]:
 
 def conclude(outcome: Outcome, args: argparse.Namespace) -> int:
     text, is_verbose = json_if(args.json, outcome.report), getattr(args, "verbose", False)
-    show(outcome.report, outcome.folder, outcome.copy, text, outcome.error, is_verbose)
+    with naming_folder_if_interrupted(outcome.folder):
+        show(outcome.report, outcome.folder, outcome.copy, text, outcome.error, is_verbose)
     tuned = outcome.report.tuned if isinstance(outcome.report, TuneReport) else None
     return _BUDGET_NOT_KEPT if tuned and not tuned.met else 0
 

@@ -21,6 +21,6 @@ def main(argv: list[str] | None = None) -> int:
             if signals:
                 raise KeyboardInterrupt
             return dispatch(sys.argv[1:] if argv is None else argv)
-        except KeyboardInterrupt:
-            say_on_stderr("error: interrupted")
+        except KeyboardInterrupt as interrupt:
+            say_on_stderr("; ".join(["error: interrupted", *getattr(interrupt, "__notes__", ())]))
             return Interrupted.exit_code

@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import os
 import secrets
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -225,8 +226,19 @@ def run_session(
         if is_new:
             session.run.folder.discard()
         raise failure
-    report = session.report()
+    with naming_folder_if_interrupted(session.run.folder.path):
+        report = session.report()
     return Outcome(report, session.run.folder.path, session.copy, failure or _invalid(report))
+
+
+@contextlib.contextmanager
+def naming_folder_if_interrupted(folder: Path) -> Iterator[None]:
+    """For work after the measuring, so that the user knows that Ctrl-C has lost nothing."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(f"`report {shlex.quote(str(folder))}` shows what was measured")
+        raise
 
 
 def _invalid(report: Report) -> RunFailed | None:

@@ -127,6 +127,20 @@ def test_a_command_for_pytorch_s_benchmark_with_a_profile_and_its_trace():
     assert {"CPU (cores)", "queue depth"} <= {row["name"] for row in counters}
 
 
+@pytest.mark.parametrize(
+    "step", ["experiment.session.Session.report", "output.publish.write_files"]
+)
+def test_ctrl_c_after_the_measuring_names_the_folder(step, measuring_command, virtual, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(f"bench.{step}", interrupt)
+        err = measuring_command(*QUICK, "--run_dir", "my run", code=130).err
+    assert err.endswith("error: interrupted; `report 'my run'` shows what was measured\n")
+    assert "requests/s" in measuring_command("report", "my run").out
+
+
 def test_a_terminal_gets_a_bar(measure, virtual):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
