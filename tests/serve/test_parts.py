@@ -18,6 +18,7 @@ from bench.errors import BadInput, RunFailed
 from bench.serve.guard import ConnectionLimit
 from bench.serve.slots import Busy, Slots
 from bench.serve.watch import Watcher
+from tests.launching import until
 
 
 class Echo:
@@ -54,6 +55,8 @@ def test_past_the_queue_comes_a_quick_refusal_and_a_connection_keeps_its_slots()
         assert await slots.ask(b"y", []) == b"y" and not stuck.done()
 
     asyncio.run(scenario())
+    # The thread does not go on waiting for the stuck request once the loop has ended.
+    until(lambda: "replies" not in [thread.name for thread in threading.enumerate()])
 
 
 def test_at_the_limit_idle_connections_make_room_and_then_a_new_one_is_refused():
