@@ -1,5 +1,6 @@
 import compileall
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -22,6 +23,14 @@ os.environ |= {"TORCHINDUCTOR_VEC_ISA_OK": "0", "AOT_INDUCTOR_COMPILE_WRAPPER_OP
 def pytest_sessionstart():
     """Where Python may not cache bytecode itself, each launch would spend a second compiling."""
     compileall.compile_dir(Path(__file__).parents[1] / "bench", quiet=2)
+
+
+def pytest_collection_finish():
+    """Keep pytest's own objects out of two searches that would walk them again and again."""
+    from bench.devices import generators
+
+    generators._LIBRARIES.add("_pytest")  # a model with an `assert` refers to the whole session
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
