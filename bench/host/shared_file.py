@@ -5,6 +5,8 @@ import io
 import mmap
 import os
 
+from bench.errors import RunFailed
+
 _MFD_CLOEXEC = 1
 
 
@@ -12,8 +14,7 @@ def memory_fd() -> int:
     """An empty file in memory. It calls libc, since conda's Python lacks `os.memfd_create`."""
     fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"actorbench", _MFD_CLOEXEC)
     if fd < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
+        raise RunFailed(f"cannot make a file in shared memory: {os.strerror(ctypes.get_errno())}")
     return fd
 
 

@@ -17,7 +17,7 @@ from bench.engine.log import BatchLog
 from bench.engine.staging import stage
 from bench.engine.stats import Recent, as_stats
 from bench.engine.weights import weights_of
-from bench.errors import BadInput
+from bench.errors import BadInput, RunFailed
 from bench.host.shared_file import SharedFile
 from bench.models.source import Given
 from bench.plan.server import Objects, plan_server
@@ -119,12 +119,9 @@ def test_a_class_that_the_agent_could_not_import_travels_with_its_code(monkeypat
     assert objects.unpack(packed, CPU).factory()(torch.zeros(1)) == 0
 
 
-def test_a_lack_of_descriptors_is_not_blamed_on_the_model(monkeypatch):
-    def fail():
-        raise OSError(24, "Too many open files")
-
-    monkeypatch.setattr("bench.host.shared_file.memory_fd", fail)
-    with pytest.raises(OSError, match="Too many open files"):
+def test_a_failure_to_make_shared_memory_is_not_blamed_on_the_model(monkeypatch):
+    monkeypatch.setattr("bench.host.shared_file._MFD_CLOEXEC", -1)  # which the kernel refuses
+    with pytest.raises(RunFailed, match=r"^cannot make a file in shared memory: Invalid argument"):
         objects.pack(torch.nn.Linear(2, 1), None, "mlp", Objects())
 
 
