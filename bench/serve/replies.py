@@ -33,7 +33,7 @@ class _Awaited(NamedTuple):
 class Replies:
     def __init__(self) -> None:
         self._loop, self._new = asyncio.get_running_loop(), queue.SimpleQueue[_Awaited]()
-        threading.Thread(target=self._collect, name="replies", daemon=True).start()
+        threading.Thread(target=self._collect, daemon=True).start()
 
     def awaiting(self, slot: Connection, request: Request) -> asyncio.Future[None]:
         """Done once that request, which was sent, has ended. Until then, leave both alone."""

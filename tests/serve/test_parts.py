@@ -54,9 +54,10 @@ def test_past_the_queue_comes_a_quick_refusal_and_a_connection_keeps_its_slots()
         await asyncio.sleep(0)
         assert await slots.ask(b"y", []) == b"y" and not stuck.done()
 
+    threads = set(threading.enumerate())
     asyncio.run(scenario())
-    # The thread does not go on waiting for the stuck request once the loop has ended.
-    until(lambda: "replies" not in [thread.name for thread in threading.enumerate()])
+    # No thread goes on waiting for the stuck request once the loop has ended.
+    until(lambda: set(threading.enumerate()) <= threads)
 
 
 def test_at_the_limit_idle_connections_make_room_and_then_a_new_one_is_refused():
