@@ -206,6 +206,12 @@ def test_each_limit_comes_first_with_its_figures(code, words, figures, measure, 
     assert first["code"] == code and figures in first["text"] and f"- {code}: " in done.out
 
 
+def test_it_says_why_more_load_helps_an_agent_that_is_the_limit():
+    (first, *_) = texts(replace(POINT, transport="shm"), reply=150)
+    assert first.code == "agent_bound" and "in_flight" in first.changes
+    assert "more load makes larger batches" in first.text
+
+
 def test_real_processes_show_rpc_as_the_limit_of_a_free_model(measure):
     """The findings are the median repeat's."""
     flags = ("--observers", 3, "--model", "noop", "--transport", "rpc_tcp", "--repeats", 3)

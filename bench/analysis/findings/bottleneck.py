@@ -203,7 +203,9 @@ def _agent_bound(evidence: Evidence, share: float) -> Finding:
         "meanwhile."
     )
     if evidence.remedy and not evidence.remedy.changes_server:
-        text += " Part of that work is done once a batch, so larger batches cost less a request."
+        text += (
+            " Part of that work is done once for each batch, and more load makes larger batches."
+        )
     return evidence.with_remedy("agent_bound", text, _SEND_SEVERAL)
 
 
