@@ -6,7 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec import structs
 
+from bench.analysis.findings.target import with_findings_across
+from bench.analysis.load import load_report
+from bench.analysis.result import CpuUse
 from bench.plan.settings import ServerSettings, names_of
 from bench.store.curve import Curve
 from tests.launching import codes, written
@@ -34,6 +38,17 @@ def test_a_server_that_takes_requests_in_turn(measure):
     for key in ("mean_batch", "batches", "agent latency (seconds)", "agent_time", "server_s"):
         assert results[0][key] is None
     assert results[0]["resolved"]["max_batch"] is None
+
+
+def test_full_cores_are_not_taken_for_a_lack_of_batching(measure):
+    measure(*ONE, "--in_flight", "1,2")
+    full = CpuUse(host="h", cores=2, used=0.2, others=1.8, processes={})
+    results = [
+        structs.replace(each, cpu=full, target=structs.replace(each.target, is_on_loopback=True))
+        for each in load_report(Path("run")).results
+    ]
+    text = with_findings_across(results)[-1].findings[0].text
+    assert "cores of its host are full" in text and "switch that on" not in text
 
 
 def test_a_server_that_batches(measure, virtual):

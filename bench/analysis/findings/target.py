@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from bench.analysis.findings.evidence import RunEvidence
+from bench.analysis.findings.evidence import RunEvidence, cores_are_full
 from bench.analysis.findings.load import is_overloaded
 from bench.analysis.metrics.target import MOST_FAILED
 from bench.analysis.result import Changes, Finding, Metrics, PointResult
@@ -184,10 +184,15 @@ def _capacity(sweep: list[PointResult], with_invalid: list[PointResult]) -> Find
         level += f", and at the heaviest load it falls to {number(heaviest.requests_per_s)}"
     at_once, is_only_a_bound = _at_once(fair, peak)
     if at_once < _HEAVIER:
+        remedy = "If it can batch requests, switch that on."
+        if heaviest.target and heaviest.target.is_on_loopback and cores_are_full(heaviest):
+            remedy = (
+                "But the cores of its host are full, which looks the same even if it batches. To "
+                "tell which it is, send the load from another host."
+            )
         return Finding(
             "one_at_a_time",
-            f"The target seems to serve one request at a time: its rate {level}. If it can batch "
-            "requests, switch that on.",
+            f"The target seems to serve one request at a time: its rate {level}. {remedy}",
         )
     if is_only_a_bound:
         return Finding(
