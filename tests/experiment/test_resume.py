@@ -82,6 +82,8 @@ def test_every_report_says_that_two_releases_measured_the_run(measuring_command,
     Path("run/raw/point2-repeat1.npz").unlink()
     measuring_command("run", "--resume", "run")
     assert "WARNING: actorbench 0.2.0 began this run" in measuring_command("report", "run").out
+    measuring_command(*FLAGS[:-1], "other", "--seed", "0,1")
+    assert "NEW: actorbench 0.2.0 began" in measuring_command("compare", "other", "run", code=3).out
 
 
 def test_a_folder_in_use_is_refused_and_drafts_are_removed(measuring_command):

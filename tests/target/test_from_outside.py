@@ -129,6 +129,16 @@ def test_compare_pairs_two_targets_and_sees_a_slower_or_a_failing_one(measuring_
     assert "changed by -20%" in measuring_command("compare", "old", "slow", code=1).out
 
 
+def test_a_load_that_fails_on_both_sides_hides_no_regression_at_another(measuring_command, virtual):
+    virtual.target_failure = lambda point, rows: np.where(rows % 9 < point.in_flight - 1, 0, -1)
+    words = "--target", URL, "--observers", 1, "--in_flight", "1,2", "--repeats", 3
+    measuring_command(*words, "--duration_s", 1, "--run_dir", "old", code=1)
+    virtual.slowdown = lambda *_: 1.25
+    measuring_command(*words, "--duration_s", 1, "--run_dir", "new", code=1)
+    out = measuring_command("compare", "old", "new", code=1).out
+    assert "At in_flight=1, throughput changed by -20%" in " ".join(out.split())
+
+
 def test_tune_finds_the_heaviest_load_that_keeps_the_budget(measuring_command, virtual):
     virtual.target = {"max_batch": 8}
     virtual.target_failure = lambda point, rows: np.where(rows % 2 & (point.in_flight > 8), 1, -1)

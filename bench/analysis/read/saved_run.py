@@ -79,6 +79,7 @@ class SavedReport:
     machine: Machine
     versions: Versions
     stops_early: bool = False  # as `advise` does with a row that is settled
+    cautions: tuple[str, ...] = ()
     results: list[PointResult]
 
 
@@ -88,6 +89,7 @@ class _Outline(Struct, frozen=True):
     machine: Machine
     versions: Versions
     benchmark_results: list[JsonObject]
+    cautions: tuple[str, ...] = ()
 
 
 def read_saved_report(content: JsonObject, path: Path) -> SavedReport:
@@ -105,6 +107,7 @@ def read_saved_report(content: JsonObject, path: Path) -> SavedReport:
         machine=outline.machine,
         versions=outline.versions,
         stops_early=content["command"] == "advise",
+        cautions=outline.cautions,
         results=results,
     )
 

@@ -92,18 +92,20 @@ def compare(old: SavedReport, new: SavedReport, tolerance: float) -> Comparison:
             grew=_grown_stage(before, after),
         )
         points.append(point)
-    changes = [change for point in points for change in point.changes]
+    # Figures of a point at which too many requests failed establish nothing.
+    valid = [point for point, pair in zip(points, pairs) if not any(each.invalid for each in pair)]
+    changes = [change for point in valid for change in point.changes]
     verdicts = {change.verdict for change in changes}
     unfinished = [side for side, run in (("OLD", old), ("NEW", new)) if not run.complete]
     verdict: Verdict
     if any(after.invalid and not before.invalid for before, after in pairs):
         verdict, text = "regression", "Regression: in NEW, the target failed too many requests."
-    elif any(before.invalid for before, _ in pairs):
+    elif "regression" in verdicts:
+        verdict, text = "regression", _regression(valid, tolerance)
+    elif len(valid) < len(points):
         sides = "OLD and NEW" if any(after.invalid for _, after in pairs) else "OLD"
         verdict = "inconclusive"
         text = f"Inconclusive: in {sides}, the target failed too many requests."
-    elif "regression" in verdicts:
-        verdict, text = "regression", _regression(points, tolerance)
     elif unfinished:
         verdict = "inconclusive"
         text = f"Inconclusive: {unfinished[0]} is incomplete. Finish it with `run --resume`."
@@ -125,7 +127,7 @@ def compare(old: SavedReport, new: SavedReport, tolerance: float) -> Comparison:
         comparisons=comparisons,
         simulated=simulated_devices(result for pair in pairs for result in pair),
         emulated=emulation_of(result for pair in pairs for result in pair),
-        warnings=warnings_of(result for pair in pairs for result in pair),
+        warnings=_warnings(old, new, pairs),
         points=points,
         unmatched=unmatched,
         differences=matching.differences(old, new, pairs),
@@ -199,6 +201,15 @@ def _has_clearly_grown(new: list[float], old: list[float], latency_s: float) -> 
     bounds = ratio(new, old).bounds
     # With too few repeats for a useful interval, a stage that is far slower in all of them counts.
     return bool(bounds and bounds[0] > 1.05) or min(new) > 1.4 * max(old)
+
+
+def _warnings(old: SavedReport, new: SavedReport, pairs: list[matching.Pair]) -> list[str]:
+    """One that only one side has names that side."""
+    of_old = [*warnings_of(before for before, _ in pairs), *old.cautions]
+    of_new = [*warnings_of(after for _, after in pairs), *new.cautions]
+    return [text if text in of_new else f"OLD: {text}" for text in of_old] + [
+        f"NEW: {text}" for text in of_new if text not in of_old
+    ]
 
 
 def _disturbances(pairs: list[matching.Pair]) -> list[str]:
