@@ -23,8 +23,7 @@ def test_each_stage_takes_what_it_was_given(measure, virtual):
         **{"to_agent": 0.4, "forward": 5, "reply": 0.2, "to_observer": 0.4},
     }
     assert result["observer latency (seconds)"]["max"] == 0.006
-    # The window runs from the first of 100 sends to the last reply, so it lacks one think.
-    assert (result["requests"], result["window_s"]) == (100, 0.996)
+    assert (result["requests"], result["window_s"], result["requests_per_s"]) == (100, 1, 100)
 
 
 def test_unbatched_requests_queue_behind_each_other_on_every_transport(measure, virtual):
@@ -81,3 +80,17 @@ def test_an_open_loop_past_the_device_s_pace_is_served_at_that_pace(measure, vir
     (result,) = measure("--transport", "shm", "--device", sim(".", 5), *flags).results()
     assert result["requests_per_s"] == pytest.approx(200, rel=0.005)
     assert result["open_loop"]["never_sent"] > 300
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--transport shm --duration_s 2",
+        "--transport local --duration_s 2",
+        "--transport shm --episodes 1 --steps 3 --warmup_s 0",
+    ],
+)
+def test_workers_in_step_have_their_true_rate_in_a_window_of_few_rounds(words, measure, virtual):
+    """A round is 200 ms of thinking and 1 ms in the model."""
+    flags = ("--observers", 4, "--think_ms", 200, "--device", sim(".", 1), *words.split())
+    assert measure(*flags).results()[0]["requests_per_s"] == pytest.approx(4 / 0.201)

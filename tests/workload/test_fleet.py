@@ -42,12 +42,14 @@ def test_each_game_thinks_on_its_own_timer(measure, virtual):
 def test_real_timers_are_never_early_on_any_transport(measure):
     flags = ["--think", "parallel", "--think_ms", 50, "--device", sim(".", 1), "--duration_s", 0.4]
     measured = measure(*FLEET, *flags, "--transport", "shm,tcp,rpc")
-    for index, result in enumerate(measured.results()):
+    for index in range(3):
         requests = measured.group(index).requests
         thought = (requests.sent - requests.think_start)[requests.episode >= 0]
         # Games that slept one after another would take 20 times as long.
         assert thought.min() >= 50e6 and np.median(thought) < 100e6
-        assert result["requests_per_s"] < 40 / 0.051 * 1.05
+        for observer, game in set(zip(requests.observer, requests.game)):
+            own = (requests.observer == observer) & (requests.game == game)
+            assert (np.diff(requests.sent[own]) >= 51e6).all()
 
 
 def test_every_output_says_that_they_are_emulated(measuring_command):

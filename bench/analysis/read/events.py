@@ -292,17 +292,27 @@ class Events:
 
     @cached_property
     def window(self) -> tuple[float, float]:
-        """From the first measured send to the last measured reply, or whole steps of a learner."""
+        """From the first measured request to the last one's reply, or whole steps of a learner."""
         if self.whole_steps:
             return self.whole_steps
         if self.measured.any():
-            sent, received = self.requests.sent, self.requests.received
-            start, end = sent[self.measured].min(), received[self.measured].max()
+            start, end = self._start_of_measuring(), self.requests.received[self.measured].max()
         elif len(self.batches):
             start, end = self.batches.closed.min(), self.batches.done.max()
         else:
             return 0.0, 0.0
         return float(start), max(float(end), self.lasts_until)
+
+    def _start_of_measuring(self) -> float:
+        """In a closed loop, the first measured request begins with its thinking.
+
+        Otherwise workers in step would make n requests in a window with n - 1 pauses.
+        """
+        requests = self.requests
+        first = np.where(self.measured, requests.sent, np.inf).argmin()
+        if self.setup.prorates_requests and not self.setup.rate:
+            return float(requests.think_start[first])
+        return float(requests.sent[first])
 
     @cached_property
     def agents(self) -> dict[int, DeviceInfo]:
