@@ -51,6 +51,7 @@ SETUPS = {
     "learner_in_turns": f"{_SMALL} --device sim:flat --train_queue 0 {_LEARNS} 0.15",
     "local_learner": f"--transport local --state_size 8 {_SLEEPS} 1 {_LEARNS} 0.6",
     "real_learner": "--transport rpc --state_size 64 --width 128 --train_batch 256",
+    "two_threads": "--transport local --observers 2 --threads 2 --width 512 --in_flight 8",
     "threads": "--transport local --observers 2 --threads 4 --width 512 --in_flight 8",
 }
 Infer = Callable[[np.ndarray], object]

@@ -81,7 +81,8 @@ def too_many_threads(evidence: RunEvidence) -> Finding | None:
         "too_many_threads",
         f"{runners} process(es) run the model with {point.threads} threads each, on "
         f"{metrics.cpu.cores:g} cores. A thread that waits for a core holds up its whole batch, "
-        f"which takes {duration(metrics.stages_s.means()['forward'])}. Try {as_flags(fewer)}.",
+        f"which takes {duration(metrics.stages_s.means()['forward'])}. Try {as_flags(fewer)}. "
+        "The gain depends on the model and its threading library, and may be large or none.",
         fewer,
     )
 
