@@ -26,6 +26,7 @@ from bench.wire.socket_server import SocketServer, SocketWaiter, closed_by_clien
 
 _SOCKET_CHECK_NS = 50_000_000  # how often a busy agent looks for clients that came or died
 _BRIEF_NS = 200_000
+_LAST_POSTS = 2  # about as many as come while the agent reads the others' requests
 _FEWEST_FOR_NUMPY = 64  # below this many requests, a plain loop is faster with cold caches
 
 
@@ -56,21 +57,25 @@ class ShmWaiter(SocketWaiter):
         os.close(self.fd)
 
     def _await_posts(self, posts: int, timeout_ns: int) -> bool:
-        """Returns whether they all came.
+        """Returns whether they came in time.
 
         Sleeping and waking for each of several posts is slow. So if the last wait was brief, this
-        one begins by yielding the core instead, for as long as a brief wait takes.
+        one begins by yielding the core instead, for as long as a brief wait takes. If most posts
+        come by then, it returns, and the agent reads those requests while the rest are on the way.
         """
         semaphore, clock = self._semaphore, self.clock
         before_ns = yield_until_ns = clock()
         if posts > 1 and self._last_wait_ns < _BRIEF_NS and self.may_yield:
             yield_until_ns += min(timeout_ns, _BRIEF_NS)
-        while posts and clock() < yield_until_ns:
+        rest = _LAST_POSTS if posts > 2 * _LAST_POSTS else 0
+        while posts > rest and clock() < yield_until_ns:
             if semaphore.take():
                 os.sched_yield()
             else:
                 posts -= 1
-        if posts:
+        if posts == rest:
+            posts = 0
+        else:
             semaphore.set_deadline(max(before_ns + timeout_ns - clock(), 0))
             while posts and not (self._is_woken or semaphore.wait()):
                 posts -= 1
@@ -133,9 +138,10 @@ class ShmServer(SocketServer):
             self._write(slots, replies)
             for slot in slots:
                 stamps.append(clock())
-                answered_numbers[slot] = number = -due[slot]
-                due[slot] = number + 1
+                answered_numbers[slot] = -due[slot]
                 post_to[slot]()
+            for slot in slots:  # only now, so that no client waits for it
+                due[slot] = 1 - due[slot]
             return stamps
         if len(slots) >= _FEWEST_FOR_NUMPY and len(replies) == len(slots) * self._reply_stride:
             self._write_many(slots, replies)

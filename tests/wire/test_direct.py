@@ -190,6 +190,22 @@ def test_another_thread_can_end_the_server_s_sleep(pair):
     assert poll(server, 1000 * 10**9, enough=4) == []  # or the test's own time limit ends it
 
 
+def test_a_busy_agent_reads_most_requests_while_the_last_are_on_their_way():
+    slots = Slots(observers=8, games=1, state_bytes=4, reply_bytes=4, most_states=1)
+    server = open_server("shm", "127.0.0.1", slots, lambda: 0)  # so every wait is brief
+    clients = [
+        while_serving(server, open_client, "shm", server.address, i, slots) for i in range(8)
+    ]
+    for _ in range(2):
+        assert poll(server, 0) == []
+        for part, lacking in ((range(6), 8), (range(6, 8), 2)):
+            for index in part:
+                ask(clients[index], 0, b"next")
+            assert poll(server, 1000 * 10**9, lacking) == list(part)  # or the time limit ends it
+        server.reply(list(range(8)), memoryview(bytes(32)))
+        assert [client.poll(MS) for client in clients] == [[0]] * 8
+
+
 def test_joining_a_server_that_never_answers_has_a_deadline(pair):
     _, server = pair
     with pytest.raises(PeerLost, match="timed out"):
