@@ -151,8 +151,7 @@ class GroupHeader(Struct, frozen=True, kw_only=True):
     store: tuple[str, int]  # the address of the group's rendezvous
     cut_short: CutShort = ()
     target: TargetHeader | None = None
-    # Whether the window holds its first request's thinking, and rates count a request across its
-    # edge in part. Older runs keep their figures.
+    # Whether rates count a request across the window's edge in part. Older runs keep their figures.
     prorates_requests: bool = False
 
 

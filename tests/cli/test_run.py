@@ -55,11 +55,10 @@ def test_stages_add_up_and_the_figures_are_numpy_s(sweep):
         for name, value in result["observer latency (seconds)"].items():
             rank = 100 if name == "max" else int(name[1:])
             assert value == pytest.approx(np.percentile(latency[measured], rank) / 1e9)
-        start = requests.think_start[measured][requests.sent[measured].argmin()]
-        end = requests.received[measured].max()
-        inside = np.minimum(requests.received, end) - np.maximum(requests.sent, start)
-        usual = np.median(latency[measured]) * (requests.received > end)
-        replies = (inside.clip(0) / np.maximum(latency, usual)).sum()
+        start, end = requests.sent[measured].min(), requests.received[measured].max()
+        usual = np.median((requests.received - requests.think_start)[measured])
+        inside = np.minimum(requests.sent + usual, end) - np.maximum(requests.sent, start)
+        replies = inside.clip(0).sum() / usual
         assert result["requests_per_s"] == pytest.approx(replies / (end - start) * 1e9)
 
 

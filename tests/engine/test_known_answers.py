@@ -1,9 +1,12 @@
 """Whole points on the virtual clock, whose figures follow from arithmetic or from theory."""
 
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from bench.analysis.metrics.summary import summarise
 from tests.launching import codes, sim
 
 pytestmark = pytest.mark.usefixtures("virtual")
@@ -23,7 +26,9 @@ def test_each_stage_takes_what_it_was_given(measure, virtual):
         **{"to_agent": 0.4, "forward": 5, "reply": 0.2, "to_observer": 0.4},
     }
     assert result["observer latency (seconds)"]["max"] == 0.006
-    assert (result["requests"], result["window_s"], result["requests_per_s"]) == (100, 1, 100)
+    # The window runs from the first of 100 sends to the last reply, so it lacks one think.
+    assert (result["requests"], result["window_s"]) == (100, 0.996)
+    assert result["requests_per_s"] == pytest.approx(100)
 
 
 def test_unbatched_requests_queue_behind_each_other_on_every_transport(measure, virtual):
@@ -86,11 +91,23 @@ def test_an_open_loop_past_the_device_s_pace_is_served_at_that_pace(measure, vir
     "words",
     [
         "--transport shm --duration_s 2",
+        "--transport shm --duration_s 2 --batch False",
+        "--transport shm --duration_s 2 --max_batch 2",
+        "--transport shm --duration_s 2 --batch False --think parallel",
         "--transport local --duration_s 2",
         "--transport shm --episodes 1 --steps 3 --warmup_s 0",
     ],
 )
-def test_workers_in_step_have_their_true_rate_in_a_window_of_few_rounds(words, measure, virtual):
+def test_slow_workers_have_their_true_rate_in_a_window_of_few_rounds(words, measure, virtual):
     """A round is 200 ms of thinking and 1 ms in the model."""
     flags = ("--observers", 4, "--think_ms", 200, "--device", sim(".", 1), *words.split())
     assert measure(*flags).results()[0]["requests_per_s"] == pytest.approx(4 / 0.201)
+
+
+def test_a_pause_that_began_in_the_warm_up_stays_out_of_the_rate(measure, virtual):
+    flags = ("--observers", 2, "--think_ms", 4, "--device", sim(".", 1), "--duration_s", 0.5)
+    events = measure("--transport", "shm", *flags).group(0)
+    for observer in set(events.requests.observer):
+        first = np.flatnonzero(events.measured & (events.requests.observer == observer))[0]
+        events.requests.think_start[first] -= 2e9
+    assert summarise(replace(events)).requests_per_s == pytest.approx(2 / 0.005)

@@ -292,27 +292,17 @@ class Events:
 
     @cached_property
     def window(self) -> tuple[float, float]:
-        """From the first measured request to the last one's reply, or whole steps of a learner."""
+        """From the first measured send to the last measured reply, or whole steps of a learner."""
         if self.whole_steps:
             return self.whole_steps
         if self.measured.any():
-            start, end = self._start_of_measuring(), self.requests.received[self.measured].max()
+            sent, received = self.requests.sent, self.requests.received
+            start, end = sent[self.measured].min(), received[self.measured].max()
         elif len(self.batches):
             start, end = self.batches.closed.min(), self.batches.done.max()
         else:
             return 0.0, 0.0
         return float(start), max(float(end), self.lasts_until)
-
-    def _start_of_measuring(self) -> float:
-        """In a closed loop, the first measured request begins with its thinking.
-
-        Otherwise workers in step would make n requests in a window with n - 1 pauses.
-        """
-        requests = self.requests
-        first = np.where(self.measured, requests.sent, np.inf).argmin()
-        if self.setup.prorates_requests and not self.setup.rate:
-            return float(requests.think_start[first])
-        return float(requests.sent[first])
 
     @cached_property
     def agents(self) -> dict[int, DeviceInfo]:
@@ -325,19 +315,38 @@ class Events:
     def share_inside(self) -> np.ndarray:
         """How much each request counts towards a rate.
 
-        One that is in flight across an edge of the window counts in part. Otherwise the whole
-        batch that was answered as the window began would count, and a slow model would seem faster.
+        One that lies across an edge of the window counts in part. Otherwise workers in step would
+        make n requests in n - 1 rounds, and a slow model or slow workers would seem faster.
         """
-        sent, received = self.requests.sent, self.requests.received
-        shares = self.inside(received).astype(np.float32)
-        if self.setup.prorates_requests and not self.whole_steps:
-            start, end = self.window
-            edge = np.flatnonzero((sent < start) | (received > end))
-            inside = received[edge].clip(start, end) - sent[edge].clip(start, end)
-            # The last requests are answered sooner than usual, since the load is ending.
-            usual = np.median((received - sent)[self.measured]) if self.measured.any() else 0
-            least = np.where(received[edge] > end, usual, 0) + 1e-9
-            shares[edge] = inside / np.maximum(received[edge] - sent[edge], least)
+        if not self.setup.prorates_requests or self.whole_steps or not self.measured.any():
+            return self.inside(self.requests.received).astype(np.float32)
+        if self.setup.rate or self.robots:
+            return self._share_of_flight()
+        return self._share_of_round()
+
+    def _share_of_flight(self) -> np.ndarray:
+        """A request that a schedule sent is spread over its latency."""
+        sent, received, (start, end) = self.requests.sent, self.requests.received, self.window
+        shares = np.ones(len(sent), np.float32)
+        edge = np.flatnonzero((sent < start) | (received > end))
+        inside = received[edge].clip(start, end) - sent[edge].clip(start, end)
+        # The last requests are answered sooner than usual, since the load is ending.
+        usual = np.median((received - sent)[self.measured])
+        least = np.where(received[edge] > end, usual, 0) + 1e-9
+        shares[edge] = inside / np.maximum(received[edge] - sent[edge], least)
+        return shares
+
+    def _share_of_round(self) -> np.ndarray:
+        """In a closed loop, a request is spread over the usual round of latency and thinking.
+
+        Its own round would not do, since the load stops before the last ones end.
+        """
+        requests, (start, end) = self.requests, self.window
+        round_ns = max(np.median((requests.received - requests.think_start)[self.measured]), 1)
+        shares = np.ones(len(requests), np.float32)
+        edge = np.flatnonzero((requests.sent < start) | (requests.sent > end - round_ns))
+        sent = requests.sent[edge]
+        shares[edge] = ((sent + round_ns).clip(start, end) - sent.clip(start, end)) / round_ns
         return shares
 
     def of_batch(self, column: np.ndarray) -> np.ndarray:
