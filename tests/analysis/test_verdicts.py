@@ -209,6 +209,16 @@ def test_the_best_flags_give_the_best_row():
         assert again.agents == best.agents or not best.served
 
 
+def test_the_verdict_says_so_if_other_programs_used_the_cores():
+    question = question_of(observers="2")
+    results = results_of(question, lambda point: 2 if point.served else 1)
+    quiet = advise(question, results).text
+    results[0] = structs.replace(results[0], findings=[Finding("machine_busy", "")])
+    added = advise(question, results).text.removeprefix(quiet)
+    assert added.startswith(f" Other programs used the cores during 1 of the {len(results)} rows")
+    assert "Other programs" not in quiet
+
+
 def test_advice_says_from_how_many_workers_a_server_pays():
     question = question_of(observers="2,8,32")
     advice = advise(question, results_of(question, lambda p: p.observers / 4 if p.served else 1))

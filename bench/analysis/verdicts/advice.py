@@ -66,6 +66,11 @@ def advise(question: Question, results: list[PointResult]) -> Advice | None:
     fields = structs.asdict(largest)
     if others and largest.verdict != "unknown":
         fields["text"] += f" {_from_where([*others[::-1], largest])}"
+    if disturbed := sum(bool(result.finding("machine_busy")) for result in results):
+        fields["text"] += (
+            f" Other programs used the cores during {disturbed} of the {len(results)} rows, which "
+            "can turn the verdict, so measure again on a quiet machine."
+        )
     return Advice(**fields, by_observers=others[::-1], pays_from=pays_from)
 
 
