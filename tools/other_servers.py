@@ -32,7 +32,12 @@ MODEL = f"{PEERS}:make_policy"
 _PACKAGES = {
     "triton": ["nvidia-pytriton==0.7.0", "numpy<2"],
     "kserve": ["kserve==0.21.0"],
-    "mlserver": ["mlserver==1.7.1"],
+    # Left to itself, pip finds no set of OpenTelemetry's packages that fit together.
+    "mlserver": [
+        "mlserver==1.7.1",
+        "opentelemetry-instrumentation-fastapi==0.66b1",
+        "opentelemetry-instrumentation-grpc==0.66b1",
+    ],
     "openpi": ["openpi-client==0.1.2", "typing_extensions"],
     "torchrl": ["torch==2.13.0", "torchrl==0.15.0", "numpy"],
 }
