@@ -73,7 +73,7 @@ class ShmWaiter(SocketWaiter):
                 os.sched_yield()
             else:
                 posts -= 1
-        if posts == rest:
+        if posts == rest:  # a later wait is for those
             posts = 0
         else:
             semaphore.set_deadline(max(before_ns + timeout_ns - clock(), 0))

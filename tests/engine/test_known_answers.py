@@ -28,7 +28,7 @@ def test_each_stage_takes_what_it_was_given(measure, virtual):
     assert result["observer latency (seconds)"]["max"] == 0.006
     # The window runs from the first of 100 sends to the last reply, so it lacks one think.
     assert (result["requests"], result["window_s"]) == (100, 0.996)
-    assert result["requests_per_s"] == pytest.approx(100)
+    assert result["requests_per_s"] == pytest.approx(100, rel=1e-9)  # a share is a float32
 
 
 def test_unbatched_requests_queue_behind_each_other_on_every_transport(measure, virtual):

@@ -325,7 +325,7 @@ class Events:
         return self._share_of_round()
 
     def _share_of_flight(self) -> np.ndarray:
-        """A request that a schedule sent is spread over its latency."""
+        """In an open loop, or from a robot, a request is spread over its latency."""
         sent, received, (start, end) = self.requests.sent, self.requests.received, self.window
         shares = np.ones(len(sent), np.float32)
         edge = np.flatnonzero((sent < start) | (received > end))
@@ -337,9 +337,9 @@ class Events:
         return shares
 
     def _share_of_round(self) -> np.ndarray:
-        """In a closed loop, a request is spread over the usual round of latency and thinking.
+        """In a closed loop, a request is spread over the median round of latency and thinking.
 
-        Its own round would not do, since the load stops before the last ones end.
+        The time until its game's next request is not always known, since the load stops first.
         """
         requests, (start, end) = self.requests, self.window
         round_ns = max(np.median((requests.received - requests.think_start)[self.measured]), 1)
