@@ -38,6 +38,7 @@ class TcpClient:
             due.data,
         )
         self._read_bytes = min(self._reader.most_in_flight, LONGEST_READ)
+        self._inbox = memoryview(bytearray(self._read_bytes))  # reused, as in `TcpWaiter`
         self._held, self._full_frame = bytearray(), _HEADER_BYTES + slots.answer_bytes
         self._numbers = [0] * slots.games  # of each game's last request
         # With one game, nothing is held, and one read nearly always brings the whole reply.
@@ -73,15 +74,18 @@ class TcpClient:
     def poll(self, timeout_ns: int | None) -> list[int]:
         if timeout_ns is not None and not self._wait_precisely(timeout_ns):
             return []
+        data: bytes | memoryview
         try:
-            data = self._sock.recv(self._read_bytes)
+            if self._has_one_game:
+                data = self._sock.recv(self._read_bytes)
+                if len(data) == self._full_frame and data.startswith(self._echo):
+                    self._lone_frame = data
+                    return [0]
+                self._lone_frame, self._due[0] = b"", self._numbers[0]
+            else:
+                data = self._inbox[: self._sock.recv_into(self._inbox)]
         except OSError as error:
             raise lost_agent(error) from None
-        if self._has_one_game:
-            if len(data) == self._full_frame and data.startswith(self._echo):
-                self._lone_frame = data
-                return [0]
-            self._lone_frame, self._due[0] = b"", self._numbers[0]
         try:
             if data:
                 return self._reader.feed(data)

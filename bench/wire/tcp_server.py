@@ -75,13 +75,15 @@ class TcpWaiter(SocketWaiter):
         super().__init__(clock)
         self.timeout_s, self.stamps_arrivals, self._read_ns = timeout_s, stamps_arrivals, 0
         self.connections: dict[int, _Connection] = {}  # by descriptor
+        # Every read goes here. A large `recv` may get fresh pages each time, and fault on each.
+        self._inbox = memoryview(bytearray(LONGEST_READ))
         self._wait_precisely = precise_waiter(self.epoll.fileno())
         self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.epoll.register(self._wake_fd, select.EPOLLIN)
 
     def wait(self, timeout_ns: int, enough: int = 1) -> None:
         clock, connections, poll = self.clock, self.connections, self.epoll.poll
-        now_ns, most_events = clock(), len(connections) + 8
+        now_ns, most_events, inbox = clock(), len(connections) + 8, self._inbox
         until_ns = now_ns + timeout_ns
         was_away = self.stamps_arrivals and now_ns - self._read_ns > _AWAY_NS
         while True:
@@ -103,7 +105,8 @@ class TcpWaiter(SocketWaiter):
                 try:
                     if event & _WRITABLE:
                         connection.server.send_unsent(connection)
-                    first, data = connection.first_slot, b""
+                    first = connection.first_slot
+                    data: bytes | memoryview = b""
                     if connection.read_lone and not was_away:
                         if (other := connection.read_lone()) is None:
                             connection.read_ns[first] = clock()
@@ -115,10 +118,10 @@ class TcpWaiter(SocketWaiter):
                     while size == wanted:
                         if not data:
                             if was_away:
-                                data, at_ns = self._receive_stamped(connection.sock, wanted)
+                                size, at_ns = self._receive_stamped(connection.sock, wanted)
                             else:
-                                data, at_ns = connection.sock.recv(wanted), clock()
-                            size = len(data)
+                                size, at_ns = connection.sock.recv_into(inbox, wanted), clock()
+                            data = inbox[:size]
                         for game in connection.feed(data):
                             connection.read_ns[first + game] = at_ns
                             connection.arrived.append(first + game)
@@ -147,14 +150,15 @@ class TcpWaiter(SocketWaiter):
         fd, self._wake_fd = self._wake_fd, -1
         os.close(fd)
 
-    def _receive_stamped(self, sock: socket.socket, size: int) -> tuple[bytes, int]:
-        data, notes, _, _ = sock.recvmsg(size, _NOTE_BYTES)
+    def _receive_stamped(self, sock: socket.socket, most: int) -> tuple[int, int]:
+        """Read into the inbox. Returns how many bytes, and when they arrived."""
+        size, notes, _, _ = sock.recvmsg_into([self._inbox[:most]], _NOTE_BYTES)
         # In this order, a stall between the two can only make the arrival later, and never early.
         wall_ns, now_ns, age_ns = time.time_ns(), self.clock(), 0
         for _, _, note in notes:  # the kernel's stamp is a time of day
             seconds, nanoseconds = _TIMESPEC.unpack(note)
             age_ns = max(wall_ns - seconds * 1_000_000_000 - nanoseconds, 0)
-        return data, max(now_ns - age_ns, self._read_ns)
+        return size, max(now_ns - age_ns, self._read_ns)
 
     def _attend(self, fd: int) -> None:
         if fd == self._wake_fd:

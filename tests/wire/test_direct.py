@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -98,6 +99,31 @@ def test_a_slow_reader_holds_up_nobody_and_loses_nothing(pair):
         return [(game, bytes(slow.reply(game))) for game in replies]
 
     assert while_serving(server, read_both) == [(0, rows[0]), (1, rows[1])]
+
+
+@pytest.mark.parametrize("stamps_arrivals", [False, True])
+def test_reading_large_frames_allocates_no_buffer(stamps_arrivals):
+    """A fresh one is slow or not by the allocator's state, and the figures would depend on that."""
+    slots = Slots(observers=1, games=32, state_bytes=40_000, reply_bytes=40_000, most_states=1)
+    server = TcpServer(TcpWaiter(time.perf_counter_ns, stamps_arrivals=stamps_arrivals), slots)
+    server.listen(Listener.on_port("127.0.0.1"))
+    client = while_serving(server, open_client, "tcp", server.address, 0, slots)
+    row = bytes(range(250)) * 160
+
+    def allocated_by(read):
+        tracemalloc.start()
+        try:
+            while not read(MS):
+                pass
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    ask(client, 3, row)
+    assert allocated_by(lambda timeout_ns: poll(server, timeout_ns)) < 500_000
+    server.reply([3], server.table.states[3].data)
+    assert allocated_by(client.poll) < 500_000
+    assert client.reply(3) == row
 
 
 def test_descriptors_from_1024_up(many_files, pair):
