@@ -104,6 +104,17 @@ def test_a_heavier_load_is_proposed_only_for_a_gain_that_is_worth_its_latency():
     assert evidence.remedy.changes == {"in_flight": 4}
 
 
+@pytest.mark.parametrize(("measured", "has_remedy"), [(2000.0, True), (3600.0, False)])
+def test_idle_time_that_only_the_replay_has_is_no_gain(measured, has_remedy):
+    """The device can do 4,000 a second. With this transit, the replay does 2,000."""
+    metrics = structs.replace(summarise(lockstep(there=500, back=500)), requests_per_s=measured)
+    point, workload = point_of(observers=4, max_batch=4), workload_of(FLAT)
+    evidence = RunEvidence(metrics, point, workloads=[workload])
+    assert evidence.weigh({"in_flight": 4}).rate == pytest.approx(4000 / measured, rel=0.03)
+    assert evidence.weigh({"max_batch": 1}).rate == pytest.approx(0.5, rel=0.03)
+    assert bool(evidence.remedy) == has_remedy
+
+
 def test_pauses_are_blamed_on_the_wait_and_not_on_too_few_observers():
     pausing = [30] * 63 + [50_000]
     workload = workload_of(

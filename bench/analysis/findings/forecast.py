@@ -50,7 +50,13 @@ class Forecaster:
         jitter = max(measured.p95 * 1e6 - old.p95_us, 0) if measured else 0
         new_jitter = jitter * self._transport_factor(changed)
         rate = new.requests_per_s / old.requests_per_s
-        return Gain(rate, (old.p95_us + jitter) / (new.p95_us + new_jitter))
+        p95 = (old.p95_us + jitter) / (new.p95_us + new_jitter)
+        if not self._point.rate:
+            # A replay that is slower than the run idles where the run did not, as when transit
+            # overlaps with the agent's work. A change cannot gain that time a second time.
+            lead = max((self._metrics.requests_per_s or 0) / old.requests_per_s, 1)
+            rate, p95 = (max(each / lead, min(each, 1)) for each in (rate, p95))
+        return Gain(rate, p95)
 
     def forecast(self, point: Point) -> Forecast:
         if point not in self._forecasts:
