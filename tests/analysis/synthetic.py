@@ -14,6 +14,7 @@ from bench.analysis.read.events import (
 from bench.store.tables import CLOSE_REASONS
 
 US = 1000
+CPU = DeviceInfo("cpu", "a CPU")
 
 
 def profiled(rows):
@@ -34,6 +35,7 @@ def lockstep(
     back=20,
     rounds=2000,
     reason="all_in",
+    device=CPU,
 ):
     """Four observers in step with one agent. Times are microseconds; `forward` may be an array."""
     steps = np.broadcast_arrays(think, there, wait, prepare, forward, reply, back, np.zeros(rounds))
@@ -67,7 +69,7 @@ def lockstep(
         *(np.tile(np.arange(rounds), 4), np.ones(4 * rounds, int)),
         *(np.tile(stamp, 4) for stamp in stamps),
     )
-    agent = Process(name="agent", role="agent", host="h", device=DeviceInfo("cpu", "a CPU"))
+    agent = Process(name="agent", role="agent", host="h", device=device)
     observers = [Process(name=f"observer{n}", role="observer", host="h") for n in range(2, 6)]
     return Events(
         source="run",

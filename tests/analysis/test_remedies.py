@@ -12,6 +12,7 @@ from bench.analysis.findings.evidence import RunEvidence
 from bench.analysis.findings.replay import Overheads, replay
 from bench.analysis.metrics.summary import summarise
 from bench.analysis.metrics.workload import Workload
+from bench.analysis.read.events import DeviceInfo
 from bench.analysis.result import AgentTime, CpuUse, FirstCalls, IdleSplit, OpenLoop
 from bench.plan import changes
 from bench.plan.settings import Options, Point
@@ -113,6 +114,21 @@ def test_idle_time_that_only_the_replay_has_is_no_gain(measured, has_remedy):
     assert evidence.weigh({"in_flight": 4}).rate == pytest.approx(4000 / measured, rel=0.03)
     assert evidence.weigh({"max_batch": 1}).rate == pytest.approx(0.5, rel=0.03)
     assert bool(evidence.remedy) == has_remedy
+
+
+@pytest.mark.parametrize("device", ["cuda:0", "cpu"])
+def test_overlap_is_proposed_on_a_gpu_and_only_mentioned_on_a_cpu(device):
+    events = lockstep(
+        there=0, back=0, prepare=500, forward=1000, reply=500, device=DeviceInfo(device)
+    )
+    point = point_of(observers=4, in_flight=2, max_batch=4)
+    workload = workload_of(Curve("linear", [1, 4], [250, 1000]))
+    first = find(RunEvidence(summarise(events), point, workloads=[workload]))[0]
+    if device == "cpu":
+        assert "overlap" not in first.changes
+        assert "only a run shows what --overlap True gives" in first.text
+    else:
+        assert first.changes == {"overlap": True}
 
 
 def test_pauses_are_blamed_on_the_wait_and_not_on_too_few_observers():

@@ -6,6 +6,7 @@ from bench.analysis.findings import learner, profiled, recorded, robots, target,
 from bench.analysis.findings.bottleneck import find_bottleneck
 from bench.analysis.findings.evidence import (
     NO_SERVER_SETTING,
+    NO_SURE_SETTING,
     Evidence,
     RecordingEvidence,
     RunEvidence,
@@ -84,10 +85,9 @@ def without_repetition(findings: list[Finding]) -> list[Finding]:
         remedy = finding.text.rpartition(". ")[2]
         for index, earlier in enumerate(shown):
             if finding.changes and earlier.text.endswith(f" {remedy}"):
-                text = (
-                    earlier.text.removesuffix(remedy).removesuffix(NO_SERVER_SETTING) + finding.text
-                )
-                shown[index] = Finding(earlier.code, text, earlier.changes)
+                cause = earlier.text.removesuffix(remedy)
+                cause = cause.removesuffix(NO_SERVER_SETTING).removesuffix(NO_SURE_SETTING)
+                shown[index] = Finding(earlier.code, cause + finding.text, earlier.changes)
                 break
         else:
             shown.append(finding)

@@ -33,6 +33,10 @@ _HIGHER_RATE = WORTH * _RATE_COUNTS
 _FEWEST_BATCHES = 8
 _MOST_CHANGES = 3
 NO_SERVER_SETTING = "No setting of the server would raise the rate much. "
+NO_SURE_SETTING = (
+    "No setting of the server is sure to help: on a CPU, only a run shows what --overlap True "
+    "gives. "
+)
 SATURATED = 0.85  # of a host's cores
 
 
@@ -47,10 +51,7 @@ class Remedy:
         """What to try. A forecast only ranks settings, so the sentence gives no figure."""
         effect = "raise the rate" if self.gain.rate >= WORTH else "lower p95 at the same rate"
         opening = "On one host, try" if self.needs_one_host else "Try"
-        text = f"{opening} {as_flags(self.changes)}, which should {effect}."
-        if self.changes_server:
-            return text
-        return NO_SERVER_SETTING + text
+        return f"{opening} {as_flags(self.changes)}, which should {effect}."
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,19 @@ class RunEvidence:
         """The point's one remedy, so that no two findings contradict each other."""
         return _best_remedy(self) if self.can_forecast and not self.is_tuned else None
 
+    @property
+    def can_foresee_overlap(self) -> bool:
+        """On a CPU, overlap slows the model, which shares Python's lock and the cores with it.
+
+        How much depends on the model's operators, and it usually undoes the gain.
+        """
+        return self.point.overlap or all(a.device != "cpu" for a in self.metrics.per_agent or [])
+
+    @property
+    def overlap_is_worth_a_run(self) -> bool:
+        gain = None if self.can_foresee_overlap else self.weigh({"overlap": True})
+        return gain is not None and gain.rate >= WORTH
+
     def accepts(self, changes: Changes) -> bool:
         """Whether the plan and the model allow these changes of the point."""
         if not is_valid(self.point, changes, self.options):
@@ -104,9 +118,14 @@ class RunEvidence:
     def with_remedy(self, code: str, text: str, otherwise: str = "") -> Finding:
         """`otherwise` is what can be done if no setting helps."""
         if self.remedy:
-            return Finding(code, f"{text} {self.remedy.sentence()}", self.remedy.changes)
+            opening = ""
+            if not self.remedy.changes_server:
+                opening = NO_SURE_SETTING if self.overlap_is_worth_a_run else NO_SERVER_SETTING
+            return Finding(code, f"{text} {opening}{self.remedy.sentence()}", self.remedy.changes)
         if self.is_tuned:
             return Finding(code, text)
+        if self.overlap_is_worth_a_run:
+            return Finding(code, f"{text} {NO_SURE_SETTING}".rstrip())
         verdict = "No setting would gain much."
         if not self.can_forecast:
             verdict = "The run is too short to tell which setting would help."
@@ -186,7 +205,8 @@ def _server_changes(evidence: RunEvidence, chosen: Changes) -> Iterator[Changes]
             yield {"max_batch": size}
     else:  # batching alone may wait for batches that never fill
         yield {"batch": True, "max_wait_ms": 0}
-    yield {"overlap": not point.overlap}
+    if evidence.can_foresee_overlap:
+        yield {"overlap": not point.overlap}
 
 
 def _batch_limits(evidence: RunEvidence, point: Point) -> list[int]:
