@@ -11,7 +11,7 @@ from bench.analysis.findings.catalogue import find
 from bench.analysis.findings.evidence import RunEvidence
 from bench.analysis.findings.replay import Overheads, replay
 from bench.analysis.metrics.summary import summarise
-from bench.analysis.metrics.workload import Workload
+from bench.analysis.metrics.workload import Workload, describe_workloads
 from bench.analysis.read.events import DeviceInfo
 from bench.analysis.result import AgentTime, CpuUse, FirstCalls, IdleSplit, OpenLoop
 from bench.plan import changes
@@ -129,6 +129,31 @@ def test_overlap_is_proposed_on_a_gpu_and_only_mentioned_on_a_cpu(device):
         assert "only a run shows what --overlap True gives" in first.text
     else:
         assert first.changes == {"overlap": True}
+
+
+def timed_workload(costs_us, device="cpu", **times):
+    info = DeviceInfo(device, costs_ns=tuple((size, us * 1000) for size, us in costs_us.items()))
+    return describe_workloads(lockstep(device=info, **times), [None])[0]
+
+
+@pytest.mark.parametrize(
+    ("device", "think", "alone_us", "share"),
+    [
+        ("cpu", 1000, 900, 0.9),
+        ("cpu", 1000, 500, 0.85),
+        ("cpu", 1000, 1100, 1),
+        ("cpu", 0, 900, 1),
+        ("cuda:0", 1000, 900, 1),
+    ],
+)
+def test_a_cpu_that_paused_is_taken_to_be_faster_without_pauses(device, think, alone_us, share):
+    workload = timed_workload({1: 400, 4: alone_us}, device, think=think, forward=1000)
+    assert workload.warm_share == pytest.approx(share)
+    point = point_of(observers=4)
+    paused = replay(workload, point, 0, FREE)
+    busy = replay(replace(workload, think_us=[[0]]), point, 0, FREE)
+    assert paused.requests_per_s == pytest.approx(4e6 / (think + 1000), rel=0.01)
+    assert busy.requests_per_s == pytest.approx(4000 / share, rel=0.01)
 
 
 def test_pauses_are_blamed_on_the_wait_and_not_on_too_few_observers():

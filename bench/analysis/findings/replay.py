@@ -11,7 +11,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bench.analysis.metrics.workload import Workload
+from bench.analysis.metrics.workload import PAUSE_US, Workload
 from bench.engine.batcher import Batch
 from bench.engine.scheduler import Scheduler
 from bench.plan.settings import Point
@@ -62,6 +62,7 @@ class Replay:
     def __init__(self, workload: Workload, point: Point, agent: int, overheads: Overheads) -> None:
         self.point, self.overheads = point, overheads
         self.forward_us = functools.cache(workload.curve.cost_us)
+        self.warm_share = workload.warm_share
         self.launch_us = functools.cache(workload.curve.host_cost_us)
         self.observers, limit = len(point.observers_of(agent)), point.batch_limit(agent)
         most_games = max(_MOST_SLOTS // self.observers, 1)
@@ -179,6 +180,8 @@ class Replay:
             running = len(slots)
             host = overheads.host_per_batch + overheads.host_per_request * running * self.bundle
             forward, launch = self.forward_us(states), self.launch_us(states)
+            if closed - last_done < PAUSE_US:
+                forward *= self.warm_share
             device_free = max(closed + host / 2, device_free) + forward
             for position, slot in enumerate(slots, 1):
                 replied = device_free + host / 2 * position / running

@@ -10,6 +10,8 @@ from bench.analysis.read.events import Batches, DeviceInfo, Events
 from bench.store.curve import Curve
 
 _THINK_SAMPLES, _SIZE_SAMPLES = 128, 31
+PAUSE_US = 200  # after which a CPU runs the model more slowly, from colder caches
+_LEAST_WARM_SHARE = 0.85  # a larger difference may be a change in the machine's speed
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Workload:
     request_states: list[int]  # typical sizes
     batches: int  # in the window
     mean_requests: float  # in a batch
+    warm_share: float = 1.0  # of the curve's cost, for a batch that follows another without a pause
 
 
 def describe_workloads(events: Events, curves: list[Curve | None]) -> list[Workload]:
@@ -48,6 +51,7 @@ def describe_workloads(events: Events, curves: list[Curve | None]) -> list[Workl
             request_states=[round(size) for size in sizes],
             batches=int(is_inside.sum()),
             mean_requests=float(batches.requests[is_inside].mean()),
+            warm_share=_warm_share(batches.take(is_usual), device),
         )
         workloads.append(workload)
     return workloads
@@ -57,6 +61,16 @@ def _typical(values: np.ndarray, count: int, rng: np.random.Generator) -> list[f
     """Means of equal parts of the sorted values, shuffled, so rare pauses keep their weight."""
     parts = np.array_split(np.sort(values), min(count, len(values)))
     return list(rng.permutation([part.mean() for part in parts]).tolist())
+
+
+def _warm_share(batches: Batches, device: DeviceInfo) -> float:
+    """If a CPU paused before most batches: what they cost back to back, over what they took."""
+    if device.name != "cpu" or not device.costs_ns or np.median(batches.waited) < PAUSE_US * 1e3:
+        return 1.0
+    sizes, costs_ns = zip(*device.costs_ns)
+    alone_ns = np.interp(batches.states, sizes, costs_ns).sum()
+    took_ns = max((batches.forward_end - batches.forward_start).sum(), 1)
+    return float(np.clip(alone_ns / took_ns, _LEAST_WARM_SHARE, 1))
 
 
 def _mean_curve(batches: Batches, usual: Batches, device: DeviceInfo) -> Curve:
