@@ -28,7 +28,7 @@ class Effort(NamedTuple):
 _WARM_UP = Effort(2, 10, 1_000_000_000)
 _FORWARD = Effort(3, 1000, 1_000_000_000)  # for each of the two ways of timing
 _FORWARD_SEARCH = Effort(2, 1000, 50_000_000)
-_AFTER_RUN = Effort(1, 15, 200_000_000)
+_AFTER_RUN = Effort(1, 15, 500_000_000)
 _AFTER_RUN_SEARCH = Effort(3, 3)
 
 

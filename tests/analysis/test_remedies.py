@@ -156,6 +156,11 @@ def test_a_cpu_that_paused_is_taken_to_be_faster_without_pauses(device, think, a
     assert busy.requests_per_s == pytest.approx(4000 / share, rel=0.01)
 
 
+def test_a_flat_end_of_a_timed_curve_does_not_make_larger_batches_free():
+    curve = timed_workload({1: 250, 2: 990, 4: 1000}, forward=1000).curve
+    assert [curve.cost_us(size) for size in (2, 4, 16)] == pytest.approx([990, 1000, 4000])
+
+
 def test_pauses_are_blamed_on_the_wait_and_not_on_too_few_observers():
     pausing = [30] * 63 + [50_000]
     workload = workload_of(

@@ -26,6 +26,18 @@ class Workload:
     warm_share: float = 1.0  # of the curve's cost, for a batch that follows another without a pause
 
 
+class _TimedCurve(Curve):
+    """Costs from a few calls at each size, so the line through the last two may be far too flat."""
+
+    def cost_us(self, size: int) -> float:
+        last, cost_us = self.sizes[-1], super().cost_us
+        if size <= last:
+            return cost_us(size)
+        quarter = last // 4
+        slope = (cost_us(last) - cost_us(quarter)) / (last - quarter)
+        return max(cost_us(size), cost_us(last) + slope * (size - last))
+
+
 def describe_workloads(events: Events, curves: list[Curve | None]) -> list[Workload]:
     """`curves` has an entry for each device, which is None unless it is simulated.
 
@@ -102,4 +114,4 @@ def _usual_curve(batches: Batches, device: DeviceInfo) -> Curve:
     # time that hardly grows with the batch, so the smallest size's cost is the most it can be.
     on_gpu = device.name.startswith("cuda")
     held_us = float((batches.submitted - batches.gathered).mean() / 1e3 if on_gpu else costs[0])
-    return Curve(device.name, sizes, costs.tolist(), [held_us] * len(sizes))
+    return _TimedCurve(device.name, sizes, costs.tolist(), [held_us] * len(sizes))
