@@ -32,6 +32,8 @@ SETUPS = {
     "games": f"{_SMALL} --device sim:streaming --observers 1 --in_flight 32 --think_ms 0.06",
     "taking_turns_tower": f"{_TOWER} --transport shm --observers 1 --in_flight 16 --think_ms 0.15",
     "frames": "--transport tcp --state_size 4-84-84 --device sim:streaming --in_flight 4",
+    "frames_on_cpu": "--transport tcp --state_size 4-84-84 --width 64 --nlayers 1 --observers 1 "
+    "--in_flight 128",
     "resets": f"{_SMALL} --device sim:quick --observers 4 --worker {__file__}:resetting",
     "one_slow": f"{_SMALL} --device sim:quick --observers 4 --worker {__file__}:one_is_slow",
     "uneven": f"{_SMALL} --device sim:flat --worker {__file__}:uneven",

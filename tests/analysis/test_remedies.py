@@ -105,6 +105,18 @@ def test_a_heavier_load_is_proposed_only_for_a_gain_that_is_worth_its_latency():
     assert evidence.remedy.changes == {"in_flight": 4}
 
 
+@pytest.mark.parametrize(("one_us", "expected"), [(320, None), (440, {"in_flight": 8})])
+def test_a_heavier_load_must_gain_more_than_a_change_of_the_server(one_us, expected):
+    """With the first curve, sixteen times the batch gains 1.26."""
+    curve = Curve("sloped", [1, 8], [one_us, 1000])
+    metrics = summarise(lockstep(there=0, back=0, prepare=0, reply=0, forward=1000))
+    evidence = RunEvidence(
+        metrics, point_of(in_flight=2, observers=4), workloads=[workload_of(curve)]
+    )
+    assert evidence.weigh({"in_flight": 32}).rate > 1.25
+    assert (evidence.remedy and evidence.remedy.changes) == expected
+
+
 @pytest.mark.parametrize(("measured", "has_remedy"), [(2000.0, True), (3600.0, False)])
 def test_idle_time_that_only_the_replay_has_is_no_gain(measured, has_remedy):
     """The device can do 4,000 a second. With this transit, the replay does 2,000."""
