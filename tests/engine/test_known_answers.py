@@ -104,6 +104,40 @@ def test_slow_workers_have_their_true_rate_in_a_window_of_few_rounds(words, meas
     assert measure(*flags).results()[0]["requests_per_s"] == pytest.approx(4 / 0.201)
 
 
+@pytest.mark.parametrize(
+    "length",
+    ["--duration_s 2", "--duration_s 2 --warmup_s 0", "--episodes 1 --steps 1 --warmup_s 0"],
+)
+@pytest.mark.parametrize(("observers", "games", "max_batch"), [(1, 64, 1), (4, 16, 8), (16, 1, 1)])
+def test_a_full_device_has_its_true_rate_when_a_round_outlasts_the_warm_up(
+    observers, games, max_batch, length, measure, virtual
+):
+    load = ("--observers", observers, "--in_flight", games, "--max_batch", max_batch)
+    done = measure("--transport", "shm", "--device", sim(".", 72), *load, *length.split())
+    assert done.results()[0]["requests_per_s"] == pytest.approx(max_batch / 0.072, rel=0.002)
+
+
+@pytest.mark.parametrize(("games", "think_ms"), [(16, 100), (64, 200), (4, 900)])
+def test_slow_workers_with_many_games_have_their_true_rate(games, think_ms, measure, virtual):
+    load = ("--observers", 2, "--in_flight", games, "--think_ms", think_ms)
+    done = measure("--transport", "shm", "--device", sim(".", 1), "--duration_s", 2, *load)
+    assert done.results()[0]["requests_per_s"] == pytest.approx(2000 / think_ms, rel=0.002)
+
+
+def test_games_that_start_in_turn_have_their_true_rate(measure, virtual):
+    """A round is 16 times 60 ms of thinking, and then 500 ms in the model."""
+    load = ("--observers", 1, "--in_flight", 16, "--think_ms", 60, "--max_wait_ms", 5000)
+    done = measure("--transport", "shm", "--device", sim(".", 500), "--duration_s", 2, *load)
+    assert done.results()[0]["requests_per_s"] == pytest.approx(16 / 1.46, rel=0.01)
+
+
+def test_emulated_workers_have_their_true_rate_in_a_window_of_one_batch(measure, virtual):
+    load = ("--observers", 1, "--in_flight", 64, "--think", "parallel", "--think_ms", 30)
+    length = ("--episodes", 1, "--steps", 1, "--warmup_s", 0)
+    done = measure("--transport", "shm", "--device", sim(".", 72), "--max_batch", 1, *load, *length)
+    assert done.results()[0]["requests_per_s"] == pytest.approx(1 / 0.072, rel=0.01)
+
+
 def test_a_pause_that_began_in_the_warm_up_stays_out_of_the_rate(measure, virtual):
     flags = ("--observers", 2, "--think_ms", 4, "--device", sim(".", 1), "--duration_s", 0.5)
     events = measure("--transport", "shm", *flags).group(0)

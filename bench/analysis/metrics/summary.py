@@ -12,6 +12,7 @@ from bench.analysis.metrics import agent_time, stalls
 from bench.analysis.metrics.control import summarise_control
 from bench.analysis.metrics.learner import summarise_learner
 from bench.analysis.metrics.observer_time import summarise_observer_time
+from bench.analysis.metrics.rate import shares_inside
 from bench.analysis.metrics.stages import Transit, find_transit, stages
 from bench.analysis.metrics.target import with_target
 from bench.analysis.read.events import CPU_COUNTER, GPU_COUNTERS, Batches, Counter, Events, Process
@@ -42,11 +43,11 @@ def summarise(events: Events) -> Metrics:
     batches = events.batches.take(events.inside(events.batches.closed))
     window_s = (events.window[1] - events.window[0]) / 1e9
     answered = events.inside(requests.received)
-    shares, transit = events.share_inside(), find_transit(events)
+    shares, transit = shares_inside(events), find_transit(events)
     count = float(shares.sum(dtype=float))
     stage_times, clocks = _stages_and_clocks(events, transit)
     agents = events.agents if events.served and window_s else []
-    per_agent = [_agent(events, agent, transit) for agent in agents]
+    per_agent = [_agent(events, agent, transit, shares) for agent in agents]
 
     def per_s(count: float) -> float | None:
         return float(count / window_s) if measured.any() and window_s else None
@@ -156,13 +157,10 @@ def _stages_and_clocks(events: Events, transit: Transit) -> tuple[Stages, Clocks
     return Stages(**times), clocks
 
 
-def _agent(events: Events, agent: int, transit: Transit) -> AgentMetrics:
+def _agent(events: Events, agent: int, transit: Transit, shares: np.ndarray) -> AgentMetrics:
     process, device, batches = events.processes[agent], events.agents[agent], events.batches
     states = batches.states[(batches.agent == agent) & events.inside(batches.closed)]
-    done = (
-        _states(events, events.share_inside() * (events.of_batch(batches.agent) == agent))
-        or states.sum()
-    )
+    done = _states(events, shares * (events.of_batch(batches.agent) == agent)) or states.sum()
     time = agent_time.cut_time(events, agent)
     no_requests_while = filling_while = None
     if np.isfinite(transit.arrived).any():

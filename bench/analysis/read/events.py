@@ -312,43 +312,6 @@ class Events:
     def inside(self, times: np.ndarray) -> np.ndarray:
         return (times >= self.window[0]) & (times <= self.window[1])
 
-    def share_inside(self) -> np.ndarray:
-        """How much each request counts towards a rate.
-
-        One that lies across an edge of the window counts in part. Otherwise workers in step would
-        make n requests in n - 1 rounds, and a slow model or slow workers would seem faster.
-        """
-        if not self.setup.prorates_requests or self.whole_steps or not self.measured.any():
-            return self.inside(self.requests.received).astype(np.float32)
-        if self.setup.rate or self.robots:
-            return self._share_of_flight()
-        return self._share_of_round()
-
-    def _share_of_flight(self) -> np.ndarray:
-        """In an open loop, or from a robot, a request is spread over its latency."""
-        sent, received, (start, end) = self.requests.sent, self.requests.received, self.window
-        shares = np.ones(len(sent), np.float32)
-        edge = np.flatnonzero((sent < start) | (received > end))
-        inside = received[edge].clip(start, end) - sent[edge].clip(start, end)
-        # The last requests are answered sooner than usual, since the load is ending.
-        usual = np.median((received - sent)[self.measured])
-        least = np.where(received[edge] > end, usual, 0) + 1e-9
-        shares[edge] = inside / np.maximum(received[edge] - sent[edge], least)
-        return shares
-
-    def _share_of_round(self) -> np.ndarray:
-        """In a closed loop, a request is spread over the median round of latency and thinking.
-
-        The time until its game's next request is not always known, since the load stops first.
-        """
-        requests, (start, end) = self.requests, self.window
-        round_ns = max(np.median((requests.received - requests.think_start)[self.measured]), 1)
-        shares = np.ones(len(requests), np.float32)
-        edge = np.flatnonzero((requests.sent < start) | (requests.sent > end - round_ns))
-        sent = requests.sent[edge]
-        shares[edge] = ((sent + round_ns).clip(start, end) - sent.clip(start, end)) / round_ns
-        return shares
-
     def of_batch(self, column: np.ndarray) -> np.ndarray:
         """A column of the batches, for each request."""
         return np.append(column, np.nan)[self.requests.batch]
