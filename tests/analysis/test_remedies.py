@@ -143,6 +143,14 @@ def test_overlap_is_proposed_on_a_gpu_and_only_mentioned_on_a_cpu(device):
         assert first.changes == {"overlap": True}
 
 
+def test_the_mention_of_overlap_keeps_what_to_do_if_it_fails():
+    metrics = summarise(lockstep(there=0, back=0, prepare=500, forward=1000, reply=500))
+    point = point_of(observers=4, in_flight=2, max_batch=4)
+    workload = workload_of(Curve("linear", [1, 4], [250, 1000], [0, 0]))
+    finding = RunEvidence(metrics, point, workloads=[workload]).with_remedy("x", "A.", "Send less.")
+    assert finding.text.endswith("what --overlap True gives. Failing that, send less.")
+
+
 def timed_workload(costs_us, device="cpu", **times):
     info = DeviceInfo(device, costs_ns=tuple((size, us * 1000) for size, us in costs_us.items()))
     return describe_workloads(lockstep(device=info, **times), [None])[0]

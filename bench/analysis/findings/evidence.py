@@ -82,16 +82,17 @@ class RunEvidence:
 
     @property
     def can_foresee_overlap(self) -> bool:
-        """On a CPU, overlap slows the model, which shares Python's lock and the cores with it.
+        """False if overlap is off and the model is on a CPU.
 
-        How much depends on the model's operators, and it usually undoes the gain.
+        There the model's thread would share Python's lock and the cores with the agent. What that
+        costs depends on the model's operators, and it often undoes the gain.
         """
         return self.point.overlap or all(a.device != "cpu" for a in self.metrics.per_agent or [])
 
     @property
     def overlap_is_worth_a_run(self) -> bool:
         gain = None if self.can_foresee_overlap else self.weigh({"overlap": True})
-        return gain is not None and gain.rate >= WORTH
+        return gain is not None and _score_of(gain) >= WORTH
 
     def accepts(self, changes: Changes) -> bool:
         """Whether the plan and the model allow these changes of the point."""
@@ -126,7 +127,8 @@ class RunEvidence:
         if self.is_tuned:
             return Finding(code, text)
         if self.overlap_is_worth_a_run:
-            return Finding(code, f"{text} {NO_SURE_SETTING}".rstrip())
+            failing = otherwise and f"Failing that, {otherwise[0].lower()}{otherwise[1:]}"
+            return Finding(code, f"{text} {NO_SURE_SETTING}{failing}".rstrip())
         verdict = "No setting would gain much."
         if not self.can_forecast:
             verdict = "The run is too short to tell which setting would help."
