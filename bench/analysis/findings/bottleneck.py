@@ -2,7 +2,13 @@
 
 from statistics import fmean, median
 
-from bench.analysis.findings.evidence import WORTH, Evidence, Remedy, RunEvidence, cores_are_full
+from bench.analysis.findings.evidence import (
+    LOAD_WORTH,
+    Evidence,
+    Remedy,
+    RunEvidence,
+    cores_are_full,
+)
 from bench.analysis.findings.forecast import USABLE_SHARE, Gain
 from bench.analysis.findings.load import headroom
 from bench.analysis.result import Changes, Finding
@@ -263,7 +269,7 @@ def _limit_without_server(evidence: RunEvidence) -> Finding:
         remedy
         for remedy in remedies
         if remedy
-        and _beside_learner(evidence, remedy.gain.rate) >= WORTH
+        and _beside_learner(evidence, remedy.gain.rate) >= LOAD_WORTH
         and evidence.accepts(remedy.changes)
     ]
     against = "" if think_s > model_s else " `advise` measures what a server would do."

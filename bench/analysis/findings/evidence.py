@@ -26,7 +26,7 @@ from bench.plan.changes import apply, as_flags, is_valid
 from bench.plan.settings import USUAL_WAIT_MS, Options, Point
 
 WORTH = 1.2  # the least gain that is worth proposing, given how rough a forecast is
-_LOAD_WORTH = 1.3  # the same for a heavier load, whose batches are larger than any that was timed
+LOAD_WORTH = 1.3  # the same for a heavier load, whose batches are larger than any that was timed
 _CLEARLY_BETTER = 1.05  # what a change must gain over a simpler one to be preferred
 _SAME_RATE = 0.97
 _RATE_COUNTS = 1000  # times as much as p95
@@ -171,8 +171,8 @@ def _best_remedy(evidence: RunEvidence) -> Remedy | None:
     if evidence.point.rate or score >= _HIGHER_RATE:
         return server_remedy
     # Observers that ask as fast as they can are after a higher rate, more than a lower p95.
-    # Each further step multiplies their latency, so it must be worth proposing by itself.
-    load, _ = _best_of(evidence, _load_changes(evidence), {}, _LOAD_WORTH * _RATE_COUNTS, WORTH)
+    # Each further step multiplies their latency, so it must gain `WORTH` over a lighter one.
+    load, _ = _best_of(evidence, _load_changes(evidence), {}, LOAD_WORTH * _RATE_COUNTS, WORTH)
     return Remedy(load, evidence.forecaster.gain(load), False) if load else server_remedy
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 
-from bench.analysis.findings.evidence import WORTH, Evidence, Remedy, RunEvidence
+from bench.analysis.findings.evidence import LOAD_WORTH, Evidence, Remedy, RunEvidence
 from bench.analysis.result import Changes, Finding, Stalls
 from bench.analysis.units import duration, number, percent
 from bench.plan import limits
@@ -64,7 +64,7 @@ def batch_cannot_fill(evidence: RunEvidence) -> Finding | None:
     is_contradicted = remedy and "max_batch" in remedy.changes
     if remedy and "in_flight" in remedy.changes:
         return evidence.with_remedy("batch_cannot_fill", text)
-    if gain and gain.rate >= WORTH and not is_contradicted:
+    if gain and gain.rate >= LOAD_WORTH and not is_contradicted:
         return Finding("batch_cannot_fill", f"{text} {Remedy(fill, gain).sentence()}", fill)
     return Finding("batch_cannot_fill", text)
 
