@@ -172,6 +172,8 @@ def test_a_cpu_that_paused_is_taken_to_be_faster_without_pauses(device, think, a
     point = point_of(observers=4)
     paused = replay(workload, point, 0, FREE)
     busy = replay(replace(workload, think_us=[[0]]), point, 0, FREE)
+    overlapped = replay(replace(workload, think_us=[[0]]), replace(point, overlap=True), 0, FREE)
+    assert overlapped.requests_per_s <= 4001
     assert paused.requests_per_s == pytest.approx(4e6 / (think + 1000), rel=0.01)
     assert busy.requests_per_s == pytest.approx(4000 / share, rel=0.01)
 

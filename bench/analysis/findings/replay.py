@@ -180,7 +180,7 @@ class Replay:
             running = len(slots)
             host = overheads.host_per_batch + overheads.host_per_request * running * self.bundle
             forward, launch = self.forward_us(states), self.launch_us(states)
-            if closed - last_done < PAUSE_US:
+            if closed - last_done < PAUSE_US and not overlap:  # which slows a CPU's model
                 forward *= self.warm_share
             device_free = max(closed + host / 2, device_free) + forward
             for position, slot in enumerate(slots, 1):

@@ -27,7 +27,10 @@ class Workload:
 
 
 class _TimedCurve(Curve):
-    """Costs from a few calls at each size, so the line through the last two may be far too flat."""
+    """Past the last size, it rises at least as steeply as over the last three quarters.
+
+    Each cost comes from a few calls, so the line through the last two may be far too flat.
+    """
 
     def cost_us(self, size: int) -> float:
         last, cost_us = self.sizes[-1], super().cost_us
@@ -76,7 +79,7 @@ def _typical(values: np.ndarray, count: int, rng: np.random.Generator) -> list[f
 
 
 def _warm_share(batches: Batches, device: DeviceInfo) -> float:
-    """If a CPU paused before most batches: what they cost back to back, over what they took."""
+    """The batches' cost back to back, over what they took. 1 unless a CPU paused before most."""
     if device.name != "cpu" or not device.costs_ns or np.median(batches.waited) < PAUSE_US * 1e3:
         return 1.0
     sizes, costs_ns = zip(*device.costs_ns)
