@@ -128,6 +128,12 @@ def test_idle_time_that_only_the_replay_has_is_no_gain(measured, has_remedy):
     assert bool(evidence.remedy) == has_remedy
 
 
+def test_a_run_that_beats_a_replay_without_idle_time_keeps_its_gain():
+    point = point_of(observers=4, max_batch=2)
+    evidence = evidence_of(point, workload_of(FLAT), requests_per_s=3000.0)
+    assert evidence.weigh({"max_batch": 4}).rate == pytest.approx(2, rel=0.05)
+
+
 @pytest.mark.parametrize("device", ["cuda:0", "cpu"])
 def test_overlap_is_proposed_on_a_gpu_and_only_mentioned_on_a_cpu(device):
     events = lockstep(

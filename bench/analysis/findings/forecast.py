@@ -33,6 +33,7 @@ class Forecast:
     requests_per_s: float
     p95_us: float
     requests_per_batch: float
+    busy_share: float  # of the first agent's time
 
 
 class Forecaster:
@@ -52,10 +53,11 @@ class Forecaster:
         rate = new.requests_per_s / old.requests_per_s
         p95 = (old.p95_us + jitter) / (new.p95_us + new_jitter)
         if not self._point.rate:
-            # A replay that is slower than the run idles where the run did not, as when transit
-            # overlaps with the agent's work. A change cannot gain that time a second time.
-            lead = max((self._metrics.requests_per_s or 0) / old.requests_per_s, 1)
-            rate, p95 = (max(each / lead, min(each, 1)) for each in (rate, p95))
+            # A replay may idle where the run did not, as when transit overlaps with the agent's
+            # work. The run has that part of a gain already, so it is taken off.
+            faster = (self._metrics.requests_per_s or 0) / old.requests_per_s
+            had = max(min(faster, 1 / old.busy_share), 1)
+            rate, p95 = (max(each / had, min(each, 1)) for each in (rate, p95))
         return Gain(rate, p95)
 
     def forecast(self, point: Point) -> Forecast:
@@ -76,6 +78,7 @@ class Forecaster:
                 requests_per_s=self._beside_learner(point, rate / slowing),
                 p95_us=max(each.p95_us for each in played) * slowing,
                 requests_per_batch=played[0].requests_per_s / played[0].batches_per_s,
+                busy_share=max(played[0].forward_share + played[0].host_share, 1e-9),
             )
         return self._forecasts[point]
 
