@@ -38,7 +38,7 @@ class TcpClient:
             due.data,
         )
         self._read_bytes = min(self._reader.most_in_flight, LONGEST_READ)
-        self._inbox = memoryview(bytearray(self._read_bytes))  # reused, as in `TcpWaiter`
+        self._inbox = memoryview(bytearray(self._read_bytes))  # for several games' replies
         self._held, self._full_frame = bytearray(), _HEADER_BYTES + slots.answer_bytes
         self._numbers = [0] * slots.games  # of each game's last request
         # With one game, nothing is held, and one read nearly always brings the whole reply.

@@ -75,7 +75,7 @@ class TcpWaiter(SocketWaiter):
         super().__init__(clock)
         self.timeout_s, self.stamps_arrivals, self._read_ns = timeout_s, stamps_arrivals, 0
         self.connections: dict[int, _Connection] = {}  # by descriptor
-        # Every read goes here. A large `recv` may get fresh pages each time, and fault on each.
+        # For all reads but a lone frame's. A large `recv` may fault on fresh pages each time.
         self._inbox = memoryview(bytearray(LONGEST_READ))
         self._wait_precisely = precise_waiter(self.epoll.fileno())
         self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)

@@ -103,7 +103,7 @@ def test_a_slow_reader_holds_up_nobody_and_loses_nothing(pair):
 
 @pytest.mark.parametrize("stamps_arrivals", [False, True])
 def test_reading_large_frames_allocates_no_buffer(stamps_arrivals):
-    """A fresh one is slow or not by the allocator's state, and the figures would depend on that."""
+    """A fresh buffer's cost depends on the allocator's state, and so would the figures."""
     slots = Slots(observers=1, games=32, state_bytes=40_000, reply_bytes=40_000, most_states=1)
     server = TcpServer(TcpWaiter(time.perf_counter_ns, stamps_arrivals=stamps_arrivals), slots)
     server.listen(Listener.on_port("127.0.0.1"))
@@ -120,6 +120,7 @@ def test_reading_large_frames_allocates_no_buffer(stamps_arrivals):
             tracemalloc.stop()
 
     ask(client, 3, row)
+    time.sleep(0.001)  # a waiter asks for the kernel's stamps only after it was away
     assert allocated_by(lambda timeout_ns: poll(server, timeout_ns)) < 500_000
     server.reply([3], server.table.states[3].data)
     assert allocated_by(client.poll) < 500_000
