@@ -171,6 +171,14 @@ def test_a_batch_that_does_not_divide_makes_nobody_wait_for_a_blocked_observer(l
     assert result["learner"]["trained_per_s"] == pytest.approx(102 / (17 * 0.002 + 0.0102))
 
 
+@pytest.mark.parametrize(("train_ms", "position"), [(0.4, 0), (0.14, 1)])
+def test_of_two_remedies_the_one_that_gains_more_comes_first(train_ms, position, loop):
+    """Playing a batch takes 50 ms, and training on it 40 or 14."""
+    (result,) = loop(f"--train_ms {train_ms} --train_queue 0").results()
+    assert codes(result).index("waiting_for_steps") == position
+    assert all(finding["changes"] for finding in result["findings"][:2])
+
+
 @pytest.fixture
 def verdict(virtual, measuring_command):
     virtual.cpu = Curve("flat", [1, 1024], [1000, 1000])

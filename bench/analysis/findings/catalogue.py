@@ -67,6 +67,8 @@ def find(evidence: Evidence) -> list[Finding]:
         return distortions + [each for each in found if each.code in _STILL_TRUE]
     if bound := learner.learner_bound(evidence):  # then no change of the server raises the rate
         return [bound, *(each for each in found if each.code in WARNINGS)]
+    if learner.turns_cost_most(evidence):
+        found.sort(key=lambda each: each.code != "waiting_for_steps")
     if any(each.code == "slow_observer" for each in found):  # which says why batches wait
         return [each for each in found if each.code != "waiting_to_fill"]
     return found

@@ -84,7 +84,26 @@ def _on_taking_turns(evidence: RunEvidence, learner: LearnerMetrics) -> tuple[st
         f"{duration(learner.step_s)} of training ({percent(share)}), and "
         f"{duration(learner.step_s / share - learner.step_s)} of playing and publishing."
     )
-    cpu, changes = evidence.metrics.cpu, Changes(train_queue=1)
+    changes = Changes(train_queue=1)
+    if _gain_of_both_at_once(evidence, learner) < WORTH:
+        cheaper = "Only cheaper training or a faster device for it would raise the rate much."
+        return f"{text} Training while they play would gain little. {cheaper}", {}
+    if not evidence.may_propose(changes):
+        return text, {}
+    remedy = f"Try {as_flags(changes)}, which should raise the rate, at a policy lag of up to 1."
+    return f"{text} If your algorithm allows it, train while they play. {remedy}", changes
+
+
+def turns_cost_most(evidence: RunEvidence) -> bool:
+    """Whether to train while the observers play would gain more than the point's remedy."""
+    learner, remedy = evidence.metrics.learner, evidence.remedy
+    if not (learner and remedy and evidence.point.takes_turns):
+        return False
+    return _gain_of_both_at_once(evidence, learner) > remedy.gain.rate
+
+
+def _gain_of_both_at_once(evidence: RunEvidence, learner: LearnerMetrics) -> float:
+    share, cpu = learner.busy_share, evidence.metrics.cpu
     gain = 1 / max(share, 1 - share)
     if cpu:  # both at once need as much of the cores as before, in less time
         gain = min(gain, cpu.cores / max(cpu.used, 0.01))
@@ -92,13 +111,7 @@ def _on_taking_turns(evidence: RunEvidence, learner: LearnerMetrics) -> tuple[st
         time = evidence.metrics.agent_time
         shares_gpu = learner.device in (evidence.metrics.resolved.device or "").split("+")
         gain = min(gain, 1 / (share + time.forward)) if time and shares_gpu else gain
-    if gain < WORTH:
-        cheaper = "Only cheaper training or a faster device for it would raise the rate much."
-        return f"{text} Training while they play would gain little. {cheaper}", {}
-    if not evidence.may_propose(changes):
-        return text, {}
-    remedy = f"Try {as_flags(changes)}, which should raise the rate, at a policy lag of up to 1."
-    return f"{text} If your algorithm allows it, train while they play. {remedy}", changes
+    return gain
 
 
 def frequent_updates(evidence: RunEvidence) -> Finding | None:
