@@ -3,7 +3,8 @@
     python tools/remedies.py [NAME ...] [--repeats 3] [--seconds 0.8]
 
 A remedy must raise the rate by 15%, or lower p95 by 15% at the same rate. It must also reach 0.8
-of the best single change of the server. Where nothing is proposed, no such change may gain 30%.
+of the best single change of the server. Where nothing is proposed, no such change may gain 30%,
+except for overlap where the finding says to measure that.
 Where a learner sets the rate, fewer workers and a shorter queue must keep 0.9 of it, with less lag.
 Run it on a quiet machine. Exits 1 if a set-up fails.
 """
@@ -18,6 +19,7 @@ from pathlib import Path
 
 from remedy_setups import CURVES, SETUPS
 
+from bench.analysis.findings.evidence import NO_SURE_SETTING
 from bench.analysis.result import Changes, PointResult
 from bench.cli import flags
 from bench.experiment import run
@@ -62,6 +64,8 @@ def try_setup(session: Session, repeats: int) -> tuple[bool, str]:
     first = session.measure(point)
     finding = first.findings[0]
     rivals = [each for each in single_changes(point) if changes.is_valid(point, each, options)]
+    if not finding.changes and NO_SURE_SETTING.strip() in finding.text:
+        rivals.remove({"overlap": True})
     trials = [(gains(session.measure(changes.apply(point, each)), first), each) for each in rivals]
     # The best of many single trials is lucky, so the best few are measured again, in turns.
     aim = 1 if first.open_loop and finding.code != "overloaded" else 0
