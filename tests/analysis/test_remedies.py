@@ -149,6 +149,13 @@ def test_overlap_is_proposed_on_a_gpu_and_only_mentioned_on_a_cpu(device):
         assert first.changes == {"overlap": True}
 
 
+def test_shm_is_proposed_where_tcp_takes_a_third_of_the_agent_s_time():
+    metrics = summarise(lockstep(there=0, back=0, prepare=250, forward=1000, reply=250))
+    point = point_of(observers=4, transport="tcp")
+    workload = workload_of(Curve("linear", [1, 4], [250, 1000]))
+    assert RunEvidence(metrics, point, workloads=[workload]).remedy.changes == {"transport": "shm"}
+
+
 def test_the_mention_of_overlap_keeps_what_to_do_if_it_fails():
     metrics = summarise(lockstep(there=0, back=0, prepare=500, forward=1000, reply=500))
     point = point_of(observers=4, in_flight=2, max_batch=4)

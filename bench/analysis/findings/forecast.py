@@ -11,6 +11,8 @@ from bench.plan.settings import Point
 # Roughly what a request costs over each transport, relative to RPC. These follow the rates in
 # docs/performance.md. They only rank settings, and no text quotes them.
 _TRANSPORT_COST = {"rpc": 1.0, "tcp": 0.14, "shm": 0.09}
+# The same for the agent's own work. It is only part of what RPC costs, and `shm` spares it copies.
+_HOST_COST = {"rpc": 1.0, "tcp": 0.37, "shm": 0.15}
 _BATCH_OVERHEAD = 2  # the agent's fixed work for a batch, as a multiple of its work for a request
 USABLE_SHARE = 0.9  # of the cores; beyond that, processes wait for them too often
 _SIMULATED_SPIN_US = 200  # the end of its wait, for which a simulated device uses a core
@@ -92,8 +94,8 @@ class Forecaster:
             return 1 / (1 / requests_per_s + 1 / most)
         return min(requests_per_s, most)
 
-    def _transport_factor(self, point: Point) -> float:
-        new, old = (_TRANSPORT_COST[each.transport[:3]] for each in (point, self._point))
+    def _transport_factor(self, point: Point, costs: dict[str, float] = _TRANSPORT_COST) -> float:
+        new, old = (costs[each.transport[:3]] for each in (point, self._point))
         return new / old
 
     def _host_share(self, agent: int) -> float:
@@ -111,8 +113,7 @@ class Forecaster:
         batch_us = each_us * _BATCH_OVERHEAD
         stages = metrics.stages_s.known()
         there, back = (max(stages[name].p50, 0) * 1e6 for name in ("to_agent", "to_observer"))
-        # The agent's work is only part of what RPC costs, so it shrinks less than transit does.
-        host_factor = factor**0.5
+        host_factor = self._transport_factor(point, _HOST_COST)
         batch_us, each_us = batch_us * host_factor, each_us * host_factor
         if point.overlap and not self._point.overlap and self._device(agent) == "cpu":
             batch_us += _THREAD_US
