@@ -124,6 +124,28 @@ def test_slow_workers_with_many_games_have_their_true_rate(games, think_ms, meas
     assert done.results()[0]["requests_per_s"] == pytest.approx(2000 / think_ms, rel=0.002)
 
 
+@pytest.mark.parametrize(
+    "load",
+    [
+        "--in_flight 64 --think_ms 35",
+        "--in_flight 64 --think_ms 50",
+        "--in_flight 16 --think_ms 50",
+        "--rate 100",
+    ],
+)
+def test_a_queue_that_still_grows_does_not_raise_the_rate(load, measure, virtual):
+    flags = ("--transport", "shm", "--observers", 1, "--max_batch", 1, "--duration_s", 2)
+    done = measure("--device", sim(".", 72), *flags, *load.split())
+    assert done.results()[0]["requests_per_s"] == pytest.approx(1 / 0.072, rel=0.002)
+
+
+def test_emulated_workers_that_think_for_longer_than_the_run_have_their_rate(measure, virtual):
+    load = ("--observers", 1, "--in_flight", 64, "--think", "parallel", "--think_ms", 3000)
+    flags = ("--transport", "shm", "--max_wait_ms", 0, "--duration_s", 2)
+    done = measure("--device", sim(".", 1), *flags, *load)
+    assert done.results()[0]["requests_per_s"] == pytest.approx(64 / 3, rel=0.03)
+
+
 def test_games_that_start_in_turn_have_their_true_rate(measure, virtual):
     """A round is 16 times 60 ms of thinking, and then 500 ms in the model."""
     load = ("--observers", 1, "--in_flight", 16, "--think_ms", 60, "--max_wait_ms", 5000)

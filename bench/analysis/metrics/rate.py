@@ -8,17 +8,46 @@ import numpy as np
 
 from bench.analysis.read.events import Events, Requests
 
-_ALWAYS_THINKING = 0.9  # of the observers' time
+ALWAYS = 0.9  # of the time of the devices, or of the observers
 
 
 def shares_inside(events: Events) -> np.ndarray:
     if not events.setup.prorates_requests or events.whole_steps or not events.measured.any():
-        return events.inside(events.requests.received).astype(np.float32)
-    if events.setup.rate or events.robots:
+        return _answered_inside(events)
+    requests, batches, setup = events.requests, events.batches, events.setup
+    if events.robots:
         return _share_of_flight(events)
-    if _games_wait_for_thinking(events):
-        return _share_of_thinking(events)
+    # A stage that never rests sets the rate, also while a queue still builds up before it.
+    if _is_always_busy(events, batches.forward_start, batches.forward_end, len(events.agents)):
+        of_batch = _share_of_stage(events, batches.forward_start, batches.forward_end)
+        return np.nan_to_num(events.of_batch(of_batch)).astype(np.float32)
+    if setup.rate:
+        return _answered_inside(events) if setup.never_sent else _share_of_flight(events)
+    thinks_about_games_in_turn = requests.game.any() and not setup.emulated_workers
+    if thinks_about_games_in_turn:
+        observers = len(np.unique(requests.observer))
+        if _is_always_busy(events, requests.think_start, requests.sent, observers):
+            return _share_of_stage(events, requests.think_start, requests.sent)
     return _share_of_round(events)
+
+
+def _answered_inside(events: Events) -> np.ndarray:
+    return events.inside(events.requests.received).astype(np.float32)
+
+
+def _is_always_busy(events: Events, began: np.ndarray, ended: np.ndarray, processes: int) -> bool:
+    start, end = events.window
+    busy_ns = (ended.clip(start, end) - began.clip(start, end)).sum()
+    return bool(busy_ns > ALWAYS * (end - start) * processes)
+
+
+def _share_of_stage(events: Events, began: np.ndarray, ended: np.ndarray) -> np.ndarray:
+    start, end = events.window
+    shares = np.ones(len(began), np.float32)
+    edge = np.flatnonzero((began < start) | (ended > end))
+    inside = ended[edge].clip(start, end) - began[edge].clip(start, end)
+    shares[edge] = inside / np.maximum(ended[edge] - began[edge], 1)
+    return shares
 
 
 def _share_of_flight(events: Events) -> np.ndarray:
@@ -34,25 +63,6 @@ def _share_of_flight(events: Events) -> np.ndarray:
     return shares
 
 
-def _games_wait_for_thinking(events: Events) -> bool:
-    """Whether each observer thinks about one game after another, with hardly a pause."""
-    requests, (start, end) = events.requests, events.window
-    if events.setup.emulated_workers or not requests.game.any():
-        return False
-    thinking_ns = (requests.sent.clip(start, end) - requests.think_start.clip(start, end)).sum()
-    return bool(thinking_ns > _ALWAYS_THINKING * (end - start) * len(np.unique(requests.observer)))
-
-
-def _share_of_thinking(events: Events) -> np.ndarray:
-    """A request is spread over its thinking, since a round of all games may outlast the run."""
-    began, sent, (start, end) = events.requests.think_start, events.requests.sent, events.window
-    shares = np.ones(len(sent), np.float32)
-    edge = np.flatnonzero((began < start) | (sent > end))
-    inside = sent[edge].clip(start, end) - began[edge].clip(start, end)
-    shares[edge] = inside / np.maximum(sent[edge] - began[edge], 1)
-    return shares
-
-
 def _share_of_round(events: Events) -> np.ndarray:
     """In any other closed loop, a request is spread over the median round of latency and thinking.
 
@@ -60,6 +70,8 @@ def _share_of_round(events: Events) -> np.ndarray:
     """
     requests, measured, (start, end) = events.requests, events.measured, events.window
     is_first = _is_first_of_game(requests)
+    if is_first.all() and events.setup.emulated_workers:  # no whole round, but an even start
+        return _answered_inside(events)
     usual = next(rows for rows in (measured & ~is_first, ~is_first, measured) if rows.any())
     round_ns = max(np.median((requests.received - requests.think_start)[usual]), 1)
     latency_ns = np.median((requests.received - requests.sent)[usual])
@@ -70,11 +82,10 @@ def _share_of_round(events: Events) -> np.ndarray:
     inside = (begins[edge] + round_ns).clip(start, end) - begins[edge].clip(start, end)
     shares = np.ones(len(requests), np.float32)
     shares[edge] = inside / round_ns
-    if is_first.all():  # then no whole round was seen
-        return shares
-    # Games that start in turn have no request that lies across the start. The wait stands for one.
-    wait_ns = np.minimum(requests.sent, begins)[is_first].clip(start, end) - start
-    shares[is_first] += np.where(wait_ns < round_ns, wait_ns / round_ns, 0)
+    # A game that starts within the window's first round has no request that lies across the edge.
+    # The time until it starts counts as that part of one.
+    late_ns = np.minimum(requests.sent, begins)[is_first].clip(start, end) - start
+    shares[is_first] += np.where(late_ns < round_ns, late_ns / round_ns, 0)
     return shares
 
 
