@@ -139,6 +139,15 @@ def test_a_queue_that_still_grows_does_not_raise_the_rate(load, measure, virtual
     assert done.results()[0]["requests_per_s"] == pytest.approx(1 / 0.072, rel=0.002)
 
 
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(("rate", "code"), [(5, "keeps_up"), (15, "overloaded")])
+def test_a_lucky_draw_of_arrivals_does_not_hide_an_overload(rate, code, seed, measure, virtual):
+    """The device can do 13.9 a second."""
+    flags = ("--transport", "shm", "--observers", 1, "--max_batch", 1, "--duration_s", 2)
+    done = measure("--device", sim(".", 72), *flags, "--rate", rate, "--seed", seed)
+    assert codes(done.results()[0])[0] == code
+
+
 def test_emulated_workers_that_think_for_longer_than_the_run_have_their_rate(measure, virtual):
     load = ("--observers", 1, "--in_flight", 64, "--think", "parallel", "--think_ms", 3000)
     flags = ("--transport", "shm", "--max_wait_ms", 0, "--duration_s", 2)

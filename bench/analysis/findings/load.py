@@ -3,6 +3,7 @@
 import math
 
 from bench.analysis.findings.evidence import Evidence, RunEvidence
+from bench.analysis.metrics.rate import ALWAYS
 from bench.analysis.result import Changes, Finding
 from bench.analysis.units import duration, number, percent
 from bench.plan.changes import as_flags
@@ -31,7 +32,19 @@ def is_overloaded(evidence: Evidence) -> bool:
     quarters = load.quarters_p50_s
     growth_s = quarters[-1] - quarters[0] if quarters == sorted(quarters) else 0
     is_growing = growth_s > max(0.02 * window_s, quarters[0] / 2, 0.02)
-    return is_growing or load.achieved_per_s < load.offered_per_s * (1 - margin)
+    if is_growing or _is_past_full_batches(evidence):
+        return True
+    return load.achieved_per_s < load.offered_per_s * (1 - margin)
+
+
+def _is_past_full_batches(evidence: Evidence) -> bool:
+    """Whether batches are full, and too slow for the load even without a pause between them."""
+    metrics = evidence.metrics
+    load, time, limit = metrics.open_loop, metrics.agent_time, metrics.resolved.max_batch
+    if not (load and time and limit and (metrics.mean_batch or 0) >= ALWAYS * limit):
+        return False
+    most_per_s = load.achieved_per_s * limit / (metrics.mean_batch or limit)
+    return most_per_s < load.offered_per_s * time.forward
 
 
 def overloaded(evidence: RunEvidence, with_remedy: bool = True) -> Finding | None:
