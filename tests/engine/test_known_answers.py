@@ -148,6 +148,14 @@ def test_a_lucky_draw_of_arrivals_does_not_hide_an_overload(rate, code, seed, me
     assert codes(done.results()[0])[0] == code
 
 
+def test_observers_that_never_stop_thinking_are_the_limit_beside_a_busy_device(measure, virtual):
+    load = ("--observers", 1, "--in_flight", 4, "--think_ms", 100, "--max_wait_ms", 0)
+    done = measure("--transport", "shm", "--device", sim(".", 72), "--duration_s", 2, *load)
+    (result,) = done.results()
+    assert result["agent_time"]["forward"] > 0.5
+    assert codes(result)[0] == "observer_bound"
+
+
 def test_emulated_workers_that_think_for_longer_than_the_run_have_their_rate(measure, virtual):
     load = ("--observers", 1, "--in_flight", 64, "--think", "parallel", "--think_ms", 3000)
     flags = ("--transport", "shm", "--max_wait_ms", 0, "--duration_s", 2)

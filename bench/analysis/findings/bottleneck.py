@@ -11,6 +11,7 @@ from bench.analysis.findings.evidence import (
 )
 from bench.analysis.findings.forecast import USABLE_SHARE, Gain
 from bench.analysis.findings.load import headroom
+from bench.analysis.metrics.rate import ALWAYS
 from bench.analysis.result import Changes, Finding
 from bench.analysis.units import duration, number, percent
 from bench.plan.changes import as_flags
@@ -112,6 +113,16 @@ def _rounds_are_mostly_thinking(evidence: Evidence) -> Finding | None:
         return None
     point, think_s = evidence.point, evidence.metrics.think_s.mean
     latency_s = sum(evidence.metrics.stages_s.means().values())
+    own, agent = evidence.metrics.observer_time, evidence.metrics.agent_time
+    has_games_in_turn = point.in_flight > 1 and not point.is_emulated
+    if has_games_in_turn and own and agent and own.thinking >= ALWAYS > agent.forward:
+        return evidence.with_remedy(
+            "observer_bound",
+            f"The observers limit the rate: they think for {percent(own.thinking)} of their time "
+            f"({duration(think_s)} a request), so no server could give them more than "
+            f"{percent(1 / own.thinking - 1)} more.",
+            "Only more workers or cheaper thinking would raise the rate.",
+        )
     if not point.waits_for_each_reply or latency_s > _LITTLE * think_s:
         return None
     return evidence.with_remedy(
