@@ -162,7 +162,9 @@ def conditions(report: ResultsReport) -> list[str]:
         lines.append(line + (f" Device: {', '.join(devices)}." if devices else ""))
         learners = [result.learner for result in report.results if result.learner]
         for device in dict.fromkeys(each.device for each in learners):
-            steps = f"trains on {device}, with made-up states" if device else "only waits in a step"
+            steps = "trains nothing: each step waits as long as --train_ms says"
+            if device:
+                steps = f"trains on {device}, with made-up states"
             lines.append(f"The learner {steps}.")
         for uses in dict.fromkeys(" and ".join(each.tf32) for each in resolved if each.tf32):
             lines.append(f"Where they are float32, {uses} may run as tf32.")

@@ -26,7 +26,7 @@ from bench.plan.changes import apply, as_flags, is_valid
 from bench.plan.settings import USUAL_WAIT_MS, Options, Point
 
 WORTH = 1.2  # the least gain that is worth proposing, given how rough a forecast is
-LOAD_WORTH = 1.3  # the same for a heavier load, whose batches are larger than any that was timed
+LOAD_WORTH = 1.3  # the same for a heavier load, which costs latency or cores
 _CLEARLY_BETTER = 1.05  # what a change must gain over a simpler one to be preferred
 _SAME_RATE = 0.97
 _RATE_COUNTS = 1000  # times as much as p95

@@ -11,7 +11,7 @@ from bench.plan.settings import Point
 # Roughly what a request costs over each transport, relative to RPC. These follow the rates in
 # docs/performance.md. They only rank settings, and no text quotes them.
 _TRANSPORT_COST = {"rpc": 1.0, "tcp": 0.14, "shm": 0.09}
-# The same for the agent's own work. It is only part of what RPC costs, and `shm` spares it copies.
+# The agent's own work for a request, likewise. This differs less between RPC and the others.
 _HOST_COST = {"rpc": 1.0, "tcp": 0.37, "shm": 0.15}
 _BATCH_OVERHEAD = 2  # the agent's fixed work for a batch, as a multiple of its work for a request
 USABLE_SHARE = 0.9  # of the cores; beyond that, processes wait for them too often
@@ -56,7 +56,8 @@ class Forecaster:
         p95 = (old.p95_us + jitter) / (new.p95_us + new_jitter)
         if not self._point.rate:
             # A replay may idle where the run did not, as when transit overlaps with the agent's
-            # work. The run has that part of a gain already, so it is taken off.
+            # work. The run has that part of a gain already, in its rate and so in its p95.
+            # It is taken off a gain, but never turns one into a loss.
             faster = (self._metrics.requests_per_s or 0) / old.requests_per_s
             had = max(min(faster, 1 / old.busy_share), 1)
             rate, p95 = (max(each / had, min(each, 1)) for each in (rate, p95))

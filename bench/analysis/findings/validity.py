@@ -74,7 +74,7 @@ def short_run(evidence: Evidence) -> Finding | None:
         return None
     batched = "" if batches is None else f" and {batches:,} batches"
     text = (
-        f"The window holds only {requests:,} requests{batched} in "
+        f"The window holds only {requests:,} measured requests{batched} in "
         f"{duration(window_s)}, so the rate is rough and the high percentiles rest on a few "
         "samples."
     )
