@@ -31,6 +31,14 @@ def stamped():
     return Stamped(), np.zeros(2, np.float32)
 
 
+def slow_to_report():
+    """Its agent takes half a second from dropping its clients to reporting why."""
+    from bench.server.ledger import Ledger
+
+    Ledger.close = lambda self: time.sleep(0.5)
+    return stamped()
+
+
 class Assorted(torch.nn.Module):
     """Weights that a compiler is tempted to fold, inline or repack."""
 

@@ -66,7 +66,8 @@ class ServerAgent(Callee):
         self._ledger = Ledger(log, start.record, clock)
         self._models: dict[int, HostedModel] = {}
         self._senders: weakref.WeakValueDictionary[object, Sender] = weakref.WeakValueDictionary()
-        self._is_loading, self._has_stopped = False, threading.Event()
+        self._is_loading = self._is_ending = False
+        self._has_stopped = threading.Event()
 
     def serve(self) -> None:
         import torch
@@ -75,6 +76,7 @@ class ServerAgent(Callee):
             with torch.inference_mode():
                 self._engine.serve()
         finally:
+            self._is_ending = True
             # A process that uses a GPU may take seconds to end, and clients should not wait for it.
             for model in self._models.values():
                 model.end.close()
@@ -116,6 +118,9 @@ class ServerAgent(Callee):
         """Give that client a slot, even during a batch. False if none is free."""
         model, sock = self._models[number], socket.socket(fileno=os.dup(connection.fd))
         connection.close()
+        if self._is_ending:  # the client must learn the cause, which the supervisor will soon know
+            sock.close()
+            return False
 
         def on_join(slot: int) -> None:
             model.end.table.rows[slot, 0] = self._ledger.note_join(number, slot, greeting)

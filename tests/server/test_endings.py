@@ -67,6 +67,12 @@ def test_every_waiting_and_later_call_gets_the_cause(transport, fault, cause):
         idle(state(0))
 
 
+def test_a_waiting_call_gets_the_cause_even_if_the_agent_is_slow_to_report_it():
+    model = STAMPED.replace(":stamped", ":slow_to_report")
+    with bench.Server(model) as server, pytest.raises(bench.RunFailed, match="the model's own bug"):
+        server.client()(state(0, BREAK))
+
+
 def test_a_waiting_call_gets_the_cause_even_if_the_owner_closes_at_once():
     with ThreadPoolExecutor(1) as threads:
         with pytest.raises(bench.RunFailed), bench.Server(STAMPED) as server:
