@@ -134,6 +134,18 @@ def test_a_run_that_beats_a_replay_without_idle_time_keeps_its_gain():
     assert evidence.weigh({"max_batch": 4}).rate == pytest.approx(2, rel=0.05)
 
 
+def test_a_change_that_leaves_the_replay_as_idle_keeps_its_gain():
+    metrics = summarise(lockstep(there=500, back=500, prepare=250, forward=1000, reply=250))
+    point, workloads = point_of(observers=4, transport="tcp"), [workload_of(FLAT)]
+    as_replayed, faster = (
+        RunEvidence(structs.replace(metrics, requests_per_s=rate), point, workloads=workloads)
+        for rate in (1600.0, 2000.0)
+    )
+    gain = as_replayed.weigh({"transport": "shm"}).rate
+    assert gain > 1.3
+    assert faster.weigh({"transport": "shm"}).rate == pytest.approx(gain, rel=0.1)
+
+
 @pytest.mark.parametrize("device", ["cuda:0", "cpu"])
 def test_overlap_is_proposed_on_a_gpu_and_only_mentioned_on_a_cpu(device):
     events = lockstep(

@@ -59,7 +59,7 @@ class Forecaster:
             # work. The run has that part of a gain already, in its rate and so in its p95.
             # It is taken off a gain, but never turns one into a loss.
             faster = (self._metrics.requests_per_s or 0) / old.requests_per_s
-            had = max(min(faster, 1 / old.busy_share), 1)
+            had = max(min(faster, new.busy_share / old.busy_share), 1)
             rate, p95 = (max(each / had, min(each, 1)) for each in (rate, p95))
         return Gain(rate, p95)
 
