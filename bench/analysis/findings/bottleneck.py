@@ -11,7 +11,7 @@ from bench.analysis.findings.evidence import (
 )
 from bench.analysis.findings.forecast import USABLE_SHARE, Gain
 from bench.analysis.findings.load import headroom
-from bench.analysis.metrics.rate import ALWAYS
+from bench.analysis.metrics.learner import ALWAYS_BUSY
 from bench.analysis.result import Changes, Finding
 from bench.analysis.units import duration, number, percent
 from bench.plan.changes import as_flags
@@ -115,7 +115,7 @@ def _rounds_are_mostly_thinking(evidence: Evidence) -> Finding | None:
     latency_s = sum(evidence.metrics.stages_s.means().values())
     own, agent = evidence.metrics.observer_time, evidence.metrics.agent_time
     has_games_in_turn = point.in_flight > 1 and not point.is_emulated
-    if has_games_in_turn and own and agent and own.thinking >= ALWAYS > agent.forward:
+    if has_games_in_turn and own and agent and own.thinking >= ALWAYS_BUSY > agent.forward:
         return evidence.with_remedy(
             "observer_bound",
             f"The observers limit the rate: they think for {percent(own.thinking)} of their time "

@@ -3,7 +3,6 @@
 import math
 
 from bench.analysis.findings.evidence import Evidence, RunEvidence
-from bench.analysis.metrics.rate import ALWAYS
 from bench.analysis.result import Changes, Finding
 from bench.analysis.units import duration, number, percent
 from bench.plan.changes import as_flags
@@ -12,6 +11,7 @@ LOST_SHARE = 0.1  # of a worker's round of thinking and waiting
 _SHORTEST_LATE_S = 0.001  # at p95; a real worker may take almost as long to wake
 _SAME = 1.1  # times; a smaller difference is none
 _MOSTLY_BUSY = 0.7  # of one core
+_FULL = 0.9  # the mean batch, as a share of its limit
 _CROWDED = 0.5  # of a host's cores, from which on processes often wait for one
 
 
@@ -41,7 +41,7 @@ def _is_past_full_batches(evidence: Evidence) -> bool:
     """Whether batches are full, and too slow for the load even without a pause between them."""
     metrics = evidence.metrics
     load, time, limit = metrics.open_loop, metrics.agent_time, metrics.resolved.max_batch
-    if not (load and time and limit and (metrics.mean_batch or 0) >= ALWAYS * limit):
+    if not (load and time and limit and (metrics.mean_batch or 0) >= _FULL * limit):
         return False
     most_per_s = load.achieved_per_s * limit / (metrics.mean_batch or limit)
     return most_per_s < load.offered_per_s * time.forward

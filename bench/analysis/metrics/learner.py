@@ -8,7 +8,7 @@ from bench.analysis.read.events import Events, Training
 from bench.analysis.result import Lag, LearnerMetrics
 from bench.analysis.statistics import summary
 
-ALWAYS_BUSY = 0.9  # of a learner's time; then it sets the rate
+ALWAYS_BUSY = 0.9  # of the time of a learner, the devices or the observers; then they set the rate
 
 
 def summarise_learner(events: Events) -> LearnerMetrics | None:

@@ -6,9 +6,8 @@ requests in n - 1 rounds, and a slow model or slow workers would seem faster.
 
 import numpy as np
 
+from bench.analysis.metrics.learner import ALWAYS_BUSY
 from bench.analysis.read.events import Events, Requests
-
-ALWAYS = 0.9  # of the time of the devices, or of the observers
 
 
 def shares_inside(events: Events) -> np.ndarray:
@@ -38,7 +37,7 @@ def _answered_inside(events: Events) -> np.ndarray:
 def _is_always_busy(events: Events, began: np.ndarray, ended: np.ndarray, processes: int) -> bool:
     start, end = events.window
     busy_ns = (ended.clip(start, end) - began.clip(start, end)).sum()
-    return bool(busy_ns > ALWAYS * (end - start) * processes)
+    return bool(busy_ns > ALWAYS_BUSY * (end - start) * processes)
 
 
 def _share_of_stage(events: Events, began: np.ndarray, ended: np.ndarray) -> np.ndarray:
