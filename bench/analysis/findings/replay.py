@@ -180,7 +180,7 @@ class Replay:
             running = len(slots)
             host = overheads.host_per_batch + overheads.host_per_request * running * self.bundle
             forward, launch = self.forward_us(states), self.launch_us(states)
-            # Without a pause a CPU is faster, but not if it shares its caches with the agent.
+            # A CPU runs batches faster back to back. Overlap slows its model, so it gains nothing.
             if closed - last_done < PAUSE_US and not overlap:
                 forward *= self.warm_share
             device_free = max(closed + host / 2, device_free) + forward
