@@ -47,7 +47,8 @@ def explores_only_in_training(
     """Whether `module`, now in eval mode, would draw more numbers with those parts in training."""
     if not parts:
         return False
-    if any("noisy" in _class_name(module.get_submodule(name)).lower() for name in parts):
+    classes = [_class_name(part) for name, part in module.named_modules() if name in parts]
+    if any("noisy" in name.lower() for name in classes):
         return True  # Rainbow's layers draw their noise ahead of the call
     try:
         # A call in training mode may update statistics, so it is made on a copy.
