@@ -1,6 +1,7 @@
 """Run torch.profiler, and put its events on our clock."""
 
 import tempfile
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,9 @@ class Profiler:
         self._profile = torch.profiler.profile(activities=activities)
         self._clock = clock
         self._readings: list[int] = []
-        self._profile.start()
+        with warnings.catch_warnings():  # torch 2.11 warns of cycles, and we have only one
+            warnings.filterwarnings("ignore", "(?s).*Profiler clears events")
+            self._profile.start()
         self._anchor()
 
     def finish(self) -> tuple[np.ndarray, list[str]]:
