@@ -12,6 +12,7 @@ from bench.store.headers import TimingsHeader
 
 UNEVEN = 1.5  # the mean over the median
 LEVEL = 1.25  # the gain has levelled off where a state costs at most this many times the least
+_NEARLY = 0.9
 
 
 class Row(Struct, frozen=True, kw_only=True):
@@ -72,6 +73,7 @@ def judge_timings(timings: Archive[TimingsHeader], point: Point) -> ForwardVerdi
     model = point.model.rpartition("/")[2]
     name = f"{header.device_description}, {model} on {header.state}, {how}"
     steps = [pair for pair in itertools.pairwise(rows) if _is_step(*pair)]
+    is_eager_on_gpu = header.device.startswith("cuda") and not point.cuda_graphs
     return ForwardVerdict(
         **structs.asdict(judge(curve_of(name, rows, header), point)),
         name=name,
@@ -79,7 +81,7 @@ def judge_timings(timings: Archive[TimingsHeader], point: Point) -> ForwardVerdi
         out_of_memory_at=header.out_of_memory,
         too_slow_at=header.too_slow,
         steps=[below.batch_size for below, _ in steps],
-        notes=_notes(rows, steps),
+        notes=_notes(rows, steps) + (_launch_notes(rows) if is_eager_on_gpu else []),
         warnings=header.warnings,
     )
 
@@ -99,7 +101,7 @@ def _notes(rows: list[Row], steps: list[tuple[Row, Row]]) -> list[str]:
     notes = [
         f"The cost steps up from {duration(below.served_us / 1e6)} at batch {below.batch_size:,} "
         f"to {duration(above.served_us / 1e6)} at {above.batch_size:,}, so a --max_batch of "
-        f"{below.batch_size:,} serves more than one just above it."
+        f"{below.batch_size:,} gives a higher rate than a slightly larger one."
         for below, above in steps
     ]
     for row in rows:
@@ -112,6 +114,18 @@ def _notes(rows: list[Row], steps: list[tuple[Row, Row]]) -> list[str]:
             )
             break
     return notes
+
+
+def _launch_notes(rows: list[Row]) -> list[str]:
+    bound = list(
+        itertools.takewhile(lambda row: (row.host_us or 0) >= _NEARLY * row.us_per_call, rows)
+    )
+    if not bound:
+        return []
+    return [
+        f"Up to batch {bound[-1].batch_size:,}, the host takes as long to launch a call as the GPU "
+        "takes to run it. --cuda_graphs True shows what the model costs without the launches."
+    ]
 
 
 def judge(curve: Curve, point: Point) -> Judgement:
