@@ -19,6 +19,9 @@ from bench.host.device_clock import DeviceClock, between_ns
 
 WARM_UP_RUNS = 3
 _POLL_NS = 50_000  # CUDA cannot wake a thread that sleeps on something else
+_MOST_CYCLES_PER_NS = 3  # of any GPU's clock
+# Validating a distribution's arguments waits for the GPU, and a replay could not raise anyway.
+_unvalidated = mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
 
 
 def padded_sizes(capacity: int, unit: int = 1) -> list[int]:
@@ -155,8 +158,21 @@ class CudaDevice(Device):
                 graph.replay()
         self._compute.synchronize()
 
-    # Validating a distribution's arguments waits for the GPU, and a replay could not raise anyway.
-    @mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
+    @_unvalidated
+    def kernels_ns(self, count: int, launching_ns: int) -> int | None:
+        """About what a graph would take: the model's time if the GPU never waits for a launch.
+
+        The GPU pauses until all is queued. That fails, and gives None, for a model that waits for
+        the GPU or has more kernels than the driver queues. A trial capture would say more, but
+        one that fails can end the process.
+        """
+        torch.cuda._sleep(2 * launching_ns * _MOST_CYCLES_PER_NS)
+        ticket = self.submit(0, count)
+        was_queued = not ticket.start.query()
+        start_ns, end_ns = self.wait(ticket)
+        return end_ns - start_ns if was_queued else None
+
+    @_unvalidated
     def capture(self, sizes: list[int], on_each: Callable[[], None] = lambda: None) -> None:
         """Make a graph for each size. Padding rows keep earlier states, which are valid ones.
 

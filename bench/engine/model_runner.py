@@ -38,7 +38,7 @@ class ModelRunner:
             copy = self.device if spec.curve else open_device(unchecked, clock, set_up).device
             self.copies.append(copy)
         self.log, self._finds_steps = BatchLog(), finds_steps
-        self._advance = set_up.advance
+        self._advance, self._has_graphs = set_up.advance, spec.server.cuda_graphs
         self.slots = slots_of(spec, self.device.signature)
         self.model.generators.seed(spec.sampling_seed)
         self._profiler = None
@@ -72,9 +72,11 @@ class ModelRunner:
 
     def _costs(self, warmed: tuple[int, ...]) -> np.ndarray:
         """The measurement is over, so a size at which the model fails must not spoil it."""
-        rows, timer = [], Timer(self.device, self._advance)
+        rows, graphed, timer = [], {}, Timer(self.device, self._advance)
         with contextlib.suppress(Exception), torch.inference_mode():
             rows = timer.costs(warmed)
             if self._finds_steps:
                 rows = with_steps(rows, list(warmed), timer.model_ns)
-        return np.array(rows, dtype_of(COSTS))
+            if self.device.name.startswith("cuda") and not self._has_graphs:
+                graphed = {size: timer.graphed_ns(size) for size, _ in rows}
+        return np.array([(*row, graphed.get(row[0], 0)) for row in rows], dtype_of(COSTS))

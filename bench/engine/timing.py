@@ -13,8 +13,8 @@ from bench.store.curve import is_step
 
 TimeNs = Callable[[int], int]  # runs one batch of that size, and returns how long it took
 _BLOCKS = 10
-_CONFIRMATIONS = 5
-_LONGEST_AFTER_RUN_NS = 50_000_000  # with slower calls, a search for steps would outlast the load
+_CONFIRMATIONS, _PAUSED_CALLS = 5, 3
+_LONGEST_AFTER_RUN_NS = 50_000_000  # with slower calls, further timing would outlast the load
 
 
 class Effort(NamedTuple):
@@ -69,6 +69,15 @@ class Timer:
         sizes = sorted(chosen if len(chosen) > 1 else chosen | {1, capacity})
         times = sample(self.model_ns, sizes, _AFTER_RUN)
         return [(size, round(median(times[size]))) for size in sizes]
+
+    def graphed_ns(self, size: int) -> int:
+        """What the model would take in a CUDA graph, or 0 if that cannot be told."""
+        assert isinstance(self._device, CudaDevice)
+        launching_ns = self.call(size).submit_ns
+        if launching_ns > _LONGEST_AFTER_RUN_NS:
+            return 0
+        times = [self._device.kernels_ns(size, launching_ns) for _ in range(_PAUSED_CALLS)]
+        return min(filter(None, times), default=0)
 
     def median_ns(self, size: int) -> float:
         """A quick estimate of a whole call at a size that has not been warmed."""

@@ -69,8 +69,9 @@ PROFILE = ("kind", "name", "start", "end", "thread", "device")
 KERNEL, COPY, API, OPERATOR, ANNOTATION = range(5)
 # What `forward` timed. The first three times are means, and the last two are of the served calls.
 TIMINGS = ("batch_size", "calls", "back_to_back", "served", "launching", "median", "longest")
-# What a batch of each of a few sizes cost, timed alone after the load.
-COSTS = ("batch_size", "forward")
+# What a batch of each of a few sizes cost, timed alone after the load, and what it would cost in a
+# CUDA graph, or 0 where that is unknown.
+COSTS = ("batch_size", "forward", "graphed")
 # A user's program. `name` and `detail` are indexes into the chunk's lists; detail is -1 for none.
 EVENTS = ("kind", "name", "start", "end", "thread", "detail")
 MARK, SPAN, IDLE_SPAN, DEVICE_SPAN, REQUEST, RECEIVED, BATCH, DEVICE_BATCH = range(8)
@@ -108,6 +109,7 @@ DEFAULTS: dict[tuple[str, str], int] = {
     ("batches", "model"): 0,
     ("batches", "version"): 0,
     ("batches", "failed"): 0,
+    ("costs", "graphed"): 0,
     ("cpu", "spun"): 0,
     ("cpu", "idle"): -1,
     ("profile", "thread"): 0,

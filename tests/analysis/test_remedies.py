@@ -19,7 +19,7 @@ from bench.plan.settings import Options, Point
 from bench.plan.sweep import make_plan
 from bench.store.curve import Curve
 from tests.analysis.synthetic import lockstep
-from tests.launching import codes, sim
+from tests.launching import USERS, codes, sim
 
 FREE = Overheads(0, 0, 0, 0)
 FLAT = Curve("flat", [1, 1024], [1000, 1000])
@@ -201,6 +201,44 @@ def test_a_cpu_that_paused_is_taken_to_be_faster_without_pauses(device, think, a
     assert overlapped.requests_per_s <= 4001
     assert paused.requests_per_s == pytest.approx(4e6 / (think + 1000), rel=0.01)
     assert busy.requests_per_s == pytest.approx(4000 / share, rel=0.01)
+
+
+def on_a_gpu(graphed_us, launch=1000):
+    """The findings of such a run. The host launches a batch for `launch` us."""
+    graphed_ns = tuple((size, graphed_us * 1000) for size in (1, 4) if graphed_us)
+    info = DeviceInfo("cuda:0", costs_ns=((1, 10**6), (4, 10**6)), graphed_ns=graphed_ns)
+    events = lockstep(there=0, back=0, forward=1000, device=info)
+    (workload,) = describe_workloads(events, [None])
+    workload = replace(workload, curve=replace(workload.curve, host_us=[launch] * 2))
+    return find(RunEvidence(summarise(events), point_of(observers=4), workloads=[workload]))
+
+
+def test_graphs_are_proposed_where_the_gpu_waits_for_launches():
+    first, second = on_a_gpu(200)[:2]
+    assert first.changes == second.changes == {"cuda_graphs": True}
+    assert second.code == "launch_bound"
+    assert "Of the model's 1.00 ms a batch, its kernels need only 200 us" in second.text
+
+
+def test_graphs_are_not_proposed_where_the_kernels_fill_the_time():
+    assert not any("graphs" in finding.text for finding in on_a_gpu(950))
+
+
+@pytest.mark.parametrize(("launch", "is_mentioned"), [(1000, True), (300, False)])
+def test_graphs_of_unknown_cost_are_mentioned_if_launching_takes_long(launch, is_mentioned):
+    first = on_a_gpu(None, launch)[0]
+    assert "cuda_graphs" not in first.changes
+    assert ("only a run shows whether --cuda_graphs True works" in first.text) == is_mentioned
+
+
+def test_a_lone_observer_without_a_server_is_told_of_graphs():
+    info = DeviceInfo(
+        "cuda:0", costs_ns=((1, 10**6), (4, 10**6)), graphed_ns=((1, 10**5), (4, 10**5))
+    )
+    events = lockstep(there=0, back=0, forward=1000, device=info)
+    point = point_of(observers=1, transport="local", device="cuda", worker=f"{USERS}:check_echo")
+    evidence = RunEvidence(summarise(events), point, workloads=describe_workloads(events, [None]))
+    assert find(evidence)[0].changes == {"cuda_graphs": True}
 
 
 def test_a_flat_end_of_a_timed_curve_does_not_make_larger_batches_free():

@@ -43,6 +43,33 @@ def test_a_learner_trains_on_a_gpu_and_its_weights_arrive(words, device, measure
     assert learner["device"] == device and learner["lag"]["max"] == 0
 
 
+def test_graphs_are_proposed_for_a_model_that_is_slow_to_launch(measure):
+    (result,) = measure("--model", f"{CODE}:slow_to_launch", "--transport", "shm", *QUICK).results()
+    assert result["findings"][0]["changes"]["cuda_graphs"] is True
+    (launching,) = [each for each in result["findings"] if each["code"] == "launch_bound"]
+    assert "its kernels need only 100 us" in launching["text"]
+
+
+def test_graphs_are_only_mentioned_for_a_model_that_waits_for_the_gpu(measure):
+    words = ("--model", f"{CODE}:slow_and_waiting", "--transport", "shm")
+    first = measure(*words, *QUICK).results()[0]["findings"][0]
+    assert "cuda_graphs" not in first["changes"]
+    assert "only a run shows whether --cuda_graphs True works" in first["text"]
+
+
+def test_robots_that_starve_on_launches_are_told_of_graphs(measure):
+    fleet = ("--control_hz", 100, "--chunk", 2, "--observers", 1, "--in_flight", 8)
+    words = ("--model", f"{CODE}:slow_to_launch", "--transport", "shm")
+    first = measure(*words, *fleet, "--max_wait_ms", 0).results()[0]["findings"][0]
+    assert (first["code"], first["changes"]) == ("starved", {"cuda_graphs": True})
+
+
+def test_forward_says_where_launching_is_the_cost(measuring_command):
+    words = ("--model", f"{CODE}:slow_to_launch", "--batch_sizes", "1,2")
+    printed = " ".join(measuring_command("forward", *words).out.split())
+    assert "Up to batch 2, the host takes as long to launch a call" in printed
+
+
 def test_forward_times_graphs(measuring_command):
     words = ("--model", f"{CODE}:doubling", "--cuda_graphs", True, "--batch_sizes", "1,2")
     found = json.loads(measuring_command("forward", *words, "--json").out)["forward"]

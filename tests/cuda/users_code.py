@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 
 import numpy as np
 import torch
@@ -30,6 +31,21 @@ class Waiting(Doubling):
         return super().forward(state) + 0 * state.sum().item()
 
 
+class SlowToLaunch(Doubling):
+    """The host takes 4 ms a state, and the GPU 0.1 ms. Validating the distribution would wait."""
+
+    def forward(self, state):
+        torch.cuda._sleep(100_000)
+        scores = torch.distributions.Categorical(logits=super().forward(state)).logits
+        time.sleep(0.004 * len(state))
+        return scores
+
+
+class SlowAndWaiting(SlowToLaunch):
+    def forward(self, state):
+        return super().forward(state + 0 * state.sum().item())
+
+
 class Distributional(Doubling):
     """`to` moves neither a plain attribute, nor what a closure holds, nor `self.device`."""
 
@@ -55,6 +71,14 @@ def epsilon_greedy():
 
 def waiting():
     return Waiting(), STATE
+
+
+def slow_to_launch():
+    return SlowToLaunch(), STATE
+
+
+def slow_and_waiting():
+    return SlowAndWaiting(), STATE
 
 
 def checking(infer, *, rank, seed):

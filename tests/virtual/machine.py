@@ -128,7 +128,7 @@ class _Model:
         costs = timer.costs(sizes)
         if self._finds_steps:
             costs = with_steps(costs, sizes, timer.model_ns)
-        self.tables["costs"] = np.array(costs, tables.dtype_of(tables.COSTS))
+        self.tables["costs"] = np.array([(*row, 0) for row in costs], tables.dtype_of(tables.COSTS))
 
 
 class _Observer:

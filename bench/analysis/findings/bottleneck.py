@@ -202,7 +202,7 @@ def _device_bound(evidence: Evidence, share: float) -> Finding:
         return Finding("device_bound", f"{text} Make the batches larger, or the model cheaper.")
     otherwise = "Only a cheaper model or a faster device would raise the rate"
     if metrics.resolved.on_cuda:
-        otherwise += "; `forward` shows what graphs, compiling or a lower precision do for it"
+        otherwise += "; `forward` shows what compiling or a lower precision do for it"
     elif not metrics.resolved.simulated:
         otherwise += "; `forward` shows what compiling does for it"
     return evidence.with_remedy(
@@ -275,7 +275,11 @@ def _limit_without_server(evidence: RunEvidence) -> Finding:
         )
     if evidence.is_tuned:
         return Finding(code, text)
-    remedies = [_more_games(evidence, model_s, think_s), _more_observers(evidence)]
+    remedies = [
+        _more_games(evidence, model_s, think_s),
+        _more_observers(evidence),
+        _own_graphs(evidence),
+    ]
     valid = [
         remedy
         for remedy in remedies
@@ -307,6 +311,17 @@ def _more_games(evidence: RunEvidence, model_s: float, think_s: float) -> Remedy
     cheaper = curve.cost_us(batch * _MORE_GAMES) / _MORE_GAMES / curve.cost_us(batch)
     gain = (model_s + think_s) / (model_s * cheaper + think_s)
     return Remedy({"in_flight": point.in_flight * _MORE_GAMES}, Gain(gain, 0))
+
+
+def _own_graphs(evidence: RunEvidence) -> Remedy | None:
+    """Only for a lone observer, since processes that share a GPU wait for their turns on it."""
+    metrics = evidence.metrics
+    if not (evidence.can_foresee_graphs and evidence.point.observers == 1 and metrics.states_per_s):
+        return None
+    workload, batch = evidence.workloads[0], round(metrics.mean_batch or 1)
+    saved_us = workload.curve.cost_us(batch) - workload.with_graphs().curve.cost_us(batch)
+    round_us = 1e6 * batch / metrics.states_per_s
+    return Remedy({"cuda_graphs": True}, Gain(round_us / max(round_us - saved_us, 1), 0))
 
 
 def _more_observers(evidence: RunEvidence) -> Remedy | None:

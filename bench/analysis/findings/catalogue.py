@@ -88,7 +88,8 @@ def without_repetition(findings: list[Finding]) -> list[Finding]:
         for index, earlier in enumerate(shown):
             if finding.changes and earlier.text.endswith(f" {remedy}"):
                 cause = earlier.text.removesuffix(remedy)
-                cause = cause.removesuffix(NO_SERVER_SETTING).removesuffix(NO_SURE_SETTING)
+                for opening in (NO_SERVER_SETTING, *NO_SURE_SETTING.values()):
+                    cause = cause.removesuffix(opening)
                 shown[index] = Finding(earlier.code, cause + finding.text, earlier.changes)
                 break
         else:

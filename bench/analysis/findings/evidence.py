@@ -34,10 +34,13 @@ _HIGHER_RATE = WORTH * _RATE_COUNTS
 _FEWEST_BATCHES = 8
 _MOST_CHANGES = 3
 NO_SERVER_SETTING = "No setting of the server would raise the rate much. "
-NO_SURE_SETTING = (
-    "No setting of the server is sure to help: on a CPU, only a run shows what --overlap True "
-    "gives. "
-)
+# For each setting whose effect a forecast may not know, what is said if it might help.
+NO_SURE_SETTING = {
+    "overlap": "No setting of the server is sure to help: on a CPU, only a run shows what "
+    "--overlap True gives. ",
+    "cuda_graphs": "No setting of the server is sure to help: for this model, only a run shows "
+    "whether --cuda_graphs True works, and what it gives. ",
+}
 SATURATED = 0.85  # of a host's cores
 
 
@@ -90,9 +93,25 @@ class RunEvidence:
         return self.point.overlap or all(a.device != "cpu" for a in self.metrics.per_agent or [])
 
     @property
-    def overlap_is_worth_a_run(self) -> bool:
-        gain = None if self.can_foresee_overlap else self.weigh({"overlap": True})
-        return gain is not None and _score_of(gain) >= WORTH
+    def can_foresee_graphs(self) -> bool:
+        return bool(self.workloads) and all(workload.graphed for workload in self.workloads)
+
+    @property
+    def worth_a_run(self) -> str:
+        """A sentence on the setting that might help, though no forecast can tell. Often empty."""
+        unknown = [] if self.can_foresee_overlap else ["overlap"]
+        if self.metrics.resolved.on_cuda and not self.can_foresee_graphs and self._launches_last():
+            unknown.append("cuda_graphs")
+        for name in unknown:
+            if (gain := self.weigh({name: True})) and _score_of(gain) >= WORTH:
+                return NO_SURE_SETTING[name]
+        return ""
+
+    def _launches_last(self) -> bool:
+        """Whether launching the kernels takes so long that the GPU may be waiting for it."""
+        size = round(self.metrics.mean_batch or 1)
+        curves = [workload.curve for workload in self.workloads]
+        return any(each.host_cost_us(size) * WORTH >= each.cost_us(size) for each in curves)
 
     def accepts(self, changes: Changes) -> bool:
         """Whether the plan and the model allow these changes of the point."""
@@ -122,13 +141,13 @@ class RunEvidence:
         if self.remedy:
             opening = ""
             if not self.remedy.changes_server:
-                opening = NO_SURE_SETTING if self.overlap_is_worth_a_run else NO_SERVER_SETTING
+                opening = self.worth_a_run or NO_SERVER_SETTING
             return Finding(code, f"{text} {opening}{self.remedy.sentence()}", self.remedy.changes)
         if self.is_tuned:
             return Finding(code, text)
-        if self.overlap_is_worth_a_run:
+        if self.worth_a_run:
             failing = otherwise and f"Failing that, {otherwise[0].lower()}{otherwise[1:]}"
-            return Finding(code, f"{text} {NO_SURE_SETTING}{failing}".rstrip())
+            return Finding(code, f"{text} {self.worth_a_run}{failing}".rstrip())
         verdict = "No setting would gain much."
         if not self.can_forecast:
             verdict = "The run is too short to tell which setting would help."
@@ -208,6 +227,8 @@ def _server_changes(evidence: RunEvidence, chosen: Changes) -> Iterator[Changes]
             yield {"max_batch": size}
     else:  # batching alone may wait for batches that never fill
         yield {"batch": True, "max_wait_ms": 0}
+    if evidence.can_foresee_graphs:
+        yield {"cuda_graphs": True}
     if evidence.can_foresee_overlap:
         yield {"overlap": not point.overlap}
 

@@ -66,6 +66,8 @@ class Forecaster:
     def forecast(self, point: Point) -> Forecast:
         if point not in self._forecasts:
             workloads = self._workloads[:_MOST_AGENTS]
+            if point.cuda_graphs and not self._point.cuda_graphs:
+                workloads = [workload.with_graphs() for workload in workloads]
             played = [
                 replay(workload, point, agent, self.overheads(agent, point))
                 for agent, workload in enumerate(workloads)

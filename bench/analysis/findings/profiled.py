@@ -1,4 +1,4 @@
-"""Findings from what torch.profiler saw, in a run's profile pass or in a user's own trace."""
+"""Findings on a GPU's kernels, from a run or from a user's own torch.profiler trace."""
 
 from msgspec import structs
 
@@ -63,12 +63,26 @@ def find_in_trace(profile: Profile) -> list[Finding]:
 
 
 def launch_bound_in_run(evidence: RunEvidence) -> Finding | None:
+    """The profiler slows launching, so it is heard only if the kernels were not timed without."""
+    if evidence.can_foresee_graphs and evidence.can_forecast:
+        if not (evidence.remedy and "cuda_graphs" in evidence.remedy.changes):
+            return None
+        return evidence.with_remedy("launch_bound", _launch_gaps(evidence))
     if not (evidence.profile and (text := _launch_bound(evidence.profile))):
         return None
     graphs: Changes = {"cuda_graphs": True}
     if evidence.may_propose(graphs):
         return Finding("launch_bound", f"{text} Try {as_flags(graphs)}.", graphs)
     return Finding("launch_bound", f"{text} Larger batches would spread that cost.")
+
+
+def _launch_gaps(evidence: RunEvidence) -> str:
+    workload, size = evidence.workloads[0], round(evidence.metrics.mean_batch or 1)
+    whole_s, kernels_s = (w.curve.cost_us(size) / 1e6 for w in (workload, workload.with_graphs()))
+    return (
+        f"Of the model's {duration(whole_s)} a batch, its kernels need only {duration(kernels_s)}. "
+        "For the rest, the GPU waits for the host to launch them."
+    )
 
 
 def not_traced_in_run(evidence: RunEvidence) -> Finding | None:

@@ -147,6 +147,11 @@ def _for_more_supply(evidence: RunEvidence) -> tuple[str, Changes]:
     for changes in _same_fleet(evidence, forecast):
         if evidence.accepts(changes) and forecast.keeps(apply(point, changes)):
             return f"Try {as_flags(changes)}.{_on_refill(point, changes)}", changes
+    graphs: Changes = {"cuda_graphs": True}
+    if evidence.can_foresee_graphs and evidence.accepts(graphs):
+        overheads = evidence.forecaster.overheads(0, point)
+        if FleetForecast(evidence.workloads[0].with_graphs(), overheads).keeps(point):
+            return f"The GPU waits for the host to launch kernels. Try {as_flags(graphs)}.", graphs
     # With the best batches, and with no older actions than now.
     refills = [point.refill, *(n for n in useful_refills(point.chunk) if n > point.refill)]
     ways: list[Changes] = [

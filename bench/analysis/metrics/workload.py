@@ -12,6 +12,8 @@ from bench.store.curve import Curve
 _THINK_SAMPLES, _SIZE_SAMPLES = 128, 31
 PAUSE_US = 200  # after which a CPU runs the model more slowly, from colder caches
 _LEAST_WARM_SHARE = 0.85  # a larger difference may be a change in the machine's speed
+_REPLAY_US = 25.0  # what submitting a CUDA graph and its copies costs the host
+_FREE_GRAPHS = Curve("graphs", [1], [_REPLAY_US], [_REPLAY_US])
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,11 @@ class Workload:
     batches: int  # in the window
     mean_requests: float  # in a batch
     warm_share: float = 1.0  # of the curve's cost, for a batch that follows another without a pause
+    graphed: Curve | None = None  # for a model that ran on a GPU without graphs, if that is known
+
+    def with_graphs(self) -> "Workload":
+        """If the graphs' cost is unknown, this is the best that they could do."""
+        return replace(self, curve=self.graphed or _FREE_GRAPHS)
 
 
 class _TimedCurve(Curve):
@@ -67,6 +74,7 @@ def describe_workloads(events: Events, curves: list[Curve | None]) -> list[Workl
             batches=int(is_inside.sum()),
             mean_requests=float(batches.requests[is_inside].mean()),
             warm_share=_warm_share(batches.take(is_usual), device),
+            graphed=_graphed_curve(device),
         )
         workloads.append(workload)
     return workloads
@@ -86,6 +94,14 @@ def _warm_share(batches: Batches, device: DeviceInfo) -> float:
     alone_ns = np.interp(batches.states, sizes, costs_ns).sum()
     took_ns = max((batches.forward_end - batches.forward_start).sum(), 1)
     return float(np.clip(alone_ns / took_ns, _LEAST_WARM_SHARE, 1))
+
+
+def _graphed_curve(device: DeviceInfo) -> Curve | None:
+    if not device.graphed_ns or len(device.graphed_ns) < len(device.costs_ns):
+        return None
+    sizes, costs_ns = zip(*device.graphed_ns)
+    costs_us = (np.maximum.accumulate(costs_ns) / 1e3).tolist()
+    return _TimedCurve(device.name, list(sizes), costs_us, [_REPLAY_US] * len(sizes))
 
 
 def _mean_curve(batches: Batches, usual: Batches, device: DeviceInfo) -> Curve:

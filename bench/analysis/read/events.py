@@ -199,6 +199,7 @@ class DeviceInfo:
     parameters: int | None = None
     largest_batch: int | None = None
     costs_ns: tuple[tuple[int, int], ...] = ()  # of a few batch sizes, each timed alone
+    graphed_ns: tuple[tuple[int, int], ...] = ()  # what some of those would take in a CUDA graph
     models: dict[int, str] = field(default_factory=dict)  # the names of a server's, or of copies
 
     @property

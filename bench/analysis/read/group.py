@@ -202,7 +202,8 @@ def _observed(group: Group, name: str, correct: Correct, path: Path) -> Part:
 
 
 def _device(group: Group, name: str, copies: int) -> DeviceInfo:
-    own, costs = group.header.processes[name], group.tables.get(f"{name}/costs")
+    own = group.header.processes[name]
+    costs = group.tables.get(f"{name}/costs", tables.empty("costs"))
     return DeviceInfo(
         name=own.device,
         description=own.device_description,
@@ -212,7 +213,8 @@ def _device(group: Group, name: str, copies: int) -> DeviceInfo:
         tf32=own.tf32,
         parameters=own.parameters,
         largest_batch=own.largest_batch,
-        costs_ns=() if costs is None else tuple(costs.tolist()),
+        costs_ns=tuple(costs[["batch_size", "forward"]].tolist()),
+        graphed_ns=tuple(costs[["batch_size", "graphed"]][costs["graphed"] > 0].tolist()),
         models={n: f"copy {n + 1}" for n in range(copies)} if copies > 1 else {},
     )
 
