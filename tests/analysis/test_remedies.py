@@ -231,6 +231,24 @@ def test_graphs_of_unknown_cost_are_mentioned_if_launching_takes_long(launch, is
     assert ("only a run shows whether --cuda_graphs True works" in first.text) == is_mentioned
 
 
+@pytest.mark.parametrize(("device", "is_proposed"), [("sim", True), ("cuda:0", False)])
+def test_overlap_costs_a_gpu_more_than_it_gains_on_quick_batches(device, is_proposed):
+    times = {"there": 0, "back": 0, "prepare": 30, "forward": 60, "reply": 30}
+    metrics = summarise(lockstep(device=DeviceInfo(device), **times))
+    workload = workload_of(Curve("linear", [1, 4], [15, 60]))
+    evidence = RunEvidence(metrics, point_of(observers=4), workloads=[workload])
+    assert ("overlap" in find(evidence)[0].changes) == is_proposed
+
+
+def test_on_a_gpu_overlap_must_clearly_beat_a_simpler_change():
+    times = {"there": 0, "back": 0, "prepare": 100, "forward": 4000, "reply": 100, "think": 1800}
+    metrics = summarise(lockstep(device=DeviceInfo("cuda:0"), **times))
+    workload = workload_of(Curve("linear", [1, 4], [1000, 4000]), [1800])
+    evidence = RunEvidence(metrics, point_of(observers=4), workloads=[workload])
+    lead = evidence.weigh({"overlap": True}).rate / evidence.weigh(evidence.remedy.changes).rate
+    assert "overlap" not in evidence.remedy.changes and 1.05 < lead < 1.2
+
+
 def test_a_lone_observer_without_a_server_is_told_of_graphs():
     info = DeviceInfo(
         "cuda:0", costs_ns=((1, 10**6), (4, 10**6)), graphed_ns=((1, 10**5), (4, 10**5))

@@ -206,7 +206,9 @@ def _best_of(
     best_score = 0.0
     for step in steps:
         gain = None if step.keys() & chosen.keys() else evidence.weigh(chosen | step)
-        if gain and _score_of(gain) >= max(least, best_score * lead):
+        # With overlap on a GPU, replies also wait for launches, which a replay leaves out.
+        is_rough = step.get("overlap") and evidence.metrics.resolved.on_cuda
+        if gain and _score_of(gain) >= max(least, best_score * (WORTH if is_rough else lead)):
             best, best_score = step, _score_of(gain)
     return best, best_score
 

@@ -17,6 +17,7 @@ _BATCH_OVERHEAD = 2  # the agent's fixed work for a batch, as a multiple of its 
 USABLE_SHARE = 0.9  # of the cores; beyond that, processes wait for them too often
 _SIMULATED_SPIN_US = 200  # the end of its wait, for which a simulated device uses a core
 _THREAD_US = 100  # what handing a batch to the CPU's model thread and back costs
+_STREAMS_US = 60  # what a GPU's copies on streams of their own, and polling for their end, cost
 _MOST_AGENTS = 4  # that are replayed; any others are taken to be like them
 
 
@@ -118,8 +119,8 @@ class Forecaster:
         there, back = (max(stages[name].p50, 0) * 1e6 for name in ("to_agent", "to_observer"))
         host_factor = self._transport_factor(point, _HOST_COST)
         batch_us, each_us = batch_us * host_factor, each_us * host_factor
-        if point.overlap and not self._point.overlap and self._device(agent) == "cpu":
-            batch_us += _THREAD_US
+        if point.overlap and not self._point.overlap and self._device(agent) != "sim":
+            batch_us += _THREAD_US if self._device(agent) == "cpu" else _STREAMS_US
         return Overheads(there * factor, back * factor, batch_us, each_us)
 
     def _device(self, agent: int) -> str:
