@@ -4,7 +4,7 @@
 
 A remedy must raise the rate by 15%, or lower p95 by 15% at the same rate. It must also reach 0.8
 of the best single change of the server. Where nothing is proposed, no such change may gain 30%,
-except for overlap where the finding says to measure that.
+except for one that the finding says to measure. The set-ups named gpu_... run only by name.
 Where a learner sets the rate, fewer workers and a shorter queue must keep 0.9 of it, with less lag.
 Run it on a quiet machine. Exits 1 if a set-up fails.
 """
@@ -17,7 +17,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from remedy_setups import CURVES, SETUPS
+from remedy_setups import CURVES, ON_A_GPU, SETUPS
 
 from bench.analysis.findings.evidence import NO_SURE_SETTING
 from bench.analysis.result import Changes, PointResult
@@ -35,6 +35,8 @@ _FINALISTS = 2
 
 
 def single_changes(point: Point) -> Iterator[Changes]:
+    if point.device == "cuda":
+        yield {"cuda_graphs": True}
     if point.takes_turns:
         yield changes.other_queue(point)
     if point.train_batch:
@@ -64,8 +66,9 @@ def try_setup(session: Session, repeats: int) -> tuple[bool, str]:
     first = session.measure(point)
     finding = first.findings[0]
     rivals = [each for each in single_changes(point) if changes.is_valid(point, each, options)]
-    if not finding.changes and NO_SURE_SETTING.strip() in finding.text:
-        rivals.remove({"overlap": True})
+    for name, sentence in NO_SURE_SETTING.items():
+        if not finding.changes and sentence.strip() in finding.text:
+            rivals.remove({name: True})
     trials = [(gains(session.measure(changes.apply(point, each)), first), each) for each in rivals]
     # The best of many single trials is lucky, so the best few are measured again, in turns.
     aim = 1 if first.open_loop and finding.code != "overloaded" else 0
@@ -101,17 +104,19 @@ def try_setup(session: Session, repeats: int) -> tuple[bool, str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(SETUPS)}; all by default")
+    known = SETUPS | ON_A_GPU
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}, or `gpu` for all gpu_...")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", default="0.8")
     args, failures = parser.parse_args(), 0
-    if unknown := set(args.names) - set(SETUPS):
+    names = list(ON_A_GPU) if args.names == ["gpu"] else args.names or list(SETUPS)
+    if unknown := set(names) - set(known):
         parser.error(f"there is no set-up {unknown.pop()}")
     with tempfile.TemporaryDirectory() as folder, Supervisor() as supervisor:
         for name, costs in CURVES.items():
             Path(folder, name).write_text(f"name: {name}\nforward_us: {costs}\n")
-        for name in args.names or SETUPS:
-            words = SETUPS[name].replace("sim:", f"sim:{folder}/").split()
+        for name in names:
+            words = known[name].replace("sim:", f"sim:{folder}/").split()
             given = {
                 "duration_s": args.seconds,
                 "warmup_s": "0.15",

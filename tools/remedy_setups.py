@@ -56,6 +56,16 @@ SETUPS = {
     "two_threads": "--transport local --observers 2 --threads 2 --width 512 --in_flight 8",
     "threads": "--transport local --observers 2 --threads 4 --width 512 --in_flight 8",
 }
+_GPU, _BIG_TOWER = "--device cuda --transport shm", "--model tower --state_size 2-19-19 --width 128"
+ON_A_GPU = {
+    "gpu_rpc": "--device cuda",
+    "gpu_mlp": f"{_GPU} --state_size 365 --width 512 --nlayers 2",
+    "gpu_small_tower": f"{_GPU} {_TOWER} {_SLEEPS} 1",
+    "gpu_full": f"{_GPU} {_BIG_TOWER} --in_flight 64",
+    "gpu_taking_turns": f"{_GPU} {_BIG_TOWER} --in_flight 64 --think_ms 0.1",
+    "gpu_frames": f"{_GPU} --state_size 4-84-84 --width 512 --in_flight 16",
+    "gpu_open_loop": f"{_GPU} {_TOWER} --observers 2 --rate 2000 --max_wait_ms 0",
+}
 Infer = Callable[[np.ndarray], object]
 _STATE = np.zeros(8, np.float32)
 
