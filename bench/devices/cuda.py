@@ -102,8 +102,7 @@ class CudaDevice(Device):
         ticket.submitted_ns = ticket.unfinished_ns = self._clock()
         ticket.first.record(self._upload)
         if self._overlaps:
-            with torch.cuda.stream(self._upload):
-                states.copy_(host_states, non_blocking=True)
+            self._copy_on(self._upload, states, host_states)
             lane.uploaded.record(self._upload)
             self._compute.wait_event(lane.uploaded)
         else:
@@ -112,8 +111,7 @@ class CudaDevice(Device):
         if self._overlaps:
             lane.computed.record(self._compute)
             self._download.wait_event(lane.computed)
-            with torch.cuda.stream(self._download):
-                host_replies.copy_(replies, non_blocking=True)
+            self._copy_on(self._download, host_replies, replies)
         else:
             host_replies.copy_(replies, non_blocking=True)
         ticket.done.record(self._download)
@@ -214,6 +212,15 @@ class CudaDevice(Device):
             graph.capture_begin(capture_error_mode="thread_local")
             self._lanes[0].replies.raw.zero_()
             graph.capture_end()
+
+    def _copy_on(self, stream: Any, target: torch.Tensor, source: torch.Tensor) -> None:
+        torch.cuda.set_stream(
+            stream
+        )  # `with torch.cuda.stream` would cost twice what the copy does
+        try:
+            target.copy_(source, non_blocking=True)
+        finally:
+            torch.cuda.set_stream(self._compute)
 
     def _launch(self, lane: _Lane, count: int, ticket: _Ticket) -> None:
         if lane.graphs:

@@ -93,6 +93,7 @@ class FakeCuda(TorchDispatchMode):
             "graph": self._capture,
             "graph_pool_handle": object,
             "stream": self._use,
+            "set_stream": functools.partial(setattr, self, "current"),
             "current_stream": lambda device: self.current,
             "get_device_name": lambda device: "fake",
         }.items():
