@@ -147,3 +147,8 @@ def importing_for_good() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def share_the_gpu() -> None:
+    """By default, each process that uses JAX takes three quarters of the GPU's memory at once."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

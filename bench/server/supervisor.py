@@ -129,6 +129,7 @@ def _run_agent(
         sock.close()
     os.environ[INSIDE_AGENT] = "1"
     process.set_name("agent")
+    process.share_the_gpu()
     set_up = SetUp(Path(start.scratch), lambda line: say_on_stderr(with_arguments(line)))
     set_up.begin("importing torch", _IMPORTING_S)
     watchdog.activity = lambda: set_up.activity

@@ -1,6 +1,7 @@
 """Several models and agents behind one server, and weights that are refused."""
 
 import gc
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -196,3 +197,13 @@ def test_with_no_observers_given_256_clients_are_served(shared):
     clients = [shared.client() for _ in range(256)]
     pending = [infer.submit(state(x)) for x, infer in enumerate(clients)]
     assert [each.result()[0] for each in pending] == list(range(256))
+
+
+def test_jax_is_told_to_leave_the_gpu_s_memory_to_others(monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+
+    def takes_all(states):
+        return np.full(len(states), os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") != "false")
+
+    with bench.Server(takes_all, example=np.zeros(1, np.float32)) as server:
+        assert not server.client()(np.zeros(1, np.float32))

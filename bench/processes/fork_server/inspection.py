@@ -17,6 +17,7 @@ def prepare_environment() -> None:
     """Call before torch is imported."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
+    process.share_the_gpu()
     deprecation.hold_back()
 
 
