@@ -1,15 +1,19 @@
 """`--compile`: the same model through torch.compile, or through torch.export and AOTInductor."""
 
+import atexit
 import contextlib
 import fcntl
 import io
 import logging
 import os
+import re
+import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import torch
 
 from bench.devices.protocol import Model
@@ -21,6 +25,7 @@ from bench.plan import user_code
 Call = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 # Kernels work for any batch size, but are tuned for the one that they were traced with.
 _TRACED_SIZE, _MOST_TRACED_BYTES = 32, 256 << 20
+_UNPACKED_IN_TMP = re.compile(r"(/tmp/\w{6})/model/data/aotinductor/")
 
 
 class _Flat(torch.nn.Module):
@@ -100,8 +105,7 @@ def _ahead_of_time(model: LoadedModel, size: int, device: torch.device, saved: P
                 package_path=str(package),
                 inductor_configs={"always_keep_tensor_constants": True},
             )
-    # The package is unpacked into a temporary folder, which a killed process would leave behind.
-    with mock.patch.dict(os.environ, TMPDIR=str(saved)):
+    with _unpacking_into(saved):
         # A CUDA graph can capture only the single-threaded runner.
         index = -1 if device.index is None else device.index
         loaded = torch._inductor.aoti_load_package(
@@ -118,6 +122,24 @@ def _ahead_of_time(model: LoadedModel, size: int, device: torch.device, saved: P
         return run(list(inputs))  # it empties the list that it gets
 
     return call
+
+
+@contextlib.contextmanager
+def _unpacking_into(folder: Path) -> Iterator[None]:
+    """Torch unpacks a package into a temporary folder, which our processes would leave behind.
+
+    Torch 2.11 ignores TMPDIR, so its folder is found by the library that was loaded from it.
+    """
+
+    def unpacked() -> set[str]:
+        paths = (each.path for each in psutil.Process().memory_maps())
+        return {found[1] for path in paths if (found := _UNPACKED_IN_TMP.match(path))}
+
+    before = unpacked()
+    with mock.patch.dict(os.environ, TMPDIR=str(folder)):
+        yield
+    for stray in unpacked() - before:
+        atexit.register(shutil.rmtree, stray, ignore_errors=True)
 
 
 def _tensor_named(module: torch.nn.Module, name: str) -> torch.Tensor | None:
