@@ -141,7 +141,7 @@ BAD = {
     "foreign": (b'{"name": "x"}', "no `traceEvents`"),
     "list": (b"[1, 2]", "no torch.profiler trace"),
     "text": (b"hello", "no torch.profiler trace"),
-    "deep": (b"[" * 9000, "no torch.profiler trace"),
+    "deep": (b"[" * 20_000 + b"]" * 20_000, "no torch.profiler trace"),
     "wrong time": (WHOLE.replace(b'"dur": 20', b'"dur": 1e99'), "no torch.profiler trace"),
     "no time": (WHOLE.replace(b'"dur": 20', b'"dur": null'), "event 1 lacks"),
     "too large": (gzip.compress(WHOLE + b" " * 100_000), "profile fewer steps"),
