@@ -66,7 +66,7 @@ def device_shared(evidence: RecordingEvidence) -> Finding | None:
         f"The model's device is busy for {percent(time.forward)} of the time: with "
         f"{_named(spans[:_MOST_NAMED])}, and with batches for "
         f"{percent(max(time.forward - share, 0))}. That work takes the device from serving, so "
-        "give it a device of its own, make it cheaper, or do it less often.",
+        "make it cheaper, do it less often, or run it beside the batches on a device of its own.",
     )
 
 
