@@ -168,6 +168,20 @@ def test_shm_is_proposed_where_tcp_takes_a_third_of_the_agent_s_time():
     assert RunEvidence(metrics, point, workloads=[workload]).remedy.changes == {"transport": "shm"}
 
 
+@pytest.mark.parametrize(
+    ("state", "remedy"),
+    [
+        ("frames: float32[4, 84, 84], legal: bool[9]", "Each request carries 113 kB"),
+        ("float32[8]", "Sending several states in each request"),
+    ],
+)
+def test_larger_requests_are_no_remedy_for_the_cost_of_large_states(state, remedy):
+    device = DeviceInfo("sim", state=state, reply="int64[]")
+    metrics = summarise(lockstep(there=0, back=0, prepare=70, forward=5, reply=10, device=device))
+    first = find(RunEvidence(metrics, point_of(observers=4)))[0]
+    assert first.code == "agent_bound" and remedy in first.text
+
+
 def test_the_mention_of_overlap_keeps_what_to_do_if_it_fails():
     metrics = summarise(lockstep(there=0, back=0, prepare=500, forward=1000, reply=500))
     point = point_of(observers=4, in_flight=2, max_batch=4)

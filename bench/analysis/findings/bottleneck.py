@@ -11,6 +11,7 @@ from bench.analysis.findings.evidence import (
 )
 from bench.analysis.findings.forecast import USABLE_SHARE, Gain
 from bench.analysis.findings.load import headroom
+from bench.analysis.findings.waste import smaller_states
 from bench.analysis.metrics.learner import ALWAYS_BUSY
 from bench.analysis.result import Changes, Finding
 from bench.analysis.units import duration, number, percent
@@ -223,7 +224,9 @@ def _agent_bound(evidence: Evidence, share: float) -> Finding:
         text += (
             " Part of that work is done once for each batch, and more load makes larger batches."
         )
-    return evidence.with_remedy("agent_bound", text, _SEND_SEVERAL)
+    return evidence.with_remedy(
+        "agent_bound", text, smaller_states(metrics, each_s) or _SEND_SEVERAL
+    )
 
 
 def _transport_bound(evidence: Evidence, share: float) -> Finding:
@@ -234,9 +237,10 @@ def _transport_bound(evidence: Evidence, share: float) -> Finding:
         f"requests and replies in transit ({duration(stages.to_agent.p50)} there and "
         f"{duration(stages.to_observer.p50)} back, at p50), and the device idles."
     )
+    smaller = smaller_states(evidence.metrics, stages.to_agent.p50 + stages.to_observer.p50)
     if isinstance(evidence, RunEvidence):
-        return evidence.with_remedy("transport_bound", text, _SEND_SEVERAL)
-    remedy = "Send several states in a request, or keep several requests in flight."
+        return evidence.with_remedy("transport_bound", text, smaller or _SEND_SEVERAL)
+    remedy = smaller or "Send several states in a request, or keep several requests in flight."
     return Finding("transport_bound", f"{text} {remedy}")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bench.analysis.findings.evidence import RecordingEvidence
-from bench.analysis.findings.waste import WAITING_SHARE, stalls
+from bench.analysis.findings.waste import WAITING_SHARE, smaller_states, stalls
 from bench.analysis.metrics.agent_time import cut_time
 from bench.analysis.read.events import Batches, Events
 from bench.analysis.result import Finding, Metrics, SpanShare
@@ -146,10 +146,13 @@ def _agent_bound(evidence: RecordingEvidence) -> Finding | None:
     if share <= max(time.forward, time.host - share, 1 - time.forward - time.host):
         return None
     served = events.batches.requests[events.inside(events.batches.closed)].sum()
+    remedy = smaller_states(metrics, busy_s / served) or (
+        "Sending several states in each request would spread that cost: raise states_per_request, "
+        "and call infer.many."
+    )
     return Finding(
         "agent_bound",
         "The agent's own work limits the rate: reading, copying and replying take "
         f"{percent(share)} of its time, {duration(busy_s / served)} a request, and the device "
-        "idles meanwhile. Sending several states in each request would spread that cost: raise "
-        "states_per_request, and call infer.many.",
+        f"idles meanwhile. {remedy}",
     )

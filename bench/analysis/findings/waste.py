@@ -1,10 +1,13 @@
 """Findings that name where a device's time, or a request's, is lost."""
 
 import math
+import re
 from collections import defaultdict
 
+import numpy as np
+
 from bench.analysis.findings.evidence import LOAD_WORTH, Evidence, Remedy, RunEvidence
-from bench.analysis.result import Changes, Finding, Stalls
+from bench.analysis.result import Changes, Finding, Metrics, Stalls
 from bench.analysis.units import duration, number, percent
 from bench.plan import limits
 from bench.plan.changes import as_flags
@@ -12,6 +15,8 @@ from bench.plan.changes import as_flags
 WAITING_SHARE = 0.3
 BUSY, IDLE = 0.8, 0.5
 STALLED = 0.05  # of the time
+_COPIED_PER_S = 3e9  # bytes; a message is copied several times, each at about 10 GB/s
+_FIELD = re.compile(r"\b((?:u?int|float|complex)\d+|bool)\[([\d, ]*)\](?:, |$)")  # float32[3, 4]
 
 
 def agents_unbalanced(evidence: Evidence) -> Finding | None:
@@ -137,3 +142,21 @@ def first_calls(evidence: RunEvidence) -> Finding | None:
             "first_calls", f"{text} Try {as_flags(warmed)}, up to which all are warm.", warmed
         )
     return Finding("first_calls", f"{text} A longer warm-up would leave them out.")
+
+
+def smaller_states(metrics: Metrics, request_s: float) -> str:
+    """The remedy if copying explains a cost of `request_s` for each request, and else nothing."""
+    if not (metrics.states_per_s and metrics.requests_per_s):
+        return ""
+    fields = _FIELD.findall(f"{metrics.resolved.state}, {metrics.resolved.reply}")
+    state_bytes = sum(
+        np.dtype(dtype).itemsize * math.prod(map(int, re.findall(r"\d+", shape)))
+        for dtype, shape in fields
+    )
+    request_bytes = state_bytes * metrics.states_per_s / metrics.requests_per_s
+    if request_bytes / _COPIED_PER_S < request_s:
+        return ""
+    return (
+        f"Each request carries {number(request_bytes / 1e3)} kB, and copying that is the cost: use "
+        "smaller states, or a narrower dtype."
+    )
