@@ -107,6 +107,28 @@ def test_a_setting_that_failed_rules_out_its_like(supervisor, virtual):
     assert len(trials.made) > 1 and not any(point.overlap for point in trials.points())
 
 
+def test_graphs_get_a_trial_on_the_best_server_while_no_server_is_the_best():
+    plan = make_plan(texts_of({"transport": "local,rpc,shm"}))
+    chooser, trials = (
+        Chooser(Space(plan.points, plan.swept, (*FREE, "cuda_graphs"), plan.options), Budget()),
+        [],
+    )
+    while point := chooser.next_point(trials):
+        rate = {"local": 27, "rpc": 4, "shm": 25}[point.transport] * (1 + point.cuda_graphs)
+        trials.append(Trial(result_of(len(trials) + 1, point, [rate], [1]), []))
+    assert [t.point.transport for t in trials if t.point.cuda_graphs] == ["shm"]
+    assert [t.point.transport for t in trials].count("rpc") == 1
+
+
+def test_no_trial_goes_to_a_server_that_must_lose_to_none(supervisor, virtual):
+    trials = Trials(supervisor, LINE, Budget(), transport="shm,local")
+    served, local = trials.space.given
+    trials.measure(served)
+    trials.made.append(Trial(result_of(2, local, [10 * trials.made[0].result.rate], [1]), []))
+    trials.search(most=15)
+    assert [point.max_wait_ms for point in trials.points()[2:]] == ["auto", 0]
+
+
 def test_a_real_model_s_step_is_found_between_the_sizes_timed():
     def time_ns(size):
         return 4_800_000 if size <= 44 else 7_000_000

@@ -2,10 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from bench.analysis.verdicts.ranking import P95_WEIGHT, Budget
-from bench.experiment.tune.predictor import Prediction, Predictor, Trial, known_curve
+from bench.experiment.tune.predictor import Prediction, Predictor, Trial, known_curve, latency_of
 from bench.plan.search_space import Space
 from bench.plan.settings import Point, Tag, names_of
 
@@ -52,9 +52,17 @@ class Chooser:
         best = ranked[0]
         if len(trials) == 1 and (second := self._second(best)):
             return second
-        if plain := self._plain_wait(ranked):
-            return plain
-        return self._new_value(best) or self._best_expected(ranked) or self._lighter_load(best)
+        space = self._space
+        # A server's own settings need a trial even while no server is the best.
+        server = next((trial for trial in ranked if trial.point.served), best)
+        return (
+            self._new_value(best, [name for name in space.listed if name == "transport"])
+            or self._plain_wait(ranked)
+            or self._new_value(best, space.listed)
+            or self._new_value(server, space.free)
+            or self._best_expected(ranked)
+            or self._lighter_load(best)
+        )
 
     def _second(self, first: Trial) -> Point | None:
         """What the findings advise, on the other transport if there is one."""
@@ -82,12 +90,12 @@ class Chooser:
         is_tried = any(trial.point == point for trial in self._trials)
         return not is_tried and not any(rule(point) for rule in self._ruled_out)
 
-    def _new_value(self, best: Trial) -> Point | None:
+    def _new_value(self, start: Trial, names: Sequence[str]) -> Point | None:
         """Each value of a setting that no forecast knows, such as `threads`, gets one trial."""
-        for name in (*self._space.listed, *self._space.free):
+        for name in names:
             if name not in names_of(Tag.FORECAST):
                 tried = [getattr(trial.point, name) for trial in self._trials]
-                for point in self._space.along(best.point, name, None):
+                for point in self._space.along(start.point, name, None):
                     if getattr(point, name) not in tried and self._is_candidate(point):
                         return point
         return None
@@ -105,6 +113,8 @@ class Chooser:
             return chosen if kind == _WITHIN_BUDGET or is_nearer else None
         # The best trial may have been a lucky one, so both sides are forecasts.
         to_beat = self._predictor.predict(best.point)
+        if not best.point.served:  # which has no forecast, so a server that comes near is tried
+            to_beat = Prediction(best.result.rate / _DOUBT, latency_of(best.result, self._budget))
         least = _LEAST_GAIN * (
             10 * P95_WEIGHT if best.point.rate else 1
         )  # open loops differ in p95
