@@ -67,16 +67,17 @@ def _alternatives_to(base: Point, options: Options, direct: str, on_cuda: bool) 
         points.append(changes.apply(local, games))
     one_process = {"observers": 1, "in_flight": base.observers * base.in_flight}
     alone = replace(local, agents=1, device="cuda" if on_cuda else "cpu")
-    if changes.is_valid(alone, one_process, options):
-        points.append(changes.apply(alone, one_process))
-    points += [base, replace(base, max_wait_ms=0.0), server, at_once]
+    can_vectorise = changes.is_valid(alone, one_process, options)
+    vectorised = [changes.apply(alone, one_process)] if can_vectorise else []
+    points += [*vectorised, base, replace(base, max_wait_ms=0.0), server, at_once]
     points.append(replace(server, max_wait_ms="auto"))
     if base.supply() > base.states_per_request:
         points.append(replace(server, overlap=True))
     if has_games:
         points.append(changes.apply(at_once, games))
     if on_cuda:
-        points += [replace(p, cuda_graphs=True) for p in points if p.transport == direct]
+        with_gpu = [p for p in points if p.transport == direct or p in vectorised]
+        points += [replace(p, cuda_graphs=True) for p in with_gpu]
     return list(dict.fromkeys(points))
 
 

@@ -142,7 +142,8 @@ def results_of(question, gain_of, repeats=4):
 def test_advice_judges_the_workers_as_they_are(gain, verdict):
     question = question_of(on_cuda=True)
     points = question.plan.points
-    assert [p.cuda_graphs for p in points].count(True) == 5 and len(points) == 15
+    assert [p.cuda_graphs for p in points].count(True) == 6 and len(points) == 16
+    assert [p.cuda_graphs for p in points if p.observers == 1] == [False, True]
     results = results_of(question, lambda p: 9 if p.in_flight > 8 else gain if p.served else 1)
     advice = advise(question, results)
     assert advice.verdict == verdict and advice.best_flags == "--transport local --in_flight 16"

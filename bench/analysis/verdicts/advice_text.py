@@ -88,7 +88,7 @@ def _on_a_server(rows: Rows, server: PointResult) -> str:
 
 
 def _on_a_vector_environment(rows: Rows, server: PointResult) -> str:
-    for vector in rows.with_changes(table.VECTORISE):
+    for vector in sorted(rows.with_changes(table.VECTORISE), key=lambda each: -each.rate):
         times = pairs.rate_ratio(vector, server)
         if times.value > 1 and rows.by_point[vector.point].ratio * pairs.AS_FAST > 1:
             beats = "beats" if times.bounds and times.bounds[0] > 1 else "may beat"
