@@ -273,6 +273,13 @@ def test_a_lone_observer_without_a_server_is_told_of_graphs():
     assert find(evidence)[0].changes == {"cuda_graphs": True}
 
 
+def test_without_a_server_a_gpu_s_copies_count_as_the_model_s_cost():
+    times = {"there": 0, "back": 0, "prepare": 40, "forward": 40, "reply": 40, "think": 20}
+    metrics = summarise(lockstep(device=DeviceInfo("cuda:0"), **times))
+    first = find(RunEvidence(metrics, point_of(observers=4, transport="local", device="cuda")))[0]
+    assert first.code == "device_bound" and "a request costs 30.0 us in the model" in first.text
+
+
 def test_a_flat_end_of_a_timed_curve_does_not_make_larger_batches_free():
     curve = timed_workload({1: 250, 2: 990, 4: 1000}, forward=1000).curve
     assert [curve.cost_us(size) for size in (2, 4, 16)] == pytest.approx([990, 1000, 4000])

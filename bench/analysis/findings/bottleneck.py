@@ -267,7 +267,11 @@ def _limit_without_server(evidence: RunEvidence) -> Finding:
     assert metrics.mean_batch and metrics.requests_per_s and metrics.states_per_s
     assert metrics.stages_s.forward and metrics.think_s
     requests_per_batch = metrics.mean_batch * metrics.requests_per_s / metrics.states_per_s
-    model_s, think_s = metrics.stages_s.forward.mean / requests_per_batch, metrics.think_s.mean
+    stages_s, think_s = metrics.stages_s.means(), metrics.think_s.mean
+    # On a GPU, the copies of a small batch take longer than the model, unless they overlap it.
+    waits_for_copies = metrics.resolved.on_cuda and not evidence.point.overlap
+    call = ("prepare", "forward", "reply") if waits_for_copies else ("forward",)
+    model_s = sum(stages_s[stage] for stage in call) / requests_per_batch
     thinking = f"{duration(think_s)} of" if think_s else "no"
     both = f"a request costs {duration(model_s)} in the model and {thinking} thinking"
     code, text = "device_bound", f"The model limits the rate: {both}."
