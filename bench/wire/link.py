@@ -25,7 +25,7 @@ from bench.wire.slots import Slots
 
 # A reply and the version of its weights, or why there is none.
 Outcome = tuple[bytearray, int] | BenchError
-_HEADER_BYTES = HEADER.size
+_HEADER_BYTES, _unpack = HEADER.size, HEADER.unpack_from
 _WITHOUT_WAITING = (int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL),)
 # The kernel holds such data until more follows, 200 ms have passed or the process ends.
 _WITH_THE_NEXT = _WITHOUT_WAITING[0] | int(socket.MSG_MORE)
@@ -135,6 +135,8 @@ class TcpLink(Link):
     def __init__(self, joined: Joined, slots: Slots, is_recorded: bool, timeout_s: float) -> None:
         super().__init__(joined.sock, slots, is_recorded)
         set_tcp_options(joined.sock, timeout_s)
+        self._most_states = slots.most_states
+        self._full_frame = (min(_HEADER_BYTES + slots.answer_bytes, LONGEST_READ),)
 
     def send(self, request: Request, deadline_ns: int | None) -> None:
         if request.link is not self:
@@ -142,10 +144,12 @@ class TcpLink(Link):
             request.frame = HEADER.pack(0, count, self._last[0] + 1, 0, OK) + request.states
             self._begin(request)
         frame, written = request.frame, request.written
-        while (done := sum(written)) < len(frame):
+        while (done := sum(written) if written else 0) < len(frame):
             try:
                 rest = memoryview(frame)[done:] if done else frame
                 written.extend(map(self._sock.send, (rest,), _WITHOUT_WAITING))
+                if written[-1] == len(frame):
+                    break
             except OSError as error:
                 reraise_if_users(error)
                 if not isinstance(error, BlockingIOError):
@@ -154,7 +158,20 @@ class TcpLink(Link):
                     return
         request.is_sent = True
 
-    receive = Link._read_frame
+    def receive(self, request: Request, deadline_ns: int | None) -> None:
+        parts = request.read
+        if deadline_ns is None and not parts:  # nearly always, one read brings just a full reply
+            try:
+                parts.extend(map(self._sock.recv, self._full_frame))
+            except OSError as error:
+                raise lost_agent(error) from None
+            if len(frame := parts[0]) == self._full_frame[0] and not self._is_recorded:
+                _, count, number, version, status = _unpack(frame)
+                if number == request.number and count == self._most_states and not status:
+                    self._last = number, b""
+                    request.outcome = bytearray(frame[_HEADER_BYTES:]), version
+                    return
+        self._read_frame(request, deadline_ns)
 
     def _wait_for_room(self, deadline_ns: int | None) -> bool:
         poller = select.poll()
