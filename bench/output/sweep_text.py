@@ -109,6 +109,8 @@ def best_line(report: ResultsReport) -> str:
     figures = (
         f"{number(best.rate)} {best.rate_unit} at a p95 of {duration(best.observer_latency.p95)}"
     )
+    if best.learner:
+        figures += f", and a mean policy lag of {best.learner.lag.mean:.1f}"
     if best.control:
         if not Budget(starved=USUAL_STARVED).seems_kept(best):
             return f"No point keeps every robot within {USUAL_STARVED:.0%} starved ticks."
