@@ -123,10 +123,11 @@ def details(report: ResultsReport) -> list[Table]:
         ),
         table("What observers were doing during no_requests", list(IDLE_CAUSES), _idle_causes),
     ]
+    percentiles = table("Percentiles", ["metric", "p50", "p75", "p90", "p95"], _percentiles, 1)
     tables = [
         table("Repeats, in requests/s", ["each", "median", "95% interval"], _repeats, 1),
         table("Open loop", ["offered/s", "achieved/s", "never sent"], _open_loop),
-        table("Percentiles", ["metric", "p50", "p75", "p90", "p95"], _percentiles, 1),
+        replace(percentiles, is_for_experts=all(result.control for result in results)),
         *(replace(each, is_for_experts=True) for each in for_experts),
         table("GPU", ["agent", "utilisation", "memory MiB", "power W", "padding"], _gpus, 1),
     ]

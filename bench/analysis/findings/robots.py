@@ -108,7 +108,8 @@ def _demand(evidence: RunEvidence) -> str:
     return (
         f"{point.robots:,} robot(s) need {number(point.demand_per_s)} replies a second, "
         f"each within {duration(point.reply_within_s)}; they got "
-        f"{number(evidence.metrics.requests_per_s)}, in {duration(latency.p95)} at p95."
+        f"{number(evidence.metrics.requests_per_s)}, in {duration(latency.p95)} at p95 and "
+        f"{duration(latency.max)} at most."
     )
 
 
