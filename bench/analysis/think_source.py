@@ -48,10 +48,9 @@ def _of_a_run(path: Path) -> list[Events]:
 
 def _summarise(groups: list[Events]) -> ThinkTimes:
     """Every request counts, so even the rarest pause keeps its length and its weight."""
-    think_us = np.concatenate(
-        [(each.requests.sent - each.requests.think_start)[each.measured] / 1e3 for each in groups]
-    )
-    states = np.concatenate([each.requests.states[each.measured] for each in groups])
+    taken = [(each.requests, each.measured & each.thought_in_full) for each in groups]
+    think_us = np.concatenate([(own.sent - own.think_start)[rows] / 1e3 for own, rows in taken])
+    states = np.concatenate([own.states[rows] for own, rows in taken])
     is_known = np.isfinite(think_us)
     if not is_known.any():
         raise BadInput(

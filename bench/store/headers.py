@@ -151,7 +151,8 @@ class GroupHeader(Struct, frozen=True, kw_only=True):
     store: tuple[str, int]  # the address of the group's rendezvous
     cut_short: CutShort = ()
     target: TargetHeader | None = None
-    # Whether rates count a request across the window's edge in part. Older runs keep their figures.
+    # Whether rates count a request across the window's edge in part, and think times leave out an
+    # emulated worker's first. Older runs keep their figures.
     prorates_requests: bool = False
 
 

@@ -73,7 +73,9 @@ def summarise(events: Events) -> Metrics:
         mean_batch=float(batches.states.mean()) if len(batches) else None,
         close_reasons=_close_reasons(batches) if events.served else None,
         padding_share=padding if events.setup.pads_batches else None,
-        think_s=summary((requests.sent - requests.think_start)[measured] / 1e9),
+        think_s=summary(
+            (requests.sent - requests.think_start)[measured & events.thought_in_full] / 1e9
+        ),
         open_loop=_open_loop(events, per_s(count) or 0.0),
         stages_s=stage_times,
         agent_time=_mean_of([agent.agent_time for agent in per_agent]),

@@ -56,7 +56,7 @@ def describe_workloads(events: Events, curves: list[Curve | None]) -> list[Workl
     requests, workloads = events.requests, []
     agent_of = events.of_batch(events.batches.agent)
     rows_of = [rows[events.inside(requests.sent[rows])] for _, rows in by_observer(events)]
-    rng = np.random.default_rng(0)
+    rng, in_full = np.random.default_rng(0), events.thought_in_full
     for (agent, device), curve in zip(events.agents.items(), curves):
         batches = events.batches.take(events.batches.agent == agent)
         is_inside = events.inside(batches.closed)
@@ -65,7 +65,8 @@ def describe_workloads(events: Events, curves: list[Curve | None]) -> list[Workl
         own = [rows for rows in rows_of if len(rows) and agent_of[rows[0]] == agent]
         if not (is_usual.any() and own):
             return []
-        thinks = [(requests.sent[rows] - requests.think_start[rows]) / 1e3 for rows in own]
+        whole = [rows[in_full[rows]] if in_full[rows].any() else rows for rows in own]
+        thinks = [(requests.sent[rows] - requests.think_start[rows]) / 1e3 for rows in whole]
         sizes = _typical(requests.states[np.concatenate(own)], _SIZE_SAMPLES, rng)
         workload = Workload(
             curve=curve or _mean_curve(batches.take(is_warm), batches.take(is_usual), device),

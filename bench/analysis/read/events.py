@@ -73,6 +73,12 @@ class Requests(Columns):
     replied: np.ndarray
     received: np.ndarray
 
+    def is_first_of_game(self) -> np.ndarray:
+        games = self.observer.astype(np.int64) * (int(self.game.max(initial=0)) + 1) + self.game
+        is_first = np.zeros(len(self), bool)
+        is_first[np.unique(games, return_index=True)[1]] = True
+        return is_first
+
 
 @dataclass(frozen=True, eq=False)
 class Batches(Columns):
@@ -290,6 +296,13 @@ class Events:
     @cached_property
     def measured(self) -> np.ndarray:
         return self.requests.episode >= 0
+
+    @cached_property
+    def thought_in_full(self) -> np.ndarray:
+        """False for an emulated worker's first request, since it starts partway through a think."""
+        if self.setup.emulated_workers and self.setup.prorates_requests and not self.robots:
+            return ~self.requests.is_first_of_game()
+        return np.ones(len(self.requests), bool)
 
     @cached_property
     def window(self) -> tuple[float, float]:
