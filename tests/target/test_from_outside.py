@@ -78,6 +78,20 @@ def test_it_says_no_more_than_the_loads_show(load, code, words, measure, virtual
     assert not set(re.findall(r"--(\w+)", measured.out)) & set(names_of(ServerSettings))
 
 
+@pytest.mark.parametrize(
+    ("think_ms", "transit_us", "rate", "is_our_limit"),
+    [(5, 50, 100, False), (8, 50, 100, False), (20, 50, 50, True), (20, 300_000, 50, True)],
+)
+def test_a_queue_that_grows_in_the_target_is_no_rate(
+    think_ms, transit_us, rate, is_our_limit, measure, virtual
+):
+    virtual.transit_us["tcp"] = transit_us
+    load = "--in_flight", 256, "--think", "sleep", "--think_ms", think_ms, "--duration_s", 1
+    (result,) = measure(*ONE, *load).results()
+    assert result["requests_per_s"] == pytest.approx(rate, rel=0.02)
+    assert ("observer_bound" in codes(result)) == is_our_limit
+
+
 def test_the_server_s_own_time_tells_transit_from_serving_at_once(measure, virtual):
     virtual.transit_us["tcp"], virtual.target_says_ns = 20_000, 10_000_000
     results = measure(*ONE, "--in_flight", "1,8,16").results()

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from bench.analysis.findings.evidence import RunEvidence, cores_are_full
 from bench.analysis.findings.load import is_overloaded
+from bench.analysis.metrics.learner import ALWAYS_BUSY
 from bench.analysis.metrics.target import MOST_FAILED
 from bench.analysis.result import Changes, Finding, Metrics, PointResult
 from bench.analysis.units import duration, number, percent
@@ -61,13 +62,15 @@ def our_own_limit(evidence: RunEvidence) -> Finding | None:
     cpu, time = metrics.cpu, metrics.observer_time
     thinks = point.needs_processes
     thinking = time.thinking if time and thinks and not point.rate else 0
+    is_limit = thinking > 0.5
     if metrics.think_s and thinks and not point.rate:
         # An observer with several games thinks while it awaits replies, which `time` leaves out.
-        thinking = max(
-            thinking, metrics.think_s.mean * (metrics.requests_per_s or 0) / point.observers
-        )
+        for_answered = metrics.think_s.mean * (metrics.requests_per_s or 0) / point.observers
+        thinking = max(thinking, for_answered)
+        # Whenever such an observer rests, all of its games are waiting for the target.
+        is_limit = for_answered >= ALWAYS_BUSY if point.in_flight > 1 else thinking > 0.5
     more = evidence.more_observers()
-    if thinking > 0.5:
+    if is_limit:
         text = (
             f"The observers' own work limits the rate: they think for {percent(min(thinking, 1))} "
             "of their time, so this load does not show what the target can serve."

@@ -7,7 +7,9 @@ requests in n - 1 rounds, and a slow model or slow workers would seem faster.
 import numpy as np
 
 from bench.analysis.metrics.learner import ALWAYS_BUSY
-from bench.analysis.read.events import Events, Requests
+from bench.analysis.read.events import Events
+
+_LONG_DRAIN = 0.05  # of the window
 
 
 def shares_inside(events: Events) -> np.ndarray:
@@ -23,11 +25,29 @@ def shares_inside(events: Events) -> np.ndarray:
     if setup.rate:
         return _answered_inside(events) if setup.never_sent else _share_of_flight(events)
     thinks_about_games_in_turn = requests.game.any() and not setup.emulated_workers
-    if thinks_about_games_in_turn:
-        observers = len(np.unique(requests.observer))
-        if _is_always_busy(events, requests.think_start, requests.sent, observers):
-            return _share_of_stage(events, requests.think_start, requests.sent)
+    if not thinks_about_games_in_turn:
+        return _share_of_round(events)
+    observers = len(np.unique(requests.observer))
+    if _is_always_busy(events, requests.think_start, requests.sent, observers):
+        shares = _share_of_stage(events, requests.think_start, requests.sent)
+        return _at_the_target_s_pace(events, shares) if events.target else shares
     return _share_of_round(events)
+
+
+def _at_the_target_s_pace(events: Events, shares: np.ndarray) -> np.ndarray:
+    """Busy observers may send faster than a target answers, for as long as their games last.
+
+    Its queue then shows only at the end, when the replies go on for long after the last request.
+    """
+    sent, received, (start, end) = events.requests.sent, events.requests.received, events.window
+    drain_ns = received.max() - sent.max()
+    if drain_ns < _LONG_DRAIN * (end - start) or not shares.any():
+        return shares
+    # The first understates a target with a few slow replies, and the second one that is far away.
+    last = received[received >= received.max() - drain_ns / 2]
+    at_the_end = (last > last.min()).sum() / max(np.ptp(last), drain_ns / 4)
+    overall = len(sent) / (received.max() - sent.min())
+    return shares * np.float32(min(max(at_the_end, overall) * (end - start) / shares.sum(), 1))
 
 
 def _answered_inside(events: Events) -> np.ndarray:
@@ -68,7 +88,7 @@ def _share_of_round(events: Events) -> np.ndarray:
     The time until its game's next request is not always known, since the load stops first.
     """
     requests, measured, (start, end) = events.requests, events.measured, events.window
-    is_first = _is_first_of_game(requests)
+    is_first = requests.is_first_of_game()
     if is_first.all() and events.setup.emulated_workers:  # no whole round, but an even start
         return _answered_inside(events)
     usual = next(rows for rows in (measured & ~is_first, ~is_first, measured) if rows.any())
@@ -86,10 +106,3 @@ def _share_of_round(events: Events) -> np.ndarray:
     late_ns = np.minimum(requests.sent, begins)[is_first].clip(start, end) - start
     shares[is_first] += np.where(late_ns < round_ns, late_ns / round_ns, 0)
     return shares
-
-
-def _is_first_of_game(requests: Requests) -> np.ndarray:
-    games = requests.observer.astype(np.int64) * (int(requests.game.max()) + 1) + requests.game
-    is_first = np.zeros(len(requests), bool)
-    is_first[np.unique(games, return_index=True)[1]] = True
-    return is_first
