@@ -136,7 +136,8 @@ class TcpLink(Link):
         super().__init__(joined.sock, slots, is_recorded)
         set_tcp_options(joined.sock, timeout_s)
         self._most_states = slots.most_states
-        self._full_frame = (min(_HEADER_BYTES + slots.answer_bytes, LONGEST_READ),)
+        self._full_frame = _HEADER_BYTES + slots.answer_bytes
+        self._first_read = (min(self._full_frame, LONGEST_READ),)
 
     def send(self, request: Request, deadline_ns: int | None) -> None:
         if request.link is not self:
@@ -162,10 +163,10 @@ class TcpLink(Link):
         parts = request.read
         if deadline_ns is None and not parts:  # nearly always, one read brings just a full reply
             try:
-                parts.extend(map(self._sock.recv, self._full_frame))
+                parts.extend(map(self._sock.recv, self._first_read))
             except OSError as error:
                 raise lost_agent(error) from None
-            if len(frame := parts[0]) == self._full_frame[0] and not self._is_recorded:
+            if len(frame := parts[0]) == self._full_frame and not self._is_recorded:
                 _, count, number, version, status = _unpack(frame)
                 if number == request.number and count == self._most_states and not status:
                     self._last = number, b""

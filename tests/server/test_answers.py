@@ -207,3 +207,12 @@ def test_a_policy_that_has_learned_earns_its_own_return_on_the_readme_s_path(mea
     )
     with bench.Server(config="reports/tuned/best.yaml") as server:
         assert returns(server.client()) == own
+
+
+def test_a_reply_that_takes_several_reads_comes_whole(monkeypatch):
+    monkeypatch.setattr("bench.wire.link.LONGEST_READ", 1000)
+    state = np.arange(5000, dtype=np.float32)
+    with bench.Server(lambda states: states, example=state, transport="tcp") as server:
+        infer = server.client()
+        for added in range(3):
+            assert np.array_equal(infer(state + added), state + added)
