@@ -80,7 +80,15 @@ def test_it_says_no_more_than_the_loads_show(load, code, words, measure, virtual
 
 @pytest.mark.parametrize(
     ("think_ms", "transit_us", "rate", "is_our_limit"),
-    [(5, 50, 100, False), (8, 50, 100, False), (20, 50, 50, True), (20, 300_000, 50, True)],
+    [
+        (3, 50, 100, False),
+        (5, 50, 100, False),
+        (5, 100_000, 100, False),
+        (5, 300_000, 100, False),
+        (9.3, 50, 100, False),
+        (20, 50, 50, True),
+        (20, 300_000, 50, True),
+    ],
 )
 def test_a_queue_that_grows_in_the_target_is_no_rate(
     think_ms, transit_us, rate, is_our_limit, measure, virtual
@@ -90,6 +98,15 @@ def test_a_queue_that_grows_in_the_target_is_no_rate(
     (result,) = measure(*ONE, *load).results()
     assert result["requests_per_s"] == pytest.approx(rate, rel=0.02)
     assert ("observer_bound" in codes(result)) == is_our_limit
+
+
+@pytest.mark.parametrize(("batch_ms", "duration_s"), [(500, 5), (1000, 10), (1000, 3)])
+def test_a_slow_batch_is_no_queue(batch_ms, duration_s, measure, virtual):
+    virtual.cpu, virtual.target = Curve("flat", [1], [batch_ms * 1000]), {"max_batch": 1024}
+    load = "--in_flight", 256, "--think", "sleep", "--think_ms", 10, "--duration_s", duration_s
+    (result,) = measure(*ONE, *load).results()
+    assert result["requests_per_s"] == pytest.approx(100, rel=0.01)
+    assert "observer_bound" in codes(result)
 
 
 def test_the_server_s_own_time_tells_transit_from_serving_at_once(measure, virtual):

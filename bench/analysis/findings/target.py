@@ -19,6 +19,7 @@ from bench.plan.settings import Point
 OF_A_SWEEP = ("one_at_a_time", "levels_off", "still_rising")
 _LOAD = ("world_size", "observers", "in_flight", "rate")
 _OUR_OWN_LIMITS = ("generator_bound", "observer_bound", "emulation_late")
+_NEARLY_ALL = 0.95
 _BUSY_SENDING = 0.7  # of an observer's core
 _NEAR_THE_PEAK, _HEAVIER = 0.9, 1.5  # the rate is level, if so much more load hardly raises it
 _KINDS = {
@@ -66,9 +67,10 @@ def our_own_limit(evidence: RunEvidence) -> Finding | None:
     if metrics.think_s and thinks and not point.rate:
         # An observer with several games thinks while it awaits replies, which `time` leaves out.
         for_answered = metrics.think_s.mean * (metrics.requests_per_s or 0) / point.observers
+        # It is the limit only if it never rests, and the target answers all that it sends.
+        least = max(ALWAYS_BUSY, _NEARLY_ALL * thinking)
         thinking = max(thinking, for_answered)
-        # Whenever such an observer rests, all of its games are waiting for the target.
-        is_limit = for_answered >= ALWAYS_BUSY if point.in_flight > 1 else thinking > 0.5
+        is_limit = for_answered >= least if point.in_flight > 1 else thinking > 0.5
     more = evidence.more_observers()
     if is_limit:
         text = (

@@ -9,7 +9,8 @@ import numpy as np
 from bench.analysis.metrics.learner import ALWAYS_BUSY
 from bench.analysis.read.events import Events
 
-_LONG_DRAIN = 0.05  # of the window
+_LONG_DRAIN, _THINKS = 0.05, 0.1  # of the window
+_STEADY = 0.8
 
 
 def shares_inside(events: Events) -> np.ndarray:
@@ -19,7 +20,8 @@ def shares_inside(events: Events) -> np.ndarray:
     if events.robots:
         return _share_of_flight(events)
     # A stage that never rests sets the rate, also while a queue still builds up before it.
-    if _is_always_busy(events, batches.forward_start, batches.forward_end, len(events.agents)):
+    running = _busy_share(events, batches.forward_start, batches.forward_end, len(events.agents))
+    if running > ALWAYS_BUSY:
         of_batch = _share_of_stage(events, batches.forward_start, batches.forward_end)
         return np.nan_to_num(events.of_batch(of_batch)).astype(np.float32)
     if setup.rate:
@@ -28,36 +30,47 @@ def shares_inside(events: Events) -> np.ndarray:
     if not thinks_about_games_in_turn:
         return _share_of_round(events)
     observers = len(np.unique(requests.observer))
-    if _is_always_busy(events, requests.think_start, requests.sent, observers):
+    thinking = _busy_share(events, requests.think_start, requests.sent, observers)
+    if thinking > ALWAYS_BUSY:
         shares = _share_of_stage(events, requests.think_start, requests.sent)
-        return _at_the_target_s_pace(events, shares) if events.target else shares
-    return _share_of_round(events)
+    else:
+        shares = _share_of_round(events)
+    if events.target and thinking > _THINKS and (pace := _pace_of_a_backlog(events)):
+        start, end = events.window
+        shares *= min(pace * (end - start) / max(shares.sum(), 1), 1)
+    return shares
 
 
-def _at_the_target_s_pace(events: Events, shares: np.ndarray) -> np.ndarray:
-    """Busy observers may send faster than a target answers, for as long as their games last.
+def _pace_of_a_backlog(events: Events) -> float | None:
+    """The replies a nanosecond that a target gave, if it still had a queue after the last request.
 
-    Its queue then shows only at the end, when the replies go on for long after the last request.
+    Observers that think may send faster than it answers, for as long as their games last, and they
+    see replies late. Only after their last request do they see each reply as it comes.
     """
-    sent, received, (start, end) = events.requests.sent, events.requests.received, events.window
-    drain_ns = received.max() - sent.max()
-    if drain_ns < _LONG_DRAIN * (end - start) or not shares.any():
-        return shares
-    # The first understates a target with a few slow replies, and the second one that is far away.
-    last = received[received >= received.max() - drain_ns / 2]
-    at_the_end = (last > last.min()).sum() / max(np.ptp(last), drain_ns / 4)
-    overall = len(sent) / (received.max() - sent.min())
-    return shares * np.float32(min(max(at_the_end, overall) * (end - start) / shares.sum(), 1))
+    sent, received = events.requests.sent, np.sort(events.requests.received)
+    drain_ns, (start, end) = received[-1] - sent.max(), events.window
+    if drain_ns < _LONG_DRAIN * (end - start):
+        return None
+    # From reply to reply, so that batches count whole, and in two halves of the drain's middle.
+    counts = np.searchsorted(received, sent.max() + drain_ns * np.array([0.25, 0.5, 0.75]), "right")
+    times = received[counts - 1]
+    if not (counts[0] and np.diff(counts).all()):
+        return None
+    halves = np.diff(counts) / np.diff(times)
+    if halves.min() < _STEADY * halves.max():  # a tail of slow replies, and no queue
+        return None
+    overall = len(sent) / (received[-1] - sent.min())  # it has served at least this
+    return float(max((counts[2] - counts[0]) / (times[2] - times[0]), overall))
 
 
 def _answered_inside(events: Events) -> np.ndarray:
     return events.inside(events.requests.received).astype(np.float32)
 
 
-def _is_always_busy(events: Events, began: np.ndarray, ended: np.ndarray, processes: int) -> bool:
+def _busy_share(events: Events, began: np.ndarray, ended: np.ndarray, processes: int) -> float:
     start, end = events.window
     busy_ns = (ended.clip(start, end) - began.clip(start, end)).sum()
-    return bool(busy_ns > ALWAYS_BUSY * (end - start) * processes)
+    return float(busy_ns / max((end - start) * processes, 1))
 
 
 def _share_of_stage(events: Events, began: np.ndarray, ended: np.ndarray) -> np.ndarray:
