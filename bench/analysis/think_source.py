@@ -54,8 +54,8 @@ def _summarise(groups: list[Events]) -> ThinkTimes:
     is_known = np.isfinite(think_us)
     if not is_known.any():
         raise BadInput(
-            "it shows no thinking between a reply and the next request; record a worker that "
-            "waits for each reply inside `timeline.request`"
+            "it shows no thinking between a reply and the next request; measure for longer, or "
+            "record a worker that waits for each reply inside `timeline.request`"
         )
     think_us = think_us[is_known].clip(0)
     states = np.rint(states[is_known]).astype(np.int64).clip(1)

@@ -163,14 +163,15 @@ def test_emulated_workers_that_think_for_longer_than_the_run_have_their_rate(mea
     assert done.results()[0]["requests_per_s"] == pytest.approx(64 / 3, rel=0.03)
 
 
-@pytest.mark.parametrize(("duration_s", "think_s"), [(5, 3), (2, None)])
+@pytest.mark.parametrize(("duration_s", "within"), [(5, 0.001), (2, 0.03)])
 def test_the_part_of_a_think_in_which_a_worker_starts_is_no_think_time(
-    duration_s, think_s, measure, virtual
+    duration_s, within, measure, virtual
 ):
     load = ("--observers", 1, "--in_flight", 64, "--think", "parallel", "--think_ms", 3000)
     flags = ("--transport", "shm", "--max_wait_ms", 0, "--duration_s", duration_s)
-    found = measure("--device", sim(".", 1), *flags, *load).results()[0]["think_s"]
-    assert (found and found["mean"]) == (think_s and pytest.approx(think_s, rel=0.001))
+    (result,) = measure("--device", sim(".", 1), *flags, *load).results()
+    assert result["think_s"]["mean"] == pytest.approx(3, rel=within)
+    assert result["findings"][0]["code"] == "observer_bound"
 
 
 def test_games_that_start_in_turn_have_their_true_rate(measure, virtual):

@@ -73,9 +73,7 @@ def summarise(events: Events) -> Metrics:
         mean_batch=float(batches.states.mean()) if len(batches) else None,
         close_reasons=_close_reasons(batches) if events.served else None,
         padding_share=padding if events.setup.pads_batches else None,
-        think_s=summary(
-            (requests.sent - requests.think_start)[measured & events.thought_in_full] / 1e9
-        ),
+        think_s=summary(_think_times_s(events, per_s(count), observer_s)),
         open_loop=_open_loop(events, per_s(count) or 0.0),
         stages_s=stage_times,
         agent_time=_mean_of([agent.agent_time for agent in per_agent]),
@@ -208,6 +206,13 @@ def _resolved(events: Events) -> Resolved:
         largest_batch=next((each.largest_batch for each in devices if each.largest_batch), None),
         tf32=next((list(device.tf32) for device in devices if device.tf32 is not None), None),
     )
+
+
+def _think_times_s(events: Events, rate: float | None, latency_s: np.ndarray) -> np.ndarray:
+    requests, rows = events.requests, events.measured & events.thought_in_full
+    if rate and not rows.any():  # emulated workers' thinking outlasted the run: Little's law
+        return np.array([events.setup.emulated_workers / rate - latency_s.mean()]).clip(0)
+    return (requests.sent - requests.think_start)[rows] / 1e9
 
 
 def _distinct(texts: Iterable[str | None], joint: str = " + ") -> str | None:
