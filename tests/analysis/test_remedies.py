@@ -169,14 +169,15 @@ def test_shm_is_proposed_where_tcp_takes_a_third_of_the_agent_s_time():
 
 
 @pytest.mark.parametrize(
-    ("state", "remedy"),
+    ("state", "reply", "remedy"),
     [
-        ("frames: float32[4, 84, 84], legal: bool[9]", "Each request carries 113 kB"),
-        ("float32[8]", "Sending several states in each request"),
+        ("frames: float32[4, 84, 84], legal: bool[9]", "int64[]", "Each request carries 113 kB"),
+        ("float32[8]", "float32[50000]", "Each reply carries 200 kB"),
+        ("float32[8]", "int64[]", "Sending several states in each request"),
     ],
 )
-def test_larger_requests_are_no_remedy_for_the_cost_of_large_states(state, remedy):
-    device = DeviceInfo("sim", state=state, reply="int64[]")
+def test_larger_requests_are_no_remedy_for_the_cost_of_large_states(state, reply, remedy):
+    device = DeviceInfo("sim", state=state, reply=reply)
     metrics = summarise(lockstep(there=0, back=0, prepare=70, forward=5, reply=10, device=device))
     first = find(RunEvidence(metrics, point_of(observers=4)))[0]
     assert first.code == "agent_bound" and remedy in first.text

@@ -148,15 +148,21 @@ def smaller_states(metrics: Metrics, request_s: float) -> str:
     """The remedy if copying explains a cost of `request_s` for each request, and else nothing."""
     if not (metrics.states_per_s and metrics.requests_per_s):
         return ""
-    fields = _FIELD.findall(f"{metrics.resolved.state}, {metrics.resolved.reply}")
-    state_bytes = sum(
-        np.dtype(dtype).itemsize * math.prod(map(int, re.findall(r"\d+", shape)))
-        for dtype, shape in fields
+    states_each = metrics.states_per_s / metrics.requests_per_s
+    there, back = (
+        states_each * _bytes_of(each) for each in (metrics.resolved.state, metrics.resolved.reply)
     )
-    request_bytes = state_bytes * metrics.states_per_s / metrics.requests_per_s
-    if request_bytes / _COPIED_PER_S < request_s:
+    if (there + back) / _COPIED_PER_S < request_s:
         return ""
+    message, payload = ("request", "states") if there >= back else ("reply", "outputs")
     return (
-        f"Each request carries {number(request_bytes / 1e3)} kB, and copying that is the cost: use "
-        "smaller states, or a narrower dtype."
+        f"Each {message} carries {number(max(there, back) / 1e3)} kB, and copying that is the "
+        f"cost, so make the model's {payload} smaller."
+    )
+
+
+def _bytes_of(layout: str | None) -> int:
+    return sum(
+        np.dtype(dtype).itemsize * math.prod(map(int, re.findall(r"\d+", shape)))
+        for dtype, shape in _FIELD.findall(layout or "")
     )
