@@ -214,9 +214,8 @@ class CudaDevice(Device):
             graph.capture_end()
 
     def _copy_on(self, stream: Any, target: torch.Tensor, source: torch.Tensor) -> None:
-        torch.cuda.set_stream(
-            stream
-        )  # `with torch.cuda.stream` would cost twice what the copy does
+        """`with torch.cuda.stream` would cost twice what the copy does."""
+        torch.cuda.set_stream(stream)
         try:
             target.copy_(source, non_blocking=True)
         finally:

@@ -59,6 +59,9 @@ class Generators:
         pairs = zip(self._all, before, self.positions())
         return [*unknown, *(each for each, old, new in pairs if old != new)]
 
+    def draws_on_the_host(self, work: Callable[[], object]) -> bool:
+        return not all(map(_is_on_a_gpu, self.drawn_by(work)))
+
     def positions(self) -> list[bytes]:
         """The state of each generator, which changes whenever a number is drawn."""
         return [_position(generator) for generator in self._all]

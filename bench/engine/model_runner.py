@@ -77,6 +77,12 @@ class ModelRunner:
             rows = timer.costs(warmed)
             if self._finds_steps:
                 rows = with_steps(rows, list(warmed), timer.model_ns)
-            if self.device.name.startswith("cuda") and not self._has_graphs:
+            if self._could_have_graphs(timer, warmed[0]):
                 graphed = {size: timer.graphed_ns(size) for size, _ in rows}
         return np.array([(*row, graphed.get(row[0], 0)) for row in rows], dtype_of(COSTS))
+
+    def _could_have_graphs(self, timer: Timer, size: int) -> bool:
+        is_eager_on_gpu = self.device.name.startswith("cuda") and not self._has_graphs
+        if not is_eager_on_gpu or self.device.signature.state.has_text:
+            return False
+        return not self.model.generators.draws_on_the_host(lambda: timer.call(size))

@@ -50,8 +50,9 @@ def test_graphs_are_proposed_for_a_model_that_is_slow_to_launch(measure):
     assert "its kernels need only 100 us" in launching["text"]
 
 
-def test_graphs_are_only_mentioned_for_a_model_that_waits_for_the_gpu(measure):
-    words = ("--model", f"{CODE}:slow_and_waiting", "--transport", "shm")
+@pytest.mark.parametrize("model", ["slow_and_waiting", "slow_and_exploring"])
+def test_graphs_are_only_mentioned_for_a_model_that_they_may_refuse(model, measure):
+    words = ("--model", f"{CODE}:{model}", "--transport", "shm")
     first = measure(*words, *QUICK).results()[0]["findings"][0]
     assert "cuda_graphs" not in first["changes"]
     assert "only a run shows whether --cuda_graphs True works" in first["text"]

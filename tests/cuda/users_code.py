@@ -46,6 +46,11 @@ class SlowAndWaiting(SlowToLaunch):
         return super().forward(state + 0 * state.sum().item())
 
 
+class SlowAndExploring(SlowToLaunch):
+    def forward(self, state):
+        return super().forward(state) * (random.random() < 2)
+
+
 class Distributional(Doubling):
     """`to` moves neither a plain attribute, nor what a closure holds, nor `self.device`."""
 
@@ -79,6 +84,10 @@ def slow_to_launch():
 
 def slow_and_waiting():
     return SlowAndWaiting(), STATE
+
+
+def slow_and_exploring():
+    return SlowAndExploring(), STATE
 
 
 def checking(infer, *, rank, seed):

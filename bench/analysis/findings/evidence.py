@@ -100,14 +100,18 @@ class RunEvidence:
     def worth_a_run(self) -> str:
         """A sentence on the setting that might help, though no forecast can tell. Often empty."""
         unknown = [] if self.can_foresee_overlap else ["overlap"]
-        if self.metrics.resolved.on_cuda and not self.can_foresee_graphs and self._launches_last():
+        if (
+            self.metrics.resolved.on_cuda
+            and not self.can_foresee_graphs
+            and self._launching_is_slow()
+        ):
             unknown.append("cuda_graphs")
         for name in unknown:
             if (gain := self.weigh({name: True})) and _score_of(gain) >= WORTH:
                 return NO_SURE_SETTING[name]
         return ""
 
-    def _launches_last(self) -> bool:
+    def _launching_is_slow(self) -> bool:
         """Whether launching the kernels takes so long that the GPU may be waiting for it."""
         size = round(self.metrics.mean_batch or 1)
         curves = [workload.curve for workload in self.workloads]
@@ -231,7 +235,7 @@ def _server_changes(evidence: RunEvidence, chosen: Changes) -> Iterator[Changes]
         yield {"batch": True, "max_wait_ms": 0}
     if evidence.can_foresee_graphs:
         yield {"cuda_graphs": True}
-    if evidence.can_foresee_overlap:
+    if evidence.can_foresee_overlap:  # last, so that `_best_of` can ask more of it
         yield {"overlap": not point.overlap}
 
 

@@ -79,6 +79,8 @@ def headroom(evidence: RunEvidence) -> str:
     """A sentence on how much more the device could run. A busy device may be far from full."""
     if not (evidence.workloads and evidence.metrics.states_per_s):
         return ""
+    if evidence.remedy and "cuda_graphs" in evidence.remedy.changes:  # then that is its headroom
+        return ""
     curves = [workload.curve for workload in evidence.workloads]
     sizes = [min(each.sizes, key=each.state_cost_us) for each in curves]
     most = sum(1e6 / each.state_cost_us(size) for size, each in zip(sizes, curves))

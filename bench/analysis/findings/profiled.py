@@ -63,7 +63,7 @@ def find_in_trace(profile: Profile) -> list[Finding]:
 
 
 def launch_bound_in_run(evidence: RunEvidence) -> Finding | None:
-    """The profiler slows launching, so it is heard only if the kernels were not timed without."""
+    """The profiler slows launching, so a profile counts only where the graphs' cost is unknown."""
     if evidence.can_foresee_graphs and evidence.can_forecast:
         if not (evidence.remedy and "cuda_graphs" in evidence.remedy.changes):
             return None

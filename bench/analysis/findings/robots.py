@@ -149,7 +149,7 @@ def _for_more_supply(evidence: RunEvidence) -> tuple[str, Changes]:
         if evidence.accepts(changes) and forecast.keeps(apply(point, changes)):
             return f"Try {as_flags(changes)}.{_on_refill(point, changes)}", changes
     graphs: Changes = {"cuda_graphs": True}
-    if evidence.can_foresee_graphs and evidence.accepts(graphs):
+    if evidence.can_foresee_graphs and evidence.accepts(graphs) and not forecast.keeps(point):
         overheads = evidence.forecaster.overheads(0, point)
         if FleetForecast(evidence.workloads[0].with_graphs(), overheads).keeps(point):
             return f"The GPU waits for the host to launch kernels. Try {as_flags(graphs)}.", graphs

@@ -113,7 +113,7 @@ class Chooser:
             return chosen if kind == _WITHIN_BUDGET or is_nearer else None
         # The best trial may have been a lucky one, so both sides are forecasts.
         to_beat = self._predictor.predict(best.point)
-        if not best.point.served:  # which has no forecast, so a server that comes near is tried
+        if not best.point.served:  # `local` has no forecast; a server may come near its rate
             to_beat = Prediction(best.result.rate / _DOUBT, latency_of(best.result, self._budget))
         least = _LEAST_GAIN * (
             10 * P95_WEIGHT if best.point.rate else 1
