@@ -72,6 +72,8 @@ def named_example(settings: ModelSettings) -> Any:
         raise BadInput(f"--example {settings.example} must take no arguments: {error}") from None
     if (example := function()) is None:
         raise BadInput(f"--example {settings.example} must return one state, but returns None")
+    if isinstance(example, tuple) and any(map(callable, example)):
+        raise BadInput(f"--example {settings.example} returns a model too, so give it as --model")
     return example
 
 

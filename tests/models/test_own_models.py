@@ -11,6 +11,7 @@ import bench
 from bench.errors import BadInput
 from bench.wire.layout import Layout
 from tests import users_models
+from tests.launching import USERS
 from tests.serving_in_process import MODELS, Served
 from tests.users_models import Position
 
@@ -169,3 +170,9 @@ def test_compiling_would_freeze_text():
     assert Served.of(Reads(), "go").infer("stop") == 4
     with pytest.raises(BadInput, match="--compile aot cannot take a state with text"):
         Served.of(Reads(), "go", compile="aot")
+
+
+def test_an_example_function_that_returns_a_model_too_is_named(measuring_command):
+    pair = f"{USERS}:echo"
+    printed = measuring_command("--model", pair, "--example", pair, code=2)
+    assert "returns a model too, so give it as --model" in printed.err
