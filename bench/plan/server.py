@@ -52,7 +52,8 @@ class ServerPlan:
     timeout_s: float
     warnings: tuple[str, ...]
     values: dict[str, Any]  # the settings that arguments and the config gave
-    limits_clients: bool  # whether `observers` was an argument
+    was_sized: bool  # whether `observers` was an argument
+    is_open: bool
 
 
 def plan_server(
@@ -81,7 +82,7 @@ def plan_server(
         objects.takes_args or values.keys() & {"state_size", "env", "example"}
     ):
         raise BadInput(f"pass example= with the {objects.model_name}: one state, without a batch")
-    plan = _plan(values, objects, limits_clients=bool(given.keys() & _SIZES) and not is_open)
+    plan = _plan(values, objects, bool(given.keys() & _SIZES), is_open)
     # A config file's seed only makes the model.
     engine = structs.replace(plan.engine, sampling_seed=given.get("seed"))
     return replace(plan, engine=engine, warnings=tuple(warnings))
@@ -104,7 +105,7 @@ def plan_added_model(
     values["example"] = None
     if not objects.may_have(values.get("model_method")):
         values["model_method"] = None
-    engine = _plan(values | given, objects, server.limits_clients).engine
+    engine = _plan(values | given, objects, server.was_sized, server.is_open).engine
     return structs.replace(engine, sampling_seed=server.engine.sampling_seed)
 
 
@@ -112,7 +113,7 @@ def _as_texts(settings: Mapping[str, Any]) -> dict[str, str]:
     return {lookup(key).name: to_text(v) for key, v in settings.items() if v is not None}
 
 
-def _plan(values: dict[str, Any], objects: Objects, limits_clients: bool) -> ServerPlan:
+def _plan(values: dict[str, Any], objects: Objects, was_sized: bool, is_open: bool) -> ServerPlan:
     if objects.model_name:
         values = values | {"model": f"<{objects.model_name}>"}
     options = Options(**{name: v for name, v in values.items() if not SETTINGS[name].sweeps})
@@ -121,8 +122,9 @@ def _plan(values: dict[str, Any], objects: Objects, limits_clients: bool) -> Ser
     point = point_of(chosen if is_sized else chosen | {"observers": 8 * (values["agents"] or 1)})
     _check(point, options, objects)
     declared, limit, grows_to = point.observers * point.in_flight, point.batch_limit(), 0
-    clients = declared if limits_clients else max(declared, _FEWEST_CLIENTS)
-    if point.batch and not is_sized:
+    clients = declared if was_sized and not is_open else max(declared, _FEWEST_CLIENTS)
+    # More clients may come than a config names. Only with overlap did its number split the batches.
+    if point.batch and not (was_sized or (is_sized and point.overlap)):
         supply = clients * point.states_per_request
         limit = min(point.max_batch, supply) if point.max_batch else limit
         grows_to = 0 if point.max_batch else min(supply, _LARGEST_GROWN_BATCH)
@@ -136,7 +138,7 @@ def _plan(values: dict[str, Any], objects: Objects, limits_clients: bool) -> Ser
         grows_to=grows_to,
         expects_full_batches=False,
     )
-    return ServerPlan(engine, options.timeout_s, (), values, limits_clients)
+    return ServerPlan(engine, options.timeout_s, (), values, was_sized, is_open)
 
 
 def server_lines(

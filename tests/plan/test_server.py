@@ -40,6 +40,14 @@ def test_a_config_gives_the_server_s_settings_and_its_load_is_ignored(config):
     assert (spec.games, spec.fewest_states, spec.batch_limit) == (1, 1, 16)
 
 
+@pytest.mark.parametrize(
+    ("more", "grows_to"), [("", 256), ("overlap: true", 0), ("max_batch: 1", 0)]
+)
+def test_a_config_s_few_observers_do_not_keep_more_clients_from_sharing_a_batch(more, grows_to):
+    Path("best.yaml").write_text(f"observers: 2\n{more}")
+    assert planned(config="best.yaml").engine.grows_to == grows_to
+
+
 def test_only_a_seed_that_is_an_argument_fixes_the_sampling():
     Path("best.yaml").write_text("seed: 3\n")
     saved, given = planned(config="best.yaml").engine, planned(seed=3).engine
