@@ -19,16 +19,18 @@ def compared(
 ) -> list[str]:
     """A sentence for each comparison that has something to say."""
     default, sentences = rivals.get(DEFAULT_SERVER), []
+    if not best.settings.served and not best.settings.target:
+        sentences.append("It has no server: the model stays in each worker.")
     if default is best:
         sentences.append("That is what a default bench.Server does.")
     elif default:
-        sentences.append(f"Beside a default bench.Server, that is {_differences(best, default)}.")
+        sentences.append(f"Beside a default bench.Server, it shows {_differences(best, default)}.")
     if start is best:
         sentences.append("That is the starting setting: no other did better.")
     elif start is not default:
         over_rpc = ", over RPC" if start.settings.transport.startswith("rpc") else ""
         differences = _differences(best, start)
-        sentences.append(f"Beside the starting setting{over_rpc}, that is {differences}.")
+        sentences.append(f"Beside the starting setting{over_rpc}, it shows {differences}.")
     local = rivals.get(NO_SERVER)
     if local and not best.has_wrong_curve and budget.seems_kept(local):
         sentences += _on_no_server(best, local)
@@ -67,5 +69,5 @@ def _on_no_server(best: PointResult, local: PointResult) -> list[str]:
         opening = "It is faster to have no server"
     return [
         f"{opening}: a model in each worker (--transport local) runs at {number(times.value)} "
-        f"times that rate{_spread(times)}. The setting below is the best with a server."
+        f"times the best server's rate{_spread(times)}. The setting below is that server's."
     ]
