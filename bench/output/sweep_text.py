@@ -212,7 +212,7 @@ def footnotes(report: ResultsReport) -> list[str]:
     clocks = [result.clock for result in report.results]
     bound_s = max(clock.worst_bound_s for clock in clocks)
     offsets = [offset for clock in clocks for offset in clock.offsets_s.values()]
-    line = "Clocks: every process shares one, so the bound is 0."
+    line = "Clocks: all processes read the same one, so none needs correcting."
     if None in offsets:
         line = "Clocks: some are uncorrected."
     elif bound_s:

@@ -96,7 +96,7 @@ def test_fleets_on_a_published_curve(max_batch, kept, starving, measure, virtual
         (["--in_flight", 30, "--batch", False], "cannot supply", {"batch"}),
         (["--in_flight", 150, "--max_batch", 8], "cannot supply", {"in_flight"}),
         (["--in_flight", 200, "--max_batch", 1], "cannot supply", {"in_flight", "max_batch"}),
-        (["--in_flight", 64, "--max_batch", 8], "older actions", {"refill"}),
+        (["--in_flight", 64, "--max_batch", 8], "relieves the device", {"refill"}),
         (["--in_flight", 54, "--max_batch", 8, "--refill", 45], "need 64.8 replies", {"refill"}),
         (
             [

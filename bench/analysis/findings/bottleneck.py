@@ -22,7 +22,9 @@ _NOTABLE = 0.12  # of the agent's time; a smaller share is never named as a caus
 _MOST = 0.5  # of the agent's time, or of the cores
 _SLOWER = 3  # times the others' thinking
 _LITTLE = 0.2  # latency, as a share of the thinking
-_SEND_SEVERAL = "Sending several states in each request would spread that cost."
+_SEND_SEVERAL = (
+    "Sending several states in each request (--states_per_request) would spread that cost."
+)
 _MORE_GAMES = 8
 
 

@@ -33,7 +33,7 @@ _RATE_COUNTS = 1000  # times as much as p95
 _HIGHER_RATE = WORTH * _RATE_COUNTS
 _FEWEST_BATCHES = 8
 _MOST_CHANGES = 3
-NO_SERVER_SETTING = "No setting of the server would raise the rate much. "
+NO_SERVER_SETTING = "No setting of the server would raise the rate much, but more load would. "
 # For each setting whose effect a forecast may not know, what is said if it might help.
 NO_SURE_SETTING = {
     "overlap": "No setting of the server is sure to help: on a CPU, only a run shows what "

@@ -191,7 +191,7 @@ def _best_sizes(evidence: RunEvidence, forecast: FleetForecast) -> list[int]:
 
 def _on_refill(point: Point, changes: Changes) -> str:
     is_lower = int(changes.get("refill", point.refill)) < point.refill
-    return " A smaller refill asks less often, at the price of older actions." * is_lower
+    return " A smaller refill asks less often, which relieves the device." * is_lower
 
 
 def _same_fleet(evidence: RunEvidence, forecast: FleetForecast) -> Iterator[Changes]:

@@ -26,8 +26,8 @@ def cpu_saturated(evidence: RunEvidence) -> Finding | None:
     if (target := evidence.metrics.target) and target.is_on_loopback:
         return Finding(
             "cpu_saturated",
-            f"The {cpu.cores:g} cores of {cpu.host} are full, and our processes took "
-            f"{cpu.used:.1f} of them from the target. For what it can do alone, send the load "
+            f"The {cpu.cores:g} cores of host {cpu.host} are full, and sending the load took "
+            f"{cpu.used:.1f} cores from the target. For what it can do alone, send the load "
             "from another host.",
         )
     others = f", and other programs {cpu.others:.1f}," if (cpu.others or 0) >= 0.05 else ""
