@@ -132,7 +132,8 @@ def _unpacking_into(folder: Path) -> Iterator[None]:
     """
 
     def unpacked() -> set[str]:
-        paths = (each.path for each in psutil.Process().memory_maps())
+        maps = psutil.Process().memory_maps() if psutil.LINUX else []
+        paths = (each.path for each in maps)
         return {found[1] for path in paths if (found := _UNPACKED_IN_TMP.match(path))}
 
     before = unpacked()
