@@ -52,14 +52,12 @@ class Chooser:
         best = ranked[0]
         if len(trials) == 1 and (second := self._second(best)):
             return second
-        space = self._space
-        # A server's own settings need a trial even while no server is the best.
+        # Settings such as `cuda_graphs` are tried on the best server, even if `local` is ahead.
         server = next((trial for trial in ranked if trial.point.served), best)
         return (
-            self._new_value(best, [name for name in space.listed if name == "transport"])
+            self._new_value(best, self._space.listed)
             or self._plain_wait(ranked)
-            or self._new_value(best, space.listed)
-            or self._new_value(server, space.free)
+            or self._new_value(server, self._space.free)
             or self._best_expected(ranked)
             or self._lighter_load(best)
         )
@@ -113,7 +111,7 @@ class Chooser:
             return chosen if kind == _WITHIN_BUDGET or is_nearer else None
         # The best trial may have been a lucky one, so both sides are forecasts.
         to_beat = self._predictor.predict(best.point)
-        if not best.point.served:  # `local` has no forecast; a server may come near its rate
+        if not best.point.served:  # `local` has no forecast, so take a little less than its rate
             to_beat = Prediction(best.result.rate / _DOUBT, latency_of(best.result, self._budget))
         least = _LEAST_GAIN * (
             10 * P95_WEIGHT if best.point.rate else 1
