@@ -123,7 +123,8 @@ def _plan(values: dict[str, Any], objects: Objects, was_sized: bool, is_open: bo
     _check(point, options, objects)
     declared, limit, grows_to = point.observers * point.in_flight, point.batch_limit(), 0
     clients = declared if was_sized and not is_open else max(declared, _FEWEST_CLIENTS)
-    # More clients may come than a config names. Only with overlap did its number split the batches.
+    # More clients may come than a config's `observers`, so batches may grow past that number.
+    # With overlap they may not: it was tuned for batches of half that number.
     if point.batch and not (was_sized or (is_sized and point.overlap)):
         supply = clients * point.states_per_request
         limit = min(point.max_batch, supply) if point.max_batch else limit

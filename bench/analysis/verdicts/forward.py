@@ -12,7 +12,7 @@ from bench.store.headers import TimingsHeader
 
 UNEVEN = 1.5  # the mean over the median
 LEVEL = 1.25  # the gain has levelled off where a state costs at most this many times the least
-_NEARLY = 0.9
+_NEARLY = 0.9  # launching that takes this share of a call is taken to be all of it
 
 
 class Row(Struct, frozen=True, kw_only=True):
